@@ -1,0 +1,49 @@
+"""What the diagnosis reports, and its readable form."""
+
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of trouble in one run."""
+
+    rule: str
+    run: str
+    layer: str
+    """Empty where the trouble belongs to no one layer."""
+    step: int
+    """The first measurement that shows the trouble."""
+    severity: Severity
+    """"error" where training cannot work as it is, else "warning"."""
+    evidence: str
+    advice: str
+    tensor: str = ""
+    statistic: str = ""
+    """With `layer` and `tensor`, the curve that shows the evidence."""
+
+
+def format_findings(findings: Iterable[Finding]) -> str:
+    """One paragraph for each finding, for a terminal."""
+    return "\n\n".join(_paragraph(finding) for finding in findings) or "No findings."
+
+
+def headline(finding: Finding) -> str:
+    where = f"in {finding.layer}" if finding.layer else "in the model"
+    run = "" if finding.run in ("", ".") else f" (run {finding.run})"
+    return f"{finding.rule} {where}, since step {finding.step:,}{run}"
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name cannot steer a terminal or break a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _paragraph(finding: Finding) -> str:
+    wrapper = textwrap.TextWrapper(88, "  ", "  ", break_long_words=False, break_on_hyphens=False)
+    body = (wrapper.fill(printable(text)) for text in (finding.evidence, f"Try: {finding.advice}"))
+    return "\n".join([f"{finding.severity}: {printable(headline(finding))}", *body])
