@@ -33,9 +33,8 @@ def format_findings(findings: Iterable[Finding]) -> str:
 
 
 def headline(finding: Finding) -> str:
-    where = f"in {finding.layer}" if finding.layer else "in the model"
-    run = "" if finding.run in ("", ".") else f" (run {finding.run})"
-    return f"{finding.rule} {where}, since step {finding.step:,}{run}"
+    where = finding.layer or "the model"
+    return f"{finding.severity}: {finding.rule} in {where}, since step {finding.step:,}"
 
 
 def printable(text: str) -> str:
@@ -46,4 +45,5 @@ def printable(text: str) -> str:
 def _paragraph(finding: Finding) -> str:
     wrapper = textwrap.TextWrapper(88, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     body = (wrapper.fill(printable(text)) for text in (finding.evidence, f"Try: {finding.advice}"))
-    return "\n".join([f"{finding.severity}: {printable(headline(finding))}", *body])
+    run = "" if finding.run in ("", ".") else f" (run {finding.run})"
+    return "\n".join([printable(headline(finding) + run), *body])

@@ -1,0 +1,181 @@
+"""The `tb-layerstats` command.
+
+A subcommand is two functions: one adds its arguments, the other runs it and returns the exit
+status. `ValueError` and `OSError` are the user's to fix, and are printed without a traceback.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tb_layerstats import __version__, export, report
+from tb_layerstats.diagnosis import diagnose_history, format_findings
+from tb_layerstats.diagnosis.finding import printable
+from tb_layerstats.record.history import History
+from tb_layerstats.record.logdir import load_runs
+
+CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
+_Writer = Callable[[list[History], Path, export.Advance], None]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):  # a name that the terminal cannot encode is no error
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(args.handler(args))
+    except (ValueError, OSError) as error:
+        _tell(f"error: {error}")
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception:  # Python's own status would be 1, which means findings
+        traceback.print_exc()
+    return ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tb-layerstats", description="Work with the logs that tb_layerstats wrote."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary, add_arguments, run in (
+        ("check", "say which layers are in trouble, and what to try", _check_arguments, _check),
+        ("report", "write the findings and figures to one file", _report_arguments, _report),
+        ("export", "write the recorded numbers to one file", _export_arguments, _export),
+    ):
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        add_arguments(command)
+        command.set_defaults(handler=run)
+    return parser
+
+
+def _check_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_logdir(parser)
+    parser.add_argument("--json", action="store_true", help="print a JSON list of findings")
+    parser.epilog = "Exit status: 0 with no findings, 1 with findings, 2 on an error."
+
+
+def _report_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_logdir(parser)
+    _add_output(parser, ".html for a self-contained page; .pdf, .svg or .png for print")
+
+
+def _export_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_logdir(parser)
+    _add_output(parser, ".csv or .json for every number; .h5 for deep-bottleneck's layout")
+
+
+def _add_logdir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="LOGDIR", help="a run's log_dir, or a folder of runs")
+
+
+def _add_output(parser: argparse.ArgumentParser, formats: str) -> None:
+    text = f"the file to write. Its suffix sets the format: {formats}"
+    parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help=text)
+
+
+def _check(args: argparse.Namespace) -> int:
+    findings, runs, records = [], 0, 0
+    for history in _load(args.logdir):
+        findings += diagnose_history(history)
+        runs, records = runs + bool(history.records), records + len(history.records)
+    if args.json:
+        _print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+    else:
+        scope = f"{_count(runs, 'run')} ({_count(records, 'measurement')})"
+        total = f"{_count(len(findings), 'finding')} in {scope}."
+        _print(
+            f"{format_findings(findings)}\n\n{total}" if findings else f"No findings in {scope}."
+        )
+    return FINDINGS if findings else CLEAN
+
+
+def _report(args: argparse.Namespace) -> int:
+    return _write(args.logdir, args.output, report.WRITERS)
+
+
+def _export(args: argparse.Namespace) -> int:
+    return _write(args.logdir, args.output, export.WRITERS)
+
+
+def _write(logdir: str, output: Path, writers: Mapping[str, _Writer]) -> int:
+    """Writes beside `output` and then renames, so that a failure leaves an old file whole."""
+    output, suffix = output.expanduser(), output.suffix.lower()
+    if suffix not in writers:
+        raise ValueError(f"The name {output} must end in one of {', '.join(writers)}.")
+    if output.is_dir():
+        raise ValueError(f"{output} is a directory. Pass the name of a file to -o.")
+    histories = list(_load(logdir))
+    target = output.resolve()
+    partial = target.with_name(f".tb-layerstats-{os.getpid()}{suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _Progress("Writing") as progress:
+            writers[suffix](histories, partial, progress.show)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(f"Could not write {output}: {error.strerror or error}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    _tell(f"wrote {output}")
+    return CLEAN
+
+
+def _load(logdir: str) -> Iterator[History]:
+    notices = []
+    with _Progress("Reading") as progress:
+        for history in load_runs(logdir, lambda done, total: progress.show(done / total)):
+            notices += [f"warning: {history.run}: {notice}" for notice in history.notices]
+            yield history
+    for notice in notices:
+        _tell(notice)
+
+
+class _Progress:
+    """A percentage on stderr once work has lasted: in place on a terminal, else a rare line."""
+
+    def __init__(self, verb: str) -> None:
+        self._verb = verb
+        self._terminal = sys.stderr.isatty()
+        self._interval = 0.3 if self._terminal else 5.0
+        self._last = time.monotonic()
+
+    def show(self, share: float) -> None:
+        if (now := time.monotonic()) - self._last >= self._interval:
+            self._last = now
+            end = "\r" if self._terminal else "\n"
+            print(f"{self._verb}: {share:.0%}", end=end, file=sys.stderr, flush=True)
+
+    def __enter__(self) -> "_Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._terminal:
+            print(" " * 16, end="\r", file=sys.stderr, flush=True)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # `| head` has seen enough; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _tell(message: str) -> None:
+    lines = "\n".join(printable(line) for line in message.split("\n"))
+    print(f"tb-layerstats: {lines}", file=sys.stderr)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

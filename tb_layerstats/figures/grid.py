@@ -1,0 +1,56 @@
+"""One statistic for every layer and measurement."""
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+
+from tb_layerstats.figures import style
+from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select
+from tb_layerstats.figures.text import drawable, literal, shorten
+
+_MAX_ROW_LABELS = 16
+
+
+def heatmap(
+    logdir: Source, statistic: str, *, layers: Patterns = None, ax: Axes | None = None
+) -> Axes:
+    """A row for each layer, first at the top, and a column for each measurement.
+
+    Absent values are blank. On a logarithmic scale zero is grey. `logdir` holds one run. `layers`
+    takes glob patterns on "layer" or "layer/tensor"; the default is all kernels or outputs.
+    """
+    history = one_run(logdir)
+    tensors = select(history, [statistic], layers)
+    table = np.array([history.get(statistic, t.layer, t.name) for t in tensors])
+    measured = ~np.isnan(table).all(axis=0)
+    table, steps = style.plottable(table[:, measured]), history.steps[measured]
+
+    ax = style.prepare(ax)
+    ax.grid(False)
+    # Not viridis, which stands for depth everywhere else.
+    colors = matplotlib.colormaps["magma"].with_extremes(under=style.GREY)
+    norm, zeros = Normalize(), False
+    if statistic.endswith("_fraction"):
+        norm = Normalize(0, 1)
+    elif style.wants_log(table):
+        positive = table[np.isfinite(table) & (table > 0)]
+        norm, zeros = LogNorm(positive.min(), positive.max()), bool((table == 0).any())
+        table = np.where(table == 0, positive.min() / 10, table)
+    image = ax.imshow(table, colors, norm, aspect="auto", interpolation="none")
+    bar = ax.figure.colorbar(image, ax=ax, extend="min" if zeros else "neither", pad=0.02)
+    bar.outline.set_visible(False)
+    literal(bar.ax.yaxis.label, style.axis_label(statistic) + " (grey: 0)" * zeros)
+
+    columns, rows = _spaced(len(steps), 4), _spaced(len(tensors), _MAX_ROW_LABELS)
+    names = labels(tensors)
+    ax.set_xticks(columns, [f"{steps[column]:,}" for column in columns])
+    ax.set_yticks(rows, [drawable(shorten(names[row]))[0] for row in rows], fontsize="small")
+    for label in ax.get_yticklabels():
+        literal(label)
+    ax.set_xlabel("Training step of each measurement")
+    return ax
+
+
+def _spaced(count: int, limit: int) -> list[int]:
+    return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()

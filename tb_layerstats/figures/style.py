@@ -1,0 +1,118 @@
+"""The look that all figures of a run share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogFormatterSciNotation
+
+from tb_layerstats.figures.text import literal, shorten
+from tb_layerstats.record.history import History
+
+GREY = "#808080"
+_AXIS_LABELS = {
+    "activation_mean": "Mean activation",
+    "activation_std": "Activation standard deviation",
+    "dead_fraction": "Fraction of units dead",
+    "grad_mean_norm": "Norm of the gradient's mean",
+    "grad_norm": "Gradient norm",
+    "grad_snr": "Gradient SNR, ‖mean‖ / ‖std‖",
+    "grad_std_norm": "Norm of the gradient's deviation",
+    "info_ty": "I(T;Y) (bits)",
+    "info_xt": "I(X;T) (bits)",
+    "noise_scale": "Noise scale (examples)",
+    "saturated_fraction": "Fraction of values saturated",
+    "update_ratio": "Update ratio, ‖ΔW‖ / ‖W‖",
+    "weight_norm": "Weight norm",
+}
+
+
+def axis_label(statistic: str) -> str:
+    return _AXIS_LABELS.get(statistic, statistic.removeprefix("logs/"))
+
+
+def prepare(ax: Axes | None) -> Axes:
+    if ax is None:
+        ax = Figure(figsize=(6.4, 4), layout="constrained").add_subplot()
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.grid(color=GREY, alpha=0.2, linewidth=0.5)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def layer_colors(history: History, ax: Axes) -> dict[str, Any]:
+    """Viridis by depth, as in the dashboard. The whole model, layer "", takes the text colour."""
+    *rgb, opacity = to_rgba(ax.get_facecolor())
+    dark = opacity > 0 and np.mean(rgb) < 0.4
+    shades = np.linspace(*((0.3, 1.0) if dark else (0.05, 0.85)), len(history.layers))
+    colors = matplotlib.colormaps["viridis"](shades)
+    named = {layer.name: tuple(c) for layer, c in zip(history.layers, colors, strict=True)}
+    return {"": matplotlib.rcParams["text.color"], **named}
+
+
+def step_axis(ax: Axes, steps: np.ndarray) -> None:
+    """Logarithmic for a long run, whose early measurements would otherwise fall on one spot."""
+    positive = steps[steps > 0]
+    if len(positive) and positive[-1] >= 100 * positive[0]:
+        if len(positive) == len(steps):
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])), linscale=0.5)
+            ax.set_xlim(0, 1.2 * positive[-1])
+    else:
+        ax.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
+        ax.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+    ax.set_xlabel("Training step")
+
+
+def plottable(values: np.ndarray) -> np.ndarray:
+    """Leaves out sizes at which matplotlib's own axis arithmetic overflows."""
+    return np.where(np.abs(values) < 1e100, values, np.nan)
+
+
+def wants_log(values: np.ndarray) -> bool:
+    """Whether the values are sizes that span more than a decade and a half."""
+    finite = values[np.isfinite(values)]
+    positive = finite[finite > 0]
+    return bool(len(positive) and finite.min() >= 0 and positive.max() / 30 > positive.min())
+
+
+def log_axis(ax: Axes) -> None:
+    """Zeros become gaps."""
+    ax.set_yscale("log", nonpositive="mask")
+    ax.yaxis.set_major_formatter(_PlainWhenNarrow())
+    ax.yaxis.set_minor_formatter(_PlainWhenNarrow())
+
+
+class _PlainWhenNarrow(LogFormatterSciNotation):
+    """0.6 in place of 6 × 10⁻¹, where all of the axis has everyday sizes."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        label = super().__call__(x, pos)
+        low, high = self.axis.get_view_interval() if self.axis else (0, 0)
+        return f"{x:g}" if label and low > 1e-3 and high < 1e4 else label
+
+
+def legend(ax: Axes, entries: Sequence[tuple[Line2D, str]], title: str | None = None) -> None:
+    """Beside the axes, where it hides no data."""
+    # Names go in afterwards: matplotlib drops a label that starts with an underscore.
+    box = ax.legend(
+        [line for line, _ in entries],
+        ["-"] * len(entries),
+        title=title,
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        borderaxespad=0,
+        frameon=False,
+        fontsize="small",
+        title_fontsize="small",
+        alignment="left",
+        handlelength=1.6,
+    )
+    for artist, (_, name) in zip(box.get_texts(), entries, strict=True):
+        literal(artist, shorten(name))
