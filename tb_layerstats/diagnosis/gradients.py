@@ -1,41 +1,102 @@
-"""Gradients that are missing, vanish or explode."""
-
-from collections.abc import Iterator
+"""Gradients that are missing or vanish."""
 
 import numpy as np
 
 from tb_layerstats.diagnosis.finding import Finding
-from tb_layerstats.diagnosis.model import Model, last, others
+from tb_layerstats.diagnosis.model import Model, known, largest, last, number
+
+VANISHED = 1e-4
+_USEFUL_UPDATE = 1e-5
 
 
-def no_gradient(model: Model) -> Iterator[Finding]:
-    cut = [model.tensors[i] for i in model.weights if model.tensors[i].disconnected]
-    if cut:
-        tensor = cut[-1]
-        yield model.finding(
-            "no_gradient",
-            "error",
-            tensor,
-            "weight_norm",
-            0,
-            "It is trainable, but the loss gives it no gradient."
-            + others([t.layer for t in cut if t.layer != tensor.layer]),
-            "Look for a stop_gradient after it, or set trainable=False.",
+def disconnected(model: Model) -> Finding | None:
+    """The optimizer is handed a variable, but no gradient for it."""
+    hits = [row for row in model.weights if model.tensors[row].disconnected]
+    if not hits:
+        return None
+    # The cut lies just after the deepest such layer.
+    row = next(i for i in hits if model.name(i) == model.name(hits[-1]))
+    layouts = [record.layout for record in model.history.records]
+    flagged = {layout for layout in set(layouts) if model.tensors[row] in layout.tensors}
+    start = next(i for i, layout in enumerate(layouts) if layout in flagged)
+    evidence = (
+        f"Its {model.tensors[row].name} is trainable, but the loss does not depend on it in a way "
+        f"that has a gradient.{model.likewise(row, hits[::-1])}"
+    )
+    advice = (
+        "Look just after this layer for a stop_gradient, a cast to integers or an output that no "
+        "loss uses. If it should not learn, set trainable=False."
+    )
+    return model.finding("no_gradient", "error", (row, "weight_norm"), start, evidence, advice)
+
+
+def zero_gradient(model: Model) -> Finding | None:
+    """A kernel's gradient is exactly zero in every measurement, while a later one's is not."""
+    sizes = np.fmax(*(model.values(s, model.kernels) for s in ("grad_norm", "grad_mean_norm")))
+    peaks = dict(zip(model.kernels, largest(sizes.T), strict=True))
+    flowing = [row for row, peak in peaks.items() if peak > 0]
+    hits = [row for row, peak in peaks.items() if peak == 0 and flowing and row < flowing[-1]]
+    if not hits or (model.untrained and starts_switched_off(model)):
+        return None
+    row = hits[-1]
+    size = model.values("grad_norm", row)
+    if (start := model.since(size == 0, size)) is None:
+        return None
+    evidence = (
+        f"The gradient of its {model.tensors[row].name} is exactly zero in every measurement, "
+        f"while later layers have one.{model.likewise(row, hits[::-1])}"
+    )
+    advice = (
+        "Look just after this layer for a step function such as sign or round, or a product with "
+        "zero, and check that its input is not all zeros."
+    )
+    return model.finding("no_gradient", "warning", (row, "grad_norm"), start, evidence, advice)
+
+
+def vanishing_gradient(model: Model) -> Finding | None:
+    """The loss has all but ceased to depend on the first layers."""
+    # Attention's queries and keys start with tiny gradients by design.
+    rows = [i for i in model.kernels if not model.name(i).endswith(("/query", "/key"))]
+    pulls = pull(model, rows)
+    measured = ~np.isnan(pulls).all(axis=1)
+    rows, pulls = [i for i, has in zip(rows, measured, strict=True) if has], pulls[measured]
+    if len(rows) < 3:
+        return None
+    # Where the signal dies on the way forward, all kernels are alike; the last bias shows it.
+    reference = largest(np.vstack([pulls, model.values("grad_norm", model.biases[-1:])]))
+    shares = pulls / reference
+    # The second kernel must be faint too: one alone can belong to an input that does not matter.
+    start = model.since((shares[0] < VANISHED) & (shares[1] < 30 * VANISHED), shares[0])
+    if start is None or (model.untrained and starts_switched_off(model)):
+        return None
+    moving = np.median(known(model.values("update_ratio", rows[0]))[-3:].tolist() or [0])
+    if moving > _USEFUL_UPDATE and model.loss_left < 0.9:
+        return None  # an adaptive optimizer makes up for it
+    faint = [row for row, share in zip(rows, shares, strict=True) if last(share) < VANISHED]
+    evidence = (
+        f"Its gradient, in proportion to its weights, is {number(last(shares[0]))} of the model's "
+        f"largest; under {number(VANISHED)} a layer hardly learns.{model.likewise(rows[0], faint)}"
+    )
+    if any(model.activation(row) == "sigmoid" for row in model.activations[:-1]):
+        advice = "Use relu or gelu in place of sigmoid, or add residual connections."
+    else:
+        advice = (
+            "Use an initializer that keeps the signal's scale (he_normal for relu), or add "
+            "normalization layers or residual connections."
         )
+    curve = (rows[0], "grad_norm")
+    return model.finding("vanishing_gradient", "warning", curve, start, evidence, advice)
 
 
-def vanishing_gradient(model: Model) -> Iterator[Finding]:
-    if len(model.kernels) < 2:
-        return
-    pull = model.values("grad_norm", model.kernels) * model.values("weight_norm", model.kernels)
-    ratio = pull[0] / np.fmax.reduce(pull[1:])
-    if (start := model.since(ratio < 1e-4, ratio)) is not None:
-        yield model.finding(
-            "vanishing_gradient",
-            "warning",
-            model.tensors[model.kernels[0]],
-            "grad_norm",
-            start,
-            f"Its gradient is {last(ratio):.1g} times that of later layers.",
-            "Use relu in place of sigmoid, normalization layers or residual connections.",
-        )
+def pull(model: Model, rows: list[int]) -> np.ndarray:
+    """‖g‖·‖W‖, which bounds the change in loss for a relative change of W.
+
+    Unlike ‖g‖, it stays the same if one layer is scaled up and the next one down.
+    """
+    return model.values("grad_norm", rows) * model.values("weight_norm", rows)
+
+
+def starts_switched_off(model: Model) -> bool:
+    """A kernel or scale of zeros holds back all gradient before it, but only for one step."""
+    rows = list(set(model.weights) - set(model.biases))
+    return bool((model.values("weight_norm", rows)[:, 0] == 0).any())

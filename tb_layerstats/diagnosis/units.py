@@ -1,67 +1,126 @@
 """Units that carry no signal: dead, saturated, or copies of each other."""
 
-from collections.abc import Iterator
+import numpy as np
 
-from tb_layerstats.diagnosis.finding import Finding
-from tb_layerstats.diagnosis.model import Model, last, others
+from tb_layerstats.diagnosis.finding import Finding, Severity
+from tb_layerstats.diagnosis.model import Model, first, last
 
-
-def dead_units(model: Model) -> Iterator[Finding]:
-    hits = _hidden_layers_over(model, "dead_fraction", 0.9)
-    if hits:
-        tensor, start, value = hits[0]
-        yield model.finding(
-            "dead_units",
-            "error" if value == 1 else "warning",
-            tensor,
-            "dead_fraction",
-            start,
-            f"{value:.0%} of its units are zero on every probe example."
-            + others([t.layer for t, _, _ in hits[1:]]),
-            "Start its bias at zero, lower the learning rate, or use leaky_relu or gelu.",
-        )
+DEAD = 0.9
+SATURATED_FROM_THE_START, SATURATED_LATER = 0.6, 0.95
+SAME_WEIGHTS = 1e-4
+_RECTIFIERS = ("relu", "relu6")
 
 
-def saturated_units(model: Model) -> Iterator[Finding]:
-    hits = _hidden_layers_over(model, "saturated_fraction", 0.9)
-    if hits:
-        tensor, start, value = hits[0]
-        yield model.finding(
-            "saturated_units",
-            "warning",
-            tensor,
-            "saturated_fraction",
-            start,
-            f"{value:.0%} of its values sit at the ends of the activation's range."
-            + others([t.layer for t, _, _ in hits[1:]]),
-            "Scale the inputs to about unit variance, or use a smaller initializer.",
-        )
-
-
-def symmetric_init(model: Model) -> Iterator[Finding]:
+def dead_units(model: Model) -> Finding | None:
+    """Nine in ten of a rectifier's units are always zero; or all of any layer's, in training."""
     hits = []
-    for row, spread in zip(model.kernels, model.values("unit_spread", model.kernels), strict=True):
-        start = model.since(spread < 1e-5, spread)
-        if start is not None and last(model.history.values("weight_norm")[row]) > 0:
-            hits.append((model.tensors[row], start))
-    if hits:
-        tensor, start = hits[0]
-        yield model.finding(
-            "symmetric_init",
-            "error",
-            tensor,
-            "unit_spread",
-            start,
-            "All its units have the same weights, so they act as one."
-            + others([t.layer for t, _ in hits[1:]]),
-            "Use a random kernel_initializer, such as the default.",
+    for row in model.activations:
+        dead = model.values("dead_fraction", row)
+        rectifier = model.activation(row) in _RECTIFIERS
+        # Elsewhere zeros can be by design: one-hot codes, or a branch that starts switched off.
+        if not rectifier and (model.untrained or not model.kernels or row < model.kernels[0]):
+            continue
+        limit = DEAD if rectifier and not model.tensors[row].is_output else 1
+        if (start := model.since(dead >= limit, dead)) is not None:
+            hits.append((start, row))
+    if not hits:
+        return None
+    start, row = min(hits)
+    dead = model.values("dead_fraction", row)
+    evidence = f"{_percent(last(dead))} of its units are zero on every probe example"
+    if start:
+        evidence += f", up from {_percent(first(dead))} at the start."
+        advice = "Lower the learning rate or warm it up, or use leaky_relu or gelu."
+    else:
+        evidence += "."
+        advice = (
+            "Start its bias at zero, check that its inputs are centered and not all zero, or use "
+            "leaky_relu or gelu."
         )
+    evidence += model.likewise(row, [other for _, other in hits])
+    severity: Severity = "error" if last(dead) == 1 else "warning"
+    return model.finding("dead_units", severity, (row, "dead_fraction"), start, evidence, advice)
 
 
-def _hidden_layers_over(model: Model, statistic: str, limit: float) -> list:
-    rows = [i for i in model.activations if not model.tensors[i].is_output]
-    return [
-        (model.tensors[row], start, last(values))
-        for row, values in zip(rows, model.values(statistic, rows), strict=True)
-        if (start := model.since(values >= limit, values)) is not None
-    ]
+def saturated_units(model: Model) -> Finding | None:
+    """A hidden layer starts saturated and stays so, or saturates while the loss stands still.
+
+    Saturation alone is no fault: it is how tanh layers become confident.
+    """
+    hits = []
+    for row in model.activations:
+        if model.tensors[row].is_output or model.activation(row) in ("softmax", "relu6"):
+            continue
+        share = model.values("saturated_fraction", row)
+        if not last(share) >= SATURATED_FROM_THE_START:
+            continue
+        if model.from_scratch and model.since(share >= SATURATED_FROM_THE_START, share) == 0:
+            hits.append((0, row))
+        elif (
+            (start := model.since(share >= SATURATED_LATER, share)) is not None
+            and first(share) < SATURATED_FROM_THE_START
+            and model.loss_left > 0.9
+        ):
+            hits.append((start, row))
+    if not hits:
+        return None
+    start, row = min(hits)
+    share = model.values("saturated_fraction", row)
+    evidence = (
+        f"{_percent(last(share))} of its values sit at the ends of its activation's range, where "
+        f"almost no gradient passes.{model.likewise(row, [other for _, other in hits])}"
+    )
+    if start:
+        advice = "Lower the learning rate, or normalize what enters the activation."
+    elif len({model.name(i) for i in model.kernels if i < row}) <= 1:
+        advice = "Scale the model's inputs to about unit variance, or use a smaller initializer."
+    else:
+        advice = "Use a smaller kernel_initializer, or normalize what enters the activation."
+    curve = (row, "saturated_fraction")
+    return model.finding("saturated_units", "warning", curve, start, evidence, advice)
+
+
+def symmetric_init(model: Model) -> Finding | None:
+    """A hidden layer's units start with the same weights, and training does not part them."""
+    spread = model.values("unit_spread", model.kernels)
+    alike = [row for row, own in zip(model.kernels, spread, strict=True) if own[0] < SAME_WEIGHTS]
+    hits = [row for row in alike if model.name(row) not in model.outputs]
+    if model.untrained:
+        hits = [row for row in hits if _will_stay_alike(model, row, alike)]
+    else:
+        hits = [row for row in hits if _stayed_alike(model, row)]
+    if not hits:
+        return None
+    row = hits[0]
+    tensor = model.tensors[row]
+    start = "only zeros" if model.values("weight_norm", row)[0] == 0 else "the same weights"
+    evidence = (
+        f"All {tensor.shape[-1]:,} units of its {tensor.name} start with {start}"
+        f"{'' if model.untrained else ' and are still alike'}, so they act as one."
+        f"{model.likewise(row, hits)}"
+    )
+    advice = "Use a random initializer, such as the default. A constant suits only biases."
+    severity: Severity = "warning" if model.untrained and len(alike) == 1 else "error"
+    return model.finding("symmetric_init", severity, (row, "unit_spread"), 0, evidence, advice)
+
+
+def _stayed_alike(model: Model, row: int) -> bool:
+    spread = model.values("unit_spread", row)
+    return model.since(spread < 100 * SAME_WEIGHTS, spread) == 0
+
+
+def _will_stay_alike(model: Model, row: int, alike: list[int]) -> bool:
+    """One kernel of zeros is a common way to start a branch switched off; gradients part it."""
+    if not model.tensors[row].name.endswith("kernel"):
+        return False
+    if model.values("weight_norm", row)[0] > 0:
+        return row != model.kernels[-1]
+    if not np.isnan(gradient := model.values("grad_norm", row)[0]):
+        return bool(gradient == 0)
+    following = next((i for i in model.kernels if i > row), None)
+    return model.activation(row) in _RECTIFIERS or following in alike
+
+
+def _percent(share: float) -> str:
+    """Never rounds up to 100%."""
+    return f"{np.floor(100 * share + 1e-4):.0f}%"

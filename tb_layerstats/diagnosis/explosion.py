@@ -1,0 +1,84 @@
+"""Gradients that explode: with the signal, with depth, or over time."""
+
+import numpy as np
+
+from tb_layerstats.diagnosis.finding import Finding
+from tb_layerstats.diagnosis.gradients import pull
+from tb_layerstats.diagnosis.model import Model, first, largest, last, number
+
+LARGE_SIGNAL = 30
+GROWTH = 1e3
+_RULE = "exploding_gradient"
+
+
+def exploding_gradient(model: Model) -> Finding | None:
+    """In each form, some kernel's gradient must also be larger than the kernel itself."""
+    rows = [row for row in model.kernels if first(model.values("weight_norm", row)) > 0]
+    if not rows:
+        return None
+    excess = model.values("grad_norm", rows) / model.values("weight_norm", rows)
+    return (
+        _with_the_signal(model, largest(excess))
+        or _with_depth(model, rows, excess)
+        or _over_time(model, rows, excess)
+    )
+
+
+def _with_the_signal(model: Model, excess: np.ndarray) -> Finding | None:
+    """A fresh model's last hidden values are huge, from its inputs or its initializers."""
+    rows = [row for row in model.activations if model.kernels[0] < row < model.kernels[-1]]
+    # The probe runs BatchNormalization on its moving statistics, which start out wrong.
+    if not rows or not model.from_scratch or any("BatchNorm" in model.kind(i) for i in rows):
+        return None
+    mean, std = (model.values(f"activation_{s}", rows)[:, 0] for s in ("mean", "std"))
+    size = np.hypot(mean, std)
+    if not (size[-1] > LARGE_SIGNAL and first(excess) > 1):
+        return None
+    gains = size / np.fmax.accumulate(np.r_[1, size[:-1]])
+    index = int(np.nanargmax(gains))
+    evidence = (
+        f"It starts with outputs of size {number(size[index])}, where about 1 is usual"
+        + (f", and they grow to {number(size[-1])}" if size[-1] > 2 * size[index] else "")
+        + f". The first gradients are up to {number(first(excess))} times the size of the weights."
+    )
+    if "RNN" in model.kind(rows[index]):
+        advice = "Scale its inputs, and use tanh or a recurrent_initializer with a gain of 1."
+    elif index == 0:
+        advice = "Scale the model's inputs to about unit variance, or use a smaller initializer."
+    else:
+        advice = "Use an initializer that keeps the signal's scale (he_normal for relu)."
+    return model.finding(_RULE, "warning", (rows[index], "activation_std"), 0, evidence, advice)
+
+
+def _with_depth(model: Model, rows: list[int], excess: np.ndarray) -> Finding | None:
+    """The gradient grows a thousandfold on its way back."""
+    # A table's unused rows inflate its norm.
+    index = next((i for i, row in enumerate(rows) if "Embedding" not in model.kind(row)), None)
+    if index is None:
+        return None
+    pulls = pull(model, rows)
+    growth = pulls[index] / largest(pulls[-max(2, len(rows) // 10) :])
+    if (start := model.since((growth > GROWTH) & (excess[index] > 1), growth)) is None:
+        return None
+    evidence = (
+        f"Its gradient, in proportion to its weights, is {number(last(growth))} times that of the "
+        "last layers."
+    )
+    advice = "Add residual connections or use fewer layers, and check the initializers' scale."
+    return model.finding(_RULE, "warning", (rows[index], "grad_norm"), start, evidence, advice)
+
+
+def _over_time(model: Model, rows: list[int], excess: np.ndarray) -> Finding | None:
+    """The gradient stays a thousand times what it was at first, and the loss has not fallen."""
+    norms = model.values("grad_norm", rows)
+    peak = largest(norms)
+    start = model.since((peak > GROWTH * first(peak)) & (largest(excess) > 1), peak)
+    if start is None or model.loss_left < 0.9:
+        return None
+    index = int(np.nanargmax(norms[:, start]))
+    evidence = (
+        f"Its gradient's norm has grown from {number(first(norms[index]))} to "
+        f"{number(last(norms[index]))}."
+    )
+    advice = "Lower the learning rate, or clip gradients with the optimizer's global_clipnorm."
+    return model.finding(_RULE, "error", (rows[index], "grad_norm"), start, evidence, advice)
