@@ -1,0 +1,220 @@
+/**
+ * One pair of axes. Plot draws what depends on the data; a light layer above it draws what follows
+ * the time cursor and the pointer, so that neither of those redraws the plot.
+ */
+
+import * as Plot from "@observablehq/plot";
+import { type Signal, useSignal } from "@preact/signals";
+import type { ComponentChildren } from "preact";
+import { useEffect, useId, useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import type { Layer } from "../data/layers";
+import type { Run } from "../data/run";
+import { runColor } from "../data/runs";
+import { hover } from "../data/selection";
+import type { Range } from "../state";
+import { theme } from "../theme";
+import { MARGIN, type Size } from "./axes";
+import { Swatch } from "./Legend";
+import { type Tip, tooltip } from "./Tooltip";
+import { useSize } from "./useSize";
+
+/** The plotting area in pixels, and the maps into and out of it. */
+export interface Frame {
+  left: number;
+  right: number;
+  top: number;
+  bottom: number;
+  x(value: number): number;
+  y(value: number): number;
+  invertX(pixel: number): number;
+  invertY(pixel: number): number;
+}
+
+/** What lies under the pointer. */
+export interface Hit {
+  tip: Tip;
+  layers?: Layer[];
+  dot?: { x: number; y: number; color: string };
+  activate?(): void;
+}
+
+export interface PanelSpec {
+  /** Named above the plot. */
+  run?: Run;
+  caption?: string;
+  /** Shown on the chart. */
+  warning?: string;
+  plot(size: Size): Plot.PlotOptions;
+  overlay?(frame: Frame): ComponentChildren;
+  probe?(frame: Frame, x: number, y: number): Hit | undefined;
+  /** Called with the dragged ranges, or with none for a double click. */
+  zoom?(x?: Range, y?: Range): void;
+  zoomsY?: boolean;
+}
+
+type Point = { x: number; y: number };
+type Gesture = { from?: Point; to?: Point; hit?: Hit };
+
+const LEAST_DRAG = 6;
+const isDrag = ({ from, to }: Gesture) => !!from && !!to && Math.abs(to.x - from.x) > LEAST_DRAG;
+
+export function Panel({ spec, label, height }: { spec: PanelSpec; label: string; height: number }) {
+  const [box, size] = useSize();
+  return (
+    <div class="panel">
+      {(spec.run || spec.caption) && (
+        <div class="panel-heading">
+          {spec.run && <Swatch color={runColor(spec.run.name)} />}
+          {spec.run && <b title={spec.run.name}>{spec.run.name}</b>}
+          {spec.caption && <span title={spec.caption}>{spec.caption}</span>}
+        </div>
+      )}
+      <div ref={box} class="panel-area" style={{ minHeight: `${height}px` }}>
+        {size.width > 100 && <Drawing spec={spec} size={size} label={label} />}
+      </div>
+      {spec.warning && <p class="panel-warning">{spec.warning}</p>}
+    </div>
+  );
+}
+
+function draw(spec: PanelSpec, size: Size) {
+  const svg = Plot.plot({
+    ...size,
+    marginTop: MARGIN.top,
+    marginRight: MARGIN.right,
+    marginBottom: MARGIN.bottom,
+    style: { color: theme.value.muted, font: "11px Roboto, sans-serif", overflow: "visible" },
+    ...spec.plot(size),
+  });
+  const [x, y] = [svg.scale("x"), svg.scale("y")] as Required<Plot.Scale>[];
+  const [left, right] = x.range;
+  const [top, bottom] = [Math.min(...y.range), Math.max(...y.range)];
+  const frame: Frame = {
+    left,
+    right,
+    top,
+    bottom,
+    x: x.apply,
+    y: y.apply,
+    invertX: x.invert,
+    invertY: y.invert,
+  };
+  svg.setAttribute("aria-hidden", "true");
+  return { svg, frame };
+}
+
+function Drawing({ spec, size, label }: { spec: PanelSpec; size: Size; label: string }) {
+  const { svg, frame } = useMemo(() => draw(spec, size), [spec, size]);
+  const holder = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => holder.current?.replaceChildren(svg), [svg]);
+
+  const gesture = useSignal<Gesture>({});
+  const show = (next: Gesture, event?: PointerEvent) => {
+    gesture.value = next;
+    hover(next.hit?.layers ?? []);
+    tooltip.value = next.hit && event && { ...next.hit.tip, x: event.clientX, y: event.clientY };
+  };
+  useEffect(() => () => void (gesture.peek().hit && show({})), []);
+
+  const locate = (event: PointerEvent): Point => {
+    const { left, top } = svg.getBoundingClientRect();
+    return {
+      x: Math.min(frame.right, Math.max(frame.left, event.clientX - left)),
+      y: Math.min(frame.bottom, Math.max(frame.top, event.clientY - top)),
+    };
+  };
+  const press = (event: PointerEvent) => {
+    if (event.button) return;
+    (event.currentTarget as Element).setPointerCapture(event.pointerId);
+    gesture.value = { ...gesture.value, from: locate(event) };
+  };
+  const move = (event: PointerEvent) => {
+    const next = { from: spec.zoom && gesture.value.from, to: locate(event) };
+    show(isDrag(next) ? next : { ...next, hit: spec.probe?.(frame, next.to.x, next.to.y) }, event);
+  };
+  const release = (event: PointerEvent) => {
+    const [{ from }, to] = [gesture.value, locate(event)];
+    if (!from) return;
+    show({});
+    if (!isDrag({ from, to })) return spec.probe?.(frame, to.x, to.y)?.activate?.();
+    const span = (a: number, b: number) =>
+      [a, b].map((end) => Number(end.toPrecision(6))).sort((p, q) => p - q) as Range;
+    const tall = Math.abs(to.y - from.y) > LEAST_DRAG;
+    spec.zoom?.(
+      span(frame.invertX(from.x), frame.invertX(to.x)),
+      tall ? span(frame.invertY(from.y), frame.invertY(to.y)) : undefined,
+    );
+  };
+
+  const clip = useId();
+  return (
+    <>
+      <div ref={holder} class="plot" />
+      <svg
+        class="overlay"
+        {...size}
+        role="img"
+        aria-label={spec.run ? `${label}, ${spec.run.name}` : label}
+        onPointerDown={press}
+        onPointerMove={move}
+        onPointerUp={release}
+        onPointerLeave={() => show({})}
+        onDblClick={() => spec.zoom?.()}
+      >
+        <clipPath id={clip}>
+          <rect
+            x={frame.left - 6}
+            y={frame.top - 6}
+            width={frame.right - frame.left + 12}
+            height={frame.bottom - frame.top + 12}
+          />
+        </clipPath>
+        <g clip-path={`url(#${clip})`} font-size="11" font-family="Roboto, sans-serif">
+          <Overlay spec={spec} frame={frame} />
+          <Pointer gesture={gesture} frame={frame} box={spec.zoomsY} />
+        </g>
+      </svg>
+    </>
+  );
+}
+
+function Overlay({ spec, frame }: { spec: PanelSpec; frame: Frame }) {
+  return <>{spec.overlay?.(frame)}</>;
+}
+
+function Pointer({
+  gesture,
+  frame,
+  box,
+}: {
+  gesture: Signal<Gesture>;
+  frame: Frame;
+  box?: boolean;
+}) {
+  const { from, to, hit } = gesture.value;
+  if (from && to && isDrag(gesture.value)) {
+    const [y, height] = box
+      ? [Math.min(from.y, to.y), Math.abs(to.y - from.y)]
+      : [frame.top, frame.bottom - frame.top];
+    return (
+      <rect
+        class="brush"
+        x={Math.min(from.x, to.x)}
+        width={Math.abs(to.x - from.x)}
+        y={y}
+        height={height}
+      />
+    );
+  }
+  if (!hit?.dot) return null;
+  return (
+    <circle
+      cx={hit.dot.x}
+      cy={hit.dot.y}
+      r="4.5"
+      fill={hit.dot.color}
+      stroke={theme.value.surface}
+      stroke-width="1.5"
+    />
+  );
+}

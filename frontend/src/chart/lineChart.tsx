@@ -1,0 +1,208 @@
+/** Lines against time, in one panel for each run or all in one, on shared axes. */
+
+import { format } from "d3-format";
+import type { Run } from "../data/run";
+import { runs } from "../data/runs";
+import { describe, formatValue, wantsLog } from "../data/statistics";
+import { describeMoment, indexNear, moveCursorNear, timesOf, visibleRange } from "../data/time";
+import { plural } from "../format";
+import { dash, shape, theme } from "../theme";
+import { cartesian, extent, isPositive, timeAxis, valueAxis } from "./axes";
+import type { Chart } from "./Card";
+import { type LegendItem, layerLegend } from "./Legend";
+import { type Drawn, guideMarks, lineMarks } from "./lineMarks";
+import { type Guide, type Line, layersOf, smoothed } from "./lines";
+import { headingOf, runGroups, TimeCursor, timeZoomed, zoomTime } from "./overTime";
+import type { Frame, Hit } from "./Panel";
+
+const MOST_TIP_ROWS = 12;
+const HIGHLIGHT_PIXELS = 24;
+
+interface Options {
+  lines: Line[];
+  label: string;
+  scale?: "auto" | "linear" | "log";
+  smoothing?: number;
+  guides?: Guide[];
+  /** Explains dashes and marks. */
+  key?: LegendItem[];
+  notes?: string[];
+  /** The runs of each panel, where that is not the user's choice. */
+  groups?: Run[][];
+  /** Colour stands for the run, not the layer. */
+  byRun?: boolean;
+  warning?(group: Run[]): string | undefined;
+}
+
+export function lineChart(options: Options): Chart {
+  const { lines, guides = [], smoothing = 0, groups = runGroups.value } = options;
+  const statistics = [...new Set(lines.map((line) => line.statistic))];
+  const [low, high] = extent(lines.map((line) => line.values));
+  const { scale = "auto" } = options;
+  const log =
+    scale === "auto"
+      ? statistics.some((name) => wantsLog(name, low, high)) && low >= 0
+      : scale === "log";
+
+  // Colour is taken by the layer, so overlaid runs differ by marker, and by dash if that is free.
+  const marksRuns = !options.byRun && groups[0].length > 1 && lines.some((line) => line.layer);
+  const dashesRuns = marksRuns && lines.every((line) => !line.dash);
+  const drawn: Drawn[] = lines.map((line) => {
+    const position = runs.value.indexOf(line.run);
+    return {
+      ...line,
+      shown: smoothing ? smoothed(line.values, smoothing, log) : line.values,
+      dash: dashesRuns ? dash(position) : line.dash,
+      runMarker: marksRuns ? position : undefined,
+    };
+  });
+
+  const visible = [...lines, ...guides].map(({ run, values }) => inView(run, values));
+  const y = valueAxis(options.label, extent(visible, log ? isPositive : undefined), log);
+  if (statistics.every((name) => describe(name).unit === "%")) y.format = format("~p");
+  const x = timeAxis();
+
+  return {
+    panels: groups.map((group) => {
+      const own = drawn.filter(({ run }) => group.includes(run));
+      const ownGuides = guides.filter(({ run }) => group.includes(run));
+      return {
+        run: headingOf(group),
+        warning: options.warning?.(group) ?? (log ? offScale(own) : undefined),
+        caption: own.length ? undefined : "not recorded in this run",
+        plot: (size) =>
+          cartesian(size, x, y, [
+            ...guideMarks(ownGuides, y),
+            ...own.flatMap((line) => lineMarks(line, y)),
+          ]),
+        overlay: (frame) => <TimeCursor frame={frame} />,
+        probe: (frame, px, py) =>
+          probe(own, frame, px, py, group.length > 1, statistics.length > 1),
+        zoom: zoomTime,
+      };
+    }),
+    legend: [
+      ...(options.byRun ? [] : layerLegend(layersOf(lines))),
+      ...runLegend(lines, groups[0].length > 1, marksRuns, dashesRuns),
+      ...(options.key ?? []),
+    ],
+    notes: options.notes,
+    zoomed: timeZoomed.value,
+    table: () => [
+      [
+        "run",
+        "step",
+        "epoch",
+        "layer",
+        "tensor",
+        "statistic",
+        "value",
+        ...(smoothing ? ["smoothed"] : []),
+      ],
+      ...drawn.flatMap(({ run, tensor, statistic, values, shown }) =>
+        run.info.steps
+          .map((step, i) => [
+            run.name,
+            step,
+            run.info.epochs[i],
+            tensor.layer,
+            tensor.name,
+            statistic,
+            values[i],
+            ...(smoothing ? [shown[i]] : []),
+          ])
+          .filter((_, i) => Number.isFinite(values[i])),
+      ),
+    ],
+  };
+}
+
+/** The values inside the zoom, with one more on each side for the lines that leave it. */
+function inView(run: Run, values: Float64Array): Float64Array {
+  const [from, to] = visibleRange.value;
+  const times = timesOf(run);
+  const last = times.findIndex((time) => time >= to);
+  return values.subarray(
+    Math.max(
+      0,
+      times.findLastIndex((time) => time <= from),
+    ),
+    last < 0 ? undefined : last + 1,
+  );
+}
+
+function offScale(lines: Line[]): string | undefined {
+  const count = lines.reduce((sum, { values }) => sum + values.filter((v) => v <= 0).length, 0);
+  if (!count) return undefined;
+  return `▾ ${plural(count, "value")} at or below zero, which a log axis cannot show.`;
+}
+
+function runLegend(
+  lines: Line[],
+  overlaid: boolean,
+  marked: boolean,
+  dashed: boolean,
+): LegendItem[] {
+  if (!overlaid) return [];
+  return runs.value.flatMap((run, i) => {
+    const line = lines.find((other) => other.run === run);
+    if (!line) return [];
+    if (!marked) return { label: run.name, color: line.color };
+    return {
+      label: run.name,
+      color: theme.value.muted,
+      shape: shape(i),
+      dash: dashed ? dash(i) : undefined,
+    };
+  });
+}
+
+function probe(
+  lines: Drawn[],
+  frame: Frame,
+  px: number,
+  py: number,
+  namesRun: boolean,
+  namesStatistic: boolean,
+): Hit | undefined {
+  const indices = new Map(
+    [...new Set(lines.map(({ run }) => run))].map((run) => [run, indexNear(run, frame.x, px)]),
+  );
+  const points = lines.flatMap((line) => {
+    const index = indices.get(line.run) as number;
+    if (!Number.isFinite(line.values[index])) return [];
+    const [x, height] = [frame.x(timesOf(line.run)[index]), frame.y(line.shown[index])];
+    const y = Number.isFinite(height) ? height : frame.bottom;
+    return { line, index, x, y, distance: Math.hypot(y - py, (x - px) / 2) };
+  });
+  const closest = points.sort((a, b) => a.distance - b.distance).slice(0, MOST_TIP_ROWS);
+  if (!closest.length) return undefined;
+  const [best] = closest;
+  const { run, layer, color } = best.line;
+  return {
+    layers: layer && Math.abs(best.y - py) < HIGHLIGHT_PIXELS ? [layer] : [],
+    dot: { x: best.x, y: best.y, color },
+    activate: () => moveCursorNear(timesOf(run)[best.index]),
+    tip: {
+      title: describeMoment(run, best.index),
+      rows: closest
+        .sort((a, b) => a.y - b.y)
+        .map(({ line, index }) => ({
+          color: line.color,
+          dash: line.dash ?? "",
+          label: [
+            namesRun && line.run.name,
+            line.layer && `${line.tensor.layer}/${line.tensor.name}`.replace(/\/output$/, ""),
+            (namesStatistic || !line.layer) && describe(line.statistic).label,
+            line.run.steps[index] !== run.steps[best.index] && `step ${line.run.steps[index]}`,
+          ]
+            .filter(Boolean)
+            .join(" · "),
+          value: formatValue(line.statistic, line.values[index]),
+          strong: line === best.line,
+        })),
+      footer:
+        points.length > closest.length ? `and ${points.length - closest.length} more` : undefined,
+    },
+  };
+}

@@ -1,0 +1,80 @@
+/** A Plot mark that paints rows of values as one image: 300 × 300 rectangles would be slow. */
+
+import type { RenderFunction } from "@observablehq/plot";
+import { bisectCenter, range } from "d3-array";
+import { rgb } from "d3-color";
+import { type Ramp, theme } from "../theme";
+import { svgElement } from "./download";
+
+const SHADES = 256;
+const SEPARATED_ABOVE = 9;
+
+interface Colors {
+  ramp: Ramp;
+  /** A value's place on the ramp, from 0 to 1. */
+  share(value: number): number;
+}
+
+const pixelOf = (color: string) => {
+  const { r, g, b } = rgb(color);
+  return new Uint32Array(Uint8ClampedArray.of(r, g, b, 255).buffer)[0];
+};
+
+/** Each column of pixels shows the measurement nearest to it. */
+export function raster(
+  times: Float64Array,
+  rows: (Float64Array | undefined)[],
+  colors: Colors,
+): RenderFunction {
+  const { grid, surface } = theme.value;
+  return (_index, scales, _values, size) => {
+    const [x, y] = [size.marginLeft, size.marginTop];
+    const [width, height] = [
+      size.width - x - size.marginRight,
+      size.height - y - size.marginBottom,
+    ];
+    const known = range(times.length).filter((i) => Number.isFinite(times[i]));
+    const centres = known.map((i) => (scales.x as (time: number) => number)(times[i]));
+    const covered = (px: number) =>
+      centres.length === 1 || (px >= centres[0] - 1 && px <= (centres.at(-1) as number) + 1);
+    const columns = range(Math.ceil(width)).map((i) =>
+      covered(x + i + 0.5) ? known[bisectCenter(centres, x + i + 0.5)] : -1,
+    );
+
+    const image = new ImageData(columns.length, rows.length);
+    const pixels = new Uint32Array(image.data.buffer).fill(pixelOf(grid));
+    const shades = range(SHADES).map((i) => pixelOf(colors.ramp(i / (SHADES - 1))));
+    rows.forEach((values, row) => {
+      columns.forEach((index, column) => {
+        const shade = shades[Math.round(colors.share(values?.[index] ?? NaN) * (SHADES - 1))];
+        if (shade !== undefined) pixels[row * columns.length + column] = shade;
+      });
+    });
+    const canvas = Object.assign(document.createElement("canvas"), {
+      width: image.width,
+      height: image.height,
+    });
+    canvas.getContext("2d")?.putImageData(image, 0, 0);
+
+    const pitch = height / rows.length;
+    const gaps = pitch > SEPARATED_ABOVE ? range(1, rows.length) : [];
+    const group = svgElement("g", { class: "raster" });
+    group.append(
+      svgElement("image", {
+        x,
+        y,
+        width,
+        height,
+        preserveAspectRatio: "none",
+        style: "image-rendering: pixelated",
+        href: canvas.toDataURL(),
+      }),
+      svgElement("path", {
+        d: gaps.map((i) => `M${x} ${y + i * pitch}h${width}`).join(""),
+        stroke: surface,
+        "stroke-width": 1.5,
+      }),
+    );
+    return group;
+  };
+}

@@ -1,0 +1,84 @@
+/** The routes and their answers, as docs/routes.md describes them. */
+
+export interface LayerInfo {
+  name: string;
+  kind: string;
+  activation: string;
+}
+
+export interface TensorInfo {
+  layer: string;
+  name: string;
+  role: "weight" | "activation" | "run";
+  shape: number[];
+  trainable: boolean;
+}
+
+export interface Series {
+  layer: string;
+  tensor: string;
+  values: (number | null)[];
+}
+
+export interface RunInfo {
+  revision: string;
+  steps: number[];
+  epochs: number[];
+  fractional_epochs: (number | null)[];
+  batch_sizes: (number | null)[];
+  layers: LayerInfo[];
+  tensors: TensorInfo[];
+  statistics: string[];
+  estimators: string[];
+  fixed_weights: boolean;
+  noise_floor: Series[];
+  diffusion: { layer: string; tensor: string; step: number }[];
+  notes: string[];
+  notices: string[];
+}
+
+export interface Finding {
+  rule: string;
+  layer: string;
+  step: number;
+  severity: "error" | "warning";
+  evidence: string;
+  advice: string;
+  tensor: string;
+  statistic: string;
+}
+
+export type Bucket = [left: number, right: number, count: number];
+
+export interface Distribution {
+  kind: "weight" | "gradient" | "activation";
+  tensor: string;
+  steps: number[];
+  values: number[][];
+  buckets: Bucket[][];
+}
+
+export interface Routes {
+  runs: string[];
+  run: RunInfo;
+  series: { steps: number[]; series: Series[] };
+  findings: Finding[];
+  distributions: { percentiles: number[]; distributions: Distribution[] };
+}
+
+/** Rejects with an error whose message is a sentence for the user. */
+export async function get<R extends keyof Routes>(
+  route: R,
+  query: Record<string, string> = {},
+): Promise<Routes[R]> {
+  // A relative address, so that it holds under --path_prefix.
+  const response = await fetch(`${route}?${new URLSearchParams(query)}`).catch(() => {
+    throw new Error("TensorBoard did not answer. Check that it is still running.");
+  });
+  if (response.ok) return response.json();
+  throw new Error(
+    response.status < 500
+      ? await response.text()
+      : `TensorBoard answered with error ${response.status}. Its terminal shows the cause.`,
+  );
+}

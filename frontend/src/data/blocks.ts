@@ -1,0 +1,101 @@
+/** Groups neighbouring layers into blocks, which fold into one row. */
+
+import { computed } from "@preact/signals";
+import { median } from "d3-array";
+import { state, toggled } from "../state";
+import { type Layer, layerLabel, layers, mainCurve } from "./layers";
+import type { Run } from "./run";
+import { filtered } from "./selection";
+import { describe } from "./statistics";
+
+const FOLD_ABOVE = 40;
+const CHUNK = 10;
+
+export interface Block {
+  name: string;
+  layers: Layer[];
+}
+
+/** A line of the heat map or the table: one layer, or a folded block. */
+export interface Row {
+  label: string;
+  layers: Layer[];
+  block?: Block;
+}
+
+/** Flat names that carry their block, as `conv2_block1_1_bn` and `block5a_dwconv` do. */
+const NAMED_BLOCK =
+  /^(.*?(?:block|stage|layer|stack)_?\d+[a-z]?|[a-z]+_?\d+[a-z]?)(?=[_.-]\w*[a-z])/i;
+
+function blockName(name: string, depth: number): string {
+  const parts = name.split("/");
+  if (parts.length > depth + 1) return parts.slice(0, depth + 1).join("/");
+  const own = parts[depth]?.match(NAMED_BLOCK)?.[1];
+  return own ? [...parts.slice(0, depth), own].join("/") : "";
+}
+
+function group(members: Layer[], total: number, depth = 0): Block[] {
+  const found: Block[] = [];
+  for (const layer of members) {
+    const name = blockName(layer.name, depth);
+    if (found.at(-1)?.name === name) found.at(-1)?.layers.push(layer);
+    else found.push({ name, layers: [layer] });
+  }
+  return found.flatMap((block) => {
+    if (total <= FOLD_ABOVE || block.layers.length <= total / 3) return [block];
+    // A backbone that is most of the model is no use as one block.
+    if (block.layers[0].name.startsWith(`${block.name}/`))
+      return group(block.layers, total, depth + 1);
+    return Array.from({ length: Math.ceil(block.layers.length / CHUNK) }, (_, i) => {
+      const chunk = block.layers.slice(i * CHUNK, (i + 1) * CHUNK);
+      return { name: `${chunk[0].name} … ${chunk.at(-1)?.name.split("/").pop()}`, layers: chunk };
+    });
+  });
+}
+
+const blockOf = computed(() => {
+  const blocks = group(layers.value, layers.value.length);
+  const real = blocks.filter((block) => block.name && block.layers.length > 1);
+  return new Map(real.flatMap((block) => block.layers.map((layer) => [layer, block])));
+});
+
+export const hasBlocks = computed(() => blockOf.value.size > 0);
+export const folding = computed(
+  () => hasBlocks.value && (state.fold.value ?? filtered.value.length > FOLD_ABOVE),
+);
+
+export const isUnfolded = (block: Block) => state.unfolded.value.includes(block.name);
+
+export function toggleBlock(block: Block) {
+  state.unfolded.value = toggled(state.unfolded.value, [block.name], !isUnfolded(block));
+}
+
+export const layerRow = (layer: Layer): Row => ({ label: layerLabel(layer), layers: [layer] });
+
+/** The filtered layers, with each block as one row, whether it is unfolded or not. */
+export const outline = computed(() => {
+  const result: Row[] = [];
+  for (const layer of filtered.value) {
+    const block = folding.value ? blockOf.value.get(layer) : undefined;
+    if (block && result.at(-1)?.block === block) result.at(-1)?.layers.push(layer);
+    else result.push(block ? { label: block.name, layers: [layer], block } : layerRow(layer));
+  }
+  return result;
+});
+
+export const rows = computed(() =>
+  outline.value.flatMap((row) =>
+    row.block && isUnfolded(row.block) ? row.layers.map(layerRow) : row,
+  ),
+);
+
+/** A block shows its layers' median, or their largest value where one bad layer must not hide. */
+export function rowValues(run: Run, row: Row, statistic: string): Float64Array | undefined {
+  const curves = row.layers.flatMap((layer) => mainCurve(run, layer, statistic) ?? []);
+  if (curves.length < 2) return curves[0]?.values;
+  const { worst } = describe(statistic);
+  return run.steps.map((_, i) => {
+    const values = curves.map((curve) => curve.values[i]).filter(Number.isFinite);
+    return values.length ? (worst ? Math.max(...values) : (median(values) as number)) : NaN;
+  });
+}

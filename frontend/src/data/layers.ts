@@ -1,0 +1,109 @@
+/** The layers of the chosen runs, matched with each other. */
+
+import { computed } from "@preact/signals";
+import { state } from "../state";
+import { theme } from "../theme";
+import type { LayerInfo } from "./api";
+import { type Curve, type Run, sizeOf } from "./run";
+import { runs } from "./runs";
+
+export interface Layer extends LayerInfo {
+  /** The same in every run, whatever numbers Keras gave out. */
+  key: string;
+  index: number;
+  /** What each run calls it. `name` is the first of these. */
+  names: Map<Run, string>;
+}
+
+/**
+ * Replaces Keras's numbers by positions: `dense_3` and `dense_9` are both `dense@0` if each is its
+ * model's first Dense. A name that the user chose stays. The class of an enclosing layer is not
+ * recorded, so those always go by position.
+ */
+function keysOf(layers: LayerInfo[]): string[] {
+  const seen = new Map<string, string[]>();
+  const squashed = (text: string) => text.replaceAll("_", "").toLowerCase();
+  return layers.map(({ name, kind }) => {
+    const [, path, call] = name.match(/^(.*?)(#\d+)?$/s) as string[];
+    const parts = path.split("/");
+    const key = parts.reduce((parent, part, depth) => {
+      const stem = part.replace(/_\d+$/, "");
+      if (depth === parts.length - 1 && squashed(stem) !== squashed(kind))
+        return `${parent}/${part}`;
+      const family = `${parent}/${stem}`;
+      const members = seen.get(family) ?? [];
+      if (!members.includes(part)) seen.set(family, [...members, part]);
+      return `${family}@${seen.get(family)?.indexOf(part)}`;
+    }, "");
+    return key.slice(1) + (call ?? "");
+  });
+}
+
+/** In forward order. A layer that earlier runs lack follows its own predecessor. */
+export const layers = computed(() => {
+  const joined: Layer[] = [];
+  const byKey = new Map<string, Layer>();
+  for (const run of runs.value) {
+    let position = 0;
+    keysOf(run.info.layers).forEach((key, i) => {
+      const info = run.info.layers[i];
+      const known = byKey.get(key);
+      const layer = known ?? { ...info, key, index: 0, names: new Map() };
+      if (known) position = joined.indexOf(known) + 1;
+      else joined.splice(position++, 0, layer);
+      byKey.set(key, layer);
+      layer.names.set(run, info.name);
+    });
+  }
+  joined.forEach((layer, index) => {
+    layer.index = index;
+  });
+  return joined;
+});
+
+export function layerColor(layer: Layer): string {
+  return theme.value.depth(layer.index / Math.max(1, layers.value.length - 1));
+}
+
+/** All its names, such as "dense_3 · dense_9". */
+export function layerLabel(layer: Layer): string {
+  const names = [...new Set(layer.names.values())];
+  return names.length > 2 ? `${names[0]} · …` : names.join(" · ");
+}
+
+export function layerNamed(run: Run, name: string): Layer | undefined {
+  return layers.value.find((layer) => layer.names.get(run) === name);
+}
+
+export function tensorsOf(run: Run, layer: Layer) {
+  const name = layer.names.get(run);
+  return name === undefined ? [] : run.tensorsOf(name);
+}
+
+export function curvesOf(run: Run, layer: Layer, statistic: string): Curve[] {
+  const name = layer.names.get(run);
+  return name === undefined ? [] : run.curves(statistic, name);
+}
+
+/** The names that the "Tensor" control offers. */
+export const tensorRoles = computed(
+  () =>
+    new Map(
+      runs.value.flatMap((run) =>
+        run.info.tensors.filter((t) => t.layer).map((t) => [t.name, t.role]),
+      ),
+    ),
+);
+
+/** The curve that stands for a layer: the chosen tensor's, else that of its largest. */
+export function mainCurve(run: Run, layer: Layer, statistic: string): Curve | undefined {
+  const curves = curvesOf(run, layer, statistic);
+  const role = tensorRoles.value.get(state.tensor.value);
+  if (curves.some(({ tensor }) => tensor.role === role)) {
+    return curves.find(({ tensor }) => tensor.name === state.tensor.value);
+  }
+  return curves.reduce<Curve | undefined>(
+    (best, curve) => (best && sizeOf(best.tensor) >= sizeOf(curve.tensor) ? best : curve),
+    undefined,
+  );
+}

@@ -1,0 +1,115 @@
+/** One revision of a run. Its numbers are fetched on first use, and never change. */
+
+import { signal } from "@preact/signals";
+import { get, type Routes, type RunInfo, type Series, type TensorInfo } from "./api";
+
+export class Resource<T> {
+  readonly data = signal<T | undefined>(undefined);
+  readonly error = signal("");
+  readonly settled: Promise<void>;
+
+  constructor(request: Promise<T>) {
+    this.settled = request.then(
+      (data) => {
+        this.data.value = data;
+      },
+      (error: Error) => {
+        this.error.value = error.message;
+      },
+    );
+  }
+}
+
+/** One tensor's values, one for each of the run's steps, with NaN where absent. */
+export interface Curve {
+  tensor: TensorInfo;
+  values: Float64Array;
+}
+
+/** One statistic, by layer name. The run as a whole is the layer "". */
+export type Table = Map<string, Curve[]>;
+
+export const toArray = (values: (number | null)[]) => Float64Array.from(values, (v) => v ?? NaN);
+export const sizeOf = (tensor: TensorInfo) => Math.abs(tensor.shape.reduce((a, b) => a * b, 1));
+
+const EMPTY = new Resource<Table>(Promise.resolve(new Map()));
+
+export class Run {
+  readonly steps: Float64Array;
+  readonly epochs: Float64Array;
+  private readonly tensors = new Map<string, TensorInfo[]>();
+  private readonly resources = new Map<string, Resource<unknown>>();
+  private readonly used = new Map<string, (run: Run) => Resource<unknown>>();
+
+  constructor(
+    readonly name: string,
+    readonly info: RunInfo,
+  ) {
+    this.steps = toArray(info.steps);
+    this.epochs = toArray(info.fractional_epochs);
+    for (const tensor of info.tensors) {
+      this.tensors.set(tensor.layer, [...this.tensorsOf(tensor.layer), tensor]);
+    }
+  }
+
+  tensorsOf(layer: string): TensorInfo[] {
+    return this.tensors.get(layer) ?? [];
+  }
+
+  has(statistic: string): boolean {
+    return this.info.statistics.includes(statistic);
+  }
+
+  table(statistic: string): Resource<Table> {
+    if (!this.has(statistic)) return EMPTY;
+    return this.resource(`series ${statistic}`, async (run) =>
+      run.toTable(await get("series", { run: run.name, statistic })),
+    );
+  }
+
+  findings(): Resource<Routes["findings"]> {
+    return this.resource("findings", (run) => get("findings", { run: run.name }));
+  }
+
+  distributions(layer: string): Resource<Routes["distributions"]> {
+    return this.resource(`distributions ${layer}`, async (run) =>
+      run.tensors.has(layer)
+        ? get("distributions", { run: run.name, layer })
+        : { percentiles: [], distributions: [] },
+    );
+  }
+
+  /** Empty until the statistic has arrived. */
+  curves(statistic: string, layer = ""): Curve[] {
+    return this.table(statistic).data.value?.get(layer) ?? [];
+  }
+
+  get failed(): boolean {
+    return [...this.resources.values()].some((resource) => resource.error.peek());
+  }
+
+  /** Fetches what the views took from `older`, so that this run can replace it with no flicker. */
+  async catchUpWith(older: Run) {
+    await Promise.all([...older.used.values()].map((fetch) => fetch(this).settled));
+    this.used.clear();
+  }
+
+  private resource<T>(key: string, request: (run: Run) => Promise<T>): Resource<T> {
+    if (!this.resources.has(key)) this.resources.set(key, new Resource(request(this)));
+    if (!this.used.has(key)) this.used.set(key, (run) => run.resource(key, request));
+    return this.resources.get(key) as Resource<T>;
+  }
+
+  private toTable(answer: { steps: number[]; series: Series[] }): Table {
+    // Training may have added steps since this revision was described.
+    const column = new Map(answer.steps.map((step, i) => [step, i]));
+    const columns = this.info.steps.map((step) => column.get(step) ?? -1);
+    const table: Table = new Map();
+    for (const series of answer.series) {
+      const tensor = this.tensorsOf(series.layer).find(({ name }) => name === series.tensor);
+      const values = this.steps.map((_, i) => series.values[columns[i]] ?? NaN);
+      if (tensor) table.set(series.layer, [...(table.get(series.layer) ?? []), { tensor, values }]);
+    }
+    return table;
+  }
+}

@@ -1,0 +1,44 @@
+/** Everything that reaches out of our frame into TensorBoard's page. */
+
+interface HashStorage {
+  getString(key: string): string | undefined;
+  setString(key: string, value: string, options: object): void;
+}
+
+const PREFIX = "p.layerstats.";
+const storage = (parent as { tensorboard?: { tf_storage?: HashStorage } }).tensorboard?.tf_storage;
+
+export function readUrl(key: string): string {
+  return storage?.getString(PREFIX + key) ?? "";
+}
+
+/** An empty value removes the key. */
+export function writeUrl(key: string, value: string) {
+  if (value === readUrl(key)) return;
+  storage?.setString(PREFIX + key, value, { defaultValue: "", useLocationReplace: true });
+}
+
+export function onUrlChange(listener: () => void) {
+  parent.addEventListener("hashchange", listener);
+}
+
+/** TensorBoard calls this for its reload button and its timer. */
+export function onReload(reload: () => void) {
+  if (frameElement) Object.assign(frameElement, { reload });
+}
+
+/** Calls back at once, and on every change. Nothing but a class announces the theme. */
+export function watchDarkMode(listener: (dark: boolean) => void) {
+  const { body } = parent.document;
+  const report = () => listener(body.classList.contains("dark-mode"));
+  new MutationObserver(report).observe(body, { attributeFilter: ["class"] });
+  report();
+}
+
+/** TensorBoard's own font rules, with addresses that also hold under a path prefix. */
+export function fontFaces(): string {
+  return [...parent.document.querySelectorAll("style")]
+    .flatMap((style) => style.textContent?.match(/@font-face\s*{[^}]*font-roboto[^}]*}/g) ?? [])
+    .join("\n")
+    .replaceAll("/font-roboto/", "../../../font-roboto/");
+}

@@ -1,0 +1,116 @@
+import { useErrorBoundary, useLayoutEffect, useRef } from "preact/hooks";
+import { Tooltip } from "../chart/Tooltip";
+import { chosenNames, listError, loadingRuns, runNames, runs } from "../data/runs";
+import { state, type View } from "../state";
+import { Curves } from "../views/Curves";
+import { Information } from "../views/Information";
+import { LayerView } from "../views/LayerView";
+import { Overview } from "../views/Overview";
+import { Snr } from "../views/Snr";
+import { Failed, Loading, NoData, Notices, Page } from "./messages";
+import { Sidebar } from "./Sidebar";
+import { TimeBar } from "./TimeBar";
+
+const VIEWS = {
+  overview: { title: "Overview", Content: Overview },
+  information: { title: "Information plane", Content: Information },
+  snr: { title: "Gradient SNR", Content: Snr },
+  curves: { title: "Curves", Content: Curves },
+  layer: { title: "Layer", Content: LayerView },
+};
+
+export function App() {
+  if (!runNames.value?.length) {
+    if (listError.value) {
+      return (
+        <Page title="Layer Stats could not load.">
+          <Failed reason={listError.value} />
+        </Page>
+      );
+    }
+    return runNames.value ? <NoData /> : <Loading what="Looking for runs…" />;
+  }
+  return (
+    <div class="app">
+      <Sidebar />
+      <main>
+        <Tabs />
+        {runs.value.length > 0 && <TimeBar />}
+        <Content />
+      </main>
+      <Tooltip />
+    </div>
+  );
+}
+
+function Tabs() {
+  const views = Object.keys(VIEWS) as View[];
+  const onKeyDown = (event: KeyboardEvent) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    state.view.value =
+      views[(views.indexOf(state.view.value) + move + views.length) % views.length];
+    document.getElementById(`tab-${state.view.value}`)?.focus();
+  };
+  return (
+    <div class="tabs" role="tablist" aria-label="Views" onKeyDown={onKeyDown}>
+      {views.map((view) => (
+        <button
+          key={view}
+          id={`tab-${view}`}
+          type="button"
+          role="tab"
+          aria-selected={view === state.view.value}
+          tabIndex={view === state.view.value ? 0 : -1}
+          onClick={() => {
+            state.view.value = view;
+          }}
+        >
+          {VIEWS[view].title}
+        </button>
+      ))}
+    </div>
+  );
+}
+
+function Content() {
+  const view = state.view.value;
+  const ref = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => ref.current?.scrollTo(0, 0), [view]);
+  return (
+    <div ref={ref} class="content" role="tabpanel" aria-labelledby={`tab-${view}`}>
+      <Notices />
+      <Body key={view} view={view} />
+    </div>
+  );
+}
+
+function Body({ view }: { view: View }) {
+  const [error] = useErrorBoundary((caught) => console.error(caught));
+  if (error) {
+    return (
+      <Page title="This view could not be drawn.">
+        <p>That is a fault in tb-layerstats ({String(error)}). The other views may still work.</p>
+      </Page>
+    );
+  }
+  // Waiting for all the first runs keeps the charts from rearranging as each one arrives.
+  if (loadingRuns.value) return <Loading what="Reading measurements…" />;
+  if (!chosenNames.value.length) {
+    return (
+      <Page title="No run is selected.">
+        <p>Tick one or more runs in the sidebar.</p>
+      </Page>
+    );
+  }
+  if (!runs.value.length) {
+    return (
+      <Page title="The selected runs have no readable measurement.">
+        <p>The message above gives the reason. Tick another run in the sidebar.</p>
+      </Page>
+    );
+  }
+  const { Content } = VIEWS[view];
+  return <Content />;
+}

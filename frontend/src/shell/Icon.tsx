@@ -1,0 +1,31 @@
+const STROKES = {
+  download: "M12 4v11M7 11l5 5 5-5M5 20h14",
+  left: "M14.5 6l-6 6 6 6",
+  right: "M9.5 6l6 6-6 6",
+  down: "M6 9.5l6 6 6-6",
+  ascending: "M12 19V5M6 11l6-6 6 6",
+  descending: "M12 5v14M6 13l6 6 6-6",
+  close: "M6 6l12 12M18 6L6 18",
+  search: "M4 10a6 6 0 1 0 12 0a6 6 0 1 0-12 0M14.5 14.5L20 20",
+  ok: "M3 12a9 9 0 1 0 18 0a9 9 0 1 0-18 0M8 12.5l2.8 2.8L16.2 9",
+  info: "M3 12a9 9 0 1 0 18 0a9 9 0 1 0-18 0M12 11.5v5M12 7.8v.1",
+  error: "M3 12a9 9 0 1 0 18 0a9 9 0 1 0-18 0M12 7.5v5.5M12 16.4v.1",
+  warning: "M12 3.5L21.5 20h-19ZM12 10v4M12 17v.1",
+};
+const FILLS = { play: "M8.5 6v12l9.5-6Z", pause: "M7.5 6h2v12h-2ZM14.5 6h2v12h-2Z" };
+const PATHS = { ...STROKES, ...FILLS };
+
+/** Decoration: whatever holds it carries the label. */
+export function Icon({ name, size = 18 }: { name: keyof typeof PATHS; size?: number }) {
+  return (
+    <svg
+      class={`icon icon-${name}`}
+      width={size}
+      height={size}
+      viewBox="0 0 24 24"
+      aria-hidden="true"
+    >
+      <path d={PATHS[name]} fill={name in FILLS ? "currentColor" : "none"} />
+    </svg>
+  );
+}

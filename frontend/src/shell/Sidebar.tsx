@@ -1,0 +1,129 @@
+import { useSignal } from "@preact/signals";
+import { tensorRoles } from "../data/layers";
+import { chosenNames, runColor, runNames, runs } from "../data/runs";
+import { byEpoch, hasEpochs, setAxis } from "../data/time";
+import { matcher } from "../format";
+import { state, toggled } from "../state";
+import { bound, Choice, Filter, Select } from "./controls";
+import { LayerPicker } from "./LayerPicker";
+
+const FILTER_RUNS_ABOVE = 5;
+
+export function Sidebar() {
+  return (
+    <aside aria-label="Settings">
+      <RunPicker />
+      {runs.value.length > 0 && <Settings />}
+      {runs.value.length > 0 && <LayerPicker />}
+    </aside>
+  );
+}
+
+function RunPicker() {
+  const filter = useSignal("");
+  const all = runNames.value ?? [];
+  const shown = all.filter(matcher(filter.value));
+  const choose = (names: string[]) => {
+    state.runs.value = names;
+  };
+  return (
+    <section class="runs" aria-label="Runs">
+      <header>
+        <h2>Runs</h2>
+        {all.length > 1 && (
+          <>
+            <button
+              type="button"
+              class="text-button"
+              aria-label="Select all runs"
+              onClick={() => choose(shown)}
+            >
+              All
+            </button>
+            <button
+              type="button"
+              class="text-button"
+              aria-label="Select no run"
+              onClick={() => choose([])}
+            >
+              None
+            </button>
+          </>
+        )}
+      </header>
+      {all.length > FILTER_RUNS_ABOVE && <Filter label="Filter runs" {...bound(filter)} />}
+      <ul class="list">
+        {shown.map((name) => (
+          <li key={name} class="entry">
+            <label title={name}>
+              <input
+                type="checkbox"
+                style={{ "--tick": runColor(name) }}
+                checked={chosenNames.value.includes(name)}
+                onChange={(event) =>
+                  choose(toggled(chosenNames.value, [name], event.currentTarget.checked))
+                }
+              />
+              <span class="name">{name}</span>
+            </label>
+          </li>
+        ))}
+        {!shown.length && <li class="nothing">No run matches the filter.</li>}
+      </ul>
+    </section>
+  );
+}
+
+/** A setting that a view has no use for is disabled, not removed, so that nothing jumps. */
+function Settings() {
+  const view = state.view.value;
+  const tensors = [...tensorRoles.value.keys()];
+  const fixed = view === "overview" || view === "layer";
+  return (
+    <section class="settings" aria-label="Display">
+      {runs.value.length > 1 && (
+        <Choice
+          label="Compare"
+          options={[
+            ["beside", "Side by side", fixed],
+            ["overlay", "Overlaid", fixed],
+          ]}
+          {...bound(state.compare)}
+        />
+      )}
+      <Choice
+        label="Time"
+        value={byEpoch.value ? "epoch" : "step"}
+        options={[
+          ["step", "Step"],
+          ["epoch", "Epoch", !hasEpochs.value],
+        ]}
+        onChange={setAxis}
+      />
+      <Choice
+        label="Time scale"
+        options={[
+          ["linear", "Linear"],
+          ["log", "Log"],
+        ]}
+        {...bound(state.timeScale)}
+      />
+      <div class="field" title="Which of a layer’s variables or outputs stands for it">
+        <span>Tensor</span>
+        <Select
+          label="Tensor"
+          disabled={view === "layer"}
+          {...bound(state.tensor)}
+          value={tensors.includes(state.tensor.value) ? state.tensor.value : ""}
+        >
+          <option value="">Largest in each layer</option>
+          {tensors.map((name) => (
+            <option key={name} value={name}>
+              {name}
+            </option>
+          ))}
+        </Select>
+      </div>
+    </section>
+  );
+}

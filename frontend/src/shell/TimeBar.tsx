@@ -1,0 +1,218 @@
+/** The one time slider of all views. Its track is the loss curve. */
+
+import { signal } from "@preact/signals";
+import { line } from "d3-shape";
+import { useEffect } from "preact/hooks";
+import { extent, timeAxis, timeScale } from "../chart/axes";
+import { Swatch } from "../chart/Legend";
+import { soloColor } from "../chart/lines";
+import { timeZoomed } from "../chart/overTime";
+import { useSize } from "../chart/useSize";
+import type { Run } from "../data/run";
+import { runs } from "../data/runs";
+import { describe } from "../data/statistics";
+import {
+  byEpoch,
+  cursor,
+  cursorIndex,
+  formatTime,
+  fullRange,
+  hasEpochs,
+  indexAt,
+  moveCursorNear,
+  moveCursorTo,
+  stops,
+  timeName,
+  timesOf,
+  visibleRange,
+} from "../data/time";
+import { formatCount, formatNumber } from "../format";
+import { Icon } from "./Icon";
+
+const PLAY_SECONDS = 8;
+const [FASTEST_MS, SLOWEST_MS] = [50, 300];
+const MOST_READOUTS = 3;
+const [INSET, TOP, BASE, HEIGHT] = [8, 4, 38, 56];
+
+const playing = signal(false);
+
+function lossName(run: Run): string | undefined {
+  return ["logs/loss", ...run.info.statistics].find(
+    (name) => run.has(name) && /^logs\/.*loss/.test(name),
+  );
+}
+
+function lossOf(run: Run): Float64Array {
+  const name = lossName(run);
+  return (name && run.curves(name)[0]?.values) || new Float64Array();
+}
+
+function togglePlay() {
+  if (!playing.value && cursorIndex.value === stops.value.length - 1) moveCursorTo(0);
+  playing.value = !playing.value;
+}
+
+function usePlayback() {
+  useEffect(() => {
+    if (!playing.value) return;
+    const pace = (1000 * PLAY_SECONDS) / stops.value.length;
+    const stride = Math.max(1, Math.round(FASTEST_MS / pace));
+    const advance = () => {
+      moveCursorTo(cursorIndex.value + stride);
+      if (cursorIndex.value === stops.value.length - 1) playing.value = false;
+    };
+    const timer = setInterval(advance, Math.min(SLOWEST_MS, Math.max(FASTEST_MS, pace)));
+    return () => clearInterval(timer);
+  }, [playing.value]);
+}
+
+/** Left and right move time from anywhere, unless a control has a use for them. */
+function onKey(event: KeyboardEvent) {
+  const target = event.target as HTMLElement;
+  const busy = target.matches("select, input:not([type=checkbox])");
+  if (busy || event.defaultPrevented || event.altKey || event.ctrlKey || event.metaKey) return;
+  const onSlider = target.role === "slider";
+  const far = {
+    ArrowDown: -1,
+    ArrowUp: 1,
+    PageDown: -10,
+    PageUp: 10,
+    Home: -Infinity,
+    End: Infinity,
+  };
+  const move = { ArrowLeft: -1, ArrowRight: 1, ...(onSlider && far) }[event.key];
+  if (move) {
+    playing.value = false;
+    moveCursorTo(cursorIndex.value + move * (event.shiftKey ? 10 : 1));
+  } else if (onSlider && event.key === " ") togglePlay();
+  else return;
+  event.preventDefault();
+}
+
+export function TimeBar() {
+  usePlayback();
+  useEffect(() => {
+    document.addEventListener("keydown", onKey);
+    return () => document.removeEventListener("keydown", onKey);
+  }, []);
+  return (
+    <div class="time-bar">
+      <button
+        type="button"
+        class="play"
+        aria-label={playing.value ? "Pause" : "Play"}
+        disabled={stops.value.length < 2}
+        onClick={togglePlay}
+      >
+        <Icon name={playing.value ? "pause" : "play"} size={22} />
+      </button>
+      <Moment />
+      <Slider />
+      {runs.value.some(lossName) && <Losses />}
+    </div>
+  );
+}
+
+function Moment() {
+  const other = (each: Run) =>
+    (byEpoch.value ? each.steps : each.epochs)[timesOf(each).indexOf(cursor.value)];
+  // The other unit is given only where the runs measured at this time agree on it.
+  const values = new Set(runs.value.map(other).filter(Number.isFinite));
+  const [value] = values;
+  const text = byEpoch.value ? `Step ${formatCount(value)}` : `Epoch ${formatNumber(value)}`;
+  return (
+    <div class="moment">
+      <b>
+        {timeName.value} {formatTime(cursor.value)}
+      </b>
+      <span>{values.size === 1 && hasEpochs.value && text}</span>
+    </div>
+  );
+}
+
+function Losses() {
+  const named = runs.value.filter(lossName);
+  return (
+    <div class="losses">
+      <span>{describe(lossName(named[0]) as string).label}</span>
+      {named.slice(0, MOST_READOUTS).map((run) => (
+        <b key={run.name} title={run.name}>
+          <Swatch color={soloColor(run)} />
+          {formatNumber(lossOf(run)[indexAt(run, cursor.value)])}
+        </b>
+      ))}
+    </div>
+  );
+}
+
+function Slider() {
+  const [ref, { width }] = useSize();
+  const axis = timeAxis(fullRange.value);
+  const x = timeScale(axis, [INSET, width - INSET]);
+  const [low, high] = extent(runs.value.map(lossOf));
+  const lift = low > 0 ? Math.log : Number;
+  const y = (loss: number) =>
+    BASE - 4 - ((lift(loss) - lift(low)) / (lift(high) - lift(low) || 1)) * (BASE - 4 - TOP);
+  const path = (run: Run) => {
+    const points = [...lossOf(run)].map((loss, i): [number, number] => [
+      x(timesOf(run)[i]),
+      y(loss),
+    ]);
+    return line().digits(1)(points.filter(([a, b]) => Number.isFinite(a + b))) ?? "";
+  };
+  const [from, to] = visibleRange.value.map(x);
+  return (
+    <div ref={ref} class="slider">
+      {width > 0 && (
+        <>
+          <svg width={width} height={HEIGHT} aria-hidden="true">
+            {timeZoomed.value && (
+              <rect class="brush" x={from} width={to - from} y={TOP} height={BASE - TOP} />
+            )}
+            {runs.value.map((run) => (
+              <path key={run.name} class="loss" d={path(run)} stroke={soloColor(run)} />
+            ))}
+            <path class="track" d={`M${INSET} ${BASE}H${width - INSET}`} />
+            {axis.ticks(width / 100).map((tick) => (
+              <text key={tick} x={x(tick)} y={HEIGHT - 1}>
+                {axis.format(tick)}
+              </text>
+            ))}
+          </svg>
+          <Thumb x={x} width={width} />
+        </>
+      )}
+    </div>
+  );
+}
+
+function Thumb({ x, width }: { x: ReturnType<typeof timeScale>; width: number }) {
+  const seek = (event: PointerEvent) => {
+    const target = event.currentTarget as HTMLElement;
+    if (event.type === "pointerdown") target.setPointerCapture(event.pointerId);
+    if (!target.hasPointerCapture(event.pointerId)) return;
+    playing.value = false;
+    moveCursorNear(x.invert(event.clientX - target.getBoundingClientRect().left));
+  };
+  const at = x(cursor.value);
+  return (
+    <div
+      role="slider"
+      tabIndex={0}
+      aria-label="Time"
+      aria-valuemin={stops.value[0]}
+      aria-valuemax={stops.value.at(-1)}
+      aria-valuenow={cursor.value}
+      aria-valuetext={`${timeName.value} ${formatTime(cursor.value)}`}
+      onPointerDown={seek}
+      onPointerMove={seek}
+    >
+      <svg width={width} height={HEIGHT} aria-hidden="true">
+        <path class="travelled" d={`M${INSET} ${BASE}H${at}`} />
+        <path class="needle" d={`M${at} ${TOP}V${BASE}`} />
+        <circle class="halo" cx={at} cy={BASE} r="12" />
+        <circle class="thumb" cx={at} cy={BASE} r="6" />
+      </svg>
+    </div>
+  );
+}

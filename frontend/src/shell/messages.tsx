@@ -1,0 +1,91 @@
+/** Loading, empty and failed states. Each says what is happening, and what to do. */
+
+import type { ComponentChildren } from "preact";
+import { chosenNames, chosenRuns, listError, reload, runErrors } from "../data/runs";
+import { Icon } from "./Icon";
+
+export function Loading({ what = "Loading…" }: { what?: string }) {
+  return (
+    <p class="loading" role="status">
+      <span class="spinner" />
+      {what}
+    </p>
+  );
+}
+
+function Retry() {
+  return (
+    <button type="button" class="text-button accent" onClick={reload}>
+      Try again
+    </button>
+  );
+}
+
+export function Failed({ reason }: { reason: string }) {
+  return (
+    <p class="failed" role="alert">
+      <Icon name="error" />
+      <span>{reason}</span>
+      <Retry />
+    </p>
+  );
+}
+
+export function Page({ title, children }: { title: string; children: ComponentChildren }) {
+  return (
+    <div class="page">
+      <h1>{title}</h1>
+      {children}
+    </div>
+  );
+}
+
+export function NoData() {
+  return (
+    <Page title="No layer statistics were found.">
+      <p>To record them, change one line where you train:</p>
+      <pre>
+        {"import tb_layerstats\n\n"}
+        <del>{'callback = keras.callbacks.TensorBoard("runs/a")'}</del>
+        <ins>{'callback = tb_layerstats.LayerStats("runs/a")'}</ins>
+        {"model.fit(x, y, callbacks=[callback])"}
+      </pre>
+      <p>If you have done that:</p>
+      <ul>
+        <li>
+          Check that TensorBoard’s <code>--logdir</code> is that directory, or one above it.
+        </li>
+        <li>
+          Training that has only just begun has no measurement yet, and a large directory takes a
+          while to load.
+        </li>
+      </ul>
+      <Retry />
+    </Page>
+  );
+}
+
+/** What could not be fetched or read. Whatever could be stays on the screen below. */
+export function Notices() {
+  const errors = [...runErrors.value].filter(([name]) => chosenNames.value.includes(name));
+  return (
+    <>
+      {listError.value && (
+        <Failed reason={`${listError.value} These are the last numbers it sent.`} />
+      )}
+      {errors.map(([name, reason]) => (
+        <Failed key={name} reason={`Could not load ${name}. ${reason}`} />
+      ))}
+      {chosenRuns.value.flatMap(({ name, info }) =>
+        info.notices.map((notice) => (
+          <p key={name + notice} class="notice" role="status">
+            <Icon name="warning" />
+            <span>
+              <b>{name}</b> {notice}
+            </span>
+          </p>
+        )),
+      )}
+    </>
+  );
+}

@@ -1,0 +1,78 @@
+/** Colours inside charts. They are literal, so that a downloaded SVG needs no style sheet. */
+
+import { computed, signal } from "@preact/signals";
+import {
+  interpolateMagma,
+  interpolatePlasma,
+  interpolateRdBu,
+  interpolateViridis,
+} from "d3-scale-chromatic";
+import {
+  symbol,
+  symbolCircle,
+  symbolCross,
+  symbolDiamond2,
+  symbolSquare,
+  symbolStar,
+  symbolTriangle,
+} from "d3-shape";
+
+export const dark = signal(false);
+
+export type Ramp = (share: number) => string;
+
+const part =
+  (ramp: Ramp, from: number, to: number): Ramp =>
+  (share) =>
+    ramp(from + share * (to - from));
+
+const RUN_COLORS = ["#12b5cb", "#e52592", "#f9ab00", "#9334e6", "#7cb342", "#e8710a"];
+
+const LIGHT = {
+  surface: "#ffffff",
+  text: "#212121",
+  muted: "#616161",
+  grid: "#ebebeb",
+  axis: "#bdbdbd",
+  accent: "#f57c00",
+  error: "#d32f2f",
+  runs: ["#425066", ...RUN_COLORS],
+  depth: part(interpolateViridis, 0.05, 0.85),
+  time: part(interpolatePlasma, 0.05, 0.88),
+  heat: part(interpolateMagma, 0.98, 0.12),
+  signed: part(interpolateRdBu, 0.95, 0.05),
+};
+
+const DARK: typeof LIGHT = {
+  surface: "#303030",
+  text: "#ffffff",
+  muted: "#c1c1c1",
+  grid: "#414141",
+  axis: "#757575",
+  accent: "#ff9800",
+  error: "#ff8a80",
+  runs: ["#8e98a3", ...RUN_COLORS],
+  depth: part(interpolateViridis, 0.3, 1),
+  time: part(interpolatePlasma, 0.25, 0.97),
+  heat: part(interpolateMagma, 0.1, 0.98),
+  signed: LIGHT.signed,
+};
+
+export const theme = computed(() => (dark.value ? DARK : LIGHT));
+
+const DASHES = ["", "6 3", "1.5 3", "8 3 1.5 3", "13 4", "3 3", "8 3 1.5 3 1.5 3"];
+export const dash = (index: number) => DASHES[index % DASHES.length];
+
+const SYMBOLS = [
+  symbolCircle,
+  symbolTriangle,
+  symbolSquare,
+  symbolDiamond2,
+  symbolStar,
+  symbolCross,
+];
+export const marker = (index: number) => SYMBOLS[index % SYMBOLS.length];
+export const DIAMOND = 3;
+
+/** A marker's outline, centred on the origin. */
+export const shape = (index: number, area = 44) => symbol(marker(index), area)() as string;

@@ -1,0 +1,172 @@
+/** Any statistics against time: colour for the layer, dash for the statistic. */
+
+import { computed } from "@preact/signals";
+import { Card, Cards } from "../chart/Card";
+import { lineChart } from "../chart/lineChart";
+import { linesOf, tablesOf } from "../chart/lines";
+import { runGroups } from "../chart/overTime";
+import { axisLabel, describe, statistics } from "../data/statistics";
+import { listed } from "../format";
+import { bound, Check, Choice, IconButton, Select, StatisticOptions } from "../shell/controls";
+import { state, toggled } from "../state";
+import { dash, theme } from "../theme";
+
+const PRESETS: [string, string[]][] = [
+  ["Gradient norms", ["grad_mean_norm", "grad_std_norm"]],
+  ["Gradient SNR", ["grad_snr"]],
+  ["Update ratio", ["update_ratio"]],
+  ["Activations", ["activation_mean", "activation_std"]],
+  ["Stuck units", ["dead_fraction", "saturated_fraction"]],
+  ["Loss", ["logs/loss", "logs/val_loss"]],
+];
+
+const recorded = (names: string[]) => names.filter((name) => statistics.value.includes(name));
+
+const chosen = computed(() => {
+  if (state.statistics.value) return recorded(state.statistics.value);
+  return recorded(["grad_norm", "weight_norm", ...statistics.value]).slice(0, 1);
+});
+
+function choose(names: string[]) {
+  state.statistics.value = names;
+}
+
+export function Curves() {
+  const names = chosen.value;
+  const apart = state.separate.value && names.length > 1;
+  return (
+    <>
+      <Toolbar />
+      {!names.length && <p class="blank">Add a statistic, or pick a preset.</p>}
+      {apart ? (
+        <Cards panels={runGroups.value.length}>
+          {names.map((name) => (
+            <CurveCard key={name} names={[name]} height={260} />
+          ))}
+        </Cards>
+      ) : (
+        names.length > 0 && (
+          <div class="fill">
+            <CurveCard names={names} height={280} />
+          </div>
+        )
+      )}
+    </>
+  );
+}
+
+function Toolbar() {
+  const names = chosen.value;
+  const presets = PRESETS.map(([label, all]) => ({ label, own: recorded(all) })).filter(
+    ({ own }) => own.length,
+  );
+  return (
+    <section class="toolbar" aria-label="Curve settings">
+      <div>
+        <span>Presets</span>
+        {presets.map(({ label, own }) => (
+          <button
+            key={label}
+            type="button"
+            class="chip"
+            aria-pressed={own.join() === names.join()}
+            onClick={() => choose(own)}
+          >
+            {label}
+          </button>
+        ))}
+      </div>
+      <div>
+        <span>Statistics</span>
+        {names.map((name) => (
+          <span key={name} class="chip chosen">
+            {describe(name).label}
+            <IconButton
+              label={`Remove ${describe(name).label}`}
+              icon="close"
+              onClick={() => choose(toggled(names, [name], false))}
+            />
+          </span>
+        ))}
+        <Select
+          key={names.join()}
+          label="Add a statistic"
+          value=""
+          onChange={(name) => name && choose([...names, name])}
+        >
+          <option value="">Add a statistic…</option>
+          <StatisticOptions names={statistics.value.filter((name) => !names.includes(name))} />
+        </Select>
+      </div>
+      <div>
+        <span>Y axis</span>
+        <Choice
+          bare
+          label="Y axis"
+          options={[
+            ["auto", "Auto"],
+            ["linear", "Linear"],
+            ["log", "Log"],
+          ]}
+          {...bound(state.valueScale)}
+        />
+        <label class="range">
+          Smoothing
+          <input
+            type="range"
+            aria-label="Smoothing"
+            min="0"
+            max="0.99"
+            step="0.01"
+            value={state.smoothing.value}
+            onInput={(event) => (state.smoothing.value = event.currentTarget.valueAsNumber)}
+          />
+          <output>{state.smoothing.value.toFixed(2)}</output>
+        </label>
+        {names.length > 1 && (
+          <Check label="A chart for each statistic" {...bound(state.separate)} />
+        )}
+      </div>
+    </section>
+  );
+}
+
+function CurveCard({ names, height }: { names: string[]; height: number }) {
+  const labels = names.map((name) => describe(name).label);
+  const units = new Set(names.map((name) => describe(name).unit));
+  const [unit] = units;
+  const chart = () => {
+    const lines = names.flatMap((name, i) =>
+      linesOf(name).map((line) => ({ ...line, dash: dash(i) })),
+    );
+    if (!lines.length)
+      return "No selected layer has this statistic. Tick more layers in the sidebar.";
+    const solo = !lines.some((line) => line.layer) && names.length === 1;
+    return lineChart({
+      lines,
+      label:
+        names.length === 1
+          ? axisLabel(names[0])
+          : `Value${unit && units.size === 1 ? ` (${unit})` : ""}`,
+      scale: state.valueScale.value,
+      smoothing: state.smoothing.value,
+      key:
+        names.length > 1 || solo
+          ? labels.map((label, i) => ({ label, color: theme.value.muted, dash: dash(i) }))
+          : [],
+    });
+  };
+  const hint =
+    names.length === 1
+      ? describe(names[0]).about
+      : "Colour shows the layer, and dash the statistic.";
+  return (
+    <Card
+      title={listed(labels, 4)}
+      hint={`${hint} Drag to zoom.`}
+      needs={tablesOf(...names)}
+      chart={chart}
+      height={height}
+    />
+  );
+}

@@ -1,0 +1,133 @@
+/** What the diagnosis found, in plain words, each finding leading to its evidence. */
+
+import { batch, computed, useSignal } from "@preact/signals";
+import { placeholder } from "../chart/Card";
+import { Swatch } from "../chart/Legend";
+import type { Finding } from "../data/api";
+import { type Layer, layerNamed } from "../data/layers";
+import type { Run } from "../data/run";
+import { runColor, runs } from "../data/runs";
+import { hoverProps, layerClass, openLayer } from "../data/selection";
+import { moveCursorToStep } from "../data/time";
+import { capitalized, formatCount, listed, plural } from "../format";
+import { Icon } from "../shell/Icon";
+import { state } from "../state";
+
+const SHOWN_AT_FIRST = 3;
+
+const TITLES = new Map([
+  ["nonfinite", "NaN or infinite values"],
+  ["no_gradient", "No gradient arrives"],
+  ["symmetric_init", "Identical units"],
+  ["update_too_large", "Updates too large"],
+  ["update_too_small", "Updates too small"],
+]);
+
+export interface Located {
+  finding: Finding;
+  run: Run;
+  layer?: Layer;
+}
+
+/** Errors first. */
+export const findings = computed<Located[]>(() =>
+  runs.value
+    .flatMap((run) =>
+      (run.findings().data.value ?? []).map((finding) => ({
+        finding,
+        run,
+        layer: layerNamed(run, finding.layer),
+      })),
+    )
+    .sort((a, b) => a.finding.severity.localeCompare(b.finding.severity)),
+);
+
+export const titleOf = ({ rule }: Finding) =>
+  TITLES.get(rule) ?? capitalized(rule.replaceAll("_", " "));
+
+function showEvidence({ finding, run, layer }: Located) {
+  batch(() => {
+    state.zoom.value = null;
+    moveCursorToStep(run, finding.step);
+    if (layer) return openLayer(layer);
+    if (finding.statistic) state.statistics.value = [finding.statistic];
+    state.view.value = "curves";
+  });
+}
+
+/** An icon beside the name of a layer, or a block, that has a finding. */
+export function SeverityMark({ layers, run }: { layers: Layer[]; run?: Run }) {
+  const own = findings.value.filter(
+    (f) => f.layer && layers.includes(f.layer) && (!run || f.run === run),
+  );
+  if (!own.length) return null;
+  const label = [...new Set(own.map(({ finding }) => titleOf(finding)))].join(", ");
+  return (
+    <span class="severity" role="img" aria-label={label} title={label}>
+      <Icon name={own[0].finding.severity} size={14} />
+    </span>
+  );
+}
+
+export function FindingText({ item, linked }: { item: Located; linked?: boolean }) {
+  const { finding, run, layer } = item;
+  const group = layer && linked ? [layer] : [];
+  return (
+    <div class={`finding entry ${layerClass(group)}`} {...hoverProps(group)}>
+      <span role="img" aria-label={finding.severity}>
+        <Icon name={finding.severity} size={20} />
+      </span>
+      <div>
+        <h3>
+          {titleOf(finding)} in {finding.layer || "the model"}
+          <small>since step {formatCount(finding.step)}</small>
+          {runs.value.length > 1 && (
+            <small>
+              <Swatch color={runColor(run.name)} /> {run.name}
+            </small>
+          )}
+        </h3>
+        <p>{finding.evidence}</p>
+        <p class="advice">{finding.advice}</p>
+      </div>
+      {linked && (
+        <button type="button" class="text-button accent" onClick={() => showEvidence(item)}>
+          Show evidence
+          <Icon name="right" size={14} />
+        </button>
+      )}
+    </div>
+  );
+}
+
+export function Findings() {
+  const all = useSignal(false);
+  const waiting = placeholder(runs.value.map((run) => run.findings()));
+  const items = findings.value;
+  const shown =
+    all.value || items.length <= SHOWN_AT_FIRST + 1 ? items : items.slice(0, SHOWN_AT_FIRST);
+  const clean = runs.value.filter((run) => !items.some((item) => item.run === run));
+  return (
+    <section class="card findings" aria-label="Findings">
+      {shown.map((item, i) => (
+        <FindingText key={i} item={item} linked />
+      ))}
+      {shown !== items && (
+        <button type="button" class="text-button accent more" onClick={() => (all.value = true)}>
+          Show {plural(items.length - shown.length, "more finding")}
+        </button>
+      )}
+      {waiting ??
+        (clean.length > 0 && (
+          <p class="clean">
+            <Icon name="ok" size={20} />
+            <span>
+              <b>No findings{items.length > 0 && ` in ${listed(clean.map((run) => run.name))}`}.</b>
+              {!items.length &&
+                " The checks for NaNs, vanishing or exploding gradients, dead or saturated units and update sizes found nothing."}
+            </span>
+          </p>
+        ))}
+    </section>
+  );
+}

@@ -1,0 +1,190 @@
+/** Everything about one layer: its findings with their evidence, distributions and curves. */
+
+import { Card, Cards, placeholder } from "../chart/Card";
+import { Swatch } from "../chart/Legend";
+import { lineChart } from "../chart/lineChart";
+import { type Line, linesOf, tablesOf } from "../chart/lines";
+import { curvesOf, type Layer, layerColor, layerLabel, layers, tensorsOf } from "../data/layers";
+import { runColor, runs } from "../data/runs";
+import { focused, openLayer, selected } from "../data/selection";
+import { axisLabel, describe, layerStatistics } from "../data/statistics";
+import { formatCount, listed } from "../format";
+import { IconButton } from "../shell/controls";
+import { Page } from "../shell/messages";
+import { DIAMOND, dash, shape, theme } from "../theme";
+import { Distributions } from "./Distributions";
+import { FindingText, findings, type Located } from "./Findings";
+
+export function LayerView() {
+  const layer = focused.value;
+  if (!layer) {
+    return (
+      <Page title="These runs have no layers.">
+        <p>Check the include= and exclude= patterns that training was given.</p>
+      </Page>
+    );
+  }
+  return (
+    <>
+      <Heading layer={layer} />
+      {findings.value
+        .filter((item) => item.layer === layer)
+        .map((item, i) => (
+          <Evidence key={i} item={item} layer={layer} />
+        ))}
+      <Distributions layer={layer} />
+      <h2 class="section">Curves</h2>
+      <LayerCurves layer={layer} />
+    </>
+  );
+}
+
+function Heading({ layer }: { layer: Layer }) {
+  const [before, after] = [layers.value[layer.index - 1], layers.value[layer.index + 1]];
+  const descriptions = [...layer.names].map(([run, name]) => {
+    const info = run.info.layers.find((other) => other.name === name);
+    const shapes = tensorsOf(run, layer).map(({ name, shape, role, trainable }) => {
+      const sizes =
+        shape.map((size) => (size < 0 ? "?" : formatCount(size))).join(" × ") || "scalar";
+      return `${name} ${sizes}${role === "weight" && !trainable ? " (not trained)" : ""}`;
+    });
+    return { run, text: [info?.kind, info?.activation, ...shapes].filter(Boolean).join(" · ") };
+  });
+  const alike = descriptions.every(({ text }) => text === descriptions[0].text);
+  return (
+    <header class="layer-heading">
+      <div>
+        <h1>
+          <Swatch color={layerColor(layer)} />
+          {layerLabel(layer)}
+        </h1>
+        {(alike ? descriptions.slice(0, 1) : descriptions).map(({ run, text }) => (
+          <p key={run.name}>{alike ? text : `${run.name}: ${text}`}</p>
+        ))}
+      </div>
+      <span>
+        {layer.index + 1} of {layers.value.length}
+      </span>
+      <IconButton
+        label="Previous layer"
+        icon="left"
+        disabled={!before}
+        onClick={() => openLayer(before)}
+      />
+      <IconButton
+        label="Next layer"
+        icon="right"
+        disabled={!after}
+        onClick={() => openLayer(after)}
+      />
+    </header>
+  );
+}
+
+/** The curve that a finding rests on, among those of the other layers. */
+function Evidence({ item, layer }: { item: Located; layer: Layer }) {
+  const { finding, run } = item;
+  const { statistic } = finding;
+  const chart = () => {
+    const curves = curvesOf(run, layer, statistic);
+    const curve = curves.find(({ tensor }) => tensor.name === finding.tensor) ?? curves[0];
+    if (!curve) return "This statistic has no finite value to draw.";
+    const others = linesOf(
+      statistic,
+      selected.value.filter((other) => other !== layer),
+    );
+    const since = run.steps.findIndex(
+      (step, i) => step >= finding.step && Number.isFinite(curve.values[i]),
+    );
+    return lineChart({
+      lines: [
+        ...others.filter((line) => line.run === run).map((line) => ({ ...line, faint: true })),
+        {
+          ...curve,
+          run,
+          layer,
+          statistic,
+          color: layerColor(layer),
+          marked: since < 0 ? undefined : since,
+        },
+      ],
+      label: axisLabel(statistic),
+      groups: [[run]],
+      key: [{ label: "First seen", color: theme.value.muted, shape: shape(DIAMOND), hollow: true }],
+    });
+  };
+  return (
+    <div class="evidence">
+      <FindingText item={item} />
+      {statistic && (
+        <Card
+          title={`Evidence: ${describe(statistic).label}`}
+          hint={`${describe(statistic).about} The faint lines are other layers.`}
+          needs={[run.table(statistic)]}
+          chart={chart}
+          height={220}
+        />
+      )}
+    </div>
+  );
+}
+
+function LayerCurves({ layer }: { layer: Layer }) {
+  const waiting = placeholder(tablesOf(...layerStatistics.value));
+  if (waiting) return waiting;
+  const several = runs.value.length > 1;
+  const tensors = [
+    ...new Set(runs.value.flatMap((run) => tensorsOf(run, layer).map(({ name }) => name))),
+  ];
+  const all = layerStatistics.value
+    .map((statistic) => {
+      const curves = runs.value.flatMap((run) =>
+        curvesOf(run, layer, statistic).map((curve) => ({ ...curve, run })),
+      );
+      const names = tensors.filter((name) => curves.some(({ tensor }) => tensor.name === name));
+      const lines: Line[] = curves.map((curve) => ({
+        ...curve,
+        layer,
+        statistic,
+        color: several ? runColor(curve.run.name) : layerColor(layer),
+        dash: dash(names.indexOf(curve.tensor.name)),
+      }));
+      const key = names.map((label, i) => ({
+        label,
+        color: several ? theme.value.muted : layerColor(layer),
+        dash: dash(i),
+      }));
+      return { statistic, lines, key, flat: !lines.some(({ values }) => values.some(Boolean)) };
+    })
+    .filter(({ lines }) => lines.length);
+  const zeros = all
+    .filter(({ flat }) => flat)
+    .map(({ statistic }) => describe(statistic).label.toLowerCase());
+  return (
+    <>
+      <Cards panels={1} width={300}>
+        {all
+          .filter(({ flat }) => !flat)
+          .map(({ statistic, lines, key }) => (
+            <Card
+              key={statistic}
+              title={describe(statistic).label}
+              hint={describe(statistic).about}
+              needs={[]}
+              chart={() =>
+                lineChart({
+                  lines,
+                  key,
+                  label: axisLabel(statistic),
+                  groups: [runs.value],
+                  byRun: true,
+                })
+              }
+              height={170}
+            />
+          ))}
+      </Cards>
+      {zeros.length > 0 && <p class="footnote">Zero throughout: {listed(zeros, Infinity)}.</p>}
+    </>
+  );
+}

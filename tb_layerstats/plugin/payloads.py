@@ -1,0 +1,66 @@
+"""What the routes answer, as plain functions of a history. docs/routes.md describes each field."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tb_layerstats.plugin.diffusion import diffusion_start
+from tb_layerstats.record.history import History
+from tb_layerstats.record.model import RUN, Tensor
+
+
+def describe(history: History) -> dict[str, Any]:
+    moments = history.moments
+    own_window = [tensor for tensor, _ in history.series("window") if tensor.layer]
+    return {
+        "steps": history.steps.tolist(),
+        "epochs": history.epochs.tolist(),
+        "fractional_epochs": _nullable(history.fractional_epochs()),
+        "batch_sizes": [moment.batch_size or None for moment in moments],
+        "layers": [vars(layer) for layer in history.layers],
+        "tensors": [vars(tensor) for tensor in history.tensors],
+        "statistics": history.statistics,
+        "estimators": _distinct(moment.estimator for moment in moments),
+        "fixed_weights": any(moment.fixed_weights for moment in moments),
+        "noise_floor": [_line(t, history.noise_floor(t.layer, t.name)) for t in [RUN, *own_window]],
+        "diffusion": _diffusion(history),
+        "notes": list(moments[-1].notes) if moments else [],
+        "notices": history.notices,
+    }
+
+
+def series(history: History, statistic: str) -> dict[str, Any]:
+    return {
+        "steps": history.steps.tolist(),
+        "epochs": history.epochs.tolist(),
+        "series": [_line(tensor, values) for tensor, values in history.series(statistic)],
+    }
+
+
+def _diffusion(history: History) -> list[dict[str, Any]]:
+    starts = (
+        (tensor, diffusion_start(snr, history.noise_floor(tensor.layer, tensor.name)))
+        for tensor, snr in history.series("grad_snr")
+    )
+    return [
+        {"layer": tensor.layer, "tensor": tensor.name, "step": int(history.steps[index])}
+        for tensor, index in starts
+        if index is not None
+    ]
+
+
+def _line(tensor: Tensor, values: np.ndarray) -> dict[str, Any]:
+    return {"layer": tensor.layer, "tensor": tensor.name, "values": _nullable(values)}
+
+
+def _nullable(values: np.ndarray) -> list[float | None]:
+    """JSON has no NaN and no infinity."""
+    result = values.tolist()
+    for index in np.flatnonzero(~np.isfinite(values)).tolist():
+        result[index] = None
+    return result
+
+
+def _distinct(texts: Iterable[str]) -> list[str]:
+    return [text for text in dict.fromkeys(texts) if text]

@@ -1,0 +1,101 @@
+"""The plugin's HTTP routes. docs/routes.md is their reference."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tensorboard import errors, plugin_util
+from tensorboard.backend import http_util
+from tensorboard.plugins import base_plugin
+from werkzeug import Request, Response
+
+from tb_layerstats.plugin import payloads
+from tb_layerstats.plugin.cache import RunCache
+from tb_layerstats.plugin.distributions import distributions
+from tb_layerstats.plugin.source import Source
+from tb_layerstats.record.metadata import PLUGIN_NAME
+
+BUNDLE = Path(__file__).parent / "static" / "index.js"
+_BUNDLE_ROUTE = "/static/index.js"
+_NO_BUNDLE = """export function render() {
+  document.body.style = "font: 14px sans-serif; color: gray; margin: 48px";
+  document.body.textContent = "This copy of tb-layerstats has no dashboard bundle. " +
+    "Install it again with pip, or run `npm ci && npm run build` in its frontend folder.";
+}"""
+
+
+class LayerStatsPlugin(base_plugin.TBPlugin):
+    plugin_name = PLUGIN_NAME
+
+    def __init__(self, context: base_plugin.TBContext) -> None:
+        self._data = context.data_provider
+        self._cache = RunCache((context.sampling_hints or {}).get(PLUGIN_NAME, 0))
+
+    def is_active(self) -> bool:
+        return False  # TensorBoard activates the tab by itself once a run has our records
+
+    def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        return base_plugin.FrontendMetadata(es_module_path=_BUNDLE_ROUTE, tab_name="Layer Stats")
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        return {
+            _BUNDLE_ROUTE: _serve_bundle,
+            "/runs": self._json_route(Source.runs),
+            "/run": self._json_route(self._run, "run"),
+            "/series": self._json_route(self._series, "run", "statistic"),
+            "/findings": self._json_route(self._findings, "run"),
+            "/distributions": self._json_route(self._distributions, "run", "layer"),
+        }
+
+    def _run(self, source: Source, run: str) -> dict[str, Any]:
+        return self._cache.get(source, run).description
+
+    def _series(self, source: Source, run: str, statistic: str) -> dict[str, Any]:
+        history = self._cache.get(source, run).history
+        if statistic not in history.statistics:
+            raise errors.NotFoundError(
+                f"run {run!r} has no statistic {statistic!r}. "
+                f"It has: {', '.join(history.statistics) or 'none'}"
+            )
+        return payloads.series(history, statistic)
+
+    def _findings(self, source: Source, run: str) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(finding) for finding in self._cache.get(source, run).findings]
+
+    def _distributions(self, source: Source, run: str, layer: str) -> dict[str, Any]:
+        history = self._cache.get(source, run).history
+        if not any(known.name == layer for known in history.layers):
+            raise errors.NotFoundError(f"run {run!r} has no layer {layer!r}")
+        return distributions(source, history, layer)
+
+    def _json_route(self, answer: Callable[..., Any], *parameters: str) -> Any:
+        """A WSGI application that calls `answer` with a source and the query's parameters."""
+
+        @Request.application
+        def route(request: Request) -> Response:
+            source = Source(
+                self._data,
+                plugin_util.context(request.environ),
+                plugin_util.experiment_id(request.environ),
+            )
+            body = answer(source, *(_parameter(request, name) for name in parameters))
+            # Respond would walk a dict value by value, which takes longer than encoding it.
+            text = json.dumps(body, separators=(",", ":"), allow_nan=False)
+            return http_util.Respond(request, text, "application/json")
+
+        return route
+
+
+def _parameter(request: Request, name: str) -> str:
+    values = request.args.getlist(name)
+    if len(values) != 1 or not values[0]:
+        raise errors.InvalidArgumentError(f"give the query parameter {name!r} once, with a value")
+    return values[0]
+
+
+@Request.application
+def _serve_bundle(request: Request) -> Response:
+    code = BUNDLE.read_bytes() if BUNDLE.is_file() else _NO_BUNDLE
+    return http_util.Respond(request, code, "text/javascript")

@@ -1,0 +1,75 @@
+"""Reads records and histograms through TensorBoard's data provider, whichever loader is behind."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import grpc
+from tensorboard.context import RequestContext
+from tensorboard.data import provider
+from tensorboard.plugins.histogram import metadata as histogram_metadata
+
+from tb_layerstats.record.metadata import PLUGIN_NAME, RECORD_TAG
+
+MAX_READ_BYTES = 240 << 20
+"""The Rust loader refuses an answer over 256 MiB."""
+_MAX_HISTOGRAMS = 1000
+
+
+@dataclass(frozen=True)
+class Source:
+    """The data that one request may see."""
+
+    data: provider.DataProvider
+    context: RequestContext
+    experiment: str
+
+    def runs(self) -> list[str]:
+        found = self.data.list_tensors(
+            self.context,
+            experiment_id=self.experiment,
+            plugin_name=PLUGIN_NAME,
+            run_tag_filter=provider.RunTagFilter(tags=[RECORD_TAG]),
+        )
+        return sorted(run for run, tags in found.items() if tags)
+
+    def last_record(self, run: str) -> provider.TensorDatum | None:
+        return next(iter(self._records(run, 1)), None)
+
+    def records(self, run: str, record_bytes: int) -> tuple[list[provider.TensorDatum], bool]:
+        """As many records as one answer can hold, and whether that limit was reached.
+
+        `record_bytes` is a guess at their size. A sample always ends with the last record.
+        """
+        limit = max(1, MAX_READ_BYTES // (record_bytes + 64))
+        while True:
+            try:
+                points = self._records(run, limit)
+            except grpc.RpcError as error:
+                if limit == 1 or error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                    raise
+                limit //= 2
+            else:
+                return points, len(points) == limit
+
+    def histograms(self, run: str, tags: Collection[str]) -> dict[str, list[provider.TensorDatum]]:
+        return self._read(histogram_metadata.PLUGIN_NAME, run, tags, _MAX_HISTOGRAMS)
+
+    def _records(self, run: str, limit: int) -> list[provider.TensorDatum]:
+        return self._read(PLUGIN_NAME, run, [RECORD_TAG], limit).get(RECORD_TAG, [])
+
+    def _read(
+        self, plugin: str, run: str, tags: Collection[str], limit: int
+    ) -> dict[str, list[provider.TensorDatum]]:
+        return self.data.read_tensors(
+            self.context,
+            experiment_id=self.experiment,
+            plugin_name=plugin,
+            downsample=limit,
+            run_tag_filter=provider.RunTagFilter(runs=[run], tags=tags),
+        ).get(run, {})
+
+
+def record_bytes(point: provider.TensorDatum) -> bytes:
+    """Empty, which decodes as damaged, if the summary is not a single string."""
+    value = point.numpy.item() if point.numpy.size == 1 else None
+    return value if isinstance(value, bytes) else b""
