@@ -56,12 +56,12 @@ class RunCache:
             with self._lock:
                 loaded = self._runs.get(key)
             if loaded is None or loaded.revision != _revision(last):
-                loaded = self._load(source, run, len(record_bytes(last)))
+                loaded = self._load(source, run)
             self._keep(key, loaded)
         return loaded
 
-    def _load(self, source: Source, run: str, guessed_bytes: int) -> LoadedRun:
-        points, thinned = source.records(run, guessed_bytes)
+    def _load(self, source: Source, run: str) -> LoadedRun:
+        points, thinned = source.records(run)
         if not points:
             raise _not_found(run)
         notices = []

@@ -44,7 +44,7 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
             _BUNDLE_ROUTE: _serve_bundle,
             "/runs": self._json_route(Source.runs),
             "/run": self._json_route(self._run, "run"),
-            "/series": self._json_route(self._series, "run", "statistic"),
+            "/series": self._json_route(self._series, "run", "statistic", encoding="numbers"),
             "/findings": self._json_route(self._findings, "run"),
             "/distributions": self._json_route(self._distributions, "run", "layer"),
         }
@@ -52,14 +52,16 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
     def _run(self, source: Source, run: str) -> dict[str, Any]:
         return self._cache.get(source, run).description
 
-    def _series(self, source: Source, run: str, statistic: str) -> dict[str, Any]:
+    def _series(self, source: Source, run: str, statistic: str, encoding: str) -> dict[str, Any]:
+        if encoding not in ("numbers", "base64"):
+            raise errors.InvalidArgumentError(f"encoding is numbers or base64, not {encoding!r}")
         history = self._cache.get(source, run).history
         if statistic not in history.statistics:
             raise errors.NotFoundError(
                 f"run {run!r} has no statistic {statistic!r}. "
                 f"It has: {', '.join(history.statistics) or 'none'}"
             )
-        return payloads.series(history, statistic)
+        return payloads.series(history, statistic, packed=encoding == "base64")
 
     def _findings(self, source: Source, run: str) -> list[dict[str, Any]]:
         return [dataclasses.asdict(finding) for finding in self._cache.get(source, run).findings]
@@ -70,7 +72,7 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
             raise errors.NotFoundError(f"run {run!r} has no layer {layer!r}")
         return distributions(source, history, layer)
 
-    def _json_route(self, answer: Callable[..., Any], *parameters: str) -> Any:
+    def _json_route(self, answer: Callable[..., Any], *required: str, **defaults: str) -> Any:
         """A WSGI application that calls `answer` with a source and the query's parameters."""
 
         @Request.application
@@ -80,7 +82,8 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
                 plugin_util.context(request.environ),
                 plugin_util.experiment_id(request.environ),
             )
-            body = answer(source, *(_parameter(request, name) for name in parameters))
+            given = [*required, *(name for name in defaults if name in request.args)]
+            body = answer(source, **defaults | {name: _parameter(request, name) for name in given})
             # Respond would walk a dict value by value, which takes longer than encoding it.
             text = json.dumps(body, separators=(",", ":"), allow_nan=False)
             return http_util.Respond(request, text, "application/json")

@@ -12,6 +12,8 @@ from tb_layerstats.record.metadata import PLUGIN_NAME, RECORD_TAG
 
 MAX_READ_BYTES = 240 << 20
 """The Rust loader refuses an answer over 256 MiB."""
+_SIZE_SAMPLE = 8
+_OVERHEAD_BYTES = 64
 _MAX_HISTOGRAMS = 1000
 
 
@@ -35,12 +37,13 @@ class Source:
     def last_record(self, run: str) -> provider.TensorDatum | None:
         return next(iter(self._records(run, 1)), None)
 
-    def records(self, run: str, record_bytes: int) -> tuple[list[provider.TensorDatum], bool]:
+    def records(self, run: str) -> tuple[list[provider.TensorDatum], bool]:
         """As many records as one answer can hold, and whether that limit was reached.
 
-        `record_bytes` is a guess at their size. A sample always ends with the last record.
+        What TensorBoard leaves out is random, but never the last record.
         """
-        limit = max(1, MAX_READ_BYTES // (record_bytes + 64))
+        sizes = [len(record_bytes(point)) for point in self._records(run, _SIZE_SAMPLE)]
+        limit = max(1, MAX_READ_BYTES // (max(sizes, default=0) + _OVERHEAD_BYTES))
         while True:
             try:
                 points = self._records(run, limit)

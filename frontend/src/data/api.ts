@@ -14,10 +14,10 @@ export interface TensorInfo {
   trainable: boolean;
 }
 
-export interface Series {
+export interface Series<Values = (number | null)[]> {
   layer: string;
   tensor: string;
-  values: (number | null)[];
+  values: Values;
 }
 
 export interface RunInfo {
@@ -61,9 +61,20 @@ export interface Distribution {
 export interface Routes {
   runs: string[];
   run: RunInfo;
-  series: { steps: number[]; series: Series[] };
+  /** With `encoding=base64`. */
+  series: { steps: number[]; series: Series<string>[] };
   findings: Finding[];
-  distributions: { percentiles: number[]; distributions: Distribution[] };
+  distributions: { distributions: Distribution[] };
+}
+
+/** Reads `count` floats of 32 or 64 bits from base64. */
+export function unpack(text: string, count: number): Float32Array | Float64Array {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = binary.charCodeAt(i);
+  return bytes.length === 4 * count
+    ? new Float32Array(bytes.buffer)
+    : new Float64Array(bytes.buffer);
 }
 
 /** Rejects with an error whose message is a sentence for the user. */

@@ -1,7 +1,7 @@
 /** One revision of a run. Its numbers are fetched on first use, and never change. */
 
 import { signal } from "@preact/signals";
-import { get, type Routes, type RunInfo, type Series, type TensorInfo } from "./api";
+import { get, type Routes, type RunInfo, type TensorInfo, unpack } from "./api";
 
 export class Resource<T> {
   readonly data = signal<T | undefined>(undefined);
@@ -32,14 +32,16 @@ export type Table = Map<string, Curve[]>;
 export const toArray = (values: (number | null)[]) => Float64Array.from(values, (v) => v ?? NaN);
 export const sizeOf = (tensor: TensorInfo) => Math.abs(tensor.shape.reduce((a, b) => a * b, 1));
 
-const EMPTY = new Resource<Table>(Promise.resolve(new Map()));
+type Need = [method: "table" | "findings" | "distributions", name: string];
+
+const NO_TABLE = new Resource<Table>(Promise.resolve(new Map()));
 
 export class Run {
   readonly steps: Float64Array;
   readonly epochs: Float64Array;
   private readonly tensors = new Map<string, TensorInfo[]>();
   private readonly resources = new Map<string, Resource<unknown>>();
-  private readonly used = new Map<string, (run: Run) => Resource<unknown>>();
+  private readonly used = new Map<string, Need>();
 
   constructor(
     readonly name: string,
@@ -61,21 +63,21 @@ export class Run {
   }
 
   table(statistic: string): Resource<Table> {
-    if (!this.has(statistic)) return EMPTY;
-    return this.resource(`series ${statistic}`, async (run) =>
-      run.toTable(await get("series", { run: run.name, statistic })),
+    if (!this.has(statistic)) return NO_TABLE;
+    return this.resource(["table", statistic], async () =>
+      this.toTable(await get("series", { run: this.name, statistic, encoding: "base64" })),
     );
   }
 
   findings(): Resource<Routes["findings"]> {
-    return this.resource("findings", (run) => get("findings", { run: run.name }));
+    return this.resource(["findings", ""], () => get("findings", { run: this.name }));
   }
 
   distributions(layer: string): Resource<Routes["distributions"]> {
-    return this.resource(`distributions ${layer}`, async (run) =>
-      run.tensors.has(layer)
-        ? get("distributions", { run: run.name, layer })
-        : { percentiles: [], distributions: [] },
+    return this.resource(["distributions", layer], async () =>
+      this.tensors.has(layer)
+        ? get("distributions", { run: this.name, layer })
+        : { distributions: [] },
     );
   }
 
@@ -88,26 +90,30 @@ export class Run {
     return [...this.resources.values()].some((resource) => resource.error.peek());
   }
 
-  /** Fetches what the views took from `older`, so that this run can replace it with no flicker. */
-  async catchUpWith(older: Run) {
-    await Promise.all([...older.used.values()].map((fetch) => fetch(this).settled));
+  /** Fetches what the views took from `other`, so that this run can appear with no flicker. */
+  async catchUpWith(other: Run) {
+    await Promise.all([...other.used.values()].map(([method, name]) => this[method](name).settled));
     this.used.clear();
   }
 
-  private resource<T>(key: string, request: (run: Run) => Promise<T>): Resource<T> {
-    if (!this.resources.has(key)) this.resources.set(key, new Resource(request(this)));
-    if (!this.used.has(key)) this.used.set(key, (run) => run.resource(key, request));
+  private resource<T>(need: Need, request: () => Promise<T>): Resource<T> {
+    const key = need.join(" ");
+    if (!this.resources.has(key)) this.resources.set(key, new Resource(request()));
+    this.used.set(key, need);
     return this.resources.get(key) as Resource<T>;
   }
 
-  private toTable(answer: { steps: number[]; series: Series[] }): Table {
+  private toTable(answer: Routes["series"]): Table {
     // Training may have added steps since this revision was described.
     const column = new Map(answer.steps.map((step, i) => [step, i]));
     const columns = this.info.steps.map((step) => column.get(step) ?? -1);
     const table: Table = new Map();
     for (const series of answer.series) {
       const tensor = this.tensorsOf(series.layer).find(({ name }) => name === series.tensor);
-      const values = this.steps.map((_, i) => series.values[columns[i]] ?? NaN);
+      const sent = unpack(series.values, answer.steps.length);
+      const values = this.steps.map((_, i) =>
+        Number.isFinite(sent[columns[i]]) ? sent[columns[i]] : NaN,
+      );
       if (tensor) table.set(series.layer, [...(table.get(series.layer) ?? []), { tensor, values }]);
     }
     return table;

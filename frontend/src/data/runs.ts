@@ -15,7 +15,8 @@ export const runErrors = signal(new Map<string, string>());
 
 const defaultNames = signal<string[]>([]);
 const loaded = signal(new Map<string, Run>());
-const inFlight = new Map<string, Promise<void>>();
+const queued = new Set<string>();
+let queue = Promise.resolve();
 
 export const chosenNames = computed(() => {
   const names = runNames.value ?? [];
@@ -33,8 +34,8 @@ export const chosenRuns = computed(() =>
 /** The runs that the views draw. */
 export const runs = computed(() => chosenRuns.value.filter((run) => run.steps.length));
 
-export const loadingRuns = computed(() =>
-  chosenNames.value.some((name) => !loaded.value.has(name) && !runErrors.value.has(name)),
+export const pendingNames = computed(() =>
+  chosenNames.value.filter((name) => !loaded.value.has(name) && !runErrors.value.has(name)),
 );
 
 const colorIndex = new Map<string, number>();
@@ -76,10 +77,16 @@ export function startLoading() {
   reload();
 }
 
+/** One run at a time: TensorBoard decodes on one core, and the first should not wait for the last. */
 function refresh(name: string): Promise<void> {
-  const running = inFlight.get(name) ?? fetchRun(name).finally(() => inFlight.delete(name));
-  inFlight.set(name, running);
-  return running;
+  if (!queued.has(name)) {
+    queued.add(name);
+    queue = queue.then(() => {
+      queued.delete(name);
+      return chosenNames.value.includes(name) ? fetchRun(name) : undefined;
+    });
+  }
+  return queue;
 }
 
 async function fetchRun(name: string) {
@@ -88,7 +95,8 @@ async function fetchRun(name: string) {
     const older = loaded.value.get(name);
     if (older?.info.revision !== info.revision || older.failed) {
       const run = new Run(name, info);
-      if (older) await run.catchUpWith(older);
+      const model = older ?? runs.value[0];
+      if (model) await run.catchUpWith(model);
       loaded.value = new Map(loaded.value).set(name, run);
     }
     if (runErrors.value.has(name)) {

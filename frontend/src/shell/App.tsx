@@ -1,6 +1,6 @@
-import { useErrorBoundary, useLayoutEffect, useRef } from "preact/hooks";
+import { useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Tooltip } from "../chart/Tooltip";
-import { chosenNames, listError, loadingRuns, runNames, runs } from "../data/runs";
+import { chosenNames, listError, pendingNames, runNames, runs } from "../data/runs";
 import { state, type View } from "../state";
 import { Curves } from "../views/Curves";
 import { Information } from "../views/Information";
@@ -10,6 +10,8 @@ import { Snr } from "../views/Snr";
 import { Failed, Loading, NoData, Notices, Page } from "./messages";
 import { Sidebar } from "./Sidebar";
 import { TimeBar } from "./TimeBar";
+
+const PATIENCE_MS = 400;
 
 const VIEWS = {
   overview: { title: "Overview", Content: Overview },
@@ -77,16 +79,19 @@ function Tabs() {
 function Content() {
   const view = state.view.value;
   const ref = useRef<HTMLDivElement>(null);
-  useLayoutEffect(() => ref.current?.scrollTo(0, 0), [view]);
+  useLayoutEffect(() => void ref.current?.scrollTo(0, 0), [view]);
+  // A short wait for all runs keeps the charts from rearranging as each one arrives.
+  const [patient, setPatient] = useState(true);
+  useEffect(() => void setTimeout(() => setPatient(false), PATIENCE_MS), []);
   return (
     <div ref={ref} class="content" role="tabpanel" aria-labelledby={`tab-${view}`}>
       <Notices />
-      <Body key={view} view={view} />
+      <Body key={view} view={view} patient={patient} />
     </div>
   );
 }
 
-function Body({ view }: { view: View }) {
+function Body({ view, patient }: { view: View; patient: boolean }) {
   const [error] = useErrorBoundary((caught) => console.error(caught));
   if (error) {
     return (
@@ -95,8 +100,8 @@ function Body({ view }: { view: View }) {
       </Page>
     );
   }
-  // Waiting for all the first runs keeps the charts from rearranging as each one arrives.
-  if (loadingRuns.value) return <Loading what="Reading measurements…" />;
+  if (pendingNames.value.length && (patient || !runs.value.length))
+    return <Loading what="Reading measurements…" />;
   if (!chosenNames.value.length) {
     return (
       <Page title="No run is selected.">

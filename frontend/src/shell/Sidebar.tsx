@@ -1,6 +1,6 @@
 import { useSignal } from "@preact/signals";
 import { tensorRoles } from "../data/layers";
-import { chosenNames, runColor, runNames, runs } from "../data/runs";
+import { chosenNames, pendingNames, runColor, runNames, runs } from "../data/runs";
 import { byEpoch, hasEpochs, setAxis } from "../data/time";
 import { matcher } from "../format";
 import { state, toggled } from "../state";
@@ -65,6 +65,9 @@ function RunPicker() {
                 }
               />
               <span class="name">{name}</span>
+              {pendingNames.value.includes(name) && (
+                <span class="spinner" role="status" aria-label={`Reading ${name}`} />
+              )}
             </label>
           </li>
         ))}

@@ -1,0 +1,107 @@
+"""Event files with records of known content, written without TensorFlow."""
+
+import time
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from tb_layerstats.record import codec
+from tb_layerstats.record.metadata import PLUGIN_NAME, RECORD_TAG, histogram_tag
+from tb_layerstats.record.model import RUN, Layer, Moment, Record, Tensor
+
+EPOCH_LENGTH = 100
+
+
+class Log:
+    """One event file. Every write is on disk when it returns."""
+
+    def __init__(self, folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.path = Path(folder, f"events.out.tfevents.{time.time_ns()}.test")
+        self._write(event_pb2.Event(file_version="brain.Event:2"))
+
+    def record(self, record):
+        self.tensor(record.moment.step, RECORD_TAG, codec.encode(record))
+
+    def histogram(self, step, kind, layer, tensor, values):
+        counts, edges = np.histogram(values, 30)
+        buckets = np.stack([edges[:-1], edges[1:], counts], axis=1)
+        self.tensor(step, histogram_tag(kind, layer, tensor), buckets, "histograms")
+
+    def tensor(self, step, tag, value, plugin=PLUGIN_NAME):
+        event = event_pb2.Event(step=step)
+        summary = event.summary.value.add(tag=tag, tensor=make_tensor_proto(value))
+        summary.metadata.plugin_data.plugin_name = plugin
+        summary.metadata.data_class = summary_pb2.DATA_CLASS_TENSOR
+        self._write(event)
+
+    def _write(self, event):
+        event.wall_time = time.time()
+        data = event.SerializeToString()
+        with self.path.open("ab") as file:
+            file.write(_checked(len(data).to_bytes(8, "little")) + _checked(data))
+
+
+def _checked(data):
+    """With its checksum. TensorBoard's own writer takes a second for three megabytes."""
+    crc = google_crc32c.value(data)
+    return data + (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little")
+
+
+def dense_names(count, first=0):
+    return [f"dense_{i}" if i else "dense" for i in range(first, first + count)]
+
+
+def make_record(step, names, seed=0, change=None, **moment):
+    """A healthy network of Dense layers at `step`. `change(tensor, statistics)` may edit a row."""
+    noise = np.random.default_rng([seed, step])
+    learned = step / (step + 300)
+    rows = {RUN: {"probe_size": 1024, "label_entropy": np.log2(10), "learning_rate": 1e-3}}
+    if step:
+        rows[RUN] |= {"window": 32, "logs/loss": 2.3 * (1.02 - learned) + seed / 10}
+        rows[RUN] |= {"noise_scale": 20 + step / 4, "grad_global_norm": 3 - 2 * learned}
+    for i, name in enumerate(names):
+        depth = (i + 1) / len(names)
+        for variable, shape, size in [("kernel", (32, 32), 6), ("bias", (32,), 0.5)]:
+            row = {"weight_norm": size * (1 + depth * learned), "weight_mean": 0.01 * depth}
+            row |= {"weight_std": 0.2, "average_norm": 1, "zero_rows": 0, "weight_nonfinite": 0}
+            if step:
+                std = size * 0.05 * (1 + depth) * noise.uniform(0.9, 1.1)
+                snr = 0.15 + 2 * (1 - learned) ** 2 * (1 + depth)
+                row |= {"grad_mean_norm": snr * std, "grad_std_norm": std, "grad_snr": snr}
+                row |= {"grad_norm": std * np.hypot(1, snr), "update_ratio": 2e-3 * (2 - learned)}
+                row |= {"grad_abs_mean": std / 40, "grad_std": std / 32, "grad_nonfinite": 0}
+            rows[Tensor(name, variable, "weight", shape, trainable=True)] = row
+        rows[Tensor(name, "output", "activation", (32,), is_output=depth == 1)] = {
+            "activation_mean": 0.3 + depth * learned,
+            "activation_std": 0.5 + depth * learned,
+            "activation_nonfinite": 0,
+            "dead_fraction": 0.1 * depth * learned,
+            "info_xt": 9 - depth * (2 + 3 * learned),
+            "info_ty": 2 - depth + learned * (0.5 + 1.5 * depth),
+            "info_xt_at_ceiling": 0,
+            "info_ty_at_ceiling": 0,
+        }
+    if change:
+        for tensor, statistics in rows.items():
+            change(tensor, statistics)
+    epoch, epoch_step = divmod(step, EPOCH_LENGTH)
+    defaults = {"epoch_length": EPOCH_LENGTH, "batch_size": 64, "estimator": "Adaptive(noise=0.1)"}
+    layers = [Layer(name, "Dense", "relu") for name in names]
+    return Record.build(Moment(step, epoch, epoch_step, **defaults | moment), layers, rows)
+
+
+def write_run(folder, names, steps, seed=0, change=None, histograms=False, **moment):
+    log = Log(folder)
+    for step in steps:
+        log.record(make_record(step, names, seed, change, **moment))
+        for name in names if histograms else []:
+            values = np.random.default_rng(step).normal(0, 1 + step / 1000, 500)
+            log.histogram(step, "weight", name, "kernel", values)
+            log.histogram(step, "activation", name, "output", np.maximum(values, 0))
+            if step:
+                log.histogram(step, "gradient", name, "kernel", values / step)
+    return log

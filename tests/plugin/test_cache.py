@@ -1,0 +1,82 @@
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import grpc
+import pytest
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.context import RequestContext
+
+from tb_layerstats.plugin import cache
+from tb_layerstats.plugin.source import Source
+from tb_layerstats.record import codec
+from tests.plugin.logs import dense_names, make_record, write_run
+
+NAMES = dense_names(2)
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return {name: write_run(tmp_path / name, NAMES, range(20)) for name in "ab"}
+
+
+@pytest.fixture
+def loader(logs, tmp_path):
+    multiplexer = EventMultiplexer(tensor_size_guidance={"layerstats": 0})
+    return multiplexer.AddRunsFromDirectory(str(tmp_path)).Reload()
+
+
+@pytest.fixture
+def source(loader):
+    return Source(MultiplexerDataProvider(loader, ""), RequestContext(), "")
+
+
+@pytest.fixture
+def decode():
+    with mock.patch.object(codec, "decode", wraps=codec.decode) as spy:
+        yield spy
+
+
+def test_an_unchanged_run_is_decoded_once_however_many_ask(source, loader, decode):
+    runs = cache.RunCache()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: runs.get(source, "a"), range(16)))
+    loader.Reload()
+    runs.get(source, "a")
+    assert decode.call_count == 20
+
+
+def test_a_rewritten_last_step_is_a_new_revision(source, loader, logs):
+    runs = cache.RunCache()
+    before = runs.get(source, "a")
+    logs["a"].record(make_record(19, NAMES, seed=5))
+    loader.Reload()
+    after = runs.get(source, "a")
+    assert after.revision != before.revision
+    loss = [run.history.get("logs/loss")[-1] for run in (before, after)]
+    assert loss[1] - loss[0] == pytest.approx(0.5)
+
+
+def test_the_run_used_longest_ago_leaves_a_full_cache(source, decode, monkeypatch):
+    runs = cache.RunCache()
+    monkeypatch.setattr(cache, "MAX_CACHED_BYTES", runs.get(source, "a").size + 1)
+    for name in "bba":
+        runs.get(source, name)
+    assert decode.call_count == 3 * 20
+
+
+def test_an_answer_that_is_still_too_large_is_halved(source):
+    class TooLarge(grpc.RpcError):
+        def code(self):
+            return grpc.StatusCode.RESOURCE_EXHAUSTED
+
+    def read_tensors(*args, downsample, **kwargs):
+        if downsample > 15:
+            raise TooLarge
+        return source.data.read_tensors(*args, downsample=downsample, **kwargs)
+
+    limited = Source(mock.Mock(read_tensors=read_tensors), source.context, "")
+    history = cache.RunCache().get(limited, "a").history
+    assert 8 <= len(history.steps) <= 15
+    assert history.steps[-1] == 19
+    assert "Thinned" in history.notices[0]
