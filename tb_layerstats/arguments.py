@@ -1,0 +1,33 @@
+"""Checks on arguments, with messages that give the value received and the cure."""
+
+import math
+import numbers
+import os
+from typing import Any
+
+
+def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
+    cure = f"{name} must be a whole number of at least {least}{also}. Received: {name}={value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(cure)
+    if int(value) < least:
+        raise ValueError(cure)
+    return int(value)
+
+
+def number_above(name: str, value: Any, bound: float = 0) -> float:
+    cure = f"{name} must be a finite number above {bound}. Received: {name}={value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(cure)
+    if not bound < float(value) < math.inf:
+        raise ValueError(cure)
+    return float(value)
+
+
+def directory(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str):
+        raise TypeError(f'{name} must be a path, such as "runs/a". Received: {name}={value!r}')
+    if os.path.isfile(path):
+        raise ValueError(f"{name} must be a directory, but {path} is a file. Choose another path.")
+    return path

@@ -1,0 +1,155 @@
+"""Runs the probe's examples through a model, and hands over every layer's output."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tb_layerstats.capture import heads
+from tb_layerstats.capture.calls import CallLog, Output, values_of
+from tb_layerstats.capture.examples import Batch, Examples
+from tb_layerstats.capture.intercept import layer_calls
+from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, input_spec
+from tb_layerstats.capture.walk import Node, Subject
+
+CHUNK_BYTES = 8 << 20
+"""The size of the largest output for one chunk of examples. A few such are alive at a time."""
+
+Consumer = Callable[[Output, np.ndarray, int], None]
+"""Given an output, its values and the chunk's size. Different outputs may come concurrently."""
+
+
+class Probe:
+    """Raises, when made, if the model cannot run on the examples."""
+
+    def __init__(self, subject: Subject, root: Node, examples: Examples, task: str | None) -> None:
+        self.root, self.examples = root, examples
+        self.outputs: list[Output] = []
+        """In forward order, selected or not."""
+        self.heads: list[heads.Head] = []
+        self.fixed_size: int | None = None
+        """The batch size, for a model that takes no other."""
+        self._subject, self._task = subject, task
+        self._nodes = subject.nodes()
+        self._consume: Consumer = lambda *_: None
+        self._size = 0
+        self._error: Exception | None = None
+        self._prepare()
+
+    @property
+    def size(self) -> int:
+        """The examples that are run: a model with a fixed batch size leaves the remainder out."""
+        return sum(chunk.size for chunk in self.chunks())
+
+    def chunks(self) -> Iterator[Batch]:
+        chunks = self.examples.chunks(self._chunk_size)
+        return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
+
+    def run(
+        self, consume: Consumer, values: WeightValues | None = None
+    ) -> Iterator[list[heads.Scored]]:
+        """Yields each chunk's scores, after its outputs have been consumed."""
+        with self._function.using(values) as function:
+            for chunk in self.chunks():
+                scores = self._call(function, chunk, consume)
+                yield [
+                    head.scored(chunk.y, chunk.sample_weight, *pair)
+                    for head, pair in zip(self.heads, scores, strict=True)
+                ]
+
+    def _prepare(self) -> None:
+        """Tries a trace for any batch size, then one for the model's own, then no trace."""
+        own_size = _fixed_batch_size(self._nodes) or self.examples.batch_size or 32
+        attempts = [(None, True), (own_size, True), (None, False)]
+        errors = []
+        for size, traced in attempts[bool(_fixed_batch_size(self._nodes)) :]:
+            try:
+                return self._try(size, traced)
+            except Exception as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _try(self, size: int | None, traced: bool) -> None:
+        self.fixed_size, self._chunk_size = size, size or 3
+        first = next(self.chunks(), None)
+        if first is None:
+            raise ValueError(f"the model takes batches of {size}, and the probe holds fewer")
+        self._sample = first
+        spec = input_spec([batch.x for batch in self.examples.batches], size) if traced else None
+        self._function = StatelessFunction(self._forward, self._subject.weights(), spec)
+        sizes = [1]
+        with self._function.using() as function:
+            self._call(function, first, lambda _, value, n: sizes.append(value.nbytes // n))
+        if size is None:
+            # Without a trace every output of a chunk stays alive, not just a few.
+            self._chunk_size = max(CHUNK_BYTES // (max(sizes) if traced else sum(sizes)), 1)
+            if self._subject.include or self._subject.exclude:  # what is left out may be far larger
+                self._chunk_size = min(self._chunk_size, max(self.examples.batch_size, 32))
+
+    def _call(self, function: Callable[[Any], Any], chunk: Batch, consume: Consumer) -> Any:
+        self._consume, self._size, self._error = consume, chunk.size, None
+        try:
+            scores, _ = function(chunk.x)
+        finally:
+            self._consume = lambda *_: None
+        if self._error:
+            raise self._error
+        return scores
+
+    def _forward(self, x: Any, _weights: Any) -> Any:
+        log = CallLog(self._nodes)
+        handed: dict[tuple[str, str], Any] = {}
+
+        def visit(module: Any, result: Any) -> None:
+            for output, tensor in log.visit(module, result):
+                if output.same_as not in handed and self._subject.selects(*output.key):
+                    handed[output.same_as] = self._hand_over(output, tensor)
+
+        def listener(layer: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
+            # Layers wait for all but the latest outputs to be consumed, or those would pile up.
+            waits = tf.inside_function() and log.is_at_top()
+            earlier = list(handed.values())[-3:-2]
+            with tf.control_dependencies(earlier) if waits else contextlib.nullcontext():
+                result = call()
+            visit(layer, result)
+            return result
+
+        model = self.root.module
+        with layer_calls(listener):
+            result = model(x, training=False) if isinstance(model, keras.Layer) else model(x)
+        if not isinstance(model, keras.Layer):
+            visit(model, result)
+        self.outputs = log.outputs
+        self.heads = heads.find(
+            model, self._sample.y, result, log.model_outputs(result), self._task
+        )
+        return [head.tensors(result) for head in self.heads], list(handed.values())
+
+    def _hand_over(self, output: Output, tensor: Any) -> Any:
+        def receive(value: np.ndarray) -> np.bool_:
+            try:
+                with np.errstate(all="ignore"):
+                    self._consume(output, value, self._size)
+            except Exception as error:  # raised later, with its own type and message
+                self._error = error
+            return np.True_
+
+        value = values_of(tensor)
+        value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
+        if tf.executing_eagerly():
+            return receive(np.asarray(value))
+        return tf.numpy_function(receive, [value], tf.bool, stateful=False)
+
+
+def _fixed_batch_size(nodes: list[Node]) -> int | None:
+    for node in nodes:
+        if (
+            isinstance(node.module, keras.layers.RNN)
+            and node.module.stateful
+            and node.module.states
+        ):
+            return int(keras.tree.flatten(node.module.states)[0].shape[0])
+    return None

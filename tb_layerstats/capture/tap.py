@@ -1,0 +1,234 @@
+"""The one place where training hands over its gradients.
+
+A trace holds the tap's ops for good. A variable, the mode, decides at each step whether they run:
+tracing a second function instead would restart the streams of seeded `tf.random` ops.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tb_layerstats.capture import private, replicas
+from tb_layerstats.capture.calls import Key
+from tb_layerstats.capture.intercept import layer_calls
+from tb_layerstats.capture.variables import key_of, local_copy
+from tb_layerstats.capture.walk import Subject, Weight
+from tb_layerstats.capture.watch import FirstNonfinite, Flows, ForwardWatch, has_nonfinite
+from tb_layerstats.capture.window import Collected, GradientWindow, when
+from tb_layerstats.faults import Faults
+from tb_layerstats.timing.timeline import Mode
+
+SCOPE = "layerstats"
+"""The name scope of every op that the tap adds."""
+_PART = "collecting gradients"
+
+
+class Tapped(NamedTuple):
+    """What a window gathered."""
+
+    gradients: Collected
+    flows: dict[Key, tuple[float, np.ndarray]]
+    steps: int
+
+
+class Tap:
+    def __init__(self, subject: Subject, check_numerics: bool, faults: Faults) -> None:
+        self.subject, self.check_numerics, self.faults = subject, check_numerics, faults
+        self.on_sight: Callable[[], None] = lambda: None
+        """Called before an update is traced or run, when late-built variables first exist."""
+        self.mode = Mode.CLOSED
+        self.uneven = False
+        """Some variables skip steps, so that any step may bring their last gradient."""
+        self.optimizers: dict[int, Any] = {}
+        """By the key of each variable that had a gradient."""
+        self.offered: set[int] = set()
+        self.first_nonfinite = FirstNonfinite()
+        self._window, self._flows = GradientWindow(), Flows()
+        self._watch = ForwardWatch(subject, check_numerics)
+        self._switches: dict[str, tf.Variable] = {}
+        self._weights: dict[int, Weight | None] = {}
+
+    def watching(self, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
+        """The forward pass must run inside this."""
+
+        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
+            result = call()
+            with self.faults.guard("watching the forward pass"), tf.name_scope(SCOPE):
+                self._watch.visit(layer, args, result)
+            return result
+
+        if not self._watch.is_needed():
+            return contextlib.nullcontext()
+        return layer_calls(listener, all_threads)
+
+    def observe(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+        self.on_sight()
+        idle = self.mode == Mode.CLOSED and not self.check_numerics
+        if idle and tf.executing_eagerly() and not tf.distribute.has_strategy():
+            return
+        with self.faults.guard(_PART), tf.name_scope(SCOPE):
+            self._observe(gradients, variables, optimizer)
+
+    def knows_any(self, variables: Sequence[Any]) -> bool:
+        return any(map(self._weight, variables))
+
+    def set_mode(self, mode: Mode, restart: bool = False) -> None:
+        if restart:
+            self._window.restart()
+            self._flows.restart()
+        if mode == Mode.SUM and self.uneven:
+            mode = Mode.KEEP
+        if mode != self.mode:
+            for switch in self._switches.values():
+                switch.assign(int(mode), read_value=False)
+            self.mode = mode
+            if mode == Mode.CLOSED:
+                self._window.release()
+
+    def collect(self, steps: int) -> Tapped:
+        gradients, fewest = self._window.collect()
+        if steps > 1:
+            self.uneven = fewest < steps
+        return Tapped(gradients, self._flows.collect(), steps)
+
+    def _observe(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+        weights, given = [], []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            weight = self._weight(variable)
+            # Float8 training passes new scales off as gradients.
+            if weight and not getattr(variable, "overwrite_with_gradient", False):
+                self.offered.add(weight.key)
+                if gradient is not None:
+                    self.optimizers[weight.key] = optimizer
+                    weights.append(weight)
+                    given.append(_as_tensor(gradient))
+        if not weights:
+            return
+        suspects = self._suspects(weights, given) if self.check_numerics else {}
+
+        def merged(given: list[Any], flowing: dict[Key, Any], flags: Any) -> None:
+            # An exception must not leave here: under a strategy it would end the whole step.
+            with self.faults.guard(_PART), tf.name_scope(SCOPE):
+                if suspects:
+                    self._check(list(suspects), flags, weights, optimizer)
+                self._accumulate(weights, given, flowing, optimizer)
+
+        flags = tf.cast(list(suspects.values()), tf.float32) if suspects else None
+        replicas.across_replicas(merged, given, self._watch.flowing(), flags)
+
+    def _accumulate(
+        self, weights: list[Weight], given: list[Any], flowing: dict[Key, Any], optimizer: Any
+    ) -> None:
+        device = local_copy(weights[0].variable).device
+        shared = replicas.spans_workers(tf.distribute.get_strategy())
+        recorded = [w for w in weights if self.subject.selects(w.layer, w.name)]
+        self._window.prepare(recorded, fixed_shapes=shared or private.tracing_for_xla())
+        mode = self._read_mode(device if private.tracing_for_xla() else "CPU:0")
+        if shared:
+            # Only the chief opens windows. All follow it, so none waits at a collective alone.
+            local = tf.distribute.get_strategy().extended.call_for_each_replica(
+                lambda: tf.cast(mode, tf.float32) + 0
+            )
+            mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
+
+        def accumulate() -> None:
+            gradients = [
+                _unscaled(gradient, weight, optimizer)
+                for gradient, weight in zip(replicas.summed(given), weights, strict=True)
+            ]
+            level, changes = mode, _changes_weights(optimizer)
+            if _skips_steps(optimizer) or changes is not True:
+                level = tf.maximum(mode, int(Mode.KEEP))
+            counts = True
+            if _skips_steps(optimizer):
+                counts = ~tf.reduce_any([has_nonfinite(gradient) for gradient in gradients])
+            when(counts, lambda: self._window.add(weights, gradients, level, changes))
+            if flowing:
+                when(mode >= int(Mode.KEEP), reduce_flows)
+
+        def reduce_flows() -> None:
+            for key, value in flowing.items():
+                self._flows.add(key, replicas.local_parts(value), device)
+
+        when(mode > 0, accumulate)
+        if tf.is_symbolic_tensor(mode) and "CPU" in device and not tf.distribute.has_strategy():
+            private.keep_last_cond_whole()
+
+    def _suspects(self, weights: list[Weight], given: list[Any]) -> dict[Key, Any]:
+        """In the order of blame: the forward pass from its start, then the backward pass."""
+        suspects = self._watch.flags()
+        called = {layer: place for place, (layer, _) in enumerate(suspects)}
+
+        def depth(weight: Weight) -> int:
+            layer = weight.layer
+            while layer and layer not in called:
+                layer = layer.rpartition("/")[0]
+            return called.get(layer, -1)
+
+        for weight, gradient in sorted(zip(weights, given, strict=True), key=lambda p: depth(p[0]))[
+            ::-1
+        ]:
+            suspects[weight.layer, weight.name] = has_nonfinite(gradient)
+        return suspects
+
+    def _check(
+        self, suspects: list[Key], flags: Any, weights: list[Weight], optimizer: Any
+    ) -> None:
+        flags = replicas.summed([flags])[0] > 0
+        forward = len(suspects) - len(weights)
+        alarm = tf.reduce_any(flags[forward:])
+        if _skips_steps(optimizer):
+            # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
+            alarm &= (_loss_scale(optimizer) <= 1) | (flags[forward - 1] if forward else False)
+        self.first_nonfinite.add(suspects, flags, alarm, local_copy(weights[0].variable).device)
+
+    def _read_mode(self, device: str) -> Any:
+        if tf.executing_eagerly():
+            return int(self.mode)
+        if device not in self._switches:
+            self._switches[device] = private.local_variable(np.int64(self.mode), device)
+        return self._switches[device].value()
+
+    def _weight(self, variable: Any) -> Weight | None:
+        key = key_of(variable)
+        if key not in self._weights:
+            self._weights[key] = None
+            self._weights |= {weight.key: weight for weight in self.subject.weights()}
+        return self._weights[key]
+
+
+def _as_tensor(gradient: Any) -> Any:
+    if isinstance(gradient, tf.SparseTensor):
+        return tf.sparse.to_dense(tf.sparse.reorder(gradient))
+    keep = isinstance(gradient, tf.IndexedSlices | tf.distribute.DistributedValues)
+    return gradient if keep else tf.convert_to_tensor(gradient)
+
+
+def _skips_steps(optimizer: Any) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    scales = _skips_steps(optimizer) or getattr(optimizer, "loss_scale_factor", None)
+    return optimizer.scale_loss(tf.constant(1.0)) if scales else None
+
+
+def _unscaled(gradient: Any, weight: Weight, optimizer: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(_unscaled(gradient.values, weight, optimizer), gradient.indices)
+    dtype = tf.float64 if weight.variable.dtype == "float64" else tf.float32
+    gradient, scale = tf.cast(gradient, dtype), _loss_scale(optimizer)
+    return gradient if scale is None else gradient / tf.cast(scale, dtype)
+
+
+def _changes_weights(optimizer: Any) -> Any:
+    """False on the steps where gradient accumulation holds the update back."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    steps = getattr(inner, "gradient_accumulation_steps", None)
+    if not steps:
+        return True
+    return tf.equal((local_copy(private.batch_counter(inner)) + 1) % steps, 0)

@@ -1,0 +1,90 @@
+"""Looks into the traces behind a Keras step function, to tell whether they can be replaced."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tb_layerstats.capture.private import traces_of
+from tb_layerstats.capture.tap import SCOPE
+
+_WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
+
+
+def tf_functions(function: Any) -> list[Any]:
+    """The `tf.function`s that a plain function closes over, innermost last."""
+    found, queue, seen = [], [function], set()
+    for candidate in queue:
+        if id(candidate) in seen:
+            continue
+        seen.add(id(candidate))
+        if isinstance(candidate, tf.types.experimental.PolymorphicFunction):
+            found.append(candidate)
+            queue.append(candidate.python_function)
+        elif callable(candidate):
+            for cell in getattr(candidate, "__closure__", None) or ():
+                try:
+                    queue.append(cell.cell_contents)
+                except ValueError:  # a name that was never bound
+                    continue
+    return found
+
+
+def traces(function: Any) -> list[Any]:
+    return [trace for inner in tf_functions(function) for trace in traces_of(inner)]
+
+
+def takes_batches(function: Any, steps_per_execution: int) -> bool:
+    """Whether it reads its iterator in Python, as newer Keras releases do for single steps."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return steps_per_execution == 1 and "get_next_as_optional" in names
+
+
+def has_seeded_stream(trace: Any) -> bool:
+    """Such an op keeps its place in its stream inside the trace, so a new trace starts over."""
+    return any(
+        "seed2" in node.attr
+        and (node.attr["seed"].i or node.attr["seed2"].i)
+        and not ("dropout" in node.attr and node.attr["dropout"].f == 0)  # cuDNN's RNN
+        for node in _nodes(trace)
+    )
+
+
+def writes_summaries(function: Any) -> bool:
+    nodes = (node for trace in traces(function) for node in _nodes(trace))
+    return any(node.op.startswith("Write") and node.op.endswith("Summary") for node in nodes)
+
+
+def obstacle_to_retracing(function: Any, make_plain: Callable[[], Any]) -> str | None:
+    """Why a new trace would not train as `function` does; None if it would."""
+    old = traces(function)
+    if any(map(has_seeded_stream, old)):
+        return "a new trace would restart the streams of its seeded tf.random ops"
+    steps = [f for f in tf_functions(function) if f.__name__ == "one_step_on_data"]
+    if not steps or not traces_of(steps[0]):
+        return None
+    trace = traces_of(steps[0])[-1]
+    args, kwargs = trace.structured_input_signature
+    plain = next(f for f in tf_functions(make_plain()) if f.__name__ == "one_step_on_data")
+    (old_writes, old_numbers), (writes, numbers) = map(
+        _outline, (trace, plain.get_concrete_function(*args, **kwargs))
+    )
+    if writes != old_writes or not numbers <= old_numbers:
+        return "it has been changed since, in a way that only a new trace would take up"
+    return None
+
+
+def _outline(trace: Any) -> tuple[Counter[str], set[float]]:
+    """The writes to variables and the float constants: what freezing or a new rate changes."""
+    nodes = list(_nodes(trace))
+    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    numbers = {value for tensor in constants for value in tensor.float_val if value == value}
+    return Counter(node.op for node in nodes if node.op.startswith(_WRITES)), numbers
+
+
+def _nodes(trace: Any) -> Iterator[Any]:
+    """All ops but the tap's, also those in branches and loops."""
+    graph = trace.graph.as_graph_def()
+    bodies = (f.node_def for f in graph.library.function if SCOPE not in f.signature.name)
+    return (node for body in (graph.node, *bodies) for node in body if SCOPE not in node.name)

@@ -1,0 +1,40 @@
+"""A fault in observing must never end a training run."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+
+_logger = logging.getLogger("tb_layerstats")
+
+
+class Faults:
+    """Turns exceptions into warnings, one for each part that fails."""
+
+    def __init__(self, training: bool = True) -> None:
+        self._said: set[str] = set()
+        self._comfort = "; training goes on" if training else ""
+
+    @contextlib.contextmanager
+    def guard(self, part: str, outcome: str = "It is skipped") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.report(part, error, outcome)
+
+    def report(self, part: str, error: Exception, outcome: str = "It is skipped") -> None:
+        if part not in self._said:
+            _logger.debug("%s failed", part, exc_info=error)
+        cause = " ".join(str(error).split())[:500]
+        self.warn(
+            f"{part} failed ({type(error).__name__}: {cause}). {outcome}{self._comfort}.", part
+        )
+
+    def warn(self, message: str, key: str | None = None) -> None:
+        if (key or message) in self._said:
+            return
+        self._said.add(key or message)
+        try:
+            warnings.warn(f"tb_layerstats: {message}", stacklevel=2)
+        except UserWarning as raised:  # under `-W error`
+            _logger.warning("%s", raised)

@@ -1,0 +1,128 @@
+"""Stands in for the model's train and test functions, one call at a time.
+
+Keras's batch hooks do not show the data or how many batches a call ran, and overriding the one at
+the batch's end would make the host wait for the accelerator at every step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tb_layerstats.capture import feed
+from tb_layerstats.capture.examples import Examples, batch_size_of
+from tb_layerstats.capture.step_function import StepFunction
+from tb_layerstats.observer import Observer
+
+
+def intercept_next_call(model: Any, name: str, run: Callable[[Any, Any], Any]) -> None:
+    """The next call of `model.<name>` becomes `run(function, iterator)`.
+
+    It undoes itself first, since no hook runs after Ctrl-C or an error.
+    """
+    attributes = vars(model)
+    function = attributes[name]
+
+    def once(iterator: Any) -> Any:
+        if attributes[name] is once:
+            attributes[name] = function
+        return run(function, iterator)
+
+    once.replaces = function  # type: ignore[attr-defined]
+    attributes[name] = once
+
+
+def undo_interception(model: Any) -> None:
+    """For a call that never came, because another callback raised first."""
+    for name in ("train_function", "test_function"):
+        while hasattr(function := getattr(model, name, None), "replaces"):
+            vars(model)[name] = function.replaces  # type: ignore[union-attr]
+
+
+class _Splitter:
+    """Runs part of an execution, where `steps_per_execution` would step over something."""
+
+    def __init__(self, model: Any) -> None:
+        self.steps = int(model.steps_per_execution)
+        self._can_feed: bool | None = None
+
+    def can_feed(self, function: Any, iterator: Any) -> bool:
+        if self._can_feed is None:
+            self._can_feed = feed.can_feed(StepFunction.unwrap(function), iterator, self.steps)
+        return self._can_feed
+
+    def run(self, function: Any, iterator: Any, batches: list[Any]) -> Any:
+        return function(feed.feed(batches, iterator, StepFunction.unwrap(function), self.steps))
+
+
+class TrainDriver:
+    def __init__(self, model: Any, observer: Observer, announced_length: int) -> None:
+        self._observer, self._announced = observer, announced_length
+        self._splitter = _Splitter(model)
+        self.copying: Examples | None = None
+        """The probe, while training's batches are copied into it."""
+
+    def run(self, function: Any, iterator: Any) -> Any:
+        observer, left, logs = self._observer, self._splitter.steps, None
+        while left:
+            count = min(observer.prepare(), left)
+            whole = count == self._splitter.steps and not self._needs_batches()
+            if whole or not self._splitter.can_feed(function, iterator):
+                logs, count = function(iterator), self._steps_in_whole_call()
+                left = 0
+            elif batches := feed.pull(iterator, count):
+                self._look_at(batches)
+                logs, count = self._splitter.run(function, iterator, batches), len(batches)
+                left -= count
+            elif left == self._splitter.steps:
+                raise StopIteration
+            else:
+                break
+            observer.advance(count, logs)
+            if self.copying is None or self.copying.is_full:
+                observer.record_initial()
+            # At the end of an epoch the measurement waits for the epoch's logs and validation.
+            if observer.timeline.step_is_due and not observer.timeline.at_expected_epoch_end:
+                observer.record()
+        return logs
+
+    def _needs_batches(self) -> bool:
+        if not self._observer.batch_size or (self.copying and not self.copying.is_full):
+            return True
+        # A call near the end of the data may run fewer steps, and does not say how many.
+        return self._splitter.steps > 1 and self._steps_left() < self._splitter.steps
+
+    def _steps_in_whole_call(self) -> int:
+        left = self._steps_left()
+        return left if 0 < left < self._splitter.steps else self._splitter.steps
+
+    def _steps_left(self) -> int:
+        clock = self._observer.timeline.clock
+        return clock.epoch_start + self._announced - clock.step
+
+    def _look_at(self, batches: list[Any]) -> None:
+        observer, copying = self._observer, self.copying
+        observer.batch_size = observer.batch_size or batch_size_of(batches[0])
+        for batch in batches:
+            if copying and not copying.is_full:
+                try:
+                    copying.add(batch)
+                except Exception as error:
+                    observer.faults.report("copying the probe's examples", error, "Pass data=")
+                    copying.close()
+
+
+class TestDriver:
+    """A call returns its last batch's scores only, so batches go in one by one."""
+
+    def __init__(self, model: Any) -> None:
+        self._splitter = _Splitter(model)
+
+    def can_see_all(self, function: Any, iterator: Any) -> bool:
+        return self._splitter.steps == 1 or self._splitter.can_feed(function, iterator)
+
+    def run(self, function: Any, iterator: Any) -> Any:
+        if self._splitter.steps == 1:
+            return function(iterator)
+        batches = feed.pull(iterator, self._splitter.steps)
+        if not batches:
+            raise StopIteration
+        return [self._splitter.run(function, iterator, [batch]) for batch in batches][-1]

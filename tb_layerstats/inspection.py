@@ -1,0 +1,138 @@
+"""`inspect`: a look at a model before it is trained."""
+
+import html
+import logging
+import re
+from typing import Any
+
+from tb_layerstats.assemble.at_rest import AtRest
+from tb_layerstats.assemble.measurer import Measurer
+from tb_layerstats.capture.variables import on_tensorflow
+from tb_layerstats.capture.walk import Subject
+from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
+from tb_layerstats.faults import Faults
+from tb_layerstats.options import Options, Patterns
+from tb_layerstats.record.history import History
+from tb_layerstats.record.model import Moment
+
+_COLUMNS = ("average_norm", "zero_rows", "grad_norm", "activation_mean", "activation_std")
+_TEXT_COLUMNS = 3
+_BATCHES = 8
+
+
+class Inspection:
+    """Prints as a table, in a terminal or a notebook.
+
+    `metrics` maps "layer/tensor/statistic" to every value measured, also those not in the table.
+    `findings` is a list like that of `diagnose`.
+    """
+
+    def __init__(self, history: History) -> None:
+        self.findings: list[Finding] = diagnose_history(history)
+        self.metrics: dict[str, float] = {}
+        self._notes = history.moments[0].notes
+        cells: dict[Any, dict[str, float]] = {tensor: {} for tensor in history.tensors}
+        for statistic in history.statistics:
+            for tensor, values in history.series(statistic):
+                cells[tensor][statistic] = float(values[0])
+        columns = [name for name in _COLUMNS if name in history.statistics]
+        self._rows = [["layer", "tensor", "shape", *columns]]
+        for tensor, row in cells.items():
+            prefix = f"{tensor.layer}/{tensor.name}/" if tensor.layer else ""
+            self.metrics |= {prefix + statistic: value for statistic, value in row.items()}
+            if tensor.layer:
+                shape = " × ".join("?" if size < 0 else str(size) for size in tensor.shape)
+                numbers = [_number(row[name]) if name in row else "" for name in columns]
+                self._rows.append([tensor.layer, tensor.name, shape, *numbers])
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if index < _TEXT_COLUMNS else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+            ).rstrip()
+            for row in self._rows
+        ]
+        return "\n".join([*lines, "", self._footer()])
+
+    def _repr_html_(self) -> str:
+        def line(row: list[str], tag: str) -> str:
+            cells = (
+                f'<{tag} style="text-align:{"left" if index < _TEXT_COLUMNS else "right"}">'
+                f"{html.escape(cell)}</{tag}>"
+                for index, cell in enumerate(row)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        body = "".join(line(row, "td") for row in self._rows[1:])
+        return (
+            f"<table><thead>{line(self._rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
+            f"<pre>{html.escape(self._footer())}</pre>"
+        )
+
+    def _footer(self) -> str:
+        found = format_findings(self.findings) if self.findings else "No findings."
+        return "\n".join([*self._notes, found])
+
+
+def inspect(
+    model: Any,
+    data: Any = None,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    logger: logging.Logger | None = None,
+    mlflow: bool = False,
+) -> Inspection:
+    """Measures a built model as it is, and changes nothing in it.
+
+    Args:
+        model: A Keras model, or whatever else `Recorder` takes.
+        data: Examples, in any form that `fit()` takes. They add activations and gradients.
+        include: Glob patterns on "layer" or "layer/tensor". By default, everything.
+        exclude: Patterns to leave out.
+        logger: Gets the table, as a warning if there are findings.
+        mlflow: Send `metrics` to the active MLflow run.
+    """
+    options = Options(include=include, exclude=exclude, gradient_window=_BATCHES)
+    if not isinstance(logger, logging.Logger | logging.LoggerAdapter | None):
+        raise TypeError(f"logger must be like logging.getLogger(). Received: logger={logger!r}")
+    client = _mlflow_with_active_run() if mlflow else None
+    subject = Subject(model, options.include, options.exclude)
+    if not all(getattr(each, "built", True) for each in subject.models.values()):
+        raise ValueError(
+            "The model has no weights yet, and building it here would change it. "
+            "Call it on a batch, or call model.build(input_shape), before inspect()."
+        )
+    measurer = Measurer(subject, options, Faults(training=False))
+    if data is not None and not on_tensorflow():
+        measurer.faults.warn("data= is ignored: it needs KERAS_BACKEND=tensorflow.")
+    elif data is not None:
+        measurer.read_data(data)
+    record = AtRest(measurer).measure(Moment(0), summaries=False).record()
+    result = Inspection(History(subject.nodes()[0].name, [record]))
+    if logger:
+        logger.log(logging.WARNING if result.findings else logging.INFO, "\n%s", result)
+    if client:
+        client.log_metrics({_mlflow_name(k): v for k, v in result.metrics.items()}, step=0)
+    return result
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
+
+
+def _mlflow_with_active_run() -> Any:
+    try:
+        import mlflow
+    except ImportError as error:
+        raise ImportError("mlflow=True needs MLflow. Run: pip install mlflow") from error
+    if mlflow.active_run() is None:
+        raise RuntimeError("mlflow=True needs an active run. Call it inside mlflow.start_run().")
+    return mlflow
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow stores a metric in a file of that name. Other characters become their codes."""
+    return re.sub(r"[^\w\- ./]|(?<![^/])\.", lambda match: f"_{ord(match[0]):x}_", name)

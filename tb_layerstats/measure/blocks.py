@@ -1,0 +1,53 @@
+"""Walks an array of any size in blocks that fit the processor's cache."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+BLOCK = 1 << 16
+
+
+class Block(NamedTuple):
+    values: np.ndarray
+    """Finite, flat, never empty; float32 or float64."""
+    low: float
+    high: float
+
+
+def float_type(dtype: np.dtype) -> type:
+    """The smaller of float32 and float64 that holds `dtype`'s values."""
+    return np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64
+
+
+def raw_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Flat floating-point pieces, in C order, without a copy of the whole."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    dtype = float_type(array.dtype)
+    for start in range(0, array.size, BLOCK):
+        yield flat[start : start + BLOCK].astype(dtype, copy=False)
+
+
+def finite_blocks(array: np.ndarray) -> Iterator[Block]:
+    for values in raw_blocks(array):
+        low, high = float(values.min()), float(values.max())
+        # The extremes reveal any NaN or Inf, so clean data needs no pass of its own.
+        if not -np.inf < low <= high < np.inf:
+            values = values[np.isfinite(values)]
+            if not values.size:
+                continue
+            low, high = float(values.min()), float(values.max())
+        yield Block(values, low, high)
+
+
+def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
+    """Groups of whole rows, as float64 copies."""
+    rows = max(1, BLOCK // max(1, matrix.shape[1]))
+    for start in range(0, len(matrix), rows):
+        yield matrix[start : start + rows].astype(np.float64)
+
+
+def sum_of_squares(values: np.ndarray) -> float:
+    # Not `dot`: BLAS wakes threads that go on spinning, and compete with training.
+    flat = values.reshape(-1)
+    return float(np.einsum("i,i->", flat, flat))

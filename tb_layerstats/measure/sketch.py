@@ -1,0 +1,46 @@
+"""Shrinks wide activations to a few hundred columns that keep the distances between examples."""
+
+import functools
+import math
+
+import numpy as np
+
+COLUMNS = 509
+"""A prime, so that the positions of one channel spread over all columns."""
+
+
+class Sketch:
+    """Each unit is added, with a fixed random sign, into column `index mod COLUMNS`."""
+
+    def __init__(self) -> None:
+        self._origin: np.ndarray | None = None
+        self._pieces: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, rows: np.ndarray) -> None:
+        signs = _signs(1 << rows.shape[1].bit_length())[: rows.shape[1]]
+        rest = rows.shape[1] % COLUMNS
+        whole = rows.shape[1] - rest
+        folded = np.einsum(
+            "nkc,kc->nc",
+            rows[:, :whole].reshape(len(rows), -1, COLUMNS),
+            signs[:whole].reshape(-1, COLUMNS),
+        )
+        folded[:, :rest] += rows[:, whole:] * signs[whole:]
+        if self._origin is None:
+            self._origin = np.nan_to_num(folded[0], nan=0, posinf=0, neginf=0)
+        # Shifted and scaled, float16 errs far less than the sketch does, in half the memory.
+        folded -= self._origin
+        scale = np.abs(folded).max(axis=1, keepdims=True)
+        scale[scale == 0] = 1
+        self._pieces.append(((folded / scale).astype(np.float16), scale))
+
+    def matrix(self) -> np.ndarray:
+        """One row an example; not finite where the example's activations were not."""
+        return np.concatenate([piece * scale for piece, scale in self._pieces])
+
+
+@functools.cache
+def _signs(size: int) -> np.ndarray:
+    # A bit generator's raw stream is the same in every NumPy release.
+    words = np.random.PCG64(0).random_raw(math.ceil(size / 64)).astype("<u8")
+    return 1 - 2 * np.unpackbits(words.view(np.uint8)).astype(np.float32)

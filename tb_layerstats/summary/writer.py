@@ -1,0 +1,65 @@
+"""The one writer of a run directory."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorboard.compat.proto import summary_pb2
+
+from tb_layerstats.capture.private import default_writer, summary_ops_v2
+from tb_layerstats.faults import Faults
+from tb_layerstats.summary.values import Value
+
+_PART, _OUTCOME = "writing the logs", "What cannot be written is skipped"
+
+
+class RunWriter:
+    """Opens its file on first use, and a new one after a failure: a full disk may be cleared."""
+
+    def __init__(self, directory: str, faults: Faults) -> None:
+        self.directory = directory
+        self._faults = faults
+        self._writer: Any = None
+
+    def open(self) -> Any:
+        if self._writer is None:
+            # Only our own flush may touch the disk: an error in a traced op would end the run.
+            self._writer = summary_ops_v2.create_file_writer_v2(
+                self.directory, max_queue=100_000, flush_millis=2**31 - 1
+            )
+        return self._writer
+
+    def is_open(self, writer: Any) -> bool:
+        return writer is self._writer
+
+    def write(self, step: int, values: Sequence[Value]) -> None:
+        """On return the values are in the file, where a kill cannot lose them."""
+        if not values:
+            return
+        data = summary_pb2.Summary(value=values).SerializeToString()
+        with self.guard(), default_writer(self.open()):
+            summary_ops_v2.write_raw_pb(data, step=step)
+        self.flush()
+
+    def flush(self) -> None:
+        if self._writer is not None:
+            with self.guard():
+                self._writer.flush()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except (tf.errors.OpError, OSError) as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        self._faults.report(_PART, error, _OUTCOME)
+        self.close()
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            with self._faults.guard(_PART, _OUTCOME):
+                writer.close()

@@ -1,0 +1,1 @@
+"""Counting steps, and planning measurements and their gradient windows."""

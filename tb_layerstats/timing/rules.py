@@ -1,0 +1,98 @@
+"""The schedules. Each looks ahead, because a gradient window opens before its measurement."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+NEVER = 1 << 62
+LONG_EPOCH = 1000
+
+
+@dataclass
+class Clock:
+    step: int = 0
+    epoch: int = 0
+    """Epochs completed, and so the index of the one under way."""
+    epoch_start: int = 0
+    epoch_length: int = 0
+    """As announced or last seen; 0 if unknown."""
+    measured: int = 0
+    """The step of the last measurement."""
+
+
+class Schedule:
+    def begin_epoch(self, epoch: int) -> None:
+        """Called once for each epoch."""
+
+    def next_step(self, clock: Clock) -> int:
+        """The next step to measure, wherever in an epoch it falls."""
+        return NEVER
+
+    def next_epoch(self, clock: Clock) -> int:
+        """The next epoch whose end to measure; it may be the one under way."""
+        return NEVER
+
+
+@dataclass
+class EverySteps(Schedule):
+    n: int
+
+    def next_step(self, clock: Clock) -> int:
+        return (clock.measured // self.n + 1) * self.n
+
+
+@dataclass
+class EveryEpochs(Schedule):
+    n: int
+
+    def next_epoch(self, clock: Clock) -> int:
+        return (clock.epoch // self.n + 1) * self.n - 1
+
+
+@dataclass
+class Geometric(Schedule):
+    ratio: float
+
+    def next_step(self, clock: Clock) -> int:
+        return _grown(clock.measured, self.ratio)
+
+
+class Default(Schedule):
+    """Dense while the model changes fast, then every 5% of growth: a few hundred records."""
+
+    def next_step(self, clock: Clock) -> int:
+        if clock.epoch == 0 and clock.measured < 512:
+            return max(32, 1 << clock.measured.bit_length())
+        if 0 < clock.epoch_length <= LONG_EPOCH:
+            return NEVER
+        return max(clock.measured + LONG_EPOCH, _grown(clock.measured, 1.05))
+
+    def next_epoch(self, clock: Clock) -> int:
+        wanted = _grown(clock.measured, 1.05)
+        if clock.epoch < 20 or clock.step >= wanted:
+            return clock.epoch
+        if not clock.epoch_length:
+            return NEVER
+        return (
+            clock.epoch + max(math.ceil((wanted - clock.epoch_start) / clock.epoch_length), 1) - 1
+        )
+
+
+class Asked(Schedule):
+    """A user's function. Where it gives None, because it failed, the default decides."""
+
+    def __init__(self, ask: Callable[[int], bool | None]) -> None:
+        self._ask = ask
+        self._answer: bool | None = False
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._answer = self._ask(epoch)
+
+    def next_epoch(self, clock: Clock) -> int:
+        if self._answer is None:
+            return Default().next_epoch(clock)
+        return clock.epoch if self._answer else NEVER
+
+
+def _grown(step: int, ratio: float) -> int:
+    return max(step + 1, math.ceil(round(step * ratio, 6)))
