@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 120
 
 # TensorBoard imports TensorFlow if it can, which takes most of its start. This marker module is
 # its own switch against that.
-_WITHOUT_TENSORFLOW = """
+LAUNCHER = """
 import sys, tensorboard.compat
 tensorboard.compat.notf = sys.modules["tensorboard.compat.notf"] = sys
 from tensorboard.main import run_main
@@ -61,7 +61,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def tensorboard(logdir, *flags, command=(sys.executable, "-c", _WITHOUT_TENSORFLOW), **options):
+def tensorboard(logdir, *flags, command=(sys.executable, "-c", LAUNCHER), **options):
     arguments = [f"--logdir={logdir}", "--host=127.0.0.1", "--port=0", "--reload_interval=1"]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         process = subprocess.Popen(

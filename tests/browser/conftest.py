@@ -1,0 +1,45 @@
+import pytest
+
+from tb_layerstats.record.metadata import RECORD_TAG
+from tests.browser.runs import BIG, ODD_NAMES, STEPS, odd, sicken
+from tests.browser.tab import Tab, browser  # noqa: F401
+from tests.plugin.logs import dense_names, write_run
+from tests.plugin.server import LOADERS, tensorboard
+
+SETUPS = {
+    "rust": [LOADERS["rust"]],
+    "python-with-prefix": [LOADERS["python"], "--path_prefix=/some/prefix"],
+}
+
+
+@pytest.fixture(scope="session", params=SETUPS)
+def served(request, tmp_path_factory):
+    root = tmp_path_factory.mktemp("logs")
+    write_run(root / "a", dense_names(3), STEPS, histograms=True)
+    write_run(root / "b", dense_names(3, first=7), STEPS, 1, sicken, histograms=True)
+    write_run(root / "big", BIG, STEPS[:4])
+    moment = {"notes": ("Pass a larger probe_size=.",), "fixed_weights": True}
+    write_run(root / "<b>odd", ODD_NAMES, STEPS, change=odd, histograms=True, **moment)
+    write_run(root / "young", dense_names(2), [0], epoch_length=0)
+    write_run(root / "ruined", [], []).tensor(0, RECORD_TAG, b"not a record")
+    with tensorboard(root, *SETUPS[request.param]) as server:
+        for run in ("a", "b", "<b>odd"):
+            server.wait_for(run, STEPS[-1])
+        server.wait_for("big", STEPS[3])
+        server.wait_for("young", 0)
+        yield root, server
+
+
+@pytest.fixture(scope="session")
+def shared_tab(browser, served):  # noqa: F811
+    tab = Tab(browser, served[1])
+    yield tab
+    tab.page.close()
+
+
+@pytest.fixture
+def tab(shared_tab):
+    """Any error in the browser's console fails the test."""
+    yield shared_tab
+    errors, shared_tab.errors = shared_tab.errors, []
+    assert errors == []

@@ -1,0 +1,19 @@
+"""What the browser tests' runs hold."""
+
+STEPS = [0, 32, 64, *range(100, 2001, 100)]
+BIG = [f"net/block{i // 10}_conv{i % 10}" for i in range(300)]
+ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '$x_1, "層"', "__proto__"]
+
+
+def sicken(tensor, statistics):
+    if tensor.layer == "dense_8" and "dead_fraction" in statistics:
+        statistics["dead_fraction"] = min(1, 30 * statistics["dead_fraction"])
+
+
+def odd(tensor, statistics):
+    """A statistic of the user's own with zeros and gaps, and a layer at the ceiling."""
+    if tensor.layer == "=1+1" and tensor.role == "activation":
+        statistics |= {"info_xt": 10, "info_xt_at_ceiling": 1}
+        growth = statistics["activation_std"] - 0.5
+        if not 0.3 < growth < 0.38:
+            statistics["<i>mine"] = growth if growth > 0.1 else 0

@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.runs import BIG, STEPS
+
+HEAT = "Layers over time"
+
+
+def names(tab):
+    return tab.card("Layer table").locator("tbody .name")
+
+
+def test_a_finding_leads_to_its_evidence(tab):
+    (finding,) = tab.server.get("findings", run="b")
+    findings = tab.open(runs=["a", "b"]).card("Findings")
+    expect(findings).to_contain_text("Dead units in dense_8")
+    expect(findings).to_contain_text(finding["advice"])
+    expect(findings).to_contain_text("No findings in a.")
+    tab.role("button", "Show evidence").click()
+    expect(tab.role("heading", "dense_1 · dense_8")).to_be_visible()
+    tab.expect_time(finding["step"])
+    expect(tab.card("Evidence: Dead units").locator("[aria-label=marked]")).to_have_count(1)
+
+
+def test_the_heat_map_shows_any_statistic_and_opens_a_layer(tab):
+    tab.open(runs=["b"]).role("combobox", "Heat map statistic").select_option("dead_fraction")
+    expect(tab.card(HEAT)).to_contain_text("100%")
+    brightness = (
+        tab.card(HEAT)
+        .locator("image")
+        .evaluate(
+            """async (element) => {
+          const image = Object.assign(new Image(), { src: element.href.baseVal });
+          await image.decode();
+          const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d");
+          canvas.drawImage(image, 0, 0);
+          return [0, 1, 2].map((row) => canvas.getImageData(image.width - 2, row, 1, 1).data[1]);
+        }"""
+        )
+    )
+    assert brightness[1] < brightness[2] < brightness[0]  # all, 9% and 3% of the units are dead
+    tab.point(HEAT, 0.999, 0.4)
+    expect(tab.frame.get_by_role("tooltip")).to_contain_text("epoch 20dense_8/output100%")
+    tab.page.mouse.down()
+    tab.page.mouse.up()
+    expect(tab.role("heading", "dense_8")).to_be_visible()
+
+
+def test_the_table_sorts_and_follows_the_slider_and_the_tensor(tab):
+    tab.open(runs=["a"])
+    expect(names(tab)).to_have_text(["dense", "dense_1", "dense_2"])
+    expect(tab.frame.locator(".sparkline path")).to_have_count(3 * 6)
+    tab.role("button", "Weight norm").click()
+    expect(names(tab)).to_have_text(["dense_2", "dense_1", "dense"])
+    cell = tab.card("Layer table").locator("tbody td").nth(1)
+    expect(cell).to_have_text(f"{6 * (1 + 2000 / 2300):.3g}")
+    tab.slider.press("Home")
+    expect(cell).to_have_text("6")
+    tab.role("combobox", "Tensor").select_option("bias")
+    expect(cell).to_have_text("0.5")
+
+
+def test_a_layer_shows_its_distributions_and_curves(tab):
+    tab.open(runs=["a"]).card("Layer table").get_by_title("Open dense_1").click()
+    for title in ("Weights: kernel", "Gradients: kernel", "Activations"):
+        expect(tab.card(title).locator("[aria-label=area]")).to_have_count(4)
+    expect(tab.lines("Update ratio")).to_have_count(2)
+    last = tab.table("Weights: kernel")[-1]
+    values = np.random.default_rng(STEPS[-1]).normal(0, 3, 500)
+    assert (float(last["min"]), float(last["max"])) == (values.min(), values.max())
+
+    tab.role("radio", "At the cursor").check()
+    tab.slider.press("Home")
+    expect(tab.card("Weights: kernel").locator(".bar")).to_have_count(30)
+    expect(tab.card("Gradients: kernel").locator(".bar")).to_have_count(0)
+    tab.role("button", "Next layer").click()
+    expect(tab.role("heading", "dense_2")).to_be_visible()
+
+
+def test_a_big_model_folds_filters_and_draws_a_readable_few(tab):
+    tab.open(runs=["big"])
+    expect(names(tab)).to_have_text([f"net/block{i}" for i in range(20)])
+    block = tab.table("the layer table")[0]
+    assert float(block["weight_norm"]) == pytest.approx(6 * (1 + 5.5 / 300 * 0.25))  # the median
+    tab.role("button", "Layers of net/block0").click()
+    expect(names(tab).first).to_have_text(BIG[0])
+    tab.role("checkbox", "Fold by block").uncheck()
+    tab.role("button", "Next page").click()
+    expect(names(tab)).to_have_text(BIG[20:40])
+
+    tab.view("Curves")
+    legend = tab.card("Gradient norm").get_by_role("list", name="Legend").get_by_role("button")
+    expect(legend).to_have_count(8)
+    expect(legend).to_contain_text([BIG[0], BIG[-1]])
+    tab.role("searchbox", "Filter layers").fill("block2._conv0")
+    expect(legend).to_have_text(BIG[200::10])
+    tab.role("searchbox", "Filter layers").fill("(")
+    expect(tab.card("Layers")).to_contain_text("No layer matches")
