@@ -26,24 +26,22 @@ def exploding_gradient(model: Model) -> Finding | None:
 
 def _with_the_signal(model: Model, excess: np.ndarray) -> Finding | None:
     """A fresh model's last hidden values are huge, from its inputs or its initializers."""
-    rows = [row for row in model.activations if model.kernels[0] < row < model.kernels[-1]]
-    # The probe runs BatchNormalization on its moving statistics, which start out wrong.
-    if not rows or not model.from_scratch or any("BatchNorm" in model.kind(i) for i in rows):
+    rows, size = model.signal()
+    if not (rows and size[-1] > LARGE_SIGNAL and first(excess) > 1):
         return None
-    mean, std = (model.values(f"activation_{s}", rows)[:, 0] for s in ("mean", "std"))
-    size = np.hypot(mean, std)
-    if not (size[-1] > LARGE_SIGNAL and first(excess) > 1):
-        return None
-    gains = size / np.fmax.accumulate(np.r_[1, size[:-1]])
-    index = int(np.nanargmax(gains))
+    # The first layer with a real share in the growth.
+    gains = np.log(size / np.fmax.accumulate(np.r_[1, size[:-1]]))
+    index = int(np.argmax(gains >= np.nanmax(gains) / 3))
+    grows = size[-1] > 10 * size[index]
     evidence = (
-        f"It starts with outputs of size {number(size[index])}, where about 1 is usual"
-        + (f", and they grow to {number(size[-1])}" if size[-1] > 2 * size[index] else "")
-        + f". The first gradients are up to {number(first(excess))} times the size of the weights."
+        f"It starts with outputs of size {number(size[index])}"
+        + (f", and they grow to {number(size[-1])}" if grows else "")
+        + f"; about 1 is usual. The first gradients are up to {number(first(excess))} times the "
+        "size of the weights."
     )
     if "RNN" in model.kind(rows[index]):
         advice = "Scale its inputs, and use tanh or a recurrent_initializer with a gain of 1."
-    elif index == 0:
+    elif index == 0 and not grows:
         advice = "Scale the model's inputs to about unit variance, or use a smaller initializer."
     else:
         advice = "Use an initializer that keeps the signal's scale (he_normal for relu)."

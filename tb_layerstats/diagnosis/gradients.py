@@ -77,6 +77,13 @@ def vanishing_gradient(model: Model) -> Finding | None:
         f"Its gradient, in proportion to its weights, is {number(last(shares[0]))} of the model's "
         f"largest; under {number(VANISHED)} a layer hardly learns.{model.likewise(rows[0], faint)}"
     )
+    _, size = model.signal()
+    if len(size) and size[-1] < VANISHED * size[0] and start == np.argmax(~np.isnan(shares[0])):
+        start = 0
+        evidence += (
+            f" From the start, outputs shrink with depth from {number(size[0])} to "
+            f"{number(size[-1])}."
+        )
     if any(model.activation(row) == "sigmoid" for row in model.activations[:-1]):
         advice = "Use relu or gelu in place of sigmoid, or add residual connections."
     else:

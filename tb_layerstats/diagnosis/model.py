@@ -1,6 +1,7 @@
 """One model's share of a run, in the form that the rules ask about."""
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -48,6 +49,25 @@ class Model:
         layer = self.layers.get(self.name(row))
         return layer.activation if layer else ""
 
+    def follows_a_kernel(self, row: int) -> bool:
+        """Whether anything up to this output learns. An RNN is listed before its own cell."""
+        return bool(self.kernels) and (
+            row > self.kernels[0] or self.name(self.kernels[0]).startswith(f"{self.name(row)}/")
+        )
+
+    def signal(self) -> tuple[list[int], np.ndarray]:
+        """The outputs between a fresh model's first and last kernel, and their starting size."""
+        rows = [i for i in self.activations if self.follows_a_kernel(i) and i < self.kernels[-1]]
+        if not self.from_scratch or self.has_batch_norm:
+            rows = []
+        mean, std = (self.values(f"activation_{s}", rows)[:, 0] for s in ("mean", "std"))
+        return rows, np.hypot(mean, std)
+
+    @functools.cached_property
+    def has_batch_norm(self) -> bool:
+        """The probe runs it on its moving statistics, which early on differ from training's."""
+        return any("BatchNorm" in self.kind(row) for row in self.activations)
+
     def since(self, holds: np.ndarray, values: np.ndarray) -> int | None:
         """The record from which a condition holds to the end, if that is long enough.
 
@@ -63,6 +83,7 @@ class Model:
     def from_scratch(self) -> bool:
         """Whether the run starts at the initializers' values: trained biases are not constant."""
         rows = [i for i in self.biases if np.prod(self.tensors[i].shape) > 1]
+        rows = [i for i in rows if "LSTM" not in self.kind(i)]  # its forget gate starts at 1
         varied = self.values("weight_std", rows)[:, 0] > 1e-7
         return bool(self.steps[0] == 0 and 2 * varied.sum() < max(len(rows), 1))
 
@@ -140,4 +161,8 @@ def median(table: np.ndarray) -> np.ndarray:
 def number(value: float) -> str:
     """Two significant digits, without an exponent where that is easier to read."""
     rounded = float(f"{value:.2g}")
-    return f"{rounded:,.0f}" if 10 <= abs(rounded) < 1e6 else f"{rounded:g}".replace("e-0", "e-")
+    return (
+        f"{rounded:,.0f}"
+        if 10 <= abs(rounded) < 1e6
+        else re.sub(r"e\+?(-?)0?", r"e\1", f"{rounded:g}")
+    )

@@ -9,6 +9,8 @@ DEAD = 0.9
 SATURATED_FROM_THE_START, SATURATED_LATER = 0.6, 0.95
 SAME_WEIGHTS = 1e-4
 _RECTIFIERS = ("relu", "relu6")
+_BATCH_NORM_STEPS = 1000
+"""Until its moving statistics have settled, a unit can be dead in the probe only."""
 
 
 def dead_units(model: Model) -> Finding | None:
@@ -16,12 +18,8 @@ def dead_units(model: Model) -> Finding | None:
     hits = []
     for row in model.activations:
         dead = model.values("dead_fraction", row)
-        rectifier = model.activation(row) in _RECTIFIERS
-        # Elsewhere zeros can be by design: one-hot codes, or a branch that starts switched off.
-        if not rectifier and (model.untrained or not model.kernels or row < model.kernels[0]):
-            continue
-        limit = DEAD if rectifier and not model.tensors[row].is_output else 1
-        if (start := model.since(dead >= limit, dead)) is not None:
+        start = model.since(dead >= _dead_limit(model, row), dead) if last(dead) >= DEAD else None
+        if start is not None:
             hits.append((start, row))
     if not hits:
         return None
@@ -37,9 +35,24 @@ def dead_units(model: Model) -> Finding | None:
             "Start its bias at zero, check that its inputs are centered and not all zero, or use "
             "leaky_relu or gelu."
         )
-    evidence += model.likewise(row, [other for _, other in hits])
+    evidence += model.likewise(row, [i for _, i in hits if model.activation(i) in _RECTIFIERS])
     severity: Severity = "error" if last(dead) == 1 else "warning"
     return model.finding("dead_units", severity, (row, "dead_fraction"), start, evidence, advice)
+
+
+def _dead_limit(model: Model, row: int) -> float:
+    learns = model.follows_a_kernel(row)
+    if model.has_batch_norm and learns:
+        feeding = max((i for i in model.kernels if i < row), default=model.kernels[0])
+        if last(model.values("grad_norm", feeding)) > 0 and model.steps[-1] < _BATCH_NORM_STEPS:
+            return np.inf
+    if model.activation(row) not in _RECTIFIERS:
+        # Zeros can be by design: one-hot codes, or a branch that starts switched off.
+        return 1 if learns and not model.untrained else np.inf
+    # Sparse outputs, and sparse features of a model trained elsewhere, are no fault.
+    dead_before = not model.from_scratch and first(model.values("dead_fraction", row)) >= DEAD
+    inherited = dead_before or not learns
+    return 1 if inherited or model.tensors[row].is_output else DEAD
 
 
 def saturated_units(model: Model) -> Finding | None:

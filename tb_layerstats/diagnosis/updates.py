@@ -108,4 +108,4 @@ def _learning_rates(model: Model, row: int) -> np.ndarray:
 
 def _rate(model: Model, row: int, record: int) -> str:
     rate = _learning_rates(model, row)[record]
-    return "" if np.isnan(rate) else f" ({number(rate)})"
+    return "" if np.isnan(rate) else f", now {number(rate)},"

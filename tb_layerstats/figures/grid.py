@@ -1,6 +1,5 @@
 """One statistic for every layer and measurement."""
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
@@ -28,8 +27,7 @@ def heatmap(
 
     ax = style.prepare(ax)
     ax.grid(False)
-    # Not viridis, which stands for depth everywhere else.
-    colors = matplotlib.colormaps["magma"].with_extremes(under=style.GREY)
+    colors = style.ramp("magma", 0.98, 0.12).with_extremes(under=style.GREY)
     norm, zeros = Normalize(), False
     if statistic.endswith("_fraction"):
         norm = Normalize(0, 1)

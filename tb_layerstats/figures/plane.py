@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
@@ -86,7 +85,7 @@ def _paths(
 def _chains(ax: Axes, steps: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     first = steps[steps > 0].min(initial=max(steps[-1], 1))
     norm = SymLogNorm(10 ** np.floor(np.log10(first)), 0.3, vmin=0, vmax=max(steps[-1], 1))
-    shades = ScalarMappable(norm, matplotlib.colormaps["plasma"])
+    shades = ScalarMappable(norm, style.ramp("plasma", 0.05, 0.88))
     for i in np.unique(np.linspace(0, len(steps) - 1, _MAX_CHAINS).round().astype(int)):
         ax.plot(x[:, i], y[:, i], color=shades.to_rgba(steps[i]), linewidth=0.5, alpha=0.25)
     # Transposed, so that later measurements lie on top of earlier ones.

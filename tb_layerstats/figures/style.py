@@ -6,7 +6,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
+from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogFormatterSciNotation
@@ -53,6 +53,11 @@ def layer_colors(history: History, ax: Axes) -> dict[str, Any]:
     colors = matplotlib.colormaps["viridis"](shades)
     named = {layer.name: tuple(c) for layer, c in zip(history.layers, colors, strict=True)}
     return {"": matplotlib.rcParams["text.color"], **named}
+
+
+def ramp(name: str, start: float, end: float) -> ListedColormap:
+    """Part of a colour map. Viridis stands for depth, so other quantities take other maps."""
+    return ListedColormap(matplotlib.colormaps[name](np.linspace(start, end, 256)))
 
 
 def step_axis(ax: Axes, steps: np.ndarray) -> None:

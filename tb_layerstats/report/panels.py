@@ -54,7 +54,7 @@ def panels(history: History) -> list[Panel]:
         caption = "High: batches agree on a direction. At the floor: they cancel like noise."
         found.append(panel("Gradient signal-to-noise ratio", caption, figures.gradient_snr))
     maps = [
-        ("grad_norm", "Gradients", "Rows that darken toward the top are a vanishing gradient."),
+        ("grad_norm", "Gradients", "Rows that pale toward the top are a vanishing gradient."),
         ("update_ratio", "Updates", "How far one step moves each kernel, relative to its size."),
         ("activation_std", "Activations", "A steady rise or fall with depth is a loss of scale."),
         ("weight_norm", "Weights", "The size of each kernel."),

@@ -1,0 +1,1 @@
+"""Trains sick and healthy models, and scores the diagnosis: `python -m benchmarks.diagnosis`."""

@@ -1,0 +1,111 @@
+"""Do `read` and `tb-layerstats check` grow faster than the data?
+
+Times both on generated logs and on logs with ten times the records, in interleaved pairs, and
+measures their peak allocation with tracemalloc in a pass of its own.
+"""
+
+import argparse
+import contextlib
+import io
+import statistics
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorboard.compat.proto import event_pb2
+
+import tb_layerstats as ls
+from tb_layerstats import cli
+from tb_layerstats.record import codec
+from tb_layerstats.record.metadata import RECORD_TAG
+from tb_layerstats.record.model import RUN, Column, Layer, Moment, Record, Tensor
+
+WEIGHT = {
+    **dict.fromkeys(["weight_norm", "weight_mean", "weight_std", "average_norm"], 1.0),
+    **dict.fromkeys(["grad_mean_norm", "grad_std_norm", "grad_snr", "grad_norm"], 0.1),
+    **dict.fromkeys(["grad_abs_mean", "grad_std", "update_ratio"], 0.002),
+    **dict.fromkeys(["zero_rows", "weight_nonfinite", "grad_nonfinite"], 0.0),
+}
+ACTIVATION = {
+    **dict.fromkeys(["activation_mean", "activation_std", "info_xt", "info_ty"], 1.0),
+    **dict.fromkeys(["info_xt_at_ceiling", "info_ty_at_ceiling", "activation_nonfinite"], 0.0),
+    "dead_fraction": 0.1,
+}
+
+
+def write_logs(folder, runs, depth, records):
+    layers = [Layer(f"block{i // 10}/dense_{i}", "Dense", "relu") for i in range(depth)]
+    rows = {RUN: {"window": 32, "probe_size": 1024, "learning_rate": 1e-3, "logs/loss": 1.0}}
+    for layer in layers:
+        rows[Tensor(layer.name, "kernel", "weight", (64, 64), True)] = {**WEIGHT, "unit_spread": 1}
+        rows[Tensor(layer.name, "bias", "weight", (64,), True)] = WEIGHT
+        rows[Tensor(layer.name, "output", "activation", (64,))] = ACTIVATION
+    typical, rng = Record.build(Moment(0), layers, rows), np.random.default_rng(0)
+    for run in range(runs):
+        (folder / f"run{run}").mkdir(parents=True)
+        with tf.io.TFRecordWriter(str(folder / f"run{run}" / "events.out.tfevents.0")) as writer:
+            for epoch in range(records):
+                columns = {
+                    name: Column(rows, values * rng.uniform(0.8, 1.2, len(values)))
+                    for name, (rows, values) in typical.columns.items()
+                }
+                record = Record(Moment(100 * epoch, epoch), typical.layout, columns)
+                event = event_pb2.Event(step=record.moment.step)
+                value = event.summary.value.add(tag=RECORD_TAG)
+                value.tensor.string_val.append(codec.encode(record))
+                writer.write(event.SerializeToString())
+
+
+def check(folder):
+    with contextlib.redirect_stdout(io.StringIO()):
+        status = cli.main(["check", str(folder)])
+    if status != cli.CLEAN:
+        raise SystemExit(f"check ended with status {status} on healthy logs")
+
+
+def seconds(work, folder):
+    start = time.process_time()
+    work(folder)
+    return time.process_time() - start
+
+
+def peak_megabytes(work, folder):
+    tracemalloc.start()
+    work(folder)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--layers", type=int, default=200)
+    parser.add_argument("--records", type=int, default=300, help="in the smaller logs")
+    parser.add_argument("--pairs", type=int, default=5)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        write_logs(small, args.runs, args.layers, args.records)
+        write_logs(large, args.runs, args.layers, 10 * args.records)
+        print(f"{args.runs} runs × {args.layers} layers × {args.records:,} records, then ten times")
+        print("| | CPU time | ratio (range) | peak memory | ratio |\n|---|---|---|---|---|")
+        for name, work in (("check", check), ("read", ls.read)):
+            work(small)  # imports and caches
+            pairs = [(seconds(work, small), seconds(work, large)) for _ in range(args.pairs)]
+            before, after = map(statistics.median, zip(*pairs, strict=True))
+            ratios = [b / a for a, b in pairs]
+            less, more = peak_megabytes(work, small), peak_megabytes(work, large)
+            print(
+                f"| `{name}` | {before:.2f} s, {after:.2f} s "
+                f"| {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f}) "
+                f"| {less:,.0f} MB, {more:,.0f} MB | {more / less:.1f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
