@@ -17,6 +17,7 @@ from tb_layerstats.assemble.variables import Gradients
 from tb_layerstats.capture import replicas
 from tb_layerstats.capture.calls import Key
 from tb_layerstats.capture.private import batch_counter
+from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.tap import Tap, Tapped
 from tb_layerstats.capture.variables import read
@@ -131,7 +132,7 @@ class Observer:
             examples.close()  # the next epoch would repeat them
 
     def record(self, amend: bool = False) -> None:
-        """Measures the present step, once. `amend` brings its record's epoch and logs up to date."""
+        """Measures the present step, once. `amend` updates its record's epoch and logs."""
         self.record_initial()
         if self.timeline.clock.measured == self.step:
             if amend and self._last and self._last.moment.step == self.step:
@@ -271,7 +272,7 @@ class Observer:
         function: Callable[[int], bool] = schedule
 
         def ask(epoch: int) -> bool | None:
-            with self.faults.guard("the schedule", "The default one stands in"):
+            with self.faults.guard("the schedule", "The default one stands in"), own_random_streams():
                 return bool(function(epoch))
             return None
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.assemble.measurer import Measurer
-from tb_layerstats.capture.private import kept_random_state
 from tb_layerstats.capture.tap import Tap
 from tb_layerstats.capture.variables import is_variable, on_tensorflow
 from tb_layerstats.capture.walk import Subject
@@ -86,15 +85,14 @@ class Recorder:
         observer.batch_size = batch_size
         observer.begin_epoch()
         observer.keep_snapshots(self._directory)
-        with kept_random_state():
-            if subject.is_built():
-                measurer.prepare_probes()
-            if observer.is_chief:
-                self._writer.open()
-            if all(moment.step != step for moment in recorded):
-                observer.hold_initial()
-            if subject.is_built():
-                observer.record_initial()
+        if subject.is_built():
+            measurer.prepare_probes()
+        if observer.is_chief:
+            self._writer.open_or_explain()
+        if all(moment.step != step for moment in recorded):
+            observer.hold_initial()
+        if subject.is_built():
+            observer.record_initial()
         self._contexts = contextlib.ExitStack()
         self._contexts.enter_context(self._tap.watching(all_threads=True))
         self._closed = False

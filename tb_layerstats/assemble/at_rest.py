@@ -8,7 +8,6 @@ from tb_layerstats.assemble.measurement import Measurement
 from tb_layerstats.assemble.measurer import Measurer
 from tb_layerstats.assemble.variables import Gradients
 from tb_layerstats.capture.backward import Backward
-from tb_layerstats.capture.private import kept_random_state
 from tb_layerstats.record.model import Moment
 
 BATCH_SIZE = 32
@@ -23,14 +22,13 @@ class AtRest:
     def __init__(self, measurer: Measurer, batch_size: int = 0) -> None:
         self._measurer = measurer
         self._passes: list[Backward] = []
-        with kept_random_state():
-            measurer.prepare_probes()
-            for probe in (each.probe for each in measurer.probes.values()):
-                model = probe.root.module
-                if isinstance(model, keras.Model) and model.trainable_weights:
-                    size = probe.fixed_size or batch_size or probe.examples.batch_size or BATCH_SIZE
-                    with measurer.faults.guard("computing gradients", "They are left out"):
-                        self._passes.append(Backward(measurer.subject, model, probe.examples, size))
+        measurer.prepare_probes()
+        for probe in (each.probe for each in measurer.probes.values()):
+            model = probe.root.module
+            if isinstance(model, keras.Model) and model.trainable_weights:
+                size = probe.fixed_size or batch_size or probe.examples.batch_size or BATCH_SIZE
+                with measurer.faults.guard("computing gradients", "They are left out"):
+                    self._passes.append(Backward(measurer.subject, model, probe.examples, size))
 
     def gradients(self) -> Gradients:
         """At the models' present weights."""

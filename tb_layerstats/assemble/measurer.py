@@ -12,6 +12,7 @@ from tb_layerstats.assemble.measurement import Measurement
 from tb_layerstats.assemble.variables import Gradients, measure_variables
 from tb_layerstats.capture.examples import Examples
 from tb_layerstats.capture.probe import Probe
+from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.walk import Node, Subject, matches
 from tb_layerstats.faults import Faults
@@ -69,7 +70,7 @@ class Measurer:
     ) -> Measurement:
         """Measures the present weights, or `values` in their place. A part that fails is absent."""
         out = Measurement(moment, self.faults, self.options.statistics, summaries)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), own_random_streams():
             checksum = measure_variables(out, self.subject, gradients or Gradients(), values)
             with self.faults.guard("probing activations", "They are left out"):
                 self.prepare_probes()

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.capture.private import clone_dataset, kept_random_state
+from tb_layerstats.capture.private import clone_dataset
+from tb_layerstats.capture.randomness import kept_random_state
 
 MAX_BYTES = 256_000_000
 

@@ -1,12 +1,10 @@
 """Every use of a private Keras or TensorFlow name. tests/capture/test_private.py checks each."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from tensorflow.python.eager import context
@@ -79,19 +77,19 @@ def clone_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
+def eager_seed_source() -> list[tuple[Any, str]]:
+    """The attribute that holds the generator of eager ops' seeds; none without a global seed."""
+    return [(context.context(), "_rng")] if context.global_seed() is not None else []
+
+
 @contextlib.contextmanager
-def kept_random_state() -> Iterator[None]:
-    """Undoes draws from the global generators. It would undo other threads' draws too."""
-    eager_seeds = getattr(context.context(), "_rng", None) or random.Random()
-    states = random.getstate(), np.random.get_state(), eager_seeds.getstate()
-    keras_generator = global_state.get_global_attribute("global_seed_generator")
+def kept_keras_seed_generator() -> Iterator[None]:
+    """Keras makes its global one on first use, with a seed from Python's generator."""
+    generator = global_state.get_global_attribute("global_seed_generator")
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        eager_seeds.setstate(states[2])
-        global_state.set_global_attribute("global_seed_generator", keras_generator)
+        global_state.set_global_attribute("global_seed_generator", generator)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.capture.private import default_writer, kept_random_state, variable_dtype
+from tb_layerstats.capture.private import default_writer, variable_dtype
+from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.variables import local_copy
 from tb_layerstats.capture.walk import Weight
 
@@ -42,8 +43,7 @@ class StatelessFunction:
             for w in self.weights
         ]
         if self._trace is None:
-            with kept_random_state():
-                yield lambda inputs: self._run(_tensors(inputs), weights)
+            yield lambda inputs: self._run(_tensors(inputs), weights)
             return
         # A stateless scope does not cover plain variables, such as a tf.random.Generator's.
         saved = [(h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in self._raw_state]
@@ -56,7 +56,8 @@ class StatelessFunction:
     def _run(self, inputs: Any, weights: list[tf.Tensor]) -> Any:
         mapping = [(w.variable, value) for w, value in zip(self.weights, weights, strict=True)]
         scope = keras.StatelessScope(mapping, collect_losses=True)
-        with scope, default_writer(None, record=False), _inner_functions_inlined():
+        silent = default_writer(None, record=False)
+        with own_random_streams(), scope, silent, _inner_functions_inlined():
             return self._body(inputs, weights)
 
 

@@ -72,7 +72,7 @@ class TestHook(Hook):
                 weights = data[2] if data[2:] else None
                 tensors = [_tensors(head, data[1], weights, results[0]) for head in self._heads]
                 if tensors:
-                    return {**logs, SCOPE: replicas.across_replicas(_joined, tensors)}
+                    return {**logs, SCOPE: replicas.across_replicas(_joined, tuple(tensors))}
         return logs
 
     def finish(self, logs: Any) -> Any:

@@ -14,7 +14,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.fit import projector
 from tb_layerstats.fit.batch_summaries import BatchSummaries
 from tb_layerstats.fit.weight_summaries import weight_summaries
-from tb_layerstats.summary.writer import RunWriter
+from tb_layerstats.summary.writer import RunWriter, unwritable
 
 Logs = dict[str, Any] | None
 
@@ -48,14 +48,11 @@ class StockOutput(StockTensorBoard):
             with default_writer(None):
                 super().set_model(model)
         except tf.errors.OpError as error:
-            raise self._unwritable(error) from error
+            raise unwritable(self.log_dir, error) from error
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._in_fit = True
-        try:
-            self._run("train").open()
-        except tf.errors.OpError as error:
-            raise self._unwritable(error) from error
+        self._run("train").open_or_explain()
         with self._safely():
             super().on_train_begin(logs)
         self._make_default("train")
@@ -134,11 +131,6 @@ class StockOutput(StockTensorBoard):
                 writer.fail(error)
         except Exception as error:
             self._faults.report("the stock TensorBoard output", error)
-
-    def _unwritable(self, error: tf.errors.OpError) -> OSError:
-        return OSError(
-            f"Cannot write to log_dir={self.log_dir!r}: {error.message}. Choose another."
-        )
 
     def _stock_writer(self, run: str) -> Any:
         return self._run(run).open()

@@ -11,7 +11,7 @@ from tb_layerstats.assemble.curves import Curves
 from tb_layerstats.assemble.measurer import Measurer
 from tb_layerstats.capture import heads, traces
 from tb_layerstats.capture.examples import Examples, is_stream
-from tb_layerstats.capture.private import kept_random_state
+from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.step_function import NotReplaceable, StepFunction
 from tb_layerstats.capture.tap import Tap
 from tb_layerstats.capture.variables import on_tensorflow
@@ -65,8 +65,7 @@ class WatchedFit:
             else:
                 measurer.read_data(data)
         if measurer.subject.is_built():
-            with kept_random_state():
-                measurer.prepare_probes()
+            measurer.prepare_probes()
         self.progress.clock = observer.timeline.clock
         self.progress.anchor(self._optimizer)
         if not self._start_is_recorded:
@@ -163,7 +162,7 @@ class WatchedFit:
             return None
         with self._faults.guard(f"preparing {what}", "They are left out"):
             try:
-                with kept_random_state():
+                with own_random_streams():
                     return StepFunction.install(self._model, kind, hook).hook
             except NotReplaceable as reason:
                 earlier = present.hook if isinstance(present, StepFunction) else None

@@ -14,6 +14,10 @@ from tb_layerstats.summary.values import Value
 _PART, _OUTCOME = "writing the logs", "What cannot be written is skipped"
 
 
+def unwritable(directory: str, error: tf.errors.OpError) -> OSError:
+    return OSError(f"Cannot write to {directory}: {error.message}. Choose another log_dir.")
+
+
 class RunWriter:
     """Opens its file on first use, and a new one after a failure: a full disk may be cleared."""
 
@@ -29,6 +33,13 @@ class RunWriter:
                 self.directory, max_queue=100_000, flush_millis=2**31 - 1
             )
         return self._writer
+
+    def open_or_explain(self) -> None:
+        """For before training, when a directory that cannot be written is a wrong argument."""
+        try:
+            self.open()
+        except tf.errors.OpError as error:
+            raise unwritable(self.directory, error) from error
 
     def is_open(self, writer: Any) -> bool:
         return writer is self._writer
