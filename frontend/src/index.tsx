@@ -9,7 +9,9 @@ import { mirrorInUrl } from "./state";
 import base from "./styles/base.css";
 import charts from "./styles/charts.css";
 import controls from "./styles/controls.css";
+import messages from "./styles/messages.css";
 import shell from "./styles/shell.css";
+import timeBar from "./styles/time-bar.css";
 import views from "./styles/views.css";
 import { dark } from "./theme";
 
@@ -21,7 +23,7 @@ function addStyle(text = "") {
 
 export function render() {
   document.documentElement.lang = "en";
-  addStyle([fontFaces(), base, controls, shell, charts, views].join("\n"));
+  addStyle([fontFaces(), base, controls, shell, timeBar, messages, charts, views].join("\n"));
   highlightThrough(addStyle());
   watchDarkMode((isDark) => {
     dark.value = isDark;

@@ -26,7 +26,7 @@ const part =
   (share) =>
     ramp(from + share * (to - from));
 
-const RUN_COLORS = ["#12b5cb", "#e52592", "#f9ab00", "#9334e6", "#7cb342", "#e8710a"];
+const RUN_COLORS = ["#12b5cb", "#e52592", "#f9ab00", "#9334e6", "#7cb342", "#4285f4"];
 
 const LIGHT = {
   surface: "#ffffff",
@@ -36,6 +36,7 @@ const LIGHT = {
   axis: "#bdbdbd",
   accent: "#f57c00",
   error: "#d32f2f",
+  bandOpacity: 0.18,
   runs: ["#425066", ...RUN_COLORS],
   depth: part(interpolateViridis, 0.05, 0.85),
   time: part(interpolatePlasma, 0.05, 0.88),
@@ -51,6 +52,7 @@ const DARK: typeof LIGHT = {
   axis: "#757575",
   accent: "#ff9800",
   error: "#ff8a80",
+  bandOpacity: 0.32,
   runs: ["#8e98a3", ...RUN_COLORS],
   depth: part(interpolateViridis, 0.3, 1),
   time: part(interpolatePlasma, 0.25, 0.97),

@@ -26,6 +26,7 @@ def describe(history: History) -> dict[str, Any]:
         "fixed_weights": any(moment.fixed_weights for moment in moments),
         "noise_floor": [_line(t, history.noise_floor(t.layer, t.name)) for t in [RUN, *own_window]],
         "diffusion": _diffusion(history),
+        "nonfinite_logs": _nonfinite_logs(history),
         "notes": list(moments[-1].notes) if moments else [],
         "notices": history.notices,
     }
@@ -51,6 +52,16 @@ def _diffusion(history: History) -> list[dict[str, Any]]:
         for tensor, index in starts
         if index is not None
     ]
+
+
+def _nonfinite_logs(history: History) -> dict[str, list[int]]:
+    """A loss that is NaN is news, but in a series it looks like one that was not recorded."""
+    steps: dict[str, list[int]] = {}
+    for name in filter(lambda name: name.startswith("logs/"), history.statistics):
+        for record in history.records:
+            if name in record.columns and not np.isfinite(record.columns[name].values).all():
+                steps.setdefault(name, []).append(record.moment.step)
+    return steps
 
 
 def _line(tensor: Tensor, values: np.ndarray, packed: bool = False) -> dict[str, Any]:

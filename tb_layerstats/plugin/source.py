@@ -1,5 +1,6 @@
 """Reads records and histograms through TensorBoard's data provider, whichever loader is behind."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -26,13 +27,17 @@ class Source:
     experiment: str
 
     def runs(self) -> list[str]:
+        """Those with records, in the order in which they were started."""
         found = self.data.list_tensors(
             self.context,
             experiment_id=self.experiment,
             plugin_name=PLUGIN_NAME,
             run_tag_filter=provider.RunTagFilter(tags=[RECORD_TAG]),
         )
-        return sorted(run for run, tags in found.items() if tags)
+        known = self.data.list_runs(self.context, experiment_id=self.experiment)
+        started = {run.run_name: run.start_time for run in known}
+        with_records = (run for run, tags in found.items() if tags)
+        return sorted(with_records, key=lambda run: (started.get(run) or math.inf, run))
 
     def last_record(self, run: str) -> provider.TensorDatum | None:
         return next(iter(self._records(run, 1)), None)

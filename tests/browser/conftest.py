@@ -1,9 +1,9 @@
 import pytest
 
 from tb_layerstats.record.metadata import RECORD_TAG
-from tests.browser.runs import BIG, ODD_NAMES, STEPS, odd, sicken
+from tests.browser.runs import BIG, ODD_NAMES, STEPS, blow_up, odd, sicken
 from tests.browser.tab import Tab, browser  # noqa: F401
-from tests.plugin.logs import dense_names, write_run
+from tests.plugin.logs import dense_names, make_record, write_run
 from tests.plugin.server import LOADERS, tensorboard
 
 SETUPS = {
@@ -20,6 +20,8 @@ def served(request, tmp_path_factory):
     write_run(root / "big", BIG, STEPS[:4])
     moment = {"notes": ("Pass a larger probe_size=.",), "fixed_weights": True}
     write_run(root / "<b>odd", ODD_NAMES, STEPS, change=odd, histograms=True, **moment)
+    blown = write_run(root / "blown", dense_names(2), STEPS[:3])
+    blown.record(make_record(100, dense_names(2), change=blow_up))
     write_run(root / "young", dense_names(2), [0], epoch_length=0)
     write_run(root / "ruined", [], []).tensor(0, RECORD_TAG, b"not a record")
     with tensorboard(root, *SETUPS[request.param]) as server:
@@ -27,6 +29,7 @@ def served(request, tmp_path_factory):
             server.wait_for(run, STEPS[-1])
         server.wait_for("big", STEPS[3])
         server.wait_for("young", 0)
+        server.wait_for("blown", 100)
         yield root, server
 
 

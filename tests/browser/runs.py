@@ -10,6 +10,13 @@ def sicken(tensor, statistics):
         statistics["dead_fraction"] = min(1, 30 * statistics["dead_fraction"])
 
 
+def blow_up(tensor, statistics):
+    if tensor.role == "weight":
+        statistics["weight_nonfinite"] = 32
+    elif tensor.role == "run":
+        statistics["logs/loss"] = float("nan")
+
+
 def odd(tensor, statistics):
     """A statistic of the user's own with zeros and gaps, and a layer at the ceiling."""
     if tensor.layer == "=1+1" and tensor.role == "activation":

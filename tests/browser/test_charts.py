@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.browser.runs import STEPS
 
-PLANE, RATIO, NORMS = "Information plane", "Signal-to-noise ratio", "Gradient mean and deviation"
+PLANE, RATIO, NORMS = "Information plane", "Signal-to-noise ratio", "Mean and deviation"
 
 
 def values(rows, column="value", **wanted):
@@ -24,7 +24,7 @@ def test_the_plane_follows_time_as_paths_or_as_a_chain(tab):
 
     tab.slider.press("Home")
     tab.expect_time(0)
-    box = card.locator(".point path").last.bounding_box()
+    box = card.locator(".point path:first-child").last.bounding_box()
     tab.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     tip = tab.frame.get_by_role("tooltip")
     expect(tip).to_have_text("dense_2I(X;T)7 bitsI(T;Y)1 bitsStep 0 · epoch 0")
@@ -42,6 +42,7 @@ def test_ceilings_and_the_writers_notes_are_shown(tab):
     expect(card.locator(".panel-warning")).to_contain_text("I(X;T) reaches its ceiling in =1+1.")
     expect(card).to_contain_text("Pass a larger probe_size=.")
     expect(tab.view("Gradient SNR").frame.get_by_role("tabpanel")).to_contain_text("fixed weights")
+    expect(tab.view("Overview").card("Findings")).to_contain_text("Pass a larger probe_size=.")
 
 
 def test_the_snr_view(tab):

@@ -23,6 +23,13 @@ def test_a_finding_leads_to_its_evidence(tab):
     expect(tab.card("Evidence: Dead units").locator("[aria-label=marked]")).to_have_count(1)
 
 
+def test_a_loss_that_is_not_finite_shows_as_such(tab):
+    expect(tab.open(runs=["blown"]).frame.locator(".losses")).to_have_text("lossNaN/Inf")
+    tab.role("button", "Show evidence").click()
+    expect(tab.lines("Non-finite weights")).to_have_count(2)
+    expect(tab.card("loss")).to_contain_text("NaN or infinite at 1 measurement, first at step 100.")
+
+
 def test_the_heat_map_shows_any_statistic_and_opens_a_layer(tab):
     tab.open(runs=["b"]).role("combobox", "Heat map statistic").select_option("dead_fraction")
     expect(tab.card(HEAT)).to_contain_text("100%")
@@ -85,7 +92,7 @@ def test_a_big_model_folds_filters_and_draws_a_readable_few(tab):
     assert float(block["weight_norm"]) == pytest.approx(6 * (1 + 5.5 / 300 * 0.25))  # the median
     tab.role("button", "Layers of net/block0").click()
     expect(names(tab).first).to_have_text(BIG[0])
-    tab.role("checkbox", "Fold by block").uncheck()
+    tab.role("switch", "Fold by block").click()
     tab.role("button", "Next page").click()
     expect(names(tab)).to_have_text(BIG[20:40])
 

@@ -4,8 +4,8 @@ from playwright.sync_api import expect
 
 from tests.browser.runs import STEPS
 from tests.browser.tab import Tab
-from tests.plugin.logs import dense_names, make_record, write_run
-from tests.plugin.server import tensorboard
+from tests.plugin.logs import Log, dense_names, make_record, write_run
+from tests.plugin.server import eventually, tensorboard
 
 CURVE = "Gradient norm"
 
@@ -36,6 +36,13 @@ def test_one_slider_by_keys_pointer_and_play(tab):
     tab.role("button", "Play").click()
     tab.expect_time(20)
     expect(tab.role("button", "Play")).to_be_visible()
+
+
+def test_the_keyboard_zooms(tab):
+    tab.open(runs=["a"], view="curves").slider.press("+")
+    expect(tab.ticks(CURVE, "x").first).to_have_text("1k")
+    tab.slider.press("-")
+    expect(tab.ticks(CURVE, "x").first).to_have_text("0")
 
 
 def test_the_url_holds_the_state(tab):
@@ -106,7 +113,7 @@ def test_every_control_has_a_name_and_the_tabs_take_keys(tab):
         expect(tab.role("tab", view)).to_be_focused()
         outline = tab.settle().frame.locator("body").aria_snapshot()
         controls = re.findall(
-            r"- '?(?:button|checkbox|radio|combobox|slider|searchbox)\b.*", outline
+            r"- '?(?:button|checkbox|switch|radio|combobox|slider|searchbox)\b.*", outline
         )
         assert len(controls) > 20
         assert [control for control in controls if '"' not in control] == []
@@ -131,6 +138,11 @@ def test_from_an_empty_directory_to_data_to_a_stopped_server(browser, tmp_path):
     with tensorboard(tmp_path) as server:
         tabs = [Tab(browser, server) for _ in range(2)]
         expect(tabs[0].frame.locator("ins")).to_contain_text('tb_layerstats.LayerStats("runs/a")')
+        expect(tabs[0].frame.locator(".page")).to_contain_text(f"{tmp_path} holds no event files")
+        Log(tmp_path / "stock").histogram(0, "weight", "dense", "kernel", [1.0, 2.0])
+        eventually(lambda: tabs[0].page.request.get(f"{server.url}data/runs").json())
+        tabs[0].role("button", "Try again").click()
+        expect(tabs[0].frame.locator(".page")).to_contain_text("1 run of TensorBoard logs, but no")
         write_run(tmp_path / "new", dense_names(2), STEPS)
         server.wait_for("new", 2000)
         for tab in tabs:

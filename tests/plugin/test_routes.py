@@ -58,8 +58,8 @@ def server(request, logdir):
         yield server
 
 
-def test_runs_are_those_with_records(server):
-    assert server.get("runs") == ["damaged", "long", "restarted", "sick", "層 =1+1"]
+def test_runs_are_those_with_records_oldest_first(server):
+    assert server.get("runs") == ["long", "sick", "層 =1+1", "restarted", "damaged"]
 
 
 def test_series_holds_every_record_and_equals_read(server, logdir):
@@ -88,6 +88,7 @@ def test_base64_loses_nothing(server, statistic, width):
 def test_an_infinite_value_is_null(server):
     (series,) = server.get("series", run="sick", statistic="logs/odd")["series"]
     assert series == {"layer": "", "tensor": "", "values": [None] * 10}
+    assert server.get("run", run="sick")["nonfinite_logs"] == {"logs/odd": STEPS[1:10]}
 
 
 def test_run_describes_layers_floors_and_notes(server):

@@ -50,15 +50,26 @@ export function layerLegend(shown: Layer[]): LegendItem[] {
   return shown.map((layer) => ({ label: layerLabel(layer), color: layerColor(layer), layer }));
 }
 
+/** Layers and the rest are two lists, so that a line breaks between them first. */
 export function Legend({ items }: { items: LegendItem[] }) {
+  const lists = [
+    items.filter((item) => "layer" in item),
+    items.filter((item) => !("layer" in item)),
+  ];
   return (
-    <ul class="legend" aria-label="Legend">
-      {items.map((item, i) => (
-        <li key={i}>
-          <Item item={item} />
-        </li>
-      ))}
-    </ul>
+    <div class="legend">
+      {lists
+        .filter((list) => list.length)
+        .map((list, key) => (
+          <ul key={key} aria-label="Legend">
+            {list.map((item, i) => (
+              <li key={i}>
+                <Item item={item} />
+              </li>
+            ))}
+          </ul>
+        ))}
+    </div>
   );
 }
 

@@ -11,6 +11,7 @@ import type { Layer } from "../data/layers";
 import type { Run } from "../data/run";
 import { runColor } from "../data/runs";
 import { hover } from "../data/selection";
+import { Icon } from "../shell/Icon";
 import type { Range } from "../state";
 import { theme } from "../theme";
 import { MARGIN, type Size } from "./axes";
@@ -72,7 +73,12 @@ export function Panel({ spec, label, height }: { spec: PanelSpec; label: string;
       <div ref={box} class="panel-area" style={{ minHeight: `${height}px` }}>
         {size.width > 100 && <Drawing spec={spec} size={size} label={label} />}
       </div>
-      {spec.warning && <p class="panel-warning">{spec.warning}</p>}
+      {spec.warning && (
+        <p class="panel-warning">
+          <Icon name="info" size={14} />
+          <span>{spec.warning}</span>
+        </p>
+      )}
     </div>
   );
 }

@@ -1,18 +1,20 @@
 import { line } from "d3-shape";
 import { useMemo } from "preact/hooks";
 import type { Run } from "../data/run";
+import { runColor } from "../data/runs";
 import { wantsLog } from "../data/statistics";
 import { fullRange, timesOf } from "../data/time";
-import { state } from "../state";
-import { extent, isPositive, timeAxis, timeScale } from "./axes";
-import { soloColor } from "./lines";
+import { type Range, state } from "../state";
+import { atLeast, extent, isPositive, timeAxis, timeScale } from "./axes";
 
-const [WIDTH, HEIGHT, INSET] = [56, 22, 2.5];
+const [WIDTH, HEIGHT, INSET] = [44, 20, 2.5];
+
+const LEAST_CHANGE = 0.25;
 
 interface Props {
   run: Run;
   statistic: string;
-  values?: Float64Array;
+  values: Float64Array;
   /** The measurement that gets a dot. */
   index: number;
 }
@@ -20,10 +22,11 @@ interface Props {
 function layOut(run: Run, statistic: string, values: Float64Array) {
   const log = wantsLog(statistic, ...extent([values]));
   const lift = log ? Math.log : Number;
-  const [low, high] = extent([values], log ? isPositive : undefined).map((end) => lift(end));
+  const ends = extent([values], log ? isPositive : undefined).map((end) => lift(end)) as Range;
+  const [low, high] = atLeast(ends, LEAST_CHANGE * (log ? 1 : Math.abs(ends[1])));
   const x = timeScale(timeAxis(fullRange.value), [INSET, WIDTH - INSET]);
   const share = (value: number) =>
-    high > low ? Math.max(0, (lift(value) - low) / (high - low)) : value ? 0.5 : 0;
+    high > low ? Math.max(0, (lift(value) - low) / (high - low)) : 0;
   const points = Array.from(timesOf(run), (time, i): [number, number] => [
     x(time),
     Number.isFinite(values[i]) ? HEIGHT - INSET - share(values[i]) * (HEIGHT - 2 * INSET) : NaN,
@@ -34,14 +37,20 @@ function layOut(run: Run, statistic: string, values: Float64Array) {
 
 export function Sparkline({ run, statistic, values, index }: Props) {
   const drawn = useMemo(
-    () => values && layOut(run, statistic, values),
+    () => layOut(run, statistic, values),
     [run, statistic, values, fullRange.value, state.timeScale.value],
   );
-  const dot = drawn?.points[index];
+  const dot = drawn.points[index];
   return (
-    <svg class="sparkline" width={WIDTH} height={HEIGHT} aria-hidden="true">
-      {drawn && <path d={drawn.path} stroke={soloColor(run)} />}
-      {dot && drawn.defined(dot) && <circle cx={dot[0]} cy={dot[1]} r="2.25" />}
+    <svg
+      class="sparkline"
+      viewBox={`0 0 ${WIDTH} ${HEIGHT}`}
+      height={HEIGHT}
+      preserveAspectRatio="none"
+      aria-hidden="true"
+    >
+      <path d={drawn.path} stroke={runColor(run.name)} />
+      {dot && drawn.defined(dot) && <line x1={dot[0]} x2={dot[0]} y1={dot[1]} y2={dot[1]} />}
     </svg>
   );
 }

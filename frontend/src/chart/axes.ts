@@ -39,6 +39,12 @@ export function extent(
   return [low, high];
 }
 
+/** Widens a range to at least `least`, so that a tiny change does not look like a steep one. */
+export function atLeast([low, high]: Range, least: number): Range {
+  const room = Math.max(0, least - (high - low)) / 2;
+  return [low - room, high + room];
+}
+
 export const isPositive = (value: number) => value > 0;
 
 function logTicks([low, high]: Range, count: number): number[] {
@@ -55,37 +61,41 @@ function logTicks([low, high]: Range, count: number): number[] {
 
 /** An axis over exactly this range. */
 export function exactAxis(label: string, domain: Range, log = false): Axis {
-  const tiny = Math.abs(domain[log ? 0 : 1]) < 1e-3 && Math.abs(domain[0]) < 1e-3;
+  const [least, most] = domain.map(Math.abs).sort((a, b) => a - b);
+  const exponents = most >= 1e5 || (log ? least < 1e-4 : most < 5e-3);
   return {
     label,
     scale: { type: log ? "log" : "linear", domain },
     ticks: (count) => (log ? logTicks(domain, count) : ticks(...domain, count)),
     // One notation for all the ticks of an axis.
     format: (value) =>
-      tiny && value ? format(".4~e")(value).replace("+", "") : formatNumber(value, 5),
+      format(exponents && value !== 0 && value !== 1 ? ".4~e" : ",.6~r")(value).replace("+", ""),
   };
 }
 
 /** An axis with some room around the data. */
-export function valueAxis(label: string, [low, high]: Range, log = false): Axis {
+export function valueAxis(label: string, [low, high]: Range, log = false, headroom = 1): Axis {
   if (!(low <= high)) return exactAxis(label, log ? [0.1, 10] : [0, 1], log);
   if (log) {
     const room = high > low ? 10 ** (0.05 * (Math.log10(high) - Math.log10(low))) : 2;
-    return exactAxis(label, [low / room || low, Math.min(high * room, Number.MAX_VALUE)], true);
+    return exactAxis(
+      label,
+      [low / room || low, Math.min(high * room ** headroom, Number.MAX_VALUE)],
+      true,
+    );
   }
   if (low === 0 && high === 0) return exactAxis(label, [-0.05, 1]);
   const room = 0.05 * (high - low || Math.abs(high));
-  return exactAxis(label, [low - room, high + room]);
+  return exactAxis(label, [low - room, high + room * headroom]);
 }
 
 /** A log time axis still has step 0: it is linear up to about the first measurement. */
-export function timeAxis(domain = visibleRange.value): Axis {
+export function timeAxis(domain = visibleRange.value, log = state.timeScale.value === "log"): Axis {
   const first = stops.value.find(isPositive) ?? 1;
-  const log = state.timeScale.value === "log";
   const whole = (tick: number) => byEpoch.value || Number.isInteger(tick);
   return {
     label: timeName.value,
-    scale: log ? { type: "symlog", domain, constant: first / 2 } : { type: "linear", domain },
+    scale: log ? { type: "symlog", domain, constant: first } : { type: "linear", domain },
     ticks: (count) => {
       if (!log) return ticks(...domain, count).filter(whole);
       const positive = logTicks([Math.max(domain[0], first / 2), domain[1]], count);
@@ -101,9 +111,11 @@ export function timeScale({ scale }: Axis, pixels: Range) {
   return base.domain(scale.domain).range(pixels);
 }
 
+const xTicks = (x: Axis, width: number) => x.ticks(Math.max(3, width / 85));
+
 export function xAxisMark(x: Axis, width: number): Plot.Markish {
-  return Plot.axisX(x.ticks(Math.max(2, width / 90)), {
-    tickFormat: x.format,
+  return Plot.axisX(xTicks(x, width), {
+    text: x.format,
     tickSize: 0,
     tickPadding: 6,
     label: x.label,
@@ -128,13 +140,13 @@ export function cartesian(
     x: { ...x.scale, axis: null },
     y: { ...y.scale, axis: null },
     marks: [
-      Plot.gridX(x.ticks(Math.max(2, (width - left) / 90)), grid),
+      Plot.gridX(xTicks(x, width - left), grid),
       Plot.gridY(yTicks, grid),
       Plot.frame({ anchor: "bottom", stroke: theme.value.axis }),
       Plot.frame({ anchor: "left", stroke: theme.value.axis }),
       xAxisMark(x, width - left),
       Plot.axisY(yTicks, {
-        tickFormat: y.format,
+        text: y.format,
         tickSize: 0,
         tickPadding: 6,
         label: y.label,

@@ -11,7 +11,7 @@ import { cartesian, extent, isPositive, timeAxis, valueAxis } from "./axes";
 import type { Chart } from "./Card";
 import { type LegendItem, layerLegend } from "./Legend";
 import { type Drawn, guideMarks, lineMarks } from "./lineMarks";
-import { type Guide, type Line, layersOf, smoothed } from "./lines";
+import { type Guide, type Line, layersOf, longTable, smoothed } from "./lines";
 import { headingOf, runGroups, TimeCursor, timeZoomed, zoomTime } from "./overTime";
 import type { Frame, Hit } from "./Panel";
 
@@ -58,7 +58,12 @@ export function lineChart(options: Options): Chart {
   });
 
   const visible = [...lines, ...guides].map(({ run, values }) => inView(run, values));
-  const y = valueAxis(options.label, extent(visible, log ? isPositive : undefined), log);
+  const y = valueAxis(
+    options.label,
+    extent(visible, log ? isPositive : undefined),
+    log,
+    guides.length ? 2 : 1,
+  );
   if (statistics.every((name) => describe(name).unit === "%")) y.format = format("~p");
   const x = timeAxis();
 
@@ -88,32 +93,7 @@ export function lineChart(options: Options): Chart {
     ],
     notes: options.notes,
     zoomed: timeZoomed.value,
-    table: () => [
-      [
-        "run",
-        "step",
-        "epoch",
-        "layer",
-        "tensor",
-        "statistic",
-        "value",
-        ...(smoothing ? ["smoothed"] : []),
-      ],
-      ...drawn.flatMap(({ run, tensor, statistic, values, shown }) =>
-        run.info.steps
-          .map((step, i) => [
-            run.name,
-            step,
-            run.info.epochs[i],
-            tensor.layer,
-            tensor.name,
-            statistic,
-            values[i],
-            ...(smoothing ? [shown[i]] : []),
-          ])
-          .filter((_, i) => Number.isFinite(values[i])),
-      ),
-    ],
+    table: () => longTable(drawn, smoothing ? (line) => line.shown : undefined),
   };
 }
 
@@ -134,7 +114,7 @@ function inView(run: Run, values: Float64Array): Float64Array {
 function offScale(lines: Line[]): string | undefined {
   const count = lines.reduce((sum, { values }) => sum + values.filter((v) => v <= 0).length, 0);
   if (!count) return undefined;
-  return `▾ ${plural(count, "value")} at or below zero, which a log axis cannot show.`;
+  return `A log axis cannot show ${plural(count, "value")} at or below zero, marked ▾.`;
 }
 
 function runLegend(
@@ -198,7 +178,11 @@ function probe(
           ]
             .filter(Boolean)
             .join(" · "),
-          value: formatValue(line.statistic, line.values[index]),
+          value:
+            formatValue(line.statistic, line.values[index]) +
+            (line.shown === line.values
+              ? ""
+              : ` (smoothed ${formatValue(line.statistic, line.shown[index])})`),
           strong: line === best.line,
         })),
       footer:

@@ -67,7 +67,7 @@ export function lineMarks(line: Drawn, y: Axis): Plot.Markish[] {
     }),
     dots(
       indices.filter((_, k) => present(k) && !present(k - 1) && !present(k + 1)),
-      { r: 2.25 },
+      { r: 3 },
     ),
     dots(
       indices.filter((i) => Number.isFinite(shown[i]) && Number.isNaN(height(i))),
@@ -92,9 +92,9 @@ export function lineMarks(line: Drawn, y: Axis): Plot.Markish[] {
   ];
 }
 
-/** Each distinct guide once, with its label at the right end. */
+/** Each guide, with its label where lines seldom are. */
 export function guideMarks(guides: Guide[], y: Axis): Plot.Markish[] {
-  const { muted, surface } = theme.value;
+  const { muted } = theme.value;
   const labelled = new Set<string>();
   return guides.flatMap(({ run, label, values, shaded }) => {
     const times = timesOf(run);
@@ -125,16 +125,18 @@ export function guideMarks(guides: Guide[], y: Axis): Plot.Markish[] {
         strokeLinecap: "butt",
       }),
       first
-        ? Plot.text([last], {
-            y: at.y,
-            text: () => label,
-            frameAnchor: shaded ? "left" : "right",
-            dx: shaded ? 6 : -6,
-            dy: shaded ? 9 : -7,
-            fill: muted,
-            stroke: surface,
-            strokeWidth: shaded ? 0 : 3,
-          })
+        ? Plot.text(
+            [shaded ? (indices.find((i) => times[i] >= visibleRange.value[0]) ?? last) : last],
+            {
+              x: at.x,
+              y: shaded ? undefined : at.y,
+              text: () => label,
+              frameAnchor: shaded ? "bottom-left" : "bottom-right",
+              dx: shaded ? 6 : -4,
+              dy: -3,
+              fill: muted,
+            },
+          )
         : null,
     ];
   });

@@ -4,7 +4,8 @@ import { type Layer, layerColor, mainCurve } from "../data/layers";
 import type { Curve, Run } from "../data/run";
 import { runColor, runs } from "../data/runs";
 import { selected } from "../data/selection";
-import { theme } from "../theme";
+
+import type { Cell } from "./download";
 
 export interface Line extends Curve {
   run: Run;
@@ -31,13 +32,12 @@ export interface Guide {
 export const tablesOf = (...statistics: string[]) =>
   statistics.flatMap((statistic) => runs.value.map((run) => run.table(statistic)));
 
-export const soloColor = (run: Run) =>
-  runs.value.length > 1 ? runColor(run.name) : theme.value.runs[0];
-
 /** One line for each run and layer that has the statistic, and for each run that has it itself. */
 export function linesOf(statistic: string, shown = selected.value): Line[] {
   return runs.value.flatMap((run) => [
-    ...run.curves(statistic).map((curve) => ({ ...curve, run, statistic, color: soloColor(run) })),
+    ...run
+      .curves(statistic)
+      .map((curve) => ({ ...curve, run, statistic, color: runColor(run.name) })),
     ...shown.flatMap((layer) => {
       const curve = mainCurve(run, layer, statistic);
       return curve ? { ...curve, run, layer, statistic, color: layerColor(layer) } : [];
@@ -48,6 +48,30 @@ export function linesOf(statistic: string, shown = selected.value): Line[] {
 /** The layers that have a line, in forward order. */
 export function layersOf(lines: { layer?: Layer }[]): Layer[] {
   return [...new Set(lines.flatMap((line) => line.layer ?? []))].sort((a, b) => a.index - b.index);
+}
+
+/** In the columns of `tb-layerstats export`, and one more if `smoothedOf` is given. */
+export function longTable<L extends Line>(
+  lines: L[],
+  smoothedOf?: (line: L) => Float64Array,
+): Cell[][] {
+  const header = ["run", "step", "epoch", "layer", "tensor", "statistic", "value"];
+  const body = lines.flatMap((line) => {
+    const { run, tensor, statistic, values } = line;
+    return run.info.steps
+      .map((step, i) => [
+        run.name,
+        step,
+        run.info.epochs[i],
+        tensor.layer,
+        tensor.name,
+        statistic,
+        values[i],
+        ...(smoothedOf ? [smoothedOf(line)[i]] : []),
+      ])
+      .filter((_, i) => Number.isFinite(values[i]));
+  });
+  return [smoothedOf ? [...header, "smoothed"] : header, ...body];
 }
 
 /**

@@ -21,11 +21,7 @@ const pixelOf = (color: string) => {
 };
 
 /** Each column of pixels shows the measurement nearest to it. */
-export function raster(
-  times: Float64Array,
-  rows: (Float64Array | undefined)[],
-  colors: Colors,
-): RenderFunction {
+export function raster(times: Float64Array, rows: Float64Array[], colors: Colors): RenderFunction {
   const { grid, surface } = theme.value;
   return (_index, scales, _values, size) => {
     const [x, y] = [size.marginLeft, size.marginTop];
@@ -41,12 +37,12 @@ export function raster(
       covered(x + i + 0.5) ? known[bisectCenter(centres, x + i + 0.5)] : -1,
     );
 
-    const image = new ImageData(columns.length, rows.length);
+    const image = new ImageData(columns.length, rows.length || 1);
     const pixels = new Uint32Array(image.data.buffer).fill(pixelOf(grid));
     const shades = range(SHADES).map((i) => pixelOf(colors.ramp(i / (SHADES - 1))));
     rows.forEach((values, row) => {
       columns.forEach((index, column) => {
-        const shade = shades[Math.round(colors.share(values?.[index] ?? NaN) * (SHADES - 1))];
+        const shade = shades[Math.round(colors.share(values[index] ?? NaN) * (SHADES - 1))];
         if (shade !== undefined) pixels[row * columns.length + column] = shade;
       });
     });

@@ -33,6 +33,7 @@ export interface RunInfo {
   fixed_weights: boolean;
   noise_floor: Series[];
   diffusion: { layer: string; tensor: string; step: number }[];
+  nonfinite_logs: Record<string, number[] | undefined>;
   notes: string[];
   notices: string[];
 }
@@ -60,6 +61,9 @@ export interface Distribution {
 
 export interface Routes {
   runs: string[];
+  /** TensorBoard's own routes. */
+  "../../runs": string[];
+  "../../environment": { data_location: string };
   run: RunInfo;
   /** With `encoding=base64`. */
   series: { steps: number[]; series: Series<string>[] };

@@ -25,7 +25,7 @@ export interface Row {
 
 /** Flat names that carry their block, as `conv2_block1_1_bn` and `block5a_dwconv` do. */
 const NAMED_BLOCK =
-  /^(.*?(?:block|stage|layer|stack)_?\d+[a-z]?|[a-z]+_?\d+[a-z]?)(?=[_.-]\w*[a-z])/i;
+  /^(.*(?:block|stage|layer|stack)_?\d+[a-z]?|[a-z]+_?\d+[a-z]?)(?=[_.-]\w*[a-z])/i;
 
 function blockName(name: string, depth: number): string {
   const parts = name.split("/");

@@ -3,7 +3,7 @@
 import { listed } from "../format";
 import { mainCurve } from "./layers";
 import type { Run } from "./run";
-import { runs } from "./runs";
+import { runNotes, runs } from "./runs";
 import { selected } from "./selection";
 import { describe } from "./statistics";
 
@@ -37,17 +37,7 @@ export function ceilingWarning(group: Run[], names: Coordinate[]): string | unde
       ? `${describe(name).label} reaches its ceiling in ${listed([...layers])}.`
       : [];
   });
-  return sentences.length
-    ? `${sentences.join(" ")} The estimate cannot show changes there.`
-    : undefined;
-}
-
-/** The writer's own sentences on what is absent, and which setting brings it back. */
-export function runNotes(): string[] {
-  const several = runs.value.length > 1;
-  return runs.value.flatMap(({ name, info }) =>
-    info.notes.map((note) => (several ? `${name}: ${note}` : note)),
-  );
+  return sentences.join(" ") || undefined;
 }
 
 export function nothingToDraw(name: string): string {

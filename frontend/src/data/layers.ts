@@ -11,6 +11,8 @@ export interface Layer extends LayerInfo {
   /** The same in every run, whatever numbers Keras gave out. */
   key: string;
   index: number;
+  /** From 0 to 1, in the deepest model that has it. */
+  depth: number;
   /** What each run calls it. `name` is the first of these. */
   names: Map<Run, string>;
 }
@@ -44,13 +46,17 @@ export const layers = computed(() => {
   const joined: Layer[] = [];
   const byKey = new Map<string, Layer>();
   for (const run of runs.value) {
-    let position = 0;
-    keysOf(run.info.layers).forEach((key, i) => {
+    const keys = keysOf(run.info.layers);
+    let position = keys.some((key) => byKey.has(key)) ? 0 : joined.length;
+    keys.forEach((key, i) => {
       const info = run.info.layers[i];
       const known = byKey.get(key);
-      const layer = known ?? { ...info, key, index: 0, names: new Map() };
+      const layer = known ?? { ...info, key, index: 0, depth: 0, names: new Map() };
       if (known) position = joined.indexOf(known) + 1;
       else joined.splice(position++, 0, layer);
+      if ([...layer.names.keys()].every(({ info }) => info.layers.length < keys.length)) {
+        layer.depth = i / Math.max(1, keys.length - 1);
+      }
       byKey.set(key, layer);
       layer.names.set(run, info.name);
     });
@@ -62,13 +68,18 @@ export const layers = computed(() => {
 });
 
 export function layerColor(layer: Layer): string {
-  return theme.value.depth(layer.index / Math.max(1, layers.value.length - 1));
+  return theme.value.depth(layer.depth);
 }
 
 /** All its names, such as "dense_3 · dense_9". */
 export function layerLabel(layer: Layer): string {
   const names = [...new Set(layer.names.values())];
   return names.length > 2 ? `${names[0]} · …` : names.join(" · ");
+}
+
+/** "Dense · relu" */
+export function layerType({ kind, activation }: LayerInfo): string {
+  return activation && activation !== kind.toLowerCase() ? `${kind} · ${activation}` : kind;
 }
 
 export function layerNamed(run: Run, name: string): Layer | undefined {

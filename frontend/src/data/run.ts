@@ -86,6 +86,11 @@ export class Run {
     return this.table(statistic).data.value?.get(layer) ?? [];
   }
 
+  /** The steps at which one of Keras's logs was NaN or infinite. */
+  brokenSteps(statistic = ""): number[] {
+    return (statistic.startsWith("logs/") && this.info.nonfinite_logs[statistic]) || [];
+  }
+
   get failed(): boolean {
     return [...this.resources.values()].some((resource) => resource.error.peek());
   }

@@ -1,6 +1,7 @@
 /** Which runs there are, which are chosen, and keeping those up to date. */
 
 import { batch, computed, effect, signal, untracked } from "@preact/signals";
+import { listed, plural } from "../format";
 import { state } from "../state";
 import { theme } from "../theme";
 import { get } from "./api";
@@ -12,6 +13,9 @@ const MOST_RUNS_BY_DEFAULT = 3;
 export const runNames = signal<string[] | undefined>(undefined);
 export const listError = signal("");
 export const runErrors = signal(new Map<string, string>());
+
+/** Says what TensorBoard did find, while it has found no records. */
+export const emptyReason = signal("");
 
 const defaultNames = signal<string[]>([]);
 const loaded = signal(new Map<string, Run>());
@@ -38,6 +42,15 @@ export const pendingNames = computed(() =>
   chosenNames.value.filter((name) => !loaded.value.has(name) && !runErrors.value.has(name)),
 );
 
+/** The writer's own sentences on what is absent, and which setting brings it back. */
+export function runNotes(): string[] {
+  const all = runs.value;
+  return [...new Set(all.flatMap(({ info }) => info.notes))].map((note) => {
+    const names = all.filter(({ info }) => info.notes.includes(note)).map(({ name }) => name);
+    return names.length === all.length ? note : `${listed(names)}: ${note}`;
+  });
+}
+
 const colorIndex = new Map<string, number>();
 
 /** A run keeps its colour when others appear. */
@@ -48,15 +61,17 @@ export function runColor(name: string): string {
 
 export async function reload() {
   try {
-    const names = await get("runs");
-    names.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
-    for (const name of names) if (!colorIndex.has(name)) colorIndex.set(name, colorIndex.size);
+    const oldestFirst = await get("runs");
+    if (!oldestFirst.length) emptyReason.value = await whyEmpty();
+    const names = oldestFirst.toSorted((a, b) => a.localeCompare(b, "en", { numeric: true }));
+    for (const name of oldestFirst)
+      if (!colorIndex.has(name)) colorIndex.set(name, colorIndex.size);
     batch(() => {
       listError.value = "";
       if (JSON.stringify(names) === JSON.stringify(runNames.value)) return;
       if (names.length <= MOST_RUNS_BY_DEFAULT) defaultNames.value = names;
       else if (!defaultNames.value.some((name) => names.includes(name))) {
-        defaultNames.value = names.slice(-1);
+        defaultNames.value = oldestFirst.slice(-1);
       }
       runNames.value = names;
     });
@@ -65,6 +80,16 @@ export async function reload() {
     return;
   }
   await Promise.all(chosenNames.value.map(refresh));
+}
+
+async function whyEmpty(): Promise<string> {
+  const [others, { data_location: logdir }] = await Promise.all([
+    get("../../runs"),
+    get("../../environment"),
+  ]);
+  return others.length
+    ? `${logdir} holds ${plural(others.length, "run")} of TensorBoard logs, but no Layer Stats records.`
+    : `${logdir} holds no event files, or does not exist.`;
 }
 
 export function startLoading() {

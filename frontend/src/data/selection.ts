@@ -5,6 +5,8 @@ import { matcher } from "../format";
 import { state } from "../state";
 import { type Layer, layers, tensorsOf } from "./layers";
 
+import { runs } from "./runs";
+
 const MOST_LINES_BY_DEFAULT = 12;
 const SAMPLED_LINES = 8;
 
@@ -31,8 +33,11 @@ function readable(candidates: Layer[]): Layer[] {
 export const selected = computed(() => {
   const keys = new Set(state.layers.value);
   const stale = keys.size > 0 && !layers.value.some(({ key }) => keys.has(key));
-  if (!state.layers.value || stale) return readable(filtered.value);
-  return filtered.value.filter(({ key }) => keys.has(key));
+  if (state.layers.value && !stale) return filtered.value.filter(({ key }) => keys.has(key));
+  const usual = runs.value.flatMap((run) =>
+    readable(filtered.value.filter(({ names }) => names.has(run))),
+  );
+  return filtered.value.filter((layer) => usual.includes(layer));
 });
 
 /** The subject of the Layer view. */

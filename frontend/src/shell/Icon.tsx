@@ -25,7 +25,14 @@ export function Icon({ name, size = 18 }: { name: keyof typeof PATHS; size?: num
       viewBox="0 0 24 24"
       aria-hidden="true"
     >
-      <path d={PATHS[name]} fill={name in FILLS ? "currentColor" : "none"} />
+      <path
+        d={PATHS[name]}
+        stroke="currentColor"
+        stroke-width="2"
+        stroke-linecap="round"
+        stroke-linejoin="round"
+        fill={name in FILLS ? "currentColor" : "none"}
+      />
     </svg>
   );
 }

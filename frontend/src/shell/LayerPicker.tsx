@@ -14,7 +14,7 @@ import { layerColor, layers } from "../data/layers";
 import { filtered, focused, hoverProps, layerClass, openLayer, selected } from "../data/selection";
 import { state, toggled } from "../state";
 import { SeverityMark } from "../views/Findings";
-import { bound, Check, Filter } from "./controls";
+import { bound, Filter } from "./controls";
 import { Icon } from "./Icon";
 
 const keysOf = (group: { key: string }[]) => group.map(({ key }) => key);
@@ -66,7 +66,15 @@ export function LayerPicker() {
       </header>
       <Filter label="Filter layers" {...bound(state.filter)} />
       {hasBlocks.value && (
-        <Check label="Fold by block" value={folding.value} onChange={bound(state.fold).onChange} />
+        <label class="switch">
+          Fold by block
+          <button
+            type="button"
+            role="switch"
+            aria-checked={folding.value}
+            onClick={() => (state.fold.value = !folding.value)}
+          />
+        </label>
       )}
       <ul class="list">
         {outline.value.flatMap((row) => [

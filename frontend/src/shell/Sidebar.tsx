@@ -1,4 +1,5 @@
 import { useSignal } from "@preact/signals";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import { tensorRoles } from "../data/layers";
 import { chosenNames, pendingNames, runColor, runNames, runs } from "../data/runs";
 import { byEpoch, hasEpochs, setAxis } from "../data/time";
@@ -21,6 +22,10 @@ export function Sidebar() {
 
 function RunPicker() {
   const filter = useSignal("");
+  const list = useRef<HTMLUListElement>(null);
+  useLayoutEffect(() => {
+    list.current?.querySelector(":checked")?.closest("li")?.scrollIntoView({ block: "nearest" });
+  }, []);
   const all = runNames.value ?? [];
   const shown = all.filter(matcher(filter.value));
   const choose = (names: string[]) => {
@@ -29,7 +34,14 @@ function RunPicker() {
   return (
     <section class="runs" aria-label="Runs">
       <header>
-        <h2>Runs</h2>
+        <h2>
+          Runs{" "}
+          <small>
+            {chosenNames.value.length === all.length
+              ? all.length
+              : `${chosenNames.value.length} of ${all.length}`}
+          </small>
+        </h2>
         {all.length > 1 && (
           <>
             <button
@@ -52,7 +64,7 @@ function RunPicker() {
         )}
       </header>
       {all.length > FILTER_RUNS_ABOVE && <Filter label="Filter runs" {...bound(filter)} />}
-      <ul class="list">
+      <ul ref={list} class="list">
         {shown.map((name) => (
           <li key={name} class="entry">
             <label title={name}>

@@ -3,13 +3,13 @@
 import { signal } from "@preact/signals";
 import { line } from "d3-shape";
 import { useEffect } from "preact/hooks";
-import { extent, timeAxis, timeScale } from "../chart/axes";
+import { atLeast, extent, timeAxis, timeScale } from "../chart/axes";
 import { Swatch } from "../chart/Legend";
-import { soloColor } from "../chart/lines";
-import { timeZoomed } from "../chart/overTime";
+
+import { timeZoomed, zoomTime } from "../chart/overTime";
 import { useSize } from "../chart/useSize";
 import type { Run } from "../data/run";
-import { runs } from "../data/runs";
+import { runColor, runs } from "../data/runs";
 import { describe } from "../data/statistics";
 import {
   byEpoch,
@@ -27,6 +27,7 @@ import {
   visibleRange,
 } from "../data/time";
 import { formatCount, formatNumber } from "../format";
+import type { Range } from "../state";
 import { Icon } from "./Icon";
 
 const PLAY_SECONDS = 8;
@@ -66,6 +67,11 @@ function usePlayback() {
   }, [playing.value]);
 }
 
+/** Halves the visible time around the cursor. */
+function zoomIn() {
+  zoomTime(visibleRange.value.map((end) => (end + cursor.value) / 2) as Range);
+}
+
 /** Left and right move time from anywhere, unless a control has a use for them. */
 function onKey(event: KeyboardEvent) {
   const target = event.target as HTMLElement;
@@ -85,6 +91,8 @@ function onKey(event: KeyboardEvent) {
     playing.value = false;
     moveCursorTo(cursorIndex.value + move * (event.shiftKey ? 10 : 1));
   } else if (onSlider && event.key === " ") togglePlay();
+  else if (onSlider && event.key === "+") zoomIn();
+  else if (onSlider && event.key === "-") zoomTime();
   else return;
   event.preventDefault();
 }
@@ -116,8 +124,10 @@ export function TimeBar() {
 function Moment() {
   const other = (each: Run) =>
     (byEpoch.value ? each.steps : each.epochs)[timesOf(each).indexOf(cursor.value)];
-  // The other unit is given only where the runs measured at this time agree on it.
-  const values = new Set(runs.value.map(other).filter(Number.isFinite));
+  // The other unit is given only where the runs that last this long agree on it.
+  const values = new Set(
+    runs.value.filter((run) => timesOf(run).some((time) => time >= cursor.value)).map(other),
+  );
   const [value] = values;
   const text = byEpoch.value ? `Step ${formatCount(value)}` : `Epoch ${formatNumber(value)}`;
   return (
@@ -125,9 +135,15 @@ function Moment() {
       <b>
         {timeName.value} {formatTime(cursor.value)}
       </b>
-      <span>{values.size === 1 && hasEpochs.value && text}</span>
+      <span>{values.size === 1 && Number.isFinite(value) && hasEpochs.value && text}</span>
     </div>
   );
+}
+
+function Loss({ run }: { run: Run }) {
+  const index = indexAt(run, cursor.value);
+  const broken = run.brokenSteps(lossName(run)).includes(run.steps[index]);
+  return broken ? <em>NaN/Inf</em> : formatNumber(lossOf(run)[index]);
 }
 
 function Losses() {
@@ -137,8 +153,8 @@ function Losses() {
       <span>{describe(lossName(named[0]) as string).label}</span>
       {named.slice(0, MOST_READOUTS).map((run) => (
         <b key={run.name} title={run.name}>
-          <Swatch color={soloColor(run)} />
-          {formatNumber(lossOf(run)[indexAt(run, cursor.value)])}
+          <Swatch color={runColor(run.name)} />
+          <Loss run={run} />
         </b>
       ))}
     </div>
@@ -149,10 +165,11 @@ function Slider() {
   const [ref, { width }] = useSize();
   const axis = timeAxis(fullRange.value);
   const x = timeScale(axis, [INSET, width - INSET]);
-  const [low, high] = extent(runs.value.map(lossOf));
-  const lift = low > 0 ? Math.log : Number;
+  const [least, most] = extent(runs.value.map(lossOf));
+  const lift = least > 0 ? Math.log : Number;
+  const [low, high] = atLeast([lift(least), lift(most)], least > 0 ? Math.LN2 : 0);
   const y = (loss: number) =>
-    BASE - 4 - ((lift(loss) - lift(low)) / (lift(high) - lift(low) || 1)) * (BASE - 4 - TOP);
+    BASE - 4 - ((lift(loss) - low) / (high - low || 1)) * (BASE - 4 - TOP);
   const path = (run: Run) => {
     const points = [...lossOf(run)].map((loss, i): [number, number] => [
       x(timesOf(run)[i]),
@@ -160,6 +177,12 @@ function Slider() {
     ]);
     return line().digits(1)(points.filter(([a, b]) => Number.isFinite(a + b))) ?? "";
   };
+  const crosses = (run: Run) =>
+    run
+      .brokenSteps(lossName(run))
+      .map((step) => x(timesOf(run)[run.steps.indexOf(step)]))
+      .filter(Number.isFinite)
+      .map((at) => `M${at - 3} ${TOP}l6 6m0-6l-6 6`);
   const [from, to] = visibleRange.value.map(x);
   return (
     <div ref={ref} class="slider">
@@ -170,8 +193,9 @@ function Slider() {
               <rect class="brush" x={from} width={to - from} y={TOP} height={BASE - TOP} />
             )}
             {runs.value.map((run) => (
-              <path key={run.name} class="loss" d={path(run)} stroke={soloColor(run)} />
+              <path key={run.name} class="loss" d={path(run)} stroke={runColor(run.name)} />
             ))}
+            <path class="broken" d={runs.value.flatMap(crosses).join("")} />
             <path class="track" d={`M${INSET} ${BASE}H${width - INSET}`} />
             {axis.ticks(width / 100).map((tick) => (
               <text key={tick} x={x(tick)} y={HEIGHT - 1}>

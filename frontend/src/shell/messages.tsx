@@ -1,7 +1,7 @@
 /** Loading, empty and failed states. Each says what is happening, and what to do. */
 
 import type { ComponentChildren } from "preact";
-import { chosenNames, chosenRuns, listError, reload, runErrors } from "../data/runs";
+import { chosenNames, chosenRuns, emptyReason, listError, reload, runErrors } from "../data/runs";
 import { Icon } from "./Icon";
 
 export function Loading({ what = "Loading…" }: { what?: string }) {
@@ -43,7 +43,8 @@ export function Page({ title, children }: { title: string; children: ComponentCh
 export function NoData() {
   return (
     <Page title="No layer statistics were found.">
-      <p>To record them, change one line where you train:</p>
+      <p>{emptyReason.value}</p>
+      <p>To record layer statistics, change one line where you train:</p>
       <pre>
         {"import tb_layerstats\n\n"}
         <del>{'callback = keras.callbacks.TensorBoard("runs/a")'}</del>
@@ -55,10 +56,7 @@ export function NoData() {
         <li>
           Check that TensorBoard’s <code>--logdir</code> is that directory, or one above it.
         </li>
-        <li>
-          Training that has only just begun has no measurement yet, and a large directory takes a
-          while to load.
-        </li>
+        <li>Give it a moment if training has only just begun, or the directory is large.</li>
       </ul>
       <Retry />
     </Page>

@@ -5,8 +5,9 @@ import { Card, Cards } from "../chart/Card";
 import { lineChart } from "../chart/lineChart";
 import { linesOf, tablesOf } from "../chart/lines";
 import { runGroups } from "../chart/overTime";
+import { runs } from "../data/runs";
 import { axisLabel, describe, statistics } from "../data/statistics";
-import { listed } from "../format";
+import { formatCount, listed, plural } from "../format";
 import { bound, Check, Choice, IconButton, Select, StatisticOptions } from "../shell/controls";
 import { state, toggled } from "../state";
 import { dash, theme } from "../theme";
@@ -115,6 +116,7 @@ function Toolbar() {
           <input
             type="range"
             aria-label="Smoothing"
+            style={{ "--share": `${100 * state.smoothing.value}%` }}
             min="0"
             max="0.99"
             step="0.01"
@@ -131,6 +133,17 @@ function Toolbar() {
   );
 }
 
+function brokenNotes(names: string[]): string[] {
+  return runs.value.flatMap((run) =>
+    names.flatMap((name) => {
+      const steps = run.brokenSteps(name);
+      if (!steps.length) return [];
+      const where = runs.value.length > 1 ? ` of ${run.name}` : "";
+      return `The ${describe(name).label}${where} is NaN or infinite at ${plural(steps.length, "measurement")}, first at step ${formatCount(steps[0])}.`;
+    }),
+  );
+}
+
 function CurveCard({ names, height }: { names: string[]; height: number }) {
   const labels = names.map((name) => describe(name).label);
   const units = new Set(names.map((name) => describe(name).unit));
@@ -139,11 +152,15 @@ function CurveCard({ names, height }: { names: string[]; height: number }) {
     const lines = names.flatMap((name, i) =>
       linesOf(name).map((line) => ({ ...line, dash: dash(i) })),
     );
+    const notes = brokenNotes(names);
     if (!lines.length)
-      return "No selected layer has this statistic. Tick more layers in the sidebar.";
+      return (
+        notes.join(" ") || "No selected layer has this statistic. Tick more layers in the sidebar."
+      );
     const solo = !lines.some((line) => line.layer) && names.length === 1;
     return lineChart({
       lines,
+      notes,
       label:
         names.length === 1
           ? axisLabel(names[0])

@@ -14,11 +14,12 @@ import { cursor, describeMoment, indexNear, moveCursorToStep, timesOf } from "..
 import { capitalized, formatCount, formatNumber } from "../format";
 import { bound, Choice } from "../shell/controls";
 import { state } from "../state";
+import { theme } from "../theme";
 
 /** The route's nine percentiles, from the least to the greatest. */
 const LEVELS = ["min", "7%", "16%", "31%", "median", "69%", "84%", "93%", "max"];
 const MEDIAN = 4;
-const BAND_OPACITY = 0.17;
+
 const KINDS = ["weight", "gradient", "activation"];
 
 interface Source extends Distribution {
@@ -58,7 +59,11 @@ export function Distributions({ layer }: { layer: Layer }) {
           {...bound(state.distribution)}
         />
       </div>
-      {waiting ?? (
+      {waiting ? (
+        <div class="blank" style={{ minHeight: "280px" }}>
+          {waiting}
+        </div>
+      ) : (
         <Cards panels={runs.value.length} width={runs.value.length === 2 ? 236 : 300}>
           {[...new Set(sources.map(titleOf))].map((title) => (
             <Card
@@ -90,6 +95,7 @@ export function Distributions({ layer }: { layer: Layer }) {
 
 function overTime(sources: Source[], layer: Layer): Chart {
   const color = layerColor(layer);
+  const { bandOpacity, text } = theme.value;
   const [x, y] = [
     timeAxis(),
     valueAxis(capitalized(sources[0].kind), extent(sources.flatMap(({ values }) => values))),
@@ -109,13 +115,14 @@ function overTime(sources: Source[], layer: Layer): Chart {
                 y1: level(k),
                 y2: level(2 * MEDIAN - k),
                 fill: color,
-                fillOpacity: BAND_OPACITY,
+                fillOpacity: bandOpacity,
               }),
             ),
             Plot.line(indices, {
               ...at,
               y: level(MEDIAN),
-              stroke: color,
+              stroke: text,
+              strokeWidth: 1.25,
               marker: indices.length === 1,
             }),
           ]),
@@ -142,11 +149,11 @@ function overTime(sources: Source[], layer: Layer): Chart {
       };
     }),
     legend: [
-      { label: "Median", color, dash: "" },
+      { label: "Median", color: text, dash: "" },
       ...[2, 0].map((k) => ({
         label: k ? "16–84%" : "Min–max",
         color,
-        area: 1 - (1 - BAND_OPACITY) ** (k + 1),
+        area: 1 - (1 - bandOpacity) ** (k + 1),
       })),
     ],
     zoomed: timeZoomed.value,
@@ -171,10 +178,15 @@ function atCursor(sources: Source[], layer: Layer): Chart {
     capitalized(sources[0].kind),
     extent(sources.flatMap(({ values }) => values)),
   );
-  const [, tallest] = extent(
-    sources.flatMap(({ buckets }) => buckets.map((each) => barsOf(each).map(({ share }) => share))),
+  // A bias that starts as all zeros would set the height for every later time.
+  const shares = sources.flatMap(({ buckets }) =>
+    buckets.map((each) => barsOf(each).map(({ share }) => share)),
   );
-  const y = { ...exactAxis("Share of values (%)", [0, 1.05 * tallest]), format: format("~p") };
+  const [, tallest] = extent(shares, (share) => share < 1);
+  const y = {
+    ...exactAxis("Share of values", [0, tallest > 0 ? 1.05 * tallest : 1]),
+    format: format("~p"),
+  };
   return {
     panels: sources.map((source) => ({
       run: headingOf([source.run]),

@@ -6,7 +6,7 @@ import { Swatch } from "../chart/Legend";
 import type { Finding } from "../data/api";
 import { type Layer, layerNamed } from "../data/layers";
 import type { Run } from "../data/run";
-import { runColor, runs } from "../data/runs";
+import { runColor, runNotes, runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
 import { moveCursorToStep } from "../data/time";
 import { capitalized, formatCount, listed, plural } from "../format";
@@ -14,6 +14,8 @@ import { Icon } from "../shell/Icon";
 import { state } from "../state";
 
 const SHOWN_AT_FIRST = 3;
+
+const NONFINITE_COUNTS = ["weight_nonfinite", "grad_nonfinite", "activation_nonfinite"];
 
 const TITLES = new Map([
   ["nonfinite", "NaN or infinite values"],
@@ -50,7 +52,9 @@ function showEvidence({ finding, run, layer }: Located) {
     state.zoom.value = null;
     moveCursorToStep(run, finding.step);
     if (layer) return openLayer(layer);
-    if (finding.statistic) state.statistics.value = [finding.statistic];
+    const counts = finding.rule === "nonfinite" ? NONFINITE_COUNTS : [];
+    state.statistics.value = [...new Set([...counts, finding.statistic])];
+    state.separate.value = true;
     state.view.value = "curves";
   });
 }
@@ -128,6 +132,12 @@ export function Findings() {
             </span>
           </p>
         ))}
+      {runNotes().map((note) => (
+        <p key={note} class="clean">
+          <Icon name="info" size={20} />
+          <span>{note}</span>
+        </p>
+      ))}
     </section>
   );
 }

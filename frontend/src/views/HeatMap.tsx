@@ -3,9 +3,17 @@
 import * as Plot from "@observablehq/plot";
 import { computed } from "@preact/signals";
 import { range } from "d3-array";
-import { extent, isPositive, MARGIN, type Size, timeAxis, xAxisMark } from "../chart/axes";
+import {
+  type Axis,
+  extent,
+  isPositive,
+  MARGIN,
+  type Size,
+  timeAxis,
+  xAxisMark,
+} from "../chart/axes";
 import { Card, type Chart } from "../chart/Card";
-import { tablesOf } from "../chart/lines";
+import { linesOf, longTable, tablesOf } from "../chart/lines";
 import { headingOf, TimeCursor, timeZoomed, zoomTime } from "../chart/overTime";
 import type { Frame, Hit } from "../chart/Panel";
 import { raster } from "../chart/raster";
@@ -15,7 +23,7 @@ import type { Run } from "../data/run";
 import { runs } from "../data/runs";
 import { filtered, hovered, openLayer } from "../data/selection";
 import { describe, formatValue, layerStatistics, wantsLog } from "../data/statistics";
-import { describeMoment, indexNear, moveCursorNear, timesOf } from "../data/time";
+import { describeMoment, indexNear, moveCursorNear, stops, timesOf } from "../data/time";
 import { plural, shortened, textWidth } from "../format";
 import { bound, Select, StatisticOptions } from "../shell/controls";
 import { state } from "../state";
@@ -52,7 +60,7 @@ export function HeatMap() {
 }
 
 interface Strip extends Row {
-  values: Map<Run, Float64Array | undefined>;
+  values: Float64Array;
 }
 
 /** Maps values onto a colour ramp; one that diverges from zero if there are both signs. */
@@ -76,115 +84,107 @@ function colorScale(name: string, arrays: Float64Array[]) {
   };
 }
 
+function stripsOf(run: Run, name: string): Strip[] {
+  return rows.value.flatMap((row) => {
+    const values = rowValues(run, row, name);
+    if (!values) return [];
+    return { ...row, values, label: row.block ? row.label : (row.layers[0].names.get(run) ?? "") };
+  });
+}
+
 function heatMap(name: string): Chart | string {
-  const strips: Strip[] = rows.value
-    .map((row) => ({
-      ...row,
-      values: new Map(runs.value.map((run) => [run, rowValues(run, row, name)])),
-    }))
-    .filter(({ values }) => [...values.values()].some(Boolean));
-  if (!strips.length) return "No layer that passes the filter has this statistic.";
-  const colors = colorScale(
-    name,
-    strips.flatMap(({ values }) => [...values.values()].filter((v) => v !== undefined)),
-  );
+  const maps = runs.value.map((run) => ({ run, strips: stripsOf(run, name) }));
+  const arrays = maps.flatMap(({ strips }) => strips.map(({ values }) => values));
+  if (!arrays.length) return "No layer that passes the filter has this statistic.";
+  const colors = colorScale(name, arrays);
   const x = timeAxis();
-
-  const plot = (run: Run, { width, height }: Size): Plot.PlotOptions => {
-    const stride = Math.ceil(
-      (LABEL_PIXELS * strips.length) / (height - MARGIN.top - MARGIN.bottom),
-    );
-    const labelled = range(0, strips.length, stride);
-    const room = Math.min(200, width / 3);
-    const label = (i: number) =>
-      shortened(
-        strips[i].block ? `${strips[i].label} ▸` : (strips[i].layers[0].names.get(run) ?? ""),
-        room,
-      );
-    const left = 12 + Math.max(...labelled.map((i) => textWidth(label(i))));
-    return {
-      marginLeft: left,
-      x: { ...x.scale, axis: null },
-      y: { type: "linear", domain: [strips.length, 0], axis: null },
-      marks: [
-        raster(
-          timesOf(run),
-          strips.map(({ values }) => values.get(run)),
-          colors,
-        ),
-        xAxisMark(x, width - left),
-        Plot.axisY(
-          labelled.map((i) => i + 0.5),
-          { tickFormat: (y) => label(Math.floor(y)), tickSize: 0, tickPadding: 8, label: null },
-        ),
-      ],
-    };
-  };
-
-  const probe = (run: Run, frame: Frame, px: number, py: number): Hit | undefined => {
-    const strip = strips[Math.min(strips.length - 1, Math.floor(frame.invertY(py)))];
-    const index = indexNear(run, frame.x, px);
-    if (!strip || index < 0) return undefined;
-    const { block, layers } = strip;
-    const tensor = mainCurve(run, layers[0], name)?.tensor;
-    const label = block
-      ? `${strip.label} (${describe(name).worst ? "largest" : "median"} of ${plural(layers.length, "layer")})`
-      : tensor
-        ? `${tensor.layer}/${tensor.name}`
-        : strip.label;
-    const value = strip.values.get(run)?.[index] ?? NaN;
-    return {
-      layers,
-      tip: {
-        title: describeMoment(run, index),
-        rows: [{ label, value: formatValue(name, value), strong: true }],
-        footer: block ? "Click to unfold" : "Click to open the layer",
-      },
-      activate: () => {
-        if (block) return toggleBlock(block);
-        moveCursorNear(timesOf(run)[index]);
-        openLayer(layers[0]);
-      },
-    };
-  };
+  const gaps = arrays.some(
+    (values) => values.length < stops.value.length || values.some(Number.isNaN),
+  );
+  const mostRows = Math.max(...maps.map(({ strips }) => strips.length));
 
   return {
-    height:
-      MARGIN.top + MARGIN.bottom + Math.min(TALLEST, Math.max(84, ROW_PIXELS * strips.length)),
-    panels: runs.value.map((run) => ({
+    height: MARGIN.top + MARGIN.bottom + Math.min(TALLEST, Math.max(84, ROW_PIXELS * mostRows)),
+    panels: maps.map(({ run, strips }) => ({
       run: headingOf([run]),
-      plot: (size) => plot(run, size),
+      caption: strips.length ? undefined : "no values",
+      plot: (size) =>
+        plot(
+          size,
+          x,
+          strips,
+          raster(
+            timesOf(run),
+            strips.map(({ values }) => values),
+            colors,
+          ),
+        ),
       overlay: (frame) => (
         <>
           <Outline strips={strips} frame={frame} />
           <TimeCursor frame={frame} onColor />
         </>
       ),
-      probe: (frame, px, py) => probe(run, frame, px, py),
+      probe: (frame, px, py) => {
+        const strip = strips[Math.min(strips.length - 1, Math.floor(frame.invertY(py)))];
+        const index = indexNear(run, frame.x, px);
+        return strip && index >= 0 ? hit(run, name, strip, index) : undefined;
+      },
       zoom: zoomTime,
     })),
-    legend: [colors, { label: "No value", color: theme.value.grid, area: 1 }],
+    legend: [colors, ...(gaps ? [{ label: "No value", color: theme.value.grid, area: 1 }] : [])],
     zoomed: timeZoomed.value,
-    table: () => [
-      ["run", "step", "epoch", "layer", "tensor", "statistic", "value"],
-      ...runs.value.flatMap((run) =>
-        filtered.value
-          .flatMap((layer) => mainCurve(run, layer, name) ?? [])
-          .flatMap(({ tensor, values }) =>
-            run.info.steps
-              .map((step, i) => [
-                run.name,
-                step,
-                run.info.epochs[i],
-                tensor.layer,
-                tensor.name,
-                name,
-                values[i],
-              ])
-              .filter((_, i) => Number.isFinite(values[i])),
-          ),
-      ),
+    table: () => longTable(linesOf(name, filtered.value)),
+  };
+}
+
+function plot(
+  { width, height }: Size,
+  x: Axis,
+  strips: Strip[],
+  image: Plot.Markish,
+): Plot.PlotOptions {
+  // As many names as fit, the first and the last among them.
+  const last = strips.length - 1;
+  const stride = Math.ceil((LABEL_PIXELS * strips.length) / (height - MARGIN.top - MARGIN.bottom));
+  const gaps = Math.floor(last / stride);
+  const labels = range(gaps + 1).map((i) => {
+    const row = Math.round((i * last) / (gaps || 1));
+    const { block, label } = strips[row];
+    return {
+      y: row + 0.5,
+      text: shortened(block ? `${label} ▸` : label, Math.min(200, width / 3)),
+    };
+  });
+  const left = 12 + Math.max(0, ...labels.map(({ text }) => textWidth(text)));
+  return {
+    marginLeft: left,
+    x: { ...x.scale, axis: null },
+    y: { type: "linear", domain: [strips.length || 1, 0], axis: null },
+    marks: [
+      image,
+      xAxisMark(x, width - left),
+      Plot.text(labels, { y: "y", text: "text", frameAnchor: "left", textAnchor: "end", dx: -8 }),
     ],
+  };
+}
+
+function hit(run: Run, name: string, { block, label, layers, values }: Strip, index: number): Hit {
+  const subject = block
+    ? `${label} (${describe(name).worst ? "largest" : "median"} of ${plural(layers.length, "layer")})`
+    : `${label}/${mainCurve(run, layers[0], name)?.tensor.name}`;
+  return {
+    layers,
+    tip: {
+      title: describeMoment(run, index),
+      rows: [{ label: subject, value: formatValue(name, values[index]), strong: true }],
+      footer: block ? "Click to unfold" : "Click to open the layer",
+    },
+    activate: () => {
+      if (block) return toggleBlock(block);
+      moveCursorNear(timesOf(run)[index]);
+      openLayer(layers[0]);
+    },
   };
 }
 

@@ -19,7 +19,7 @@ import { state } from "../state";
 import { plane } from "./plane";
 
 const LIMITS =
-  "These are estimates from N probe examples. I(X;T) cannot pass log₂ N, and describes the layer under added noise or binning. " +
+  "These are estimates from N probe examples, and show no change at a ceiling. I(X;T) describes the layer under added noise or binning. " +
   "I(T;Y) is what the estimator can read from the layer, so it may rise with depth, and reads low where noisy units swamp the signal or a class has few examples.";
 
 export function Information() {
@@ -59,7 +59,7 @@ export function Information() {
               )}
             </>
           }
-          height={380}
+          height={panels === 1 ? 300 : 380}
           needs={tablesOf(...NEEDS)}
           chart={plane}
         />
@@ -92,7 +92,7 @@ function OverTime({ name }: { name: Coordinate }) {
     <Card
       title={`${describe(name).label} over time`}
       hint={describe(name).about}
-      height={runGroups.value.length === 1 ? 170 : 240}
+      height={runGroups.value.length === 1 ? 125 : 240}
       needs={tablesOf(...NEEDS)}
       chart={chart}
     />

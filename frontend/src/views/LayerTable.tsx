@@ -8,13 +8,13 @@ import { Swatch } from "../chart/Legend";
 import { tablesOf } from "../chart/lines";
 import { Sparkline } from "../chart/Sparkline";
 import { type Row, rows, rowValues, toggleBlock } from "../data/blocks";
-import { layerColor, tensorsOf } from "../data/layers";
+import { layerColor, layerType, tensorsOf } from "../data/layers";
 import { type Run, sizeOf } from "../data/run";
 import { runColor, runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
 import { describe, formatValue, layerStatistics } from "../data/statistics";
-import { cursor, formatTime, indexAt, timeName } from "../data/time";
-import { ABSENT, formatCompact, plural } from "../format";
+import { cursor, formatTime, indexAt, timeName, timesOf } from "../data/time";
+import { formatCompact, plural } from "../format";
 import { IconButton } from "../shell/controls";
 import { Icon } from "../shell/Icon";
 import { state } from "../state";
@@ -75,6 +75,9 @@ function Table() {
   const valueNow = ({ run, values }: Entry, column: number) =>
     values[column]?.[now.get(run) as number] ?? NaN;
 
+  const several = runs.value.length > 1;
+  const earlier = (run: Run) => timesOf(run)[now.get(run) as number] !== cursor.value;
+
   const sort = state.sort.value;
   const key = (entry: Entry) =>
     sort === "parameters" ? entry.parameters : valueNow(entry, columns.value.indexOf(sort));
@@ -100,6 +103,7 @@ function Table() {
     <th
       key={column}
       scope="col"
+      class={column === "parameters" ? "count" : undefined}
       aria-sort={column !== sort ? "none" : state.descending.value ? "descending" : "ascending"}
     >
       <button type="button" title={about} onClick={() => sortBy(column)}>
@@ -136,12 +140,19 @@ function Table() {
         Each value stands beside its whole history, on a scale of its own.
         {sorted.some(({ block }) => block) &&
           " A block shows the median of its layers, or the worst of them for fractions and counts."}
+        {runs.value.some(earlier) &&
+          " Grey values are from a run’s last measurement before this time."}
       </p>
       <div class="table">
         <table>
           <thead>
             <tr>
               {heading("", "Layer", "In forward order")}
+              {several && (
+                <th scope="col" class="run">
+                  Run
+                </th>
+              )}
               {heading("parameters", "Params", "Elements of all the layer’s variables")}
               {columns.value.map((name) =>
                 heading(name, describe(name).label, describe(name).about),
@@ -152,22 +163,32 @@ function Table() {
             {sorted.slice(page * PAGE, (page + 1) * PAGE).map((entry, position) => (
               <tr
                 key={position}
-                class={`entry ${layerClass(entry.layers)}`}
+                class={`entry ${layerClass(entry.layers)} ${earlier(entry.run) ? "earlier" : ""}`}
                 {...hoverProps(entry.layers)}
               >
                 <Name entry={entry} />
-                <td>{entry.parameters ? formatCompact(entry.parameters) : ABSENT}</td>
+                {several && (
+                  <td class="run" title={entry.run.name}>
+                    <span class="cell">
+                      <Swatch color={runColor(entry.run.name)} />
+                      <span class="name">{entry.run.name}</span>
+                    </span>
+                  </td>
+                )}
+                <td class="count">{entry.parameters > 0 && formatCompact(entry.parameters)}</td>
                 {entry.values.map((values, i) => (
                   <td key={i}>
-                    <span class="cell">
-                      <Sparkline
-                        run={entry.run}
-                        statistic={columns.value[i]}
-                        values={values}
-                        index={now.get(entry.run) as number}
-                      />
-                      <span>{formatValue(columns.value[i], valueNow(entry, i))}</span>
-                    </span>
+                    {values && (
+                      <span class="cell">
+                        <Sparkline
+                          run={entry.run}
+                          statistic={columns.value[i]}
+                          values={values}
+                          index={now.get(entry.run) as number}
+                        />
+                        <span>{formatValue(columns.value[i], valueNow(entry, i))}</span>
+                      </span>
+                    )}
                   </td>
                 ))}
               </tr>
@@ -198,10 +219,7 @@ function Table() {
 }
 
 function Name({ entry: { block, label, layers, run } }: { entry: Entry }) {
-  const info = run.info.layers.find(({ name }) => name === label);
-  const kind = block
-    ? plural(layers.length, "layer")
-    : [info?.kind, info?.activation].filter(Boolean).join(" · ");
+  const kind = block ? plural(layers.length, "layer") : layerType(layers[0]);
   return (
     <th scope="row">
       <button
@@ -212,10 +230,7 @@ function Name({ entry: { block, label, layers, run } }: { entry: Entry }) {
         <Swatch color={layerColor(layers[layers.length >> 1])} />
         <span class="name">{label}</span>
         <SeverityMark layers={layers} run={run} />
-        <span class="detail">
-          {runs.value.length > 1 && <Swatch color={runColor(run.name)} dash="" />}
-          {runs.value.length > 1 ? run.name : kind}
-        </span>
+        {runs.value.length === 1 && <span class="detail">{kind}</span>}
       </button>
     </th>
   );

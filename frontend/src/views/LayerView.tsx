@@ -4,7 +4,15 @@ import { Card, Cards, placeholder } from "../chart/Card";
 import { Swatch } from "../chart/Legend";
 import { lineChart } from "../chart/lineChart";
 import { type Line, linesOf, tablesOf } from "../chart/lines";
-import { curvesOf, type Layer, layerColor, layerLabel, layers, tensorsOf } from "../data/layers";
+import {
+  curvesOf,
+  type Layer,
+  layerColor,
+  layerLabel,
+  layers,
+  layerType,
+  tensorsOf,
+} from "../data/layers";
 import { runColor, runs } from "../data/runs";
 import { focused, openLayer, selected } from "../data/selection";
 import { axisLabel, describe, layerStatistics } from "../data/statistics";
@@ -48,7 +56,7 @@ function Heading({ layer }: { layer: Layer }) {
         shape.map((size) => (size < 0 ? "?" : formatCount(size))).join(" × ") || "scalar";
       return `${name} ${sizes}${role === "weight" && !trainable ? " (not trained)" : ""}`;
     });
-    return { run, text: [info?.kind, info?.activation, ...shapes].filter(Boolean).join(" · ") };
+    return { run, text: [info && layerType(info), ...shapes].filter(Boolean).join(" · ") };
   });
   const alike = descriptions.every(({ text }) => text === descriptions[0].text);
   return (
@@ -162,28 +170,30 @@ function LayerCurves({ layer }: { layer: Layer }) {
     .map(({ statistic }) => describe(statistic).label.toLowerCase());
   return (
     <>
-      <Cards panels={1} width={300}>
-        {all
-          .filter(({ flat }) => !flat)
-          .map(({ statistic, lines, key }) => (
-            <Card
-              key={statistic}
-              title={describe(statistic).label}
-              hint={describe(statistic).about}
-              needs={[]}
-              chart={() =>
-                lineChart({
-                  lines,
-                  key,
-                  label: axisLabel(statistic),
-                  groups: [runs.value],
-                  byRun: true,
-                })
-              }
-              height={170}
-            />
-          ))}
-      </Cards>
+      <div class="multiples">
+        <Cards panels={1} width={300}>
+          {all
+            .filter(({ flat }) => !flat)
+            .map(({ statistic, lines, key }) => (
+              <Card
+                key={statistic}
+                title={describe(statistic).label}
+                hint={describe(statistic).about}
+                needs={[]}
+                chart={() =>
+                  lineChart({
+                    lines,
+                    key,
+                    label: axisLabel(statistic),
+                    groups: [runs.value],
+                    byRun: true,
+                  })
+                }
+                height={170}
+              />
+            ))}
+        </Cards>
+      </div>
       {zeros.length > 0 && <p class="footnote">Zero throughout: {listed(zeros, Infinity)}.</p>}
     </>
   );

@@ -32,9 +32,10 @@ interface Props {
 const TIME_SHADES = 32;
 const MOST_LABELS = 16;
 const LABEL_HEIGHT = 13;
+const LEADER_HEIGHT = 25;
 
 export const isPoint = ({ x, y }: Path, i: number) => Number.isFinite(x[i] + y[i]);
-const runIndex = (run: Run) => (overlaid.value ? runs.value.indexOf(run) : 0);
+export const runIndex = (run: Run) => (overlaid.value ? runs.value.indexOf(run) : 0);
 const pixel = (frame: Frame, { x, y }: Path, i: number) =>
   `${frame.x(x[i]).toFixed(1)} ${frame.y(y[i]).toFixed(1)}`;
 
@@ -85,6 +86,9 @@ export function Present({ paths, frame, progress }: Props) {
             stroke={surface}
             stroke-width="1.5"
           />
+          {labels[i] && labels[i].top < y - LEADER_HEIGHT && (
+            <path d={`M0 -7V${-LEADER_HEIGHT}`} stroke={theme.value.axis} />
+          )}
           {labels[i] && (
             <text
               x={labels[i].left - x}
@@ -109,7 +113,8 @@ function piecesOf(path: Path, frame: Frame, progress: Props["progress"]) {
   const pieces: { shade: number; first: number; steps: string[] }[] = [];
   const times = timesOf(path.run);
   for (const i of range(1, times.length)) {
-    const shade = Math.round((progress(times[i]) || 0) * TIME_SHADES) / TIME_SHADES;
+    const middle = (progress(times[i - 1]) + progress(times[i])) / 2;
+    const shade = Math.round((middle || 0) * TIME_SHADES) / TIME_SHADES;
     if (pieces.at(-1)?.shade !== shade) pieces.push({ shade, first: i, steps: [] });
     const { first, steps } = pieces[pieces.length - 1];
     const joined = isPoint(path, i - 1);
@@ -157,10 +162,12 @@ function placeLabels(points: { path: Path; x: number; y: number }[], frame: Fram
     const name = shortened(path.tensor.layer, 140);
     const width = textWidth(name);
     const spots = [
+      [-width / 2, -21],
+      [3, -21],
       [9, -6.5],
       [-9 - width, -6.5],
-      [-width / 2, -21],
       [-width / 2, 8],
+      [-width / 2, -LEADER_HEIGHT - LABEL_HEIGHT],
     ];
     const free = spots
       .map(([dx, dy]) => ({ name, left: x + dx, top: y + dy, width }))

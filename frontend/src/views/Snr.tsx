@@ -1,19 +1,20 @@
 /** The gradient's signal and noise in each layer, and what they say about the batch size. */
 
-import { Card, Cards } from "../chart/Card";
+import { Card } from "../chart/Card";
 import { lineChart } from "../chart/lineChart";
 import { type Guide, type Line, linesOf, tablesOf } from "../chart/lines";
 import { runGroups } from "../chart/overTime";
-import { runNotes } from "../data/information";
+
 import { toArray } from "../data/run";
-import { runs } from "../data/runs";
-import { axisLabel } from "../data/statistics";
+import { runNotes, runs } from "../data/runs";
+
 import { listed } from "../format";
 import { bound, Check } from "../shell/controls";
 import { state } from "../state";
 import { DIAMOND, dash, shape, theme } from "../theme";
 
 export function Snr() {
+  const panels = runGroups.value.length;
   const relative = state.relative.value;
   const replayed = runs.value.filter((run) => run.info.fixed_weights).map((run) => run.name);
   return (
@@ -23,30 +24,31 @@ export function Snr() {
           The gradients of {listed(replayed)} come from batches at fixed weights, not from training.
         </p>
       )}
-      <Cards panels={runGroups.value.length}>
+      <div class={panels === 1 ? "pair" : "stack"}>
         <Card
           title="Signal-to-noise ratio"
-          hint="High while batches agree on a direction (drift); near the floor once updates are mostly noise (diffusion)."
+          hint="High while batches agree on a direction (drift), near the floor once they do not (diffusion), and below it when steps undo each other."
           needs={tablesOf("grad_snr")}
           chart={ratio}
-          height={280}
+          height={260}
         />
+
         <Card
-          title="Gradient mean and deviation"
+          title="Mean and deviation"
           hint="The signal and the noise behind that ratio: the norms of the gradient’s mean and of its standard deviation across batches."
           controls={<Check label="÷ weight norm" {...bound(state.relative)} />}
           needs={tablesOf("grad_mean_norm", "grad_std_norm", ...(relative ? ["weight_norm"] : []))}
           chart={norms}
-          height={280}
+          height={260}
         />
         <Card
           title="Noise scale"
           hint="While it is above the batch size, a larger batch would need nearly proportionally fewer steps; below it, larger batches gain little."
           needs={tablesOf("noise_scale")}
           chart={noiseScale}
-          height={220}
+          height={panels === 1 ? 150 : 200}
         />
-      </Cards>
+      </div>
     </>
   );
 }
@@ -55,7 +57,7 @@ function noGradients(statistic: string): string {
   if (runs.value.some((run) => run.has(statistic)))
     return "No selected layer has gradients. Tick layers with trainable weights in the sidebar.";
   return [
-    "No gradient statistics yet. They need at least two training steps before a measurement.",
+    "No gradient statistics. They need at least two training steps with finite gradients before a measurement.",
     ...runNotes(),
   ].join(" ");
 }
@@ -130,10 +132,10 @@ function noiseScale() {
   if (!lines.length) return `No noise scale was recorded. ${gaps}`;
   return lineChart({
     lines,
-    label: axisLabel("noise_scale"),
+    label: "Examples",
     guides: runs.value.map((run) => ({
       run,
-      label: "Batch size",
+      label: `Batch size ${run.info.batch_sizes.findLast(Boolean)}`,
       values: toArray(run.info.batch_sizes),
     })),
     key: [

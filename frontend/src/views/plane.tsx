@@ -15,11 +15,10 @@ import {
   ceilingOf,
   ceilingWarning,
   nothingToDraw,
-  runNotes,
 } from "../data/information";
 import { layerColor, mainCurve } from "../data/layers";
 import type { Run } from "../data/run";
-import { runs } from "../data/runs";
+import { runNotes, runs } from "../data/runs";
 import { layerClass, selected } from "../data/selection";
 import { axisLabel } from "../data/statistics";
 import {
@@ -32,8 +31,8 @@ import {
 } from "../data/time";
 import { formatNumber } from "../format";
 import { state } from "../state";
-import { shape, theme } from "../theme";
-import { isPoint, type Path, Present } from "./PlanePresent";
+import { dash, shape, theme } from "../theme";
+import { isPoint, type Path, Present, runIndex } from "./PlanePresent";
 
 const CHAINS = 12;
 const REACH_PIXELS = 40;
@@ -54,6 +53,8 @@ export function plane(): Chart | string {
       : valueAxis(
           axisLabel(name),
           extent([...values, ...runs.value.map((run) => ceilingOf(run, name))]),
+          false,
+          name === "info_ty" ? 2 : 1,
         );
   const x = axis(
     "info_xt",
@@ -65,7 +66,8 @@ export function plane(): Chart | string {
     state.planeY,
     paths.map((path) => path.y),
   );
-  const progress = timeScale(timeAxis(fullRange.value), [0, 1]);
+  // Most of the movement comes early, and a linear scale would paint it all in one colour.
+  const progress = timeScale(timeAxis(fullRange.value, true), [0, 1]);
   const chain = state.plane.value === "chain";
   const [start, end] = fullRange.value.map(formatTime);
 
@@ -104,7 +106,7 @@ export function plane(): Chart | string {
           }))
         : []),
       ...(chain || state.pathColor.value === "time"
-        ? [{ label: timeName.value, ramp: theme.value.time, from: start, to: end }]
+        ? [{ label: `${timeName.value} (log scale)`, ramp: theme.value.time, from: start, to: end }]
         : []),
     ],
     notes: runNotes(),
@@ -130,6 +132,7 @@ function ceilings(group: Run[]): Plot.Markish[] {
   const levels = (name: Coordinate) =>
     [...new Set(group.map((run) => extent([ceilingOf(run, name)])[1]))].filter(Number.isFinite);
   const { muted } = theme.value;
+  const corner = levels("info_xt")[0];
   const rule = { stroke: muted, strokeDasharray: "3 3", clip: true };
   const text = (name: Coordinate) => ({
     text: (level: number) => `${CEILING_LABELS[name]} = ${formatNumber(level)}`,
@@ -150,8 +153,10 @@ function ceilings(group: Run[]): Plot.Markish[] {
     Plot.text(levels("info_ty"), {
       ...text("info_ty"),
       y: Number,
-      frameAnchor: "left",
-      dx: 6,
+      x: corner,
+      frameAnchor: "right",
+      textAnchor: "end",
+      dx: -5,
       dy: -7,
     }),
   ];
@@ -182,7 +187,13 @@ function chains(run: Run, paths: Path[], progress: (time: number) => number): Pl
       .map(({ x, y }) => [x[i], y[i]]);
     const color = theme.value.time(shares[i] || 0);
     return [
-      Plot.line(points, { stroke: color, strokeOpacity: 0.45, strokeWidth: 1, clip: true }),
+      Plot.line(points, {
+        stroke: color,
+        strokeDasharray: dash(runIndex(run)),
+        strokeOpacity: 0.45,
+        strokeWidth: 1,
+        clip: true,
+      }),
       Plot.dot(points, { fill: color, fillOpacity: 0.7, r: 2, clip: true }),
     ];
   });
