@@ -53,7 +53,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     write_events(tmp_path / "logs" / "broken", [b"junk"])
     page = Page(report(tmp_path / "logs", tmp_path / "out.html"))
 
-    assert f"dead_units in {AWKWARD_NAMES[0]}" in page.text and "Run <b>$1$" in page.text
+    assert f"Dead units in {AWKWARD_NAMES[0]}" in page.text and "Run <b>$1$" in page.text
     assert "Skipped 1 damaged record." in page.text
     assert not {"script", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert all(attrs.get("href", "#").startswith("#") for _, attrs in page.tags)
@@ -65,9 +65,12 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
 
 def test_the_table_holds_the_latest_values(tmp_path):
-    run = only(Run(["a"], 3), "dead_fraction").set("a", "output", dead_fraction=[0.1, 0.25, np.nan])
+    run = only(Run(["a", "b"], 3), "dead_fraction")
+    run.set("a", "output", dead_fraction=[0.1, 0.25, np.nan])
+    run.set("b", "output", dead_fraction=[0.5, np.nan, np.nan])
     text = report(run.write(tmp_path / "logs"), tmp_path / "out.html").read_text("utf-8")
     assert "<tr><td>a<td>output<td>0.25\n" in text and "No findings." in text
+    assert "<td>b" not in text  # its value has ceased
 
 
 def test_a_pdf_has_a_page_for_each_run_and_no_type_3_font(tmp_path):
@@ -84,8 +87,16 @@ def test_an_svg_holds_every_run_with_its_findings_as_text(tmp_path):
         tmp_path / "logs" / "b"
     )
     texts = svg_texts(report(tmp_path / "logs", tmp_path / "out.svg").read_bytes())
-    assert "Run $a$: 4 layers, 10 measurements, 900 steps, 9 epochs." in texts
-    assert {"Loss", "noise floor", "error: dead_units in b, since step 0"} <= set(texts)
+    assert texts[:2] == ["Run $a$", "4 layers, 10 measurements, 900 steps, 9 epochs"]
+    assert {"Loss", "noise floor", "Error: Dead units in b, since step 0"} <= set(texts)
+
+
+def test_long_names_leave_room_for_the_charts(tmp_path):
+    run = Run([f"{'transformer_block/' * 9}{i}" for i in range(40)], 3)
+    only(run, "grad_snr", "grad_norm").write(tmp_path / "logs")
+    # Matplotlib would warn of collapsed axes.
+    texts = svg_texts(report(tmp_path / "logs", tmp_path / "out.svg").read_bytes())
+    assert "transform…ansformer_block/39" in texts
 
 
 def test_a_png_is_fit_for_print(tmp_path):

@@ -32,7 +32,7 @@ def format_findings(findings: Iterable[Finding]) -> str:
     return "\n\n".join(_paragraph(finding) for finding in findings) or "No findings."
 
 
-def headline(finding: Finding) -> str:
+def _headline(finding: Finding) -> str:
     where = finding.layer or "the model"
     return f"{finding.severity}: {finding.rule} in {where}, since step {finding.step:,}"
 
@@ -46,4 +46,4 @@ def _paragraph(finding: Finding) -> str:
     wrapper = textwrap.TextWrapper(88, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     body = (wrapper.fill(printable(text)) for text in (finding.evidence, f"Try: {finding.advice}"))
     run = "" if finding.run in ("", ".") else f" (run {finding.run})"
-    return "\n".join([printable(headline(finding) + run), *body])
+    return "\n".join([printable(_headline(finding) + run), *body])

@@ -66,8 +66,9 @@ def _weights_jump(model: Model) -> Finding | None:
     row = model.kernels[index]
     evidence = (
         f"The norm of its {model.tensors[row].name} leapt from {number(norms[index, before])} to "
-        f"{number(norms[index, before + 1])} in {np.diff(model.steps)[before]:,} steps, {harm}."
-    ) + model.likewise(row, np.compress(growth[:, before] > JUMP, model.kernels))
+        f"{number(norms[index, before + 1])} in {np.diff(model.steps)[before]:,} steps."
+        f"{model.likewise(row, np.compress(growth[:, before] > JUMP, model.kernels))} {harm}"
+    )
     advice = f"Lower the learning rate{_rate(model, row, before + 1)} tenfold or more."
     curve = (row, "weight_norm")
     return model.finding("update_too_large", "error", curve, before + 1, evidence, advice)
@@ -76,10 +77,10 @@ def _weights_jump(model: Model) -> Finding | None:
 def _harm(model: Model, before: int) -> str:
     hidden = [row for row in model.activations if not model.tensors[row].is_output]
     for statistic, words in (("dead_fraction", "died"), ("saturated_fraction", "saturated")):
-        shares = model.values(statistic, hidden)
-        if any(last(share) >= 0.8 and share[before] < 0.6 for share in shares):
-            return f"and then most of a layer's units {words}"
-    return "and the loss has not fallen" if model.loss_left > 0.9 else ""
+        for row, share in zip(hidden, model.values(statistic, hidden), strict=True):
+            if last(share) >= 0.8 and share[before] < 0.6:
+                return f"Most units of {model.name(row)} have {words} since."
+    return "The loss has not fallen." if model.loss_left > 0.9 else ""
 
 
 def _weights_churn(model: Model) -> Finding | None:

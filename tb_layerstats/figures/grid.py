@@ -8,7 +8,7 @@ from tb_layerstats.figures import style
 from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select
 from tb_layerstats.figures.text import drawable, literal, shorten
 
-_MAX_ROW_LABELS = 16
+_MAX_ROW_LABELS, _MAX_COLUMN_LABELS = 16, 5
 
 
 def heatmap(
@@ -31,8 +31,11 @@ def heatmap(
     norm, zeros = Normalize(), False
     if statistic.endswith("_fraction"):
         norm = Normalize(0, 1)
+    elif not np.nan_to_num(table).any():
+        norm = Normalize(0, 1)
+        _label_all_zero(ax, table)
     elif style.wants_log(table):
-        positive = table[np.isfinite(table) & (table > 0)]
+        positive = table[table > 0]
         norm, zeros = LogNorm(positive.min(), positive.max()), bool((table == 0).any())
         table = np.where(table == 0, positive.min() / 10, table)
     image = ax.imshow(table, colors, norm, aspect="auto", interpolation="none")
@@ -40,7 +43,7 @@ def heatmap(
     bar.outline.set_visible(False)
     literal(bar.ax.yaxis.label, style.axis_label(statistic) + " (grey: 0)" * zeros)
 
-    columns, rows = _spaced(len(steps), 4), _spaced(len(tensors), _MAX_ROW_LABELS)
+    columns, rows = _spaced(len(steps), _MAX_COLUMN_LABELS), _spaced(len(tensors), _MAX_ROW_LABELS)
     names = labels(tensors)
     ax.set_xticks(columns, [f"{steps[column]:,}" for column in columns])
     ax.set_yticks(rows, [drawable(shorten(names[row]))[0] for row in rows], fontsize="small")
@@ -50,5 +53,10 @@ def heatmap(
     return ax
 
 
-def _spaced(count: int, limit: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, limit)).round().astype(int).tolist()
+def _label_all_zero(ax: Axes, table: np.ndarray) -> None:
+    if (table == 0).any():
+        ax.text(0.5, 0.5, "Every value is 0", transform=ax.transAxes, ha="center", color="black")
+
+
+def _spaced(count: int, limit: int) -> range:
+    return range(0, count, -(-count // limit))

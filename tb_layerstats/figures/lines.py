@@ -42,7 +42,7 @@ def curves(
             (Line2D([], [], color=ink, linestyle=dash), name.removeprefix("logs/"))
             for name, dash in zip(names, _DASHES, strict=False)
         ]
-    literal(ax.yaxis.label, style.axis_label(names[0]) if len(names) == 1 else "Value")
+    literal(ax.yaxis.label, _quantity(names))
     if entries:
         style.legend(ax, entries, _share(shown, tensors))
     return ax
@@ -67,6 +67,8 @@ def gradient_snr(logdir: Source, *, layers: Patterns = None, ax: Axes | None = N
         for floor in floors.values()
         if (floor > 0).any()
     ]
+    for line in lines:
+        line.set(marker="", linewidth=1)
     if any((history.get("grad_snr", t.layer, t.name) > 0).any() for t in shown):
         style.log_axis(ax)
     ax.set_ylabel(style.axis_label("grad_snr"))
@@ -106,6 +108,15 @@ def _line(ax: Axes, steps: np.ndarray, values: np.ndarray, **look: Any) -> Line2
     shown = style.plottable(values[known])
     marker = "." if known.sum() <= 12 else ""
     return ax.plot(steps[known], shown, marker=marker, markersize=4, linewidth=1.3, **look)[0]
+
+
+def _quantity(statistics: list[str]) -> str:
+    if len(statistics) == 1:
+        return style.axis_label(statistics[0])
+    for ending in ("loss", "norm"):
+        if all(name.endswith(ending) for name in statistics):
+            return ending.capitalize()
+    return "Value"
 
 
 def _share(shown: list[Tensor], tensors: list[Tensor]) -> str | None:

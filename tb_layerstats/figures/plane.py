@@ -1,6 +1,6 @@
 """The information plane."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -99,16 +99,32 @@ def _ceilings(ax: Axes, history: History, tensors: list[Tensor]) -> None:
     size, entropy = (np.fmax.reduce(history.get(s)) for s in ("probe_size", "label_entropy"))
     if size > 0:
         ax.axvline(np.log2(size), color=style.GREY, linestyle=":", linewidth=1)
+        _name_line(ax, "log₂ N", (np.log2(size), 0), ("data", "axes fraction"), (-2, 2), "right")
     if entropy > 0:
         ax.axhline(entropy, color=style.GREY, linestyle=":", linewidth=1)
+        _name_line(ax, "H(Y)", (0, entropy), ("axes fraction", "data"), (3, 1), "left")
     flags = [_table(history, f"info_{axis}_at_ceiling", tensors) == 1 for axis in ("xt", "ty")]
     if count := int(np.any(flags, axis=(0, 2)).sum()):
         note = f"Dotted: the most the probe can show.\n{count} of {len(tensors)} layers reach it."
         ax.annotate(
             note,
-            (0.93, 0.03),
+            (0.93, 0.08),
             xycoords="axes fraction",
             horizontalalignment="right",
             fontsize="x-small",
             bbox={"facecolor": ax.get_facecolor(), "alpha": 0.7, "linewidth": 0, "pad": 1},
         )
+
+
+def _name_line(ax: Axes, name: str, at: Any, system: Any, offset: Any, side: str) -> None:
+    ax.annotate(
+        name,
+        at,
+        offset,
+        xycoords=system,
+        textcoords="offset points",
+        horizontalalignment=side,
+        verticalalignment="bottom",
+        fontsize="x-small",
+        color=style.GREY,
+    )

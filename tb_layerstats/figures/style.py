@@ -25,6 +25,7 @@ _AXIS_LABELS = {
     "grad_std_norm": "Norm of the gradient's deviation",
     "info_ty": "I(T;Y) (bits)",
     "info_xt": "I(X;T) (bits)",
+    "logs/loss": "Loss",
     "noise_scale": "Noise scale (examples)",
     "saturated_fraction": "Fraction of values saturated",
     "update_ratio": "Update ratio, ‖ΔW‖ / ‖W‖",

@@ -16,7 +16,15 @@ from tb_layerstats.diagnosis import Finding, diagnose_history
 from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.export import Advance
 from tb_layerstats.record.history import History
-from tb_layerstats.report.panels import STYLE, evidence, panels, remarks, run_title, summary
+from tb_layerstats.report.panels import (
+    STYLE,
+    evidence,
+    panels,
+    remarks,
+    run_title,
+    summary,
+    trouble,
+)
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -58,9 +66,9 @@ def write(histories: list[History], path: Path, advance: Advance) -> None:
 def _contents(histories: list[History], findings: list[list[Finding]]) -> Iterator[str]:
     yield '<nav class="card"><table class="runs"><tr><th>Run<th>Findings<th>Extent'
     for index, (history, found) in enumerate(zip(histories, findings, strict=True)):
-        verdict = "; ".join(f"{f.rule} in {f.layer or 'the model'}" for f in found) or "none"
+        verdict = "<br>".join(f'<span class="{f.severity}">{_heading(f)}</span>' for f in found)
         link = f'<a href="#run-{index}">{_text(history.run)}</a>'
-        yield f"<tr><td>{link}<td>{_text(verdict)}<td>{summary(history)}"
+        yield f"<tr><td>{link}<td>{verdict or 'None'}<td>{summary(history)}"
     yield "</table></nav>"
 
 
@@ -85,10 +93,9 @@ def _run(history: History, findings: list[Finding]) -> Iterator[str]:
 
 
 def _finding(history: History, finding: Finding) -> Iterator[str]:
-    where = f"<code>{_text(finding.layer)}</code>" if finding.layer else "the model"
     yield f'<article class="card finding {finding.severity}"><div>'
-    yield f'<h3><span class="severity">{finding.severity}</span> {finding.rule} in {where}'
-    yield f'<span class="quiet">since step {finding.step:,}</span></h3>'
+    yield f"<h3>{_heading(finding)}</h3>"
+    yield f'<p class="quiet">Since step {finding.step:,} · rule {finding.rule}</p>'
     yield f"<p>{_text(finding.evidence)}</p><p><b>Try:</b> {_text(finding.advice)}</p></div>"
     figure = Figure(figsize=(4.2, 1.9), layout="constrained")
     if evidence(history, finding, figure.add_subplot()):
@@ -96,18 +103,32 @@ def _finding(history: History, finding: Finding) -> Iterator[str]:
     yield "</article>"
 
 
+def _heading(finding: Finding) -> str:
+    where = f"<code>{_text(finding.layer)}</code>" if finding.layer else "the model"
+    return f'<span class="severity">{finding.severity}</span> {trouble(finding)} in {where}'
+
+
 def _table(history: History) -> Iterator[str]:
     """Each tensor's latest values. Folded away for a large model."""
-    tables = {s: history.values(s) for s in _TABLE_STATISTICS if s in history.statistics}
+    columns = {s: _latest(history, s) for s in _TABLE_STATISTICS if s in history.statistics}
     yield f'<details class="card"{" open" * (len(history.tensors) <= 60)}>'
     yield '<summary>Latest values of each layer</summary><div class="scroll"><table class="values">'
-    yield "<tr><th>layer<th>tensor" + "".join(f"<th>{statistic}" for statistic in tables)
+    yield "<tr><th>layer<th>tensor" + "".join(f"<th>{statistic}" for statistic in columns)
+    above = None
     for row, tensor in enumerate(history.tensors):
-        known = [table[row][~np.isnan(table[row])] for table in tables.values()]
-        if any(len(values) for values in known):
-            cells = "".join(f"<td>{values[-1]:.3g}" if len(values) else "<td>" for values in known)
-            yield f"<tr><td>{_text(tensor.layer)}<td>{_text(tensor.name)}{cells}"
+        values = [column[row] for column in columns.values()]
+        if not np.isnan(values).all():
+            cells = "".join("<td>" if np.isnan(value) else f"<td>{value:.3g}" for value in values)
+            start = '<tr class="more">' if tensor.layer == above else "<tr>"
+            yield f"{start}<td>{_text(tensor.layer)}<td>{_text(tensor.name)}{cells}"
+            above = tensor.layer
     yield "</table></div></details>"
+
+
+def _latest(history: History, statistic: str) -> np.ndarray:
+    """From one record for all tensors, so that a value that has ceased does not pass for new."""
+    table = history.values(statistic)
+    return table[:, -1 - np.argmin(np.isnan(table).all(axis=0)[::-1])]
 
 
 def _image(figure: Figure, description: str) -> str:

@@ -23,6 +23,14 @@ STYLE: list[Any] = [
     },
 ]
 
+TONES = {"error": "#c62828", "warning": "#b45309"}
+_TROUBLES = {
+    "nonfinite": "NaN or infinite values",
+    "symmetric_init": "Identical units",
+    "update_too_large": "Updates too large",
+    "update_too_small": "Updates too small",
+}
+
 
 class Panel(NamedTuple):
     title: str
@@ -43,7 +51,9 @@ def panels(history: History) -> list[Panel]:
     found = []
     logs = [s for s in history.statistics if s.startswith("logs/") and "loss" in s and has(s)]
     if losses := [s for s in logs if s in ("logs/loss", "logs/val_loss")] or logs[:4]:
-        found.append(panel("Loss", "As training reported it.", figures.curves, losses))
+        found.append(
+            panel("Loss", "As training reported it, at each measurement.", figures.curves, losses)
+        )
     if has("info_ty"):
         caption = "Up: a layer tells more about the label. Left: it keeps less of the input."
         found.append(panel("Information plane", caption, figures.information_plane))
@@ -54,7 +64,7 @@ def panels(history: History) -> list[Panel]:
         caption = "High: batches agree on a direction. At the floor: they cancel like noise."
         found.append(panel("Gradient signal-to-noise ratio", caption, figures.gradient_snr))
     maps = [
-        ("grad_norm", "Gradients", "Rows that pale toward the top are a vanishing gradient."),
+        ("grad_norm", "Gradients", "Many decades less at the top is a vanishing gradient."),
         ("update_ratio", "Updates", "How far one step moves each kernel, relative to its size."),
         ("activation_std", "Activations", "A steady rise or fall with depth is a loss of scale."),
         ("weight_norm", "Weights", "The size of each kernel."),
@@ -73,19 +83,26 @@ def evidence(history: History, finding: Finding, ax: Axes) -> bool:
         rows += [f"{t.layer}/{t.name}" for t in kernels[-1:]]
     figures.curves(history, finding.statistic, layers=rows, ax=ax)
     ax.axvline(finding.step, color="#f57c00", linewidth=1, zorder=1)
+    mark = ax.get_xaxis_transform()
+    ax.text(finding.step, 1.03, "onset", transform=mark, color=TONES["warning"], ha="center")
     return True
+
+
+def trouble(finding: Finding) -> str:
+    """The rule in plain words."""
+    return _TROUBLES.get(finding.rule, finding.rule.replace("_", " ").capitalize())
 
 
 def summary(history: History) -> str:
     if not history.records:
-        return "No readable measurement."
+        return "No readable measurement"
     counts = [
         (len(history.layers), "layer"),
         (len(history.records), "measurement"),
         (int(history.steps[-1]), "step"),
         (int(history.epochs[-1]), "epoch"),
     ]
-    return ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts if n) + "."
+    return ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts if n)
 
 
 def remarks(history: History) -> list[str]:

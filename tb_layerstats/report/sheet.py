@@ -2,20 +2,23 @@
 
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import matplotlib.style
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure, FigureBase
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.diagnosis.finding import headline, printable
+from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.export import Advance
 from tb_layerstats.figures.text import drawable, literal, shorten
 from tb_layerstats.record.history import History
-from tb_layerstats.report.panels import STYLE, panels, remarks, run_title, summary
+from tb_layerstats.report.panels import STYLE, TONES, panels, remarks, run_title, summary, trouble
 
 MAX_RUNS_IN_IMAGE = 10
-_WIDTH, _ROW_HEIGHT, _LINE_HEIGHT = 9.0, 2.7, 0.155  # inches
+_WIDTH, _ROW_HEIGHT, _MARGIN = 9.0, 2.8, 0.12  # inches
+_QUIET = "#616161"
 
 
 def write(histories: list[History], path: Path, advance: Advance) -> None:
@@ -47,43 +50,78 @@ def _font_type(histories: list[History]) -> int:
     return 3 if drawable("".join(set("".join(names))))[1] else 42
 
 
+class _Line(NamedTuple):
+    text: str
+    size: float
+    weight: str
+    color: str
+    baseline: float
+    """In inches from the top of the sheet."""
+
+
 class _Sheet:
     """A run's title, findings and remarks, above its panels."""
 
     def __init__(self, history: History) -> None:
         self.panels = panels(history)
         self.rows = (len(self.panels) + 1) // 2
-        self.lines: list[tuple[str, str]] = []
-        self._add(f"{shorten(run_title(history), 80)}: {summary(history)}", "bold")
+        self.lines: list[_Line] = []
+        self._add(shorten(run_title(history), 70), 13, "bold", gap=0.15)
+        self._add(summary(history), color=_QUIET, gap=0.03)
         for remark in remarks(history):
-            self._add(remark)
+            self._add(remark, color=_QUIET)
         findings = diagnose_history(history)
-        for finding in findings:
-            self._add(headline(finding), "bold")
-            self._add(f"{finding.evidence} Try: {finding.advice}")
+        for f in findings:
+            where = f"in {f.layer or 'the model'}, since step {f.step:,}"
+            heading = f"{f.severity.capitalize()}: {trouble(f)} {where}"
+            self._add(heading, 9, "bold", TONES[f.severity], gap=0.1)
+            self._add(f.evidence)
+            self._add(f"Try: {f.advice}")
         if history.records and not findings:
-            self._add("No findings.")
-        self.heights = [_LINE_HEIGHT * (len(self.lines) + 1.5), _ROW_HEIGHT * self.rows + 0.01]
+            self._add("No findings.", gap=0.1)
+        self.heights = [self.lines[-1].baseline + 0.15, _ROW_HEIGHT * self.rows + 0.01]
 
-    def _add(self, text: str, weight: str = "normal") -> None:
-        width = 125 if weight == "bold" else 145
-        self.lines += [(line, weight) for line in textwrap.wrap(printable(text), width)]
+    def _add(
+        self,
+        text: str,
+        size: float = 8,
+        weight: str = "normal",
+        color: str = "black",
+        gap: float = 0,
+    ) -> None:
+        baseline = gap + (self.lines[-1].baseline if self.lines else 0)
+        letters = (960 if weight == "bold" else 1100) / size
+        for line in textwrap.wrap(printable(text), int(letters)):
+            baseline += 1.4 * size / 72
+            self.lines.append(_Line(line, size, weight, color, baseline))
 
     def draw(self, head: FigureBase, body: FigureBase) -> None:
-        for index, (line, weight) in enumerate(self.lines):
-            y = 1 - _LINE_HEIGHT * (index + 1.5) / self.heights[0]
-            literal(head.text(0.01, y, line, fontweight=weight))
+        for text, size, weight, color, baseline in self.lines:
+            x, y = _MARGIN / _WIDTH, 1 - baseline / self.heights[0]
+            literal(head.text(x, y, text, fontsize=size, fontweight=weight, color=color))
         if self.panels:
             cells = body.add_gridspec(self.rows, 2)
             for index, panel in enumerate(self.panels):
-                # A subfigure each, or a legend in one row would narrow the whole column.
-                cell = body.add_subfigure(cells[index])
-                panel.draw(ax=cell.add_subplot()).set_title(panel.title, loc="left")
+                # Column by column: line charts come first, so legends share one gutter.
+                ax = panel.draw(ax=body.add_subplot(cells[index % self.rows, index // self.rows]))
+                ax.set_title(panel.title, loc="left", pad=16)
+                caption = ax.annotate(
+                    panel.caption,
+                    (0, 1),
+                    (0, 6),
+                    xycoords="axes fraction",
+                    textcoords="offset points",
+                    fontsize="small",
+                    color=_QUIET,
+                )
+                caption.set_in_layout(False)
+            body.align_ylabels()
 
 
 def _figure(sheets: list[_Sheet]) -> Figure:
     heights = [height for sheet in sheets for height in sheet.heights]
-    figure = Figure(figsize=(_WIDTH, sum(heights)), layout="constrained")
+    layout = ConstrainedLayoutEngine(w_pad=_MARGIN, h_pad=0.1, wspace=0, hspace=0)
+    figure = Figure(figsize=(_WIDTH, sum(heights)), layout=layout)
     parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for sheet, head, body in zip(sheets, parts[::2], parts[1::2], strict=True):
         sheet.draw(head, body)

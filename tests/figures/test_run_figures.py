@@ -115,6 +115,12 @@ def test_the_heatmap_has_layers_down_and_measurements_across():
     assert [label.get_text() for label in ax.get_yticklabels()] == ["a", "b"]
 
 
+def test_a_heatmap_of_zeros_says_so_and_has_no_negative_scale():
+    ax = ls.figures.heatmap(Run(["a"]).set("a", "kernel", grad_norm=0).history(), "grad_norm")
+    assert ax.images[0].get_clim()[0] == 0
+    assert [text.get_text() for text in ax.texts] == ["Every value is 0"]
+
+
 def test_wrong_arguments_name_the_choices(tmp_path):
     Run().write(tmp_path / "one")
     with pytest.raises(ValueError, match=r"no values of 'snr'.*grad_snr"):
