@@ -7,6 +7,7 @@ from keras import initializers, layers, optimizers
 
 import tb_layerstats as ls
 from benchmarks.diagnosis.parts import (
+    binary,
     classifier,
     convolutions,
     digits,
@@ -16,6 +17,7 @@ from benchmarks.diagnosis.parts import (
     register,
     regressor,
     sentences,
+    tumours,
 )
 
 CASES = {}
@@ -196,3 +198,74 @@ def gan(log_dir):
         for rows in np.random.randint(len(real), size=(500, 32)):
             train_step(real[rows], noise[rows])
             recorder.step()
+
+
+@case()
+def scaled_features(log_dir):
+    """Standardized tumour measurements, dropout, L2"""
+    body = [*hidden(2, kernel_regularizer="l2"), layers.Dropout(0.3)]
+    fit(log_dir, binary(body), tumours(True), "rmsprop", "binary_crossentropy", 40)
+
+
+@case()
+def autoencoder(log_dir):
+    """An autoencoder with a code of 4 tanh units"""
+    body = [layers.Dense(n, f) for n, f in [(32, "relu"), (4, "tanh"), (32, "relu"), (64, None)]]
+    x = digits()[0]
+    fit(log_dir, keras.Sequential([keras.Input((64,)), *body]), (x, x), "nadam", "mse", 15)
+
+
+@case()
+def separable_cnn(log_dir):
+    """Separable convolutions with batch normalization and ReLU6, raw pixels"""
+    x, y = digits(8, 8, 1)
+    body = []
+    for _ in range(4):
+        body += [layers.SeparableConv2D(16, 3, padding="same", use_bias=False)]
+        body += [layers.BatchNormalization(), layers.ReLU(6)]
+    model = classifier([*body, layers.GlobalAveragePooling2D()], (8, 8, 1))
+    fit(log_dir, model, (255 * x, y), optimizers.SGD(0.1, 0.9), epochs=6)
+
+
+@case()
+def bidirectional_gru(log_dir):
+    """Embedding and bidirectional GRU, Adagrad"""
+    body = [layers.Embedding(5000, 16), layers.Bidirectional(layers.GRU(12))]
+    fit(log_dir, classifier(body, (12,), 2), sentences(5000), optimizers.Adagrad(0.1), epochs=5)
+
+
+@case()
+def deep_selu(log_dir):
+    """25 SELU layers, plain SGD at 0.001"""
+    body = hidden(25, "selu", kernel_initializer="lecun_normal")
+    fit(log_dir, classifier(body), optimizer=optimizers.SGD(1e-3))
+
+
+@case()
+def low_rank_adapters(log_dir):
+    """Low-rank adapters on a trained model"""
+    model = classifier(hidden())
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(*digits(), epochs=2, verbose=0)
+    for layer in model.layers:
+        layer.enable_lora(2)
+    fit(log_dir, model)
+
+
+@case()
+def recommender(log_dir):
+    """Matrix factorization"""
+    ids = keras.Input((2,), dtype="int32")
+    user, item = (layers.Embedding(60, 8)(ids[:, i]) for i in range(2))
+    model = keras.Model(ids, layers.Dot(1)([user, item]))
+    pairs, tastes = np.random.randint(60, size=(1760, 2)), np.random.normal(size=(2, 60, 2))
+    ratings = (tastes[0][pairs[:, 0]] * tastes[1][pairs[:, 1]]).sum(axis=1, keepdims=True)
+    fit(log_dir, model, (pairs, ratings), optimizers.Adam(0.02), "mse")
+
+
+@case()
+def rare_class(log_dir):
+    """One example in 50 is positive, Lion"""
+    x, y = digits()
+    labels = ((y == 3) & (np.arange(len(y)) < 350)).astype(int)
+    fit(log_dir, classifier(hidden(3, "gelu"), classes=2), (x, labels), optimizers.Lion(3e-4))

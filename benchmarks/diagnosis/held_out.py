@@ -1,11 +1,14 @@
-"""Models that were first trained after the rules' thresholds had been set."""
+"""Models that played no part in setting the rules.
+
+A case that leads to a change of a rule is no longer held out: move it to sick.py or healthy.py.
+"""
 
 import keras
 import numpy as np
 from keras import initializers, layers, ops, optimizers
-from sklearn import datasets
 
 from benchmarks.diagnosis.parts import (
+    binary,
     classifier,
     convolutions,
     digits,
@@ -15,157 +18,193 @@ from benchmarks.diagnosis.parts import (
     register,
     regressor,
     sentences,
+    tumours,
 )
 
 CASES = {}
 case = register(CASES)
 
 
-def _tumours(scaled):
-    x, y = datasets.load_breast_cancer(return_X_y=True)
-    return ((x - x.mean(0)) / x.std(0) if scaled else x).astype("float32"), y
+@case("vanishing_gradient", "h0")
+def deep_relu(log_dir):
+    """40 ReLU layers, default initializer, SGD"""
+    fit(log_dir, classifier(hidden(40, width=32)), optimizer="sgd", epochs=5)
 
 
-def _binary(body):
-    return keras.Sequential([keras.Input((30,)), *body, layers.Dense(1, "sigmoid", name="out")])
-
-
-@case("saturated_units", "h0")
-def raw_features_sigmoid(log_dir):
-    """Raw tumour measurements, sigmoid"""
-    fit(log_dir, _binary(hidden(2, "sigmoid")), _tumours(False), "sgd", "binary_crossentropy", 12)
-
-
-@case("exploding_gradient", "h0")
-def raw_features_relu(log_dir):
-    """Inputs scaled by 1,000, ReLU regression"""
-    x, y = houses()
-    fit(log_dir, regressor(hidden()), (1000 * x, y), loss="mse")
-
-
-@case("vanishing_gradient", "conv0")
-def deep_sigmoid_cnn(log_dir):
-    """10 sigmoid convolutions, SGD with momentum"""
-    body = [
-        layers.Conv2D(8, 3, padding="same", activation="sigmoid", name=f"conv{i}")
-        for i in range(10)
-    ]
-    model = classifier([*body, layers.Flatten()], (8, 8, 1))
-    fit(log_dir, model, digits(8, 8, 1), optimizers.SGD(0.01, 0.9), epochs=4)
-
-
-@case("exploding_gradient", "h0")
-def deep_batch_norm(log_dir):
-    """50 batch-normalized layers without residual connections"""
-    blocks = [(dense, layers.BatchNormalization()) for dense in hidden(50, width=24)]
-    fit(log_dir, classifier([x for block in blocks for x in block]), None, "adam", epochs=4)
+@case("exploding_gradient")
+def unnormalized_residuals(log_dir):
+    """24 residual blocks without normalization, `he_normal`"""
+    x = inputs = keras.Input((64,))
+    for _ in range(24):
+        x = x + layers.Dense(64, "relu", kernel_initializer="he_normal")(x)
+    fit(log_dir, keras.Model(inputs, layers.Dense(10, "softmax")(x)), epochs=5)
 
 
 @case("update_too_large")
-def lstm_too_fast(log_dir):
-    """LSTM, Adam at 2"""
-    model = classifier([layers.LSTM(24), *hidden(1)], (8, 8))
-    fit(log_dir, model, digits(8, 8), optimizers.Adam(2.0))
+def attention_too_fast(log_dir):
+    """Attention, Adam at 0.5"""
+    tokens = keras.Input((12,), dtype="int32")
+    x = layers.Embedding(200, 16)(tokens)
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 8)(x, x))
+    x = layers.Dense(32, "relu")(layers.GlobalAveragePooling1D()(x))
+    model = keras.Model(tokens, layers.Dense(2, "softmax")(x))
+    fit(log_dir, model, sentences(200), optimizers.Adam(0.5))
+
+
+@case("update_too_large")
+def schedule_typo(log_dir):
+    """A schedule that jumps from 1e-3 to 1 in mid-run"""
+    rate = optimizers.schedules.PiecewiseConstantDecay([200], [1e-3, 1.0])
+    fit(log_dir, classifier(hidden()), optimizer=optimizers.Adam(rate))
 
 
 @case("update_too_small")
-def clipped_to_nothing(log_dir):
-    """CNN, gradients clipped to a norm of 1e-4"""
-    sgd = optimizers.SGD(0.05, global_clipnorm=1e-4)
-    fit(log_dir, classifier(convolutions(), (8, 8, 1)), digits(8, 8, 1), sgd)
+def adadelta_default(log_dir):
+    """Adadelta at Keras's default rate"""
+    fit(log_dir, classifier(hidden()), optimizer="adadelta")
 
 
-@case("dead_units", "out")
-def relu_output(log_dir):
-    """A ReLU output, targets that are mostly negative"""
+@case("dead_units", "relu")
+def negative_beta(log_dir):
+    """Layer normalization with a `beta` of −4 before a ReLU"""
+    norm = layers.LayerNormalization(beta_initializer=initializers.Constant(-4))
+    fit(log_dir, classifier([layers.Dense(48), norm, layers.ReLU(name="relu"), *hidden(1)]))
+
+
+@case("saturated_units", "h0")
+def offset_inputs(log_dir):
+    """Inputs around 273, tanh regression"""
     x, y = houses()
-    model = keras.Sequential([keras.Input((16,)), *hidden(), layers.Dense(1, "relu", name="out")])
-    fit(log_dir, model, (x, y - 4), optimizers.Adam(0.01), "mse")
+    fit(log_dir, regressor(hidden(2, "tanh")), (x + 273, y), loss="mse")
 
 
-@case("symmetric_init", "conv0")
-def constant_cnn(log_dir):
-    """Three convolutions that start at 0.1, tanh"""
-    options = {"activation": "tanh", "kernel_initializer": initializers.Constant(0.1)}
-    body = [layers.Conv2D(8, 2, name=f"conv{i}", **options) for i in range(3)]
-    fit(log_dir, classifier([*body, layers.Flatten()], (8, 8, 1)), digits(8, 8, 1), "sgd")
+@case("saturated_units", "lstm")
+def unscaled_sequence(log_dir):
+    """LSTM on inputs from 0 to 1,000"""
+    x, y = digits(8, 8)
+    fit(log_dir, classifier([layers.LSTM(24, name="lstm")], (8, 8)), (1000 * x, y))
 
 
-@case("no_gradient", "side")
-def argmax_branch(log_dir):
-    """One branch passes through `argmax`"""
-    inputs = keras.Input((64,))
-    choice = ops.one_hot(ops.argmax(layers.Dense(4, name="side")(inputs), -1), 4)
-    x = layers.Concatenate()([layers.Dense(32, "relu")(inputs), choice])
-    fit(log_dir, keras.Model(inputs, layers.Dense(10, "softmax")(x)))
+@case("symmetric_init", "h0")
+def ones_init(log_dir):
+    """Every kernel starts at 1, sigmoid"""
+    body = hidden(2, "sigmoid", 16, kernel_initializer="ones")
+    head = layers.Dense(1, kernel_initializer="ones")
+    fit(log_dir, keras.Sequential([keras.Input((16,)), *body, head]), houses(), loss="mse")
 
 
-@case()
-def scaled_features(log_dir):
-    """Standardized tumour measurements, dropout, L2"""
-    body = [*hidden(2, kernel_regularizer="l2"), layers.Dropout(0.3)]
-    fit(log_dir, _binary(body), _tumours(True), "rmsprop", "binary_crossentropy", 40)
+@case("no_gradient", "forgotten")
+def dropped_result(log_dir):
+    """A subclassed model drops one layer's result"""
+
+    class Careless(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.first = layers.Dense(32, "relu")
+            self.forgotten = layers.Dense(32, "relu", name="forgotten")
+            self.head = layers.Dense(10, "softmax")
+
+        def call(self, x):
+            x = self.first(x)
+            self.forgotten(x)
+            return self.head(x)
+
+    fit(log_dir, Careless())
 
 
-@case()
-def autoencoder(log_dir):
-    """An autoencoder with a code of 4 tanh units"""
-    body = [layers.Dense(n, f) for n, f in [(32, "relu"), (4, "tanh"), (32, "relu"), (64, None)]]
-    x = digits()[0]
-    fit(log_dir, keras.Sequential([keras.Input((64,)), *body]), (x, x), "nadam", "mse", 15)
-
-
-@case()
-def separable_cnn(log_dir):
-    """Separable convolutions with batch normalization and ReLU6, raw pixels"""
-    x, y = digits(8, 8, 1)
-    body = []
-    for _ in range(4):
-        body += [layers.SeparableConv2D(16, 3, padding="same", use_bias=False)]
-        body += [layers.BatchNormalization(), layers.ReLU(6)]
-    model = classifier([*body, layers.GlobalAveragePooling2D()], (8, 8, 1))
-    fit(log_dir, model, (255 * x, y), optimizers.SGD(0.1, 0.9), epochs=6)
-
-
-@case()
-def bidirectional_gru(log_dir):
-    """Embedding and bidirectional GRU, Adagrad"""
-    body = [layers.Embedding(5000, 16), layers.Bidirectional(layers.GRU(12))]
-    fit(log_dir, classifier(body, (12,), 2), sentences(5000), optimizers.Adagrad(0.1), epochs=5)
-
-
-@case()
-def deep_selu(log_dir):
-    """25 SELU layers, plain SGD at 0.001"""
-    body = hidden(25, "selu", kernel_initializer="lecun_normal")
-    fit(log_dir, classifier(body), optimizer=optimizers.SGD(1e-3))
-
-
-@case()
-def low_rank_adapters(log_dir):
-    """Low-rank adapters on a trained model"""
-    model = classifier(hidden())
-    model.compile("adam", "sparse_categorical_crossentropy")
-    model.fit(*digits(), epochs=2, verbose=0)
-    for layer in model.layers:
-        layer.enable_lora(2)
-    fit(log_dir, model)
-
-
-@case()
-def recommender(log_dir):
-    """Matrix factorization"""
-    ids = keras.Input((2,), dtype="int32")
-    user, item = (layers.Embedding(60, 8)(ids[:, i]) for i in range(2))
-    model = keras.Model(ids, layers.Dot(1)([user, item]))
-    pairs, tastes = np.random.randint(60, size=(1760, 2)), np.random.normal(size=(2, 60, 2))
-    ratings = (tastes[0][pairs[:, 0]] * tastes[1][pairs[:, 1]]).sum(axis=1, keepdims=True)
-    fit(log_dir, model, (pairs, ratings), optimizers.Adam(0.02), "mse")
-
-
-@case()
-def rare_class(log_dir):
-    """One example in 50 is positive, Lion"""
+@case("nonfinite", "exp")
+def overflow(log_dir):
+    """`exp` of large values"""
     x, y = digits()
-    labels = ((y == 3) & (np.arange(len(y)) < 350)).astype(int)
-    fit(log_dir, classifier(hidden(3, "gelu"), classes=2), (x, labels), optimizers.Lion(3e-4))
+    body = [*hidden(1), layers.Lambda(ops.exp, name="exp"), layers.Dense(16)]
+    fit(log_dir, classifier(body), (255 * x, y), epochs=3)
+
+
+@case()
+def logistic_regression(log_dir):
+    """Logistic regression"""
+    fit(log_dir, binary([]), tumours(True), "sgd", "binary_crossentropy", 20)
+
+
+@case()
+def normalization_layer(log_dir):
+    """Raw tumour measurements behind a `Normalization` layer, tanh"""
+    x, y = tumours(False)
+    model = binary([layers.Normalization(mean=x.mean(0), variance=x.var(0)), *hidden(2, "tanh")])
+    fit(log_dir, model, (x, y), loss="binary_crossentropy", epochs=30)
+
+
+@case()
+def rescaling_layer(log_dir):
+    """CNN that rescales raw pixels itself"""
+    x, y = digits(8, 8, 1)
+    fit(log_dir, classifier([layers.Rescaling(1 / 255), *convolutions()], (8, 8, 1)), (255 * x, y))
+
+
+@case()
+def pre_norm_residuals(log_dir):
+    """12 pre-normalized residual blocks, AdamW"""
+    x = inputs = keras.Input((64,))
+    for _ in range(12):
+        x = x + layers.Dense(64)(layers.Dense(32, "gelu")(layers.LayerNormalization()(x)))
+    fit(log_dir, keras.Model(inputs, layers.Dense(10, "softmax")(x)), None, "adamw", epochs=5)
+
+
+@case()
+def u_net(log_dir):
+    """A U-Net that segments"""
+    image = keras.Input((8, 8, 1))
+    fine = layers.Conv2D(8, 3, padding="same", activation="relu")(image)
+    coarse = layers.Conv2D(16, 3, 2, padding="same", activation="relu")(fine)
+    x = layers.Concatenate()([fine, layers.Conv2DTranspose(8, 2, 2, activation="relu")(coarse)])
+    model = keras.Model(image, layers.Conv2D(1, 1, activation="sigmoid")(x))
+    x = digits(8, 8, 1)[0]
+    fit(log_dir, model, (x, (x > 0.5).astype("float32")), loss="binary_crossentropy")
+
+
+@case()
+def mobilenet(log_dir):
+    """MobileNetV2 from scratch"""
+    x, y = digits(8, 8, 1)
+    x = np.tile(x[:960].repeat(4, 1).repeat(4, 2), 3)
+    model = keras.applications.MobileNetV2((32, 32, 3), 0.35, weights=None, classes=10)
+    fit(log_dir, model, (x, y[:960]), epochs=4)
+
+
+@case()
+def fast_batch_norm(log_dir):
+    """Batch normalization, SGD at 0.5 with momentum and weight decay"""
+    blocks = [(d, layers.BatchNormalization(), layers.ReLU()) for d in hidden(3, None)]
+    sgd = optimizers.SGD(0.5, 0.9, weight_decay=5e-4)
+    fit(log_dir, classifier([layer for block in blocks for layer in block]), None, sgd)
+
+
+@case()
+def sparse_code(log_dir):
+    """A wide autoencoder with an L1 penalty on its code"""
+    code = layers.Dense(256, "relu", activity_regularizer=keras.regularizers.L1(1e-5))
+    x = digits()[0]
+    model = keras.Sequential([keras.Input((64,)), code, layers.Dense(64)])
+    fit(log_dir, model, (x, x), loss="mse", epochs=15)
+
+
+@case()
+def weak_signal(log_dir):
+    """Regression in which 95% of the target is noise"""
+    x, y = houses()
+    y = 0.22 * y + np.random.normal(size=y.shape).astype("float32")
+    fit(log_dir, regressor(hidden(2, width=16)), (x, y), optimizers.SGD(0.01), "mse")
+
+
+@case()
+def tiny_targets(log_dir):
+    """Regression on targets around 0.001"""
+    x, y = houses()
+    fit(log_dir, regressor(hidden()), (x, y / 1000), loss="mse", epochs=15)
+
+
+@case()
+def long_rnn(log_dir):
+    """A tanh RNN over 64 steps, clipped gradients"""
+    model = classifier([layers.SimpleRNN(32)], (64, 1))
+    fit(log_dir, model, digits(64, 1), optimizers.RMSprop(clipnorm=1.0), epochs=5)

@@ -67,6 +67,12 @@ def houses(count=1760):
     return x, (y / y.std()).astype("float32")[:, None]
 
 
+def tumours(scaled):
+    """scikit-learn's breast cancer data, whose raw features range from 0.001 to 4,000."""
+    x, y = datasets.load_breast_cancer(return_X_y=True)
+    return ((x - x.mean(0)) / x.std(0) if scaled else x).astype("float32"), y
+
+
 def hidden(depth=3, activation="relu", width=48, special=None, **options):
     """Dense layers h0, h1, ...; `special` maps an index to that layer's own options."""
     return [
@@ -78,6 +84,10 @@ def hidden(depth=3, activation="relu", width=48, special=None, **options):
 def classifier(body, shape=(64,), classes=10, **options):
     head = layers.Dense(classes, "softmax", name="out", **options)
     return keras.Sequential([keras.Input(shape), *body, head])
+
+
+def binary(body):
+    return keras.Sequential([keras.Input((30,)), *body, layers.Dense(1, "sigmoid", name="out")])
 
 
 def regressor(body, width=16):

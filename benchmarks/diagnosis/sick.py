@@ -5,6 +5,7 @@ import numpy as np
 from keras import initializers, layers, ops, optimizers
 
 from benchmarks.diagnosis.parts import (
+    binary,
     classifier,
     convolutions,
     digits,
@@ -13,6 +14,7 @@ from benchmarks.diagnosis.parts import (
     houses,
     register,
     regressor,
+    tumours,
 )
 
 CASES = {}
@@ -169,3 +171,73 @@ def nan_in_data(log_dir):
 def divergence(log_dir):
     """Regression, SGD at 2"""
     fit(log_dir, regressor(hidden(3, "elu")), houses(), keras.optimizers.SGD(2.0), "mse", epochs=3)
+
+
+@case("saturated_units", "h0")
+def raw_features_sigmoid(log_dir):
+    """Raw tumour measurements, sigmoid"""
+    fit(log_dir, binary(hidden(2, "sigmoid")), tumours(False), "sgd", "binary_crossentropy", 12)
+
+
+@case("exploding_gradient", "h0")
+def raw_features_relu(log_dir):
+    """Inputs scaled by 1,000, ReLU regression"""
+    x, y = houses()
+    fit(log_dir, regressor(hidden()), (1000 * x, y), loss="mse")
+
+
+@case("vanishing_gradient", "conv0")
+def deep_sigmoid_cnn(log_dir):
+    """10 sigmoid convolutions, SGD with momentum"""
+    body = [
+        layers.Conv2D(8, 3, padding="same", activation="sigmoid", name=f"conv{i}")
+        for i in range(10)
+    ]
+    model = classifier([*body, layers.Flatten()], (8, 8, 1))
+    fit(log_dir, model, digits(8, 8, 1), optimizers.SGD(0.01, 0.9), epochs=4)
+
+
+@case("exploding_gradient", "h0")
+def deep_batch_norm(log_dir):
+    """50 batch-normalized layers without residual connections"""
+    blocks = [(dense, layers.BatchNormalization()) for dense in hidden(50, width=24)]
+    fit(log_dir, classifier([x for block in blocks for x in block]), None, "adam", epochs=4)
+
+
+@case("update_too_large")
+def lstm_too_fast(log_dir):
+    """LSTM, Adam at 2"""
+    model = classifier([layers.LSTM(24), *hidden(1)], (8, 8))
+    fit(log_dir, model, digits(8, 8), optimizers.Adam(2.0))
+
+
+@case("update_too_small")
+def clipped_to_nothing(log_dir):
+    """CNN, gradients clipped to a norm of 1e-4"""
+    sgd = optimizers.SGD(0.05, global_clipnorm=1e-4)
+    fit(log_dir, classifier(convolutions(), (8, 8, 1)), digits(8, 8, 1), sgd)
+
+
+@case("dead_units", "out")
+def relu_output(log_dir):
+    """A ReLU output, targets that are mostly negative"""
+    x, y = houses()
+    model = keras.Sequential([keras.Input((16,)), *hidden(), layers.Dense(1, "relu", name="out")])
+    fit(log_dir, model, (x, y - 4), optimizers.Adam(0.01), "mse")
+
+
+@case("symmetric_init", "conv0")
+def constant_cnn(log_dir):
+    """Three convolutions that start at 0.1, tanh"""
+    options = {"activation": "tanh", "kernel_initializer": initializers.Constant(0.1)}
+    body = [layers.Conv2D(8, 2, name=f"conv{i}", **options) for i in range(3)]
+    fit(log_dir, classifier([*body, layers.Flatten()], (8, 8, 1)), digits(8, 8, 1), "sgd")
+
+
+@case("no_gradient", "side")
+def argmax_branch(log_dir):
+    """One branch passes through `argmax`"""
+    inputs = keras.Input((64,))
+    choice = ops.one_hot(ops.argmax(layers.Dense(4, name="side")(inputs), -1), 4)
+    x = layers.Concatenate()([layers.Dense(32, "relu")(inputs), choice])
+    fit(log_dir, keras.Model(inputs, layers.Dense(10, "softmax")(x)))
