@@ -12,16 +12,21 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tb_layerstats import __version__, export, report
 from tb_layerstats.diagnosis import diagnose_history, format_findings
 from tb_layerstats.diagnosis.finding import printable
+from tb_layerstats.output_file import replacing
 from tb_layerstats.record.history import History
 from tb_layerstats.record.logdir import load_runs
+from tb_layerstats.replay import movie, user_code
+from tb_layerstats.replay.names import VIEWS, parse_views
 
 CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
+_PICTURES = (".png", ".pdf", ".svg")
 _Writer = Callable[[list[History], Path, export.Advance], None]
 
 
@@ -50,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         ("check", "say which layers are in trouble, and what to try", _check_arguments, _check),
         ("report", "write the findings and figures to one file", _report_arguments, _report),
         ("export", "write the recorded numbers to one file", _export_arguments, _export),
+        ("replay", "animate a run that has snapshots", _replay_arguments, _replay),
     ):
         command = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
@@ -73,6 +79,23 @@ def _report_arguments(parser: argparse.ArgumentParser) -> None:
 def _export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_logdir(parser)
     _add_output(parser, ".csv or .json for every number; .h5 for deep-bottleneck's layout")
+
+
+def _replay_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("logdir", metavar="LOGDIR", help="the log_dir of a run trained with snapshots=True")
+    views = f"one of {', '.join(VIEWS)}; as VIEW:NAME for a layer or metric. Repeat it for several"
+    add("--view", dest="views", metavar="VIEW", action="append", required=True, help=views)
+    _add_output(parser, ".gif, or .mp4 with ffmpeg; .png, .pdf or .svg for one step")
+    add("--step", type=int, help="the step of a still picture (default: the last)")
+    add("--columns", type=int, help="views in a row")
+    add("--fps", type=float, default=10, help="frames a second (default: 10)")
+    add("--dpi", type=float, default=100, help="pixels an inch; a view is 4 wide (default: 100)")
+    add("--data", metavar="FILE.npz", help="arrays x and y to use in place of the run's probe")
+    custom = "a .py file or module to import, which defines your own layers, losses and metrics"
+    add("--custom-objects", metavar="FILE", help=custom)
+    model = "a function that builds the model, in a .py file or module to import"
+    add("--model", metavar="FILE:FUNCTION", help=model)
 
 
 def _add_logdir(parser: argparse.ArgumentParser) -> None:
@@ -109,27 +132,59 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _write(logdir: str, output: Path, writers: Mapping[str, _Writer]) -> int:
-    """Writes beside `output` and then renames, so that a failure leaves an old file whole."""
-    output, suffix = output.expanduser(), output.suffix.lower()
-    if suffix not in writers:
-        raise ValueError(f"The name {output} must end in one of {', '.join(writers)}.")
-    if output.is_dir():
-        raise ValueError(f"{output} is a directory. Pass the name of a file to -o.")
+    output = _checked_output(output, writers)
     histories = list(_load(logdir))
-    target = output.resolve()
-    partial = target.with_name(f".tb-layerstats-{os.getpid()}{suffix}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _Progress("Writing") as progress:
-            writers[suffix](histories, partial, progress.show)
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(f"Could not write {output}: {error.strerror or error}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with replacing(output) as partial, _Progress("Writing") as progress:
+        writers[output.suffix.lower()](histories, partial, progress.show)
     _tell(f"wrote {output}")
     return CLEAN
+
+
+def _replay(args: argparse.Namespace) -> int:
+    """Whatever can be checked without TensorFlow comes first: it takes seconds to load."""
+    parse_views(args.views)
+    output = _checked_output(args.output, (*movie.SUFFIXES, *_PICTURES))
+    still = output.suffix.lower() in _PICTURES
+    if args.step is not None and not still:
+        raise ValueError(f"--step draws one picture: end the name in {', '.join(_PICTURES)}.")
+    movie.check_rates(args.fps, args.dpi)
+    if not still:
+        movie.check_target(output)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    with _warnings_told():
+        replay = user_code.open_replay(args.logdir, args.model, args.custom_objects, args.data)
+        _tell(f"found {_count(len(replay.steps), 'snapshot')}, up to step {replay.steps[-1]:,}")
+        if still:
+            figure = replay.draw(args.views, args.step, columns=args.columns)
+            with replacing(output) as partial:
+                figure.savefig(partial, dpi=args.dpi)
+        else:
+            with _Progress("Drawing", at_once=True) as progress:
+                settings = {"columns": args.columns, "fps": args.fps, "dpi": args.dpi}
+                replay.animate(args.views, output, progress=progress.show, **settings)
+    _tell(f"wrote {output}")
+    return CLEAN
+
+
+def _checked_output(output: Path, suffixes: Collection[str]) -> Path:
+    output = output.expanduser()
+    if output.suffix.lower() not in suffixes:
+        raise ValueError(f"The name {output} must end in one of {', '.join(suffixes)}.")
+    if output.is_dir():
+        raise ValueError(f"{output} is a directory. Pass the name of a file to -o.")
+    return output
+
+
+@contextlib.contextmanager
+def _warnings_told() -> Iterator[None]:
+    """As plain lines, without Python's file names and source."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("default", message="tb_layerstats: ")
+        warnings.showwarning = lambda message, *_, **__: _tell(
+            f"warning: {str(message).removeprefix('tb_layerstats: ')}"
+        )
+        yield
 
 
 def _load(logdir: str) -> Iterator[History]:
@@ -145,11 +200,11 @@ def _load(logdir: str) -> Iterator[History]:
 class _Progress:
     """A percentage on stderr once work has lasted: in place on a terminal, else a rare line."""
 
-    def __init__(self, verb: str) -> None:
+    def __init__(self, verb: str, at_once: bool = False) -> None:
         self._verb = verb
         self._terminal = sys.stderr.isatty()
         self._interval = 0.3 if self._terminal else 5.0
-        self._last = time.monotonic()
+        self._last = time.monotonic() - at_once * self._interval
 
     def show(self, share: float) -> None:
         if (now := time.monotonic()) - self._last >= self._interval:

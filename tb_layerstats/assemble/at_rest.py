@@ -30,6 +30,11 @@ class AtRest:
                 with measurer.faults.guard("computing gradients", "They are left out"):
                     self._passes.append(Backward(measurer.subject, model, probe.examples, size))
 
+    @property
+    def uses_loss(self) -> bool:
+        """False where a random projection of the outputs stands in for a loss."""
+        return all(backward.uses_loss for backward in self._passes)
+
     def gradients(self) -> Gradients:
         """At the models' present weights."""
         window = self._measurer.options.gradient_window
@@ -50,7 +55,7 @@ class AtRest:
             moment, fixed_weights=True, population=0, batch_size=batch_size, notes=()
         )
         out = self._measurer.measure(moment, self.gradients(), summaries=summaries)
-        if not all(backward.uses_loss for backward in self._passes):
+        if not self.uses_loss:
             out.note(
                 "Gradients are those of a fixed random projection of the outputs. For the loss's "
                 "own, compile the model and pass targets, as data=(x, y)."

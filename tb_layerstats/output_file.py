@@ -1,0 +1,22 @@
+"""Writes a file whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(output: Path) -> Iterator[Path]:
+    """Gives a path beside `output` that then takes its name, so a failure leaves an old file."""
+    target = output.resolve()
+    partial = target.with_name(f".tb-layerstats-{os.getpid()}{output.suffix.lower()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(f"Could not write {output}: {error.strerror or error}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,179 @@
+"""One output of a model, read as probabilities and as each example's loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tb_layerstats.capture.examples import Batch
+from tb_layerstats.capture.heads import Head, Scored
+from tb_layerstats.capture.probe import Probe
+from tb_layerstats.capture.stateless import StatelessFunction, input_spec
+from tb_layerstats.replay.scene import Scene, Unfit, listing, output_name
+
+_TINY = 1e-30
+
+
+class Predictions:
+    def __init__(self, scene: Scene, probe: Probe, head: Head) -> None:
+        self.probe, self.head, self._scene = probe, head, scene
+        batches = self._batches()
+        scores = np.concatenate([batch.scores.ravel() for batch in batches])
+        self.task = head.task_for(batches[0])
+        self.width = batches[0].scores.shape[-1] if batches[0].scores.ndim > 1 else 1
+        unbounded = bool((scores < 0).any() or (scores > 1).any())
+        self._logits = unbounded if head.logits is None else head.logits
+        self._independent = self.task != "multiclass" or self.width == 1
+        soft = self._independent and not all(np.isin(b.targets, (-1, 0, 1)).all() for b in batches)
+        self.classes = 0 if self.task == "regression" or soft else max(self.width, 2)
+        """0 where the targets are no classes. Several labels at once count as yes and no."""
+        if self.classes and self._independent:
+            self.classes = 2
+        self.labels = self._example_labels(batches)
+        """Each example's class; None where an example has no single one."""
+        self._losses: tuple[Any, StatelessFunction | None] | None = None
+
+    @property
+    def is_single_label(self) -> bool:
+        return bool(self.classes) and (self.width == 1 or not self._independent)
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        """A row for each prediction, and a column for each class."""
+        rows = scores.reshape(-1, 1 if self._independent else self.width).astype(np.float64)
+        if self._independent:
+            pair = (np.zeros_like(rows), rows) if self._logits else (1 - rows, rows)
+            rows = np.hstack(pair)
+        if self._logits:
+            rows = np.exp(rows - rows.max(axis=1, keepdims=True))
+            rows /= rows.sum(axis=1, keepdims=True)
+        return rows
+
+    def classified(self, column: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Each unmasked prediction's true class, and the probability of that, or of `column`."""
+        labels, shares = [], []
+        for batch in self._batches():
+            truth, kept = self._truth(batch)
+            rows = self.probabilities(batch.scores)[kept]
+            labels.append(truth[kept])
+            shares.append(rows[np.arange(len(rows)), truth[kept] if column is None else column])
+        return np.concatenate(labels), np.concatenate(shares)
+
+    def targets(self) -> np.ndarray | None:
+        """A regression's, if each example has just one."""
+        parts = [np.asarray(self.head.targets(chunk.y)) for chunk in self.probe.chunks()]
+        single = all(part.size == len(part) and part.dtype.kind in "biuf" for part in parts)
+        return np.concatenate([part.ravel() for part in parts]) if single else None
+
+    @property
+    def loss_name(self) -> str:
+        if self._compiled_loss() is not None:
+            return "Loss"
+        return "Cross-entropy" if self.classes else "Squared error"
+
+    def example_losses(self) -> np.ndarray:
+        """Without sample weights and regularisation; a mean over an example's kept positions."""
+        if self._losses is None or self._losses[0] != self._scene.stage.setup:
+            function = None
+            if self._compiled_loss() is not None:
+                spec = input_spec(self.probe.examples.batches, self.probe.fixed_size)
+                function = StatelessFunction(self._loss, self._scene.subject.weights(), spec)
+            self._losses = self._scene.stage.setup, function
+        batches = self._batches()
+        if (function := self._losses[1]) is None:
+            values = [self._usual_loss(batch) for batch in batches]
+        else:
+            with function.using() as call:
+                values = [np.asarray(call(chunk)) for chunk in self.probe.chunks()]
+        return np.concatenate([self._mean(*pair) for pair in zip(values, batches, strict=True)])
+
+    def _batches(self) -> list[Scored]:
+        index = self.probe.heads.index(self.head)
+        return [batches[index] for batches in self.probe.run(lambda *_: None)]
+
+    def _truth(self, batch: Scored) -> tuple[np.ndarray, np.ndarray]:
+        """The class of each row of `probabilities`, and whether the row counts."""
+        targets = batch.targets
+        if self._independent:
+            truth = (targets.ravel() > 0).astype(np.intp)
+        elif targets.size == batch.scores.size:
+            rows = targets.reshape(-1, self.width)
+            truth = np.where(rows.any(axis=1), rows.argmax(axis=1), -1)
+        else:
+            truth = targets.ravel().astype(np.intp)
+        kept = (truth >= 0) & (truth < self.classes) & (truth != self.head.ignored_class)
+        if batch.keep is not None and len(truth) % batch.keep.size == 0:
+            kept &= np.repeat(batch.keep.ravel(), len(truth) // batch.keep.size)
+        return truth, kept
+
+    def _example_labels(self, batches: list[Scored]) -> np.ndarray | None:
+        if not self.is_single_label:
+            return None
+        pairs = map(self._truth, batches)
+        labels = np.concatenate([np.where(kept, truth, -1) for truth, kept in pairs])
+        return labels if len(labels) == self.probe.size else None
+
+    def _compiled_loss(self) -> Any:
+        model = self.probe.root.module
+        loss = getattr(model, "loss", None)
+        if isinstance(loss, Mapping):
+            names = [self.head.output.layer.name.rpartition("/")[2]]
+            if isinstance(y := self.probe.examples.batches[0].y, Mapping):
+                names.append(keras.tree.flatten_with_path(y)[self.head.target_index][0][0])
+            if found := [loss[name] for name in names if name in loss]:
+                return keras.losses.get(found[-1])
+        leaves = keras.tree.flatten(loss)
+        return keras.losses.get(leaves[self.head.index if self.head.index < len(leaves) else 0])
+
+    def _loss(self, batch: Batch, _weights: Any) -> Any:
+        result = self.probe.root.module(batch.x, training=False)
+        scores, _ = self.head.tensors(result)
+        targets = tf.cast(self.head.targets(batch.y), scores.dtype)
+        if scores.shape.rank == 1:  # or the loss would take its mean over the examples
+            scores, targets = scores[:, None], tf.reshape(targets, (-1, 1))
+        elif targets.shape.rank < scores.shape.rank and scores.shape[-1] == 1:
+            targets = targets[..., None]
+        loss = self._compiled_loss()
+        return (loss.call if isinstance(loss, keras.losses.Loss) else loss)(targets, scores)
+
+    def _usual_loss(self, batch: Scored) -> np.ndarray:
+        if not self.classes:
+            return (batch.scores - batch.targets.reshape(batch.scores.shape)) ** 2
+        truth = self._truth(batch)[0].clip(0, self.classes - 1)
+        shares = self.probabilities(batch.scores)[np.arange(len(truth)), truth]
+        return -np.log(np.maximum(shares, _TINY)).reshape(len(batch.scores), -1)
+
+    def _mean(self, values: np.ndarray, batch: Scored) -> np.ndarray:
+        """NaN for an example that is masked altogether."""
+        count = len(batch.scores)
+        if values.shape[:1] != (count,):
+            raise Unfit("the loss gives one number for a whole batch, not one for each example")
+        values = values.reshape(count, -1).astype(np.float64)
+        kept = self._truth(batch)[1] if self.classes else batch.keep
+        if kept is None or values.size % kept.size:
+            return values.mean(axis=1)
+        kept = np.repeat(kept.ravel(), values.size // kept.size).reshape(values.shape)
+        return np.asarray(np.where(kept, values, 0).sum(axis=1) / kept.sum(axis=1))
+
+
+def all_predictions(scene: Scene) -> list[Predictions]:
+    """Those of classifiers first."""
+
+    def make() -> list[Predictions]:
+        found = [Predictions(scene, p, head) for p in scene.probes() for head in p.heads]
+        return sorted(found, key=lambda each: not each.classes)
+
+    return scene.shared(Predictions, make)
+
+
+def choose(scene: Scene, name: str) -> list[Predictions]:
+    """Those of the output layer or model called `name`; all of them if it is empty."""
+    found = all_predictions(scene)
+    if not found:
+        raise Unfit("it needs targets for an output of the model. Pass them as data=(x, y)")
+    named = [e for e in found if name in ("", e.probe.root.name, output_name(e.head.output))]
+    if not named:
+        names = listing([output_name(each.head.output) for each in found])
+        raise Unfit(f"no output with targets is called {name!r}. There are: {names}")
+    return named

@@ -1,0 +1,65 @@
+"""A wide layer in two dimensions.
+
+Components fitted anew to each frame would flip and swap. These are fitted once, to the last
+snapshot, so whatever moves in an animation is the layer's doing.
+"""
+
+import numpy as np
+
+from tb_layerstats.capture.calls import Output
+from tb_layerstats.capture.probe import Probe
+from tb_layerstats.measure.sketch import Sketch
+from tb_layerstats.replay.scene import gather
+from tb_layerstats.replay.stage import Stage
+
+WIDEST = 4096
+"""Wider layers are first shrunk by the sketch that the information estimators use."""
+
+
+class Projection:
+    def __init__(self, stage: Stage, probe: Probe, output: Output) -> None:
+        self._probe, self._output = probe, output
+        self._stage = stage
+        self._axes: np.ndarray | None = None
+        self._centre = np.zeros(2)
+        self.step = 0
+        """Whose components these are: the last at which the layer was finite and not constant."""
+
+    def fit(self) -> None:
+        for snapshot in self._stage.visit(reversed(self._stage.snapshots)):
+            rows = self._centred()[0]
+            self._axes = np.eye(rows.shape[1], 2)
+            rows = rows[np.isfinite(rows).all(axis=1)]
+            if len(rows) > 1 and rows.any():
+                axes = np.linalg.svd(rows / np.abs(rows).max(), full_matrices=False)[2][:2].T
+                self._axes = axes * np.sign(axes[np.abs(axes).argmax(axis=0), [0, 1]])
+                self.step = snapshot.step
+                return
+
+    def of_probe(self) -> tuple[np.ndarray, float]:
+        """The examples' places around their mean, and the share of the variance that they show."""
+        rows, mean = self._centred()
+        self._centre = mean @ self._axes
+        places = rows @ self._axes
+        finite = np.isfinite(rows).all(axis=1)
+        return places, float(np.square(places[finite]).sum() / np.square(rows[finite]).sum())
+
+    def place(self, value: np.ndarray) -> np.ndarray:
+        """Other inputs' activations, in the frame of the latest `of_probe`."""
+        return np.asarray(_rows(value) @ self._axes - self._centre)
+
+    def _centred(self) -> tuple[np.ndarray, np.ndarray]:
+        rows = gather(self._probe, [self._output], _rows)[0].astype(np.float64)
+        finite = rows[np.isfinite(rows).all(axis=1)]
+        mean = finite.mean(axis=0) if len(finite) else np.zeros(rows.shape[1])
+        return rows - mean, mean
+
+
+def _rows(value: np.ndarray) -> np.ndarray:
+    rows = value.reshape(len(value), -1)
+    if rows.shape[1] <= WIDEST:
+        return rows.copy()
+    sketch = Sketch()
+    sketch.add(np.zeros_like(rows[:1]))  # its first row sets its origin
+    sketch.add(rows)
+    return sketch.matrix()[1:]

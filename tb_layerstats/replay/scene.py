@@ -1,0 +1,103 @@
+"""What the views draw from: the staged models, and their examples."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tb_layerstats.assemble.measurer import Measurer
+from tb_layerstats.capture.calls import Key, Output
+from tb_layerstats.capture.probe import Probe
+from tb_layerstats.record.history import History
+from tb_layerstats.record.model import Layer, Moment, Record
+from tb_layerstats.replay.stage import Stage
+
+T = TypeVar("T")
+_MOST_NAMES = 20
+
+
+class Unfit(ValueError):
+    """Why a view does not fit the model, as a clause."""
+
+
+class Scene:
+    def __init__(self, stage: Stage, measurer: Measurer) -> None:
+        self.stage, self.measurer, self.subject = stage, measurer, measurer.subject
+        self._shared: dict[Any, Any] = {}
+
+    def probes(self) -> list[Probe]:
+        """One for each model that has examples; at least one."""
+        if self._failure:
+            raise Unfit(self._failure)
+        return [each.probe for each in self.measurer.probes.values()]
+
+    def shared(self, key: Any, make: Callable[[], T]) -> T:
+        """Something costly that several views need, such as a trace."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
+
+    @functools.cached_property
+    def history(self) -> History:
+        """The layers that a record would list, which sets their colours."""
+        probes = [] if self._failure else self.probes()
+        shown = {(weight.layer, weight.name) for weight in self.subject.weights()}
+        shown |= {output.key for probe in probes for output in probe.outputs}
+        manifest = self.stage.archive.manifest if self.stage.archive else {}
+        recorded = self.stage.subject(manifest.get("include", ()), manifest.get("exclude", ()))
+        names = {layer for layer, _ in shown}
+        kept = {layer for layer, tensor in shown if recorded.selects(layer, tensor)}
+        order = [name for name in self.forward_order if name in (kept or names)]
+        return History("", [Record.build(Moment(0), map(Layer, order), {})])
+
+    @functools.cached_property
+    def forward_order(self) -> list[str]:
+        """A layer that is not called follows the one declared before it."""
+        probes = [] if self._failure else self.probes()
+        order = list(dict.fromkeys(o.layer.name for probe in probes for o in probe.outputs))
+        place = 0
+        for node in self.subject.nodes():
+            if node.name not in order:
+                order.insert(place, node.name)
+            place = order.index(node.name) + 1 if node.parent else 0
+        return order
+
+    @functools.cached_property
+    def _failure(self) -> str:
+        if not any(examples.size for examples in self.measurer.examples.values()):
+            return "it needs examples, and there are none. Pass some as data=(x, y)"
+        try:
+            self.measurer.prepare_probes()
+        except ValueError as error:
+            return " ".join(str(error).split())[:400].rstrip(".")
+        return "" if self.measurer.probes else "it needs a model that can be called on examples"
+
+
+def gather(
+    probe: Probe,
+    outputs: Iterable[Output],
+    reduce: Callable[[np.ndarray], np.ndarray] = np.array,
+) -> list[np.ndarray]:
+    """Each output over the probe, with `reduce` applied to chunk after chunk."""
+    keys = [output.same_as for output in outputs]
+    pieces: dict[Key, list[np.ndarray]] = {key: [] for key in keys}
+
+    def consume(output: Output, value: np.ndarray, _examples: int) -> None:
+        if output.key in pieces:
+            pieces[output.key].append(reduce(value))
+
+    for _ in probe.run(consume):
+        pass
+    return [np.concatenate(pieces[key]) for key in keys]
+
+
+def output_name(output: Output) -> str:
+    return output.layer.name if output.name == "output" else "/".join(output.key)
+
+
+def listing(names: Sequence[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(repr, names[:_MOST_NAMES])) + more

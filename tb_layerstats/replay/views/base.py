@@ -1,0 +1,131 @@
+"""What a view is, and the look that all of them share."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.text import Text
+
+from tb_layerstats.figures import style
+from tb_layerstats.figures.text import literal, shorten
+from tb_layerstats.replay.layout import Snapshot
+from tb_layerstats.replay.predictions import Predictions
+
+# Petroff's ten colours, which readers with any common colour-vision deficiency can tell apart.
+_CLASS_COLORS = (
+    *("#3f90da", "#ffa90e", "#bd1f01", "#94a4a2", "#832db6"),
+    *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
+)
+NAMED_CLASSES = len(_CLASS_COLORS)
+_OUTLYING = 50
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+
+
+class View(abc.ABC):
+    """It is made with the last snapshot loaded, then collects from each, and then draws."""
+
+    classes: Sequence[int] = ()
+    """Those whose colours the figure's legend must explain."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Work that is due only once all of a figure's views fit. It may load any snapshot."""
+
+    @abc.abstractmethod
+    def collect(self, snapshot: Snapshot) -> None:
+        """Keeps what one frame needs, while the snapshot's weights are in the models."""
+
+    @abc.abstractmethod
+    def lay_out(self, ax: Axes, alike: Sequence[Any]) -> None:
+        """Draws what all frames share. `alike` are the figure's views of this type."""
+
+    @abc.abstractmethod
+    def draw(self, ax: Axes, frame: int) -> list[Artist]:
+        """Draws one frame, and returns what it added."""
+
+
+def ink(strength: float = 1.0) -> tuple[float, ...]:
+    """The text colour, faded towards the background."""
+    return tuple(paper() + strength * (to_rgb(matplotlib.rcParams["text.color"]) - paper()))
+
+
+def paper() -> np.ndarray:
+    color = matplotlib.rcParams["axes.facecolor"]
+    return np.array(to_rgb("white" if color == "none" else color))
+
+
+def class_colors(count: int) -> np.ndarray:
+    if count <= NAMED_CLASSES:
+        return np.array([to_rgb(color) for color in _CLASS_COLORS[:count]])
+    # Steps of the golden ratio keep neighbouring classes apart.
+    return np.asarray(style.ramp("turbo", 0.08, 0.95)(np.arange(count) * 0.618 % 1))[:, :3]
+
+
+def dress(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -> None:
+    style.prepare(ax)
+    ax.spines[:].set(color=ink(0.35), linewidth=0.8)
+    ax.tick_params(which="both", color=ink(0.35), labelcolor=ink(0.7), labelsize=8.5)
+    ax.tick_params(length=3)
+    heading = ax.set_title("-", loc="left", pad=20, size=11, weight="bold", color=ink(0.9))
+    literal(heading, title)
+    reading(ax, line)
+    for label, text in ((ax.xaxis.label, xlabel), (ax.yaxis.label, ylabel)):
+        literal(label, text).set(size=9, color=ink(0.8))
+
+
+def reading(ax: Axes, line: str, left: float = 0) -> Text:
+    """One line under the title, on how to read the panel."""
+    text = ax.annotate("", (0, 1), (left, 7), "axes fraction", "offset points", size=8.5)
+    text.set(color=ink(0.62), in_layout=False)
+    return literal(text, line)
+
+
+def notice(ax: Axes, text: str) -> Text:
+    """In place of what cannot be drawn."""
+    box = {"facecolor": paper(), "edgecolor": ink(0.3), "boxstyle": "round,pad=0.5", "lw": 0.6}
+    placing = {"transform": ax.transAxes, "ha": "center", "va": "center", "zorder": 9}
+    return ax.text(0.5, 0.5, text, size=9, color=ink(0.8), bbox=box, **placing)
+
+
+def dots(ax: Axes, points: np.ndarray, colors: np.ndarray) -> Artist:
+    size = float(np.clip(9000 / max(len(points), 1), 8, 24))
+    edge = {"edgecolors": [paper()], "linewidths": 0.35}
+    return ax.scatter(*style.plottable(points.astype(np.float64)).T, s=size, c=colors, zorder=4, **edge)
+
+
+def steady_limits(
+    ranges: Sequence[Sequence[float]] | np.ndarray, margin: float = 0.05
+) -> tuple[float, float]:
+    """Covers each frame's (low, high), but not one so far out that it would flatten the rest."""
+    pairs = style.plottable(np.asarray(ranges, np.float64).reshape(-1, 2))
+    pairs = pairs[np.isfinite(pairs).all(axis=1)]
+    if not len(pairs):
+        return -1.0, 1.0
+    reach = np.abs(pairs).max(axis=1)
+    usual = np.quantile(reach, 0.5, method="higher")
+    pairs = pairs[reach <= _OUTLYING * usual] if usual else pairs
+    low, high = pairs[:, 0].min(), pairs[:, 1].max()
+    room = margin * (high - low) if high - low > 1e-9 * abs(high) else 0.1 * abs(high) or 1
+    return float(low - room), float(high + room)
+
+
+def suffix(argument: str) -> str:
+    """For the title of a view that was given an argument."""
+    return f": {shorten(argument, 20)}" if argument else ""
+
+
+def named(source: Predictions) -> list[int]:
+    """The classes that a legend can list."""
+    return list(range(source.classes)) if source.classes <= NAMED_CLASSES else []
+
+
+def power(value: float) -> str:
+    """Zero or a power of ten, as a tick's label."""
+    if value == 0 or 0.0099 < abs(value) < 101:
+        return f"{value:g}".replace("-", "−")
+    exponent = str(round(np.log10(abs(value)))).translate(_RAISED)
+    return f"{'−' * bool(value < 0)}10{exponent}"

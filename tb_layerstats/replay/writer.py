@@ -1,0 +1,241 @@
+"""Keeps a snapshot at each measurement. Nothing here assigns to a model."""
+
+import contextlib
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tb_layerstats import __version__
+from tb_layerstats.capture.examples import Examples
+from tb_layerstats.capture.randomness import own_random_streams
+from tb_layerstats.capture.stateless import WeightValues
+from tb_layerstats.capture.walk import Node, Subject
+from tb_layerstats.faults import Faults
+from tb_layerstats.record.model import RUN, Record
+from tb_layerstats.replay import architecture, evaluation, layout, probe_file
+from tb_layerstats.replay.folder import PARTIAL, Folder, file_crc32
+from tb_layerstats.replay.layout import ModelState, Snapshot
+from tb_layerstats.replay.weights import WeightsFile
+
+GIGABYTE = 10**9
+_USUAL_COUNT = 100
+"""Stands in for the number of measurements where the end of training is not known."""
+
+
+class SnapshotWriter:
+    """Raises `ValueError`, when made or from `check`, if the directory is another model's."""
+
+    def __init__(self, log_dir: str, subject: Subject, faults: Faults, expected: int) -> None:
+        self._folder = Folder(os.path.join(log_dir, layout.DIRECTORY))
+        self._subject, self._faults, self._expected = subject, faults, expected
+        self._manifest: dict[str, Any] | None = None
+        self._models = list(subject.models.items())
+        if layout.finished_steps(self._folder):
+            self._manifest = layout.read_manifest(self._folder)
+            keys = [model["key"] for model in self._manifest["models"]]
+            if len(keys) != len(self._models):
+                self._refuse(f"there are {len(self._models)} models, not {len(keys)}")
+            ordered = architecture.in_saved_order(subject.models, keys)
+            self._models = list(zip(keys, ordered, strict=True))
+        self._checked: set[str] = set()
+        self._flat: dict[int, bool] = {}
+        self._last: Snapshot | None = None
+        self._initial_rate = _learning_rate(subject)
+        if subject.is_built():
+            self.check()
+
+    def check(self) -> None:
+        """Compares each model with the saved one, as soon as it has been built."""
+        for index, (key, model) in enumerate(self._models):
+            if key not in self._checked and _is_ready(key, model):
+                self._compare(index)
+                self._checked.add(key)
+                if len(self._checked) == len(self._models):
+                    self._announce_size()
+
+    def save(
+        self, record: Record, examples: Mapping[str, Examples], weights: WeightValues | None
+    ) -> None:
+        """Saves the present weights, or `weights` in their place."""
+        moment, numbers = record.moment, _run_numbers(record)
+        snapshot = Snapshot(
+            moment.step,
+            moment.epoch,
+            moment.epoch_step,
+            moment.epoch_length,
+            moment.batch_size,
+            numbers.get("learning_rate", None if weights is None else self._initial_rate),
+            {k.removeprefix("logs/"): v for k, v in numbers.items() if k.startswith("logs/")},
+        )
+        if self._last and self._last.step == moment.step:  # the same weights, with later logs
+            snapshot.models = self._last.models
+            if snapshot.learning_rate is None:
+                snapshot.learning_rate = self._last.learning_rate
+        else:
+            with _leaving_no_trace():
+                snapshot.models = self._save_models(moment.step, examples, weights)
+        if snapshot.models and weights is not None and not snapshot.logs:
+            with _leaving_no_trace():
+                snapshot.logs = self._initial_logs(examples, weights)
+        if snapshot.models:
+            snapshot.write(self._folder)
+            self._last = snapshot
+
+    def _initial_logs(
+        self, examples: Mapping[str, Examples], weights: WeightValues
+    ) -> dict[str, float]:
+        """Training has logged nothing at its start. Where this fails, `Replay` tries again."""
+        with contextlib.suppress(Exception):
+            [(key, model)] = self._subject.models.items()
+            own = examples.get(key) or examples[""]
+            if evaluation.can_evaluate(model, own) and evaluation.is_safe_in_training(model):
+                return evaluation.Evaluation(model, own).results(weights)
+        return {}
+
+    def _save_models(
+        self, step: int, examples: Mapping[str, Examples], weights: WeightValues | None
+    ) -> list[ModelState]:
+        if unbuilt := [key for key, model in self._models if not _is_ready(key, model)]:
+            if step:
+                self._faults.warn(f"no snapshots are kept until {unbuilt[0]!r} has been built.")
+            return []
+        self.check()
+        for index in range(len(self._models)):
+            self._compare(index, settings=False)  # it may have grown since
+        is_first = self._last is None and not self._drop_from(step)
+        if weights is not None and any(w.key not in weights for w in self._subject.weights()):
+            return []
+        if is_first:
+            self._save_architecture()
+        held = {name: each for name, each in examples.items() if each.size}
+        if held and not self._folder.has(layout.PROBE):
+            guard = self._faults.guard("saving the probe", "Replay will need data=")
+            with guard, self._folder.writing(layout.PROBE) as path:
+                probe_file.save(path, held)
+        return [self._save_weights(step, index, weights) for index in range(len(self._models))]
+
+    def _drop_from(self, step: int) -> bool:
+        """As records do, a step replaces those at or after it. Returns whether any are left."""
+        steps = layout.finished_steps(self._folder)
+        kept = {each for each in steps if each < step}
+        if len(steps) > 1 and not step:
+            self._faults.warn(
+                f"training starts over, so it replaces the {len(steps)} snapshots that were in "
+                f"{self._folder.path}. To keep a run, give the next one another log_dir."
+            )
+        # Entries go first, and the latest first: at any moment, what is left is a whole run.
+        for each in reversed(steps[len(kept) :]):
+            self._folder.remove(layout.entry_name(each))
+        for name in self._folder.names():
+            if name.startswith(PARTIAL) or layout.step_of(name) not in (None, *kept):
+                self._folder.remove(name)
+        return bool(kept)
+
+    def _save_architecture(self) -> None:
+        self._folder.remove(layout.PROBE)
+        self._models = list(self._subject.models.items())
+        models = []
+        for index, (key, model) in enumerate(self._models):
+            entry: dict[str, Any] = {"key": key, "unsaved": self._save_model(index, model)}
+            models.append(entry | {"layers": architecture.describe(key, model)})
+        manifest = {
+            "format": layout.FORMAT,
+            "versions": {"tb_layerstats": __version__, "keras": keras.version()},
+            "include": self._subject.include,
+            "exclude": self._subject.exclude,
+            "models": models,
+        }
+        self._folder.write_json(layout.MANIFEST, manifest)
+        self._manifest = manifest
+
+    def _save_model(self, index: int, model: Any) -> str | None:
+        """Returns the reason if there can be no `.keras` file."""
+        self._folder.remove(layout.model_name(index))
+        if not isinstance(model, keras.Layer):
+            return "it is not a Keras model"
+        try:
+            with self._folder.writing(layout.model_name(index)) as path:
+                keras.saving.save_model(model, path)
+        except OSError:
+            raise
+        except Exception as error:
+            return f"Keras could not save it ({' '.join(str(error).split())[:200]})"
+        return None
+
+    def _save_weights(self, step: int, index: int, values: WeightValues | None) -> ModelState:
+        nodes = architecture.nodes_of(*self._models[index])
+        file = WeightsFile(nodes)
+        with self._folder.writing(layout.weights_name(step, index)) as path:
+            self._flat[index] = flat = file.save(path, values, self._flat.get(index))
+            size, crc32 = os.path.getsize(path), file_crc32(path)
+        frozen = [i for i, node in enumerate(nodes) if not getattr(node.module, "trainable", True)]
+        return ModelState(size, crc32, file.checksum(values), flat, frozen, _compiled(nodes[0]))
+
+    def _compare(self, index: int, settings: bool = True) -> None:
+        if self._manifest:
+            present = architecture.describe(*self._models[index])
+            saved = self._manifest["models"][index]["layers"]
+            if found := architecture.difference(saved, present, settings):
+                self._refuse(found)
+
+    def _refuse(self, difference: str) -> None:
+        raise ValueError(
+            f"{self._folder.path} holds the snapshots of a different model: in this one, "
+            f"{difference}. Nothing was overwritten. Choose another log_dir, or delete that folder."
+        )
+
+    def _announce_size(self) -> None:
+        variables = (weight.variable for weight in self._subject.weights())
+        each = sum(
+            math.prod(n or 0 for n in v.shape) * tf.as_dtype(v.dtype).size for v in variables
+        )
+        total = each * ((self._expected or _USUAL_COUNT) + 3)  # the model file, with Adam's state
+        if total > GIGABYTE:
+            count = self._expected or f"every {_USUAL_COUNT}"
+            self._faults.warn(
+                f"snapshots will take about {total / GIGABYTE:,.1f} GB in {self._folder.path} for "
+                f"{count} measurements, at {each / 1e6:,.0f} MB each. For fewer, set schedule=."
+            )
+
+
+def _is_ready(key: str, model: Any) -> bool:
+    """Only its variables show that a `tf.Module`, or a GAN that is never called, has been built."""
+    nodes = architecture.nodes_of(key, model)
+    return any(node.weights for node in nodes) or all(
+        getattr(node.module, "built", False) for node in nodes
+    )
+
+
+def _run_numbers(record: Record) -> dict[str, float]:
+    row = record.layout.tensors.index(RUN)
+    columns = record.columns.items()
+    return {name: float(c.values[c.rows == row][0]) for name, c in columns if row in c.rows}
+
+
+def _learning_rate(subject: Subject) -> float | None:
+    """The start's record has none, as no optimizer has been seen by then."""
+    with contextlib.suppress(Exception):
+        [model] = subject.models.values()
+        if type(model).compile is keras.Model.compile:  # a GAN's `optimizer` is never used
+            return float(keras.ops.convert_to_numpy(model.optimizer.learning_rate))
+    return None
+
+
+def _compiled(root: Node) -> dict[str, Any] | None:
+    with contextlib.suppress(Exception):
+        return dict(json.loads(json.dumps(root.module.get_compile_config()))) or None
+    return None
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Keras's warnings about saving are no concern of someone who is training."""
+    with own_random_streams(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="(?!tb_layerstats: )")
+        yield
