@@ -1,6 +1,6 @@
 """Times the Layer Stats tab in Chromium, on 10 runs of 200 layers and 300 records each.
 
-python benchmarks/dashboard.py
+python -m benchmarks.dashboard
 """
 
 import argparse
@@ -14,13 +14,22 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-sys.path.insert(0, str(Path(__file__).parents[1]))  # the tests' log writer and server
 from tests.browser.chromium import HOW_TO_GET_ONE, find_chromium
 from tests.plugin.logs import write_run
-from tests.plugin.server import LOADERS, eventually, tensorboard
+from tests.plugin.server import LAUNCHER, LOADERS, eventually, tensorboard
 
 RUNS, LAYERS, RECORDS = 10, 200, 300
 VIEWS = ["Overview", "Information plane", "Gradient SNR", "Curves", "Layer"]
+
+# Goes before TensorBoard's start, and adds a byte to a file for each run that is decoded.
+COUNT_DECODINGS = """
+from tb_layerstats.record.history import History
+def counted(*arguments, decode=History.decode):
+    with open({path!r}, "a") as file:
+        file.write(".")
+    return decode(*arguments)
+History.decode = counted
+"""
 
 # From the key press until the frame that shows its result has been laid out and painted.
 MOVE_SLIDER = """async (slider) => {
@@ -53,8 +62,15 @@ def settle(tab):
 
 
 def visit(browser, logdir, loader, runs):
-    """Opens the tab on a new server. Returns seconds to its first chart, and ms for each move."""
-    with tensorboard(logdir, LOADERS[loader], "--reload_interval=0") as server:
+    """Opens the tab on a new server.
+
+    Returns the seconds to its first chart, the ms of each slider move, and how many runs were
+    decoded before a reload and for it.
+    """
+    decodings = logdir.with_name("decodings")
+    decodings.write_text("")
+    command = [sys.executable, "-c", COUNT_DECODINGS.format(path=str(decodings)) + LAUNCHER]
+    with tensorboard(logdir, LOADERS[loader], "--reload_interval=0", command=command) as server:
         page = browser.new_page(viewport={"width": 1920, "height": 1080})
         tags = f"{server.url}data/plugin/histograms/tags"
         eventually(lambda: sum(map(bool, page.request.get(tags).json().values())) == RUNS)
@@ -76,11 +92,10 @@ def visit(browser, logdir, loader, runs):
             settle(frame)
             moves[view] = frame.get_by_role("slider", name="Time").evaluate(MOVE_SLIDER)
 
-        routes = set()
-        page.on("request", lambda request: routes.add(urllib.parse.urlsplit(request.url).path))
+        before = decodings.stat().st_size
         frame.evaluate("frameElement.reload()")
         page.close()
-    return first_chart, moves, sorted(route.split("/")[-1] for route in routes)
+    return first_chart, moves, (before, decodings.stat().st_size - before)
 
 
 def report(title, visits):
@@ -96,7 +111,8 @@ def report(title, visits):
             f"  slider move, {view}: median {statistics.median(times):.0f} ms, "
             f"95th percentile {statistics.quantiles(times, n=20)[-1]:.0f} (target 50 ms)"
         )
-    print(f"  an unchanged reload asks only for: {', '.join(visits[-1][2])}", flush=True)
+    opening, reloading = map(max, zip(*(decoded for _, _, decoded in visits), strict=True))
+    print(f"  runs decoded: {opening} to open, {reloading} for an unchanged reload (target 0)")
 
 
 def main():

@@ -1,6 +1,7 @@
 /** Colours inside charts. They are literal, so that a downloaded SVG needs no style sheet. */
 
 import { computed, signal } from "@preact/signals";
+import { rgb } from "d3-color";
 import {
   interpolateMagma,
   interpolatePlasma,
@@ -26,7 +27,16 @@ const part =
   (share) =>
     ramp(from + share * (to - from));
 
-const RUN_COLORS = ["#12b5cb", "#e52592", "#f9ab00", "#9334e6", "#7cb342", "#4285f4"];
+/** Mixes white into a ramp's dark start, which a dark page would swallow. */
+const lifted =
+  (ramp: Ramp): Ramp =>
+  (share) => {
+    const { r, g, b } = rgb(ramp(share));
+    const lift = (channel: number) => channel + (255 - channel) * 0.36 * (1 - share) ** 2;
+    return rgb(lift(r), lift(g), lift(b)).formatHex();
+  };
+
+const RUN_COLORS = ["#12b5cb", "#e52592", "#f9ab00", "#a760f0", "#7cb342", "#4285f4"];
 
 const LIGHT = {
   surface: "#ffffff",
@@ -36,6 +46,7 @@ const LIGHT = {
   axis: "#bdbdbd",
   accent: "#f57c00",
   error: "#d32f2f",
+  zero: "#9fd3e0",
   bandOpacity: 0.18,
   runs: ["#425066", ...RUN_COLORS],
   depth: part(interpolateViridis, 0.05, 0.85),
@@ -52,10 +63,11 @@ const DARK: typeof LIGHT = {
   axis: "#757575",
   accent: "#ff9800",
   error: "#ff8a80",
-  bandOpacity: 0.32,
+  zero: "#2f7485",
+  bandOpacity: 0.26,
   runs: ["#8e98a3", ...RUN_COLORS],
-  depth: part(interpolateViridis, 0.3, 1),
-  time: part(interpolatePlasma, 0.25, 0.97),
+  depth: lifted(part(interpolateViridis, 0.1, 1)),
+  time: lifted(part(interpolatePlasma, 0.1, 0.97)),
   heat: part(interpolateMagma, 0.1, 0.98),
   signed: LIGHT.signed,
 };

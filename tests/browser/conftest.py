@@ -1,7 +1,7 @@
 import pytest
 
 from tb_layerstats.record.metadata import RECORD_TAG
-from tests.browser.runs import BIG, ODD_NAMES, STEPS, blow_up, odd, sicken
+from tests.browser.runs import BIG, ODD_NAMES, STEPS, blow_up, odd, sicken, stall
 from tests.browser.tab import Tab, browser  # noqa: F401
 from tests.plugin.logs import dense_names, make_record, write_run
 from tests.plugin.server import LOADERS, tensorboard
@@ -22,6 +22,7 @@ def served(request, tmp_path_factory):
     write_run(root / "<b>odd", ODD_NAMES, STEPS, change=odd, histograms=True, **moment)
     blown = write_run(root / "blown", dense_names(2), STEPS[:3])
     blown.record(make_record(100, dense_names(2), change=blow_up))
+    write_run(root / "stalled", dense_names(2), [0, 100, 200], change=stall, population=100)
     write_run(root / "young", dense_names(2), [0], epoch_length=0)
     write_run(root / "ruined", [], []).tensor(0, RECORD_TAG, b"not a record")
     with tensorboard(root, *SETUPS[request.param]) as server:
@@ -30,6 +31,7 @@ def served(request, tmp_path_factory):
         server.wait_for("big", STEPS[3])
         server.wait_for("young", 0)
         server.wait_for("blown", 100)
+        server.wait_for("stalled", 200)
         yield root, server
 
 

@@ -17,6 +17,14 @@ def blow_up(tensor, statistics):
         statistics["logs/loss"] = float("nan")
 
 
+def stall(tensor, statistics):
+    """No gradient reaches the first layer, and each window is a whole epoch."""
+    if tensor.layer == "dense" and statistics.pop("grad_snr", None):
+        statistics["grad_norm"] = 0
+    if "window" in statistics:
+        statistics["window"] = 100
+
+
 def odd(tensor, statistics):
     """A statistic of the user's own with zeros and gaps, and a layer at the ceiling."""
     if tensor.layer == "=1+1" and tensor.role == "activation":

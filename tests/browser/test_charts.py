@@ -61,6 +61,12 @@ def test_the_snr_view(tab):
     assert divided == pytest.approx(np.divide(plain, weights))
 
 
+def test_the_snr_view_says_why_there_is_no_floor(tab):
+    card = tab.open(runs=["stalled"], view="snr").card(RATIO)
+    expect(card).to_contain_text("The floor is 0 where a window is a whole epoch")
+    expect(card).not_to_contain_text("Noise floor")
+
+
 def test_curves_take_presets_any_statistic_and_smoothing(tab):
     tab.open(runs=["a"], view="curves").role("button", "Gradient norms").click()
     expect(tab.lines("Gradient mean norm and Gradient std norm")).to_have_count(6)
@@ -129,13 +135,7 @@ def test_charts_download_as_svg_and_csv_and_names_stay_text(tab):
         svg = ElementTree.fromstring(tab.download(title, "SVG"))
         texts = {"".join(element.itertext()) for element in svg.findall(".//{*}text")}
         assert {title, "<img src=x onerror=alert(1)>", '$x_1, "層"', "__proto__"} <= texts
-        assert (
-            len(
-                svg.findall(".//{*}g[@class='raster']")
-                or svg.findall(".//{*}g[@aria-label='line']")
-            )
-            > 0
-        )
+        assert svg.findall(".//{*}image") or svg.findall(".//{*}g[@aria-label='line']")
         rows = tab.table(title)
         assert {"'=1+1", '$x_1, "層"'} < {row["layer"] for row in rows}
         expect(tab.frame.locator("img, b b")).to_have_count(0)

@@ -1,5 +1,9 @@
+import base64
+import io
+
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.browser.runs import BIG, STEPS
@@ -9,6 +13,12 @@ HEAT = "Layers over time"
 
 def names(tab):
     return tab.card("Layer table").locator("tbody .name")
+
+
+def heat_pixels(tab):
+    """RGB, with a row for each layer."""
+    address = tab.card(HEAT).locator("image").get_attribute("href")
+    return np.array(Image.open(io.BytesIO(base64.b64decode(address.split(",")[1]))))[..., :3]
 
 
 def test_a_finding_leads_to_its_evidence(tab):
@@ -33,25 +43,25 @@ def test_a_loss_that_is_not_finite_shows_as_such(tab):
 def test_the_heat_map_shows_any_statistic_and_opens_a_layer(tab):
     tab.open(runs=["b"]).role("combobox", "Heat map statistic").select_option("dead_fraction")
     expect(tab.card(HEAT)).to_contain_text("100%")
-    brightness = (
-        tab.card(HEAT)
-        .locator("image")
-        .evaluate(
-            """async (element) => {
-          const image = Object.assign(new Image(), { src: element.href.baseVal });
-          await image.decode();
-          const canvas = new OffscreenCanvas(image.width, image.height).getContext("2d");
-          canvas.drawImage(image, 0, 0);
-          return [0, 1, 2].map((row) => canvas.getImageData(image.width - 2, row, 1, 1).data[1]);
-        }"""
-        )
-    )
+    brightness = heat_pixels(tab)[:, -2, 1]
     assert brightness[1] < brightness[2] < brightness[0]  # all, 9% and 3% of the units are dead
     tab.point(HEAT, 0.999, 0.4)
     expect(tab.frame.get_by_role("tooltip")).to_contain_text("epoch 20dense_8/output100%")
     tab.page.mouse.down()
     tab.page.mouse.up()
     expect(tab.role("heading", "dense_8")).to_be_visible()
+
+
+def test_the_heat_map_tells_zero_from_small_and_from_absent(tab):
+    card = tab.open(runs=["stalled"], heat="grad_norm").card(HEAT)
+
+    def swatch(label):
+        fill = card.get_by_role("listitem").filter(has_text=label).locator("rect")
+        return list(bytes.fromhex(fill.get_attribute("fill")[1:]))
+
+    stalled, healthy = heat_pixels(tab).tolist()
+    assert (stalled[0], stalled[-1]) == (swatch("No value"), swatch("Zero"))
+    assert swatch("Zero") not in healthy
 
 
 def test_the_table_sorts_and_follows_the_slider_and_the_tensor(tab):

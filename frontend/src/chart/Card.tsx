@@ -80,12 +80,14 @@ export function Card({ title, hint, needs, chart: build, height = 260, controls 
               />
             ))}
           </div>
-          <Legend items={chart.legend} />
-          {chart.notes?.map((note) => (
-            <p key={note} class="note">
-              {note}
-            </p>
-          ))}
+          <footer>
+            <Legend items={chart.legend} />
+            {chart.notes?.map((note) => (
+              <p key={note} class="note">
+                {note}
+              </p>
+            ))}
+          </footer>
         </>
       ) : (
         <div class="blank" style={{ minHeight: `${waiting ? height : 120}px` }}>

@@ -1,5 +1,6 @@
 import { range } from "d3-array";
 import { type Layer, layerColor, layerLabel, layers } from "../data/layers";
+import { runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
 import { plural, shortened } from "../format";
 import { type Ramp, theme } from "../theme";
@@ -42,9 +43,10 @@ export function Swatch({ color, dash, shape, hollow, area }: Sample) {
 }
 
 /** Each layer by name, or the scale of depth where they are too many to list. */
-export function layerLegend(shown: Layer[]): LegendItem[] {
-  if (shown.length > MOST_NAMED_LAYERS) {
-    const [from, to] = [layers.value[0].name, layers.value.at(-1)?.name ?? ""];
+export function layerLegend(shown: Layer[], mostNamed = MOST_NAMED_LAYERS): LegendItem[] {
+  if (shown.length > mostNamed) {
+    const ends = [layers.value[0].name, layers.value.at(-1)?.name ?? ""];
+    const [from, to] = runs.value.length === 1 ? ends : ["first", "last"];
     return [{ label: plural(shown.length, "layer"), ramp: theme.value.depth, from, to }];
   }
   return shown.map((layer) => ({ label: layerLabel(layer), color: layerColor(layer), layer }));

@@ -73,20 +73,25 @@ export function exactAxis(label: string, domain: Range, log = false): Axis {
   };
 }
 
-/** An axis with some room around the data. */
-export function valueAxis(label: string, [low, high]: Range, log = false, headroom = 1): Axis {
+/** An axis with room around the data, in twentieths of its range. */
+export function valueAxis(
+  label: string,
+  [low, high]: Range,
+  log = false,
+  { above = 1, below = 1 } = {},
+): Axis {
   if (!(low <= high)) return exactAxis(label, log ? [0.1, 10] : [0, 1], log);
   if (log) {
     const room = high > low ? 10 ** (0.05 * (Math.log10(high) - Math.log10(low))) : 2;
     return exactAxis(
       label,
-      [low / room || low, Math.min(high * room ** headroom, Number.MAX_VALUE)],
+      [low / room ** below || low, Math.min(high * room ** above, Number.MAX_VALUE)],
       true,
     );
   }
   if (low === 0 && high === 0) return exactAxis(label, [-0.05, 1]);
   const room = 0.05 * (high - low || Math.abs(high));
-  return exactAxis(label, [low - room, high + room * headroom]);
+  return exactAxis(label, [low - room * below, high + room * above]);
 }
 
 /** A log time axis still has step 0: it is linear up to about the first measurement. */

@@ -17,6 +17,7 @@ import type { Frame, Hit } from "./Panel";
 
 const MOST_TIP_ROWS = 12;
 const HIGHLIGHT_PIXELS = 24;
+const THIN_ABOVE = 40;
 
 interface Options {
   lines: Line[];
@@ -27,6 +28,8 @@ interface Options {
   /** Explains dashes and marks. */
   key?: LegendItem[];
   notes?: string[];
+  /** The most layers that the legend lists by name. */
+  mostNamed?: number;
   /** The runs of each panel, where that is not the user's choice. */
   groups?: Run[][];
   /** Colour stands for the run, not the layer. */
@@ -47,6 +50,8 @@ export function lineChart(options: Options): Chart {
   // Colour is taken by the layer, so overlaid runs differ by marker, and by dash if that is free.
   const marksRuns = !options.byRun && groups[0].length > 1 && lines.some((line) => line.layer);
   const dashesRuns = marksRuns && lines.every((line) => !line.dash);
+  const thin = lines.length / groups.length > THIN_ABOVE;
+  const singledOut = lines.some((line) => line.faint);
   const drawn: Drawn[] = lines.map((line) => {
     const position = runs.value.indexOf(line.run);
     return {
@@ -54,16 +59,16 @@ export function lineChart(options: Options): Chart {
       shown: smoothing ? smoothed(line.values, smoothing, log) : line.values,
       dash: dashesRuns ? dash(position) : line.dash,
       runMarker: marksRuns ? position : undefined,
+      width: line.faint ? 1.25 : singledOut ? 2.5 : thin ? 1 : 1.75,
     };
   });
 
   const visible = [...lines, ...guides].map(({ run, values }) => inView(run, values));
-  const y = valueAxis(
-    options.label,
-    extent(visible, log ? isPositive : undefined),
-    log,
-    guides.length ? 2 : 1,
-  );
+  // Guides need room for their labels: above a line, or inside a shaded floor.
+  const y = valueAxis(options.label, extent(visible, log ? isPositive : undefined), log, {
+    above: guides.some(({ shaded }) => !shaded) ? 2 : 1,
+    below: guides.some(({ shaded }) => shaded) ? 2.4 : 1,
+  });
   if (statistics.every((name) => describe(name).unit === "%")) y.format = format("~p");
   const x = timeAxis();
 
@@ -87,7 +92,7 @@ export function lineChart(options: Options): Chart {
       };
     }),
     legend: [
-      ...(options.byRun ? [] : layerLegend(layersOf(lines))),
+      ...(options.byRun ? [] : layerLegend(layersOf(lines), options.mostNamed)),
       ...runLegend(lines, groups[0].length > 1, marksRuns, dashesRuns),
       ...(options.key ?? []),
     ],

@@ -5,13 +5,14 @@ import { range } from "d3-array";
 import { layerClass } from "../data/selection";
 import { timesOf, visibleRange } from "../data/time";
 import { DIAMOND, marker, theme } from "../theme";
-import type { Axis } from "./axes";
+import { type Axis, timeAxis, timeScale } from "./axes";
 import type { Guide, Line } from "./lines";
 
 export interface Drawn extends Line {
   /** The values after smoothing. */
   shown: Float64Array;
   runMarker?: number;
+  width: number;
 }
 
 const MARKERS_PER_LINE = 7;
@@ -63,7 +64,7 @@ export function lineMarks(line: Drawn, y: Axis): Plot.Markish[] {
     Plot.line(indices, {
       ...stroke,
       strokeOpacity: opacity,
-      strokeWidth: line.faint ? 1.25 : 1.75,
+      strokeWidth: line.width,
     }),
     dots(
       indices.filter((_, k) => present(k) && !present(k - 1) && !present(k + 1)),
@@ -106,6 +107,8 @@ export function guideMarks(guides: Guide[], y: Axis): Plot.Markish[] {
     const last = indices.findLast((i) => times[i] <= visibleRange.value[1]) ?? indices[0];
     const first = !labelled.has(label);
     labelled.add(label);
+    // A run that ends early leaves no room above its guide, but much to the right of it.
+    const short = timeScale(timeAxis(), [0, 1])(times[last]) < 0.3;
     return [
       shaded && first
         ? Plot.areaY(indices, {
@@ -131,8 +134,8 @@ export function guideMarks(guides: Guide[], y: Axis): Plot.Markish[] {
               x: at.x,
               y: shaded ? undefined : at.y,
               text: () => label,
-              frameAnchor: shaded ? "bottom-left" : "bottom-right",
-              dx: shaded ? 6 : -4,
+              frameAnchor: shaded || short ? "bottom-left" : "bottom-right",
+              dx: shaded || short ? 6 : -4,
               dy: -3,
               fill: muted,
             },

@@ -13,6 +13,8 @@ interface Colors {
   ramp: Ramp;
   /** A value's place on the ramp, from 0 to 1. */
   share(value: number): number;
+  /** The colour of zero, where the ramp has no place for it. */
+  zero?: string;
 }
 
 const pixelOf = (color: string) => {
@@ -40,9 +42,12 @@ export function raster(times: Float64Array, rows: Float64Array[], colors: Colors
     const image = new ImageData(columns.length, rows.length || 1);
     const pixels = new Uint32Array(image.data.buffer).fill(pixelOf(grid));
     const shades = range(SHADES).map((i) => pixelOf(colors.ramp(i / (SHADES - 1))));
+    const zero = colors.zero ? pixelOf(colors.zero) : undefined;
     rows.forEach((values, row) => {
       columns.forEach((index, column) => {
-        const shade = shades[Math.round(colors.share(values[index] ?? NaN) * (SHADES - 1))];
+        const value = values[index] ?? NaN;
+        const shade =
+          (value === 0 && zero) || shades[Math.round(colors.share(value) * (SHADES - 1))];
         if (shade !== undefined) pixels[row * columns.length + column] = shade;
       });
     });

@@ -4,7 +4,6 @@ import { batch, computed, effect, signal } from "@preact/signals";
 import { matcher } from "../format";
 import { state } from "../state";
 import { type Layer, layers, tensorsOf } from "./layers";
-
 import { runs } from "./runs";
 
 const MOST_LINES_BY_DEFAULT = 12;

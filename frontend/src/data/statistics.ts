@@ -94,9 +94,15 @@ export function describe(name: string): Statistic {
   return KNOWN.get(name) ?? { label: name, group: "Your own", about: "A statistic of your own." };
 }
 
-export function axisLabel(name: string): string {
-  const { label, unit } = describe(name);
-  return unit ? `${label} (${unit})` : label;
+const AXIS_LETTERS = 44;
+
+/** Names the statistics on an axis if they fit, with their unit if they share one. */
+export function axisLabel(...names: string[]): string {
+  const all = names.map(describe);
+  const labels = all.map(({ label }) => label).join(", ");
+  const label = all.length === 1 || labels.length <= AXIS_LETTERS ? labels : "Value";
+  const { unit } = all[0];
+  return unit && all.every((each) => each.unit === unit) ? `${label} (${unit})` : label;
 }
 
 export function formatValue(name: string, value: number): string {

@@ -5,7 +5,6 @@ import { line } from "d3-shape";
 import { useEffect } from "preact/hooks";
 import { atLeast, extent, timeAxis, timeScale } from "../chart/axes";
 import { Swatch } from "../chart/Legend";
-
 import { timeZoomed, zoomTime } from "../chart/overTime";
 import { useSize } from "../chart/useSize";
 import type { Run } from "../data/run";
@@ -150,7 +149,10 @@ function Losses() {
   const named = runs.value.filter(lossName);
   return (
     <div class="losses">
-      <span>{describe(lossName(named[0]) as string).label}</span>
+      <span>
+        {describe(lossName(named[0]) as string).label}
+        {named.length > MOST_READOUTS && `, ${MOST_READOUTS} of ${named.length}`}
+      </span>
       {named.slice(0, MOST_READOUTS).map((run) => (
         <b key={run.name} title={run.name}>
           <Swatch color={runColor(run.name)} />

@@ -146,8 +146,6 @@ function brokenNotes(names: string[]): string[] {
 
 function CurveCard({ names, height }: { names: string[]; height: number }) {
   const labels = names.map((name) => describe(name).label);
-  const units = new Set(names.map((name) => describe(name).unit));
-  const [unit] = units;
   const chart = () => {
     const lines = names.flatMap((name, i) =>
       linesOf(name).map((line) => ({ ...line, dash: dash(i) })),
@@ -161,10 +159,7 @@ function CurveCard({ names, height }: { names: string[]; height: number }) {
     return lineChart({
       lines,
       notes,
-      label:
-        names.length === 1
-          ? axisLabel(names[0])
-          : `Value${unit && units.size === 1 ? ` (${unit})` : ""}`,
+      label: axisLabel(...names),
       scale: state.valueScale.value,
       smoothing: state.smoothing.value,
       key:

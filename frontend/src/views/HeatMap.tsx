@@ -30,8 +30,8 @@ import { state } from "../state";
 import { theme } from "../theme";
 
 const ROW_PIXELS = 28;
-const LABEL_PIXELS = 14;
-const TALLEST = 440;
+const LABEL_PIXELS = 17;
+const TALLEST = 410;
 
 export const heatStatistic = computed(() => {
   const known = layerStatistics.value;
@@ -68,18 +68,20 @@ function colorScale(name: string, arrays: Float64Array[]) {
   let [low, high] = extent(arrays);
   const signed = low < 0 && high > 0;
   const log = low >= 0 && wantsLog(name, low, high);
-  const zeros = log && low === 0;
+  // A gradient of exactly zero is another matter than a small one.
+  const zero = log && low === 0 ? theme.value.zero : undefined;
   if (log) [low] = extent(arrays, isPositive);
   if (signed) [low, high] = [Math.min(low, -high), Math.max(-low, high)];
   if (describe(name).unit === "%") [low, high] = [0, 1];
   if (low === 0 && high === 0) high = 1;
   const lift = log ? Math.log : Number;
   return {
+    zero,
     ramp: signed ? theme.value.signed : theme.value.heat,
     share: (value: number) =>
       Math.max(0, (lift(value) - lift(low)) / (lift(high) - lift(low) || 1)),
     label: `${describe(name).label}${describe(name).unit === "bits" ? " (bits)" : ""}${log ? " (log scale)" : ""}`,
-    from: `${zeros ? "≤ " : ""}${formatValue(name, low)}`,
+    from: formatValue(name, low),
     to: formatValue(name, high),
   };
 }
@@ -132,7 +134,11 @@ function heatMap(name: string): Chart | string {
       },
       zoom: zoomTime,
     })),
-    legend: [colors, ...(gaps ? [{ label: "No value", color: theme.value.grid, area: 1 }] : [])],
+    legend: [
+      colors,
+      ...(colors.zero ? [{ label: "Zero", color: colors.zero, area: 1 }] : []),
+      ...(gaps ? [{ label: "No value", color: theme.value.grid, area: 1 }] : []),
+    ],
     zoomed: timeZoomed.value,
     table: () => longTable(linesOf(name, filtered.value)),
   };
@@ -147,9 +153,7 @@ function plot(
   // As many names as fit, the first and the last among them.
   const last = strips.length - 1;
   const stride = Math.ceil((LABEL_PIXELS * strips.length) / (height - MARGIN.top - MARGIN.bottom));
-  const gaps = Math.floor(last / stride);
-  const labels = range(gaps + 1).map((i) => {
-    const row = Math.round((i * last) / (gaps || 1));
+  const labels = (last < 0 ? [] : [...range(0, last - stride + 1, stride), last]).map((row) => {
     const { block, label } = strips[row];
     return {
       y: row + 0.5,

@@ -80,6 +80,8 @@ function OverTime({ name }: { name: Coordinate }) {
     return lineChart({
       lines,
       label: axisLabel(name),
+      // These charts are low beside the plane, whose legend names the layers.
+      mostNamed: runGroups.value.length === 1 ? 6 : undefined,
       guides: runs.value.map((run) => ({
         run,
         label: CEILING_LABELS[name],

@@ -32,6 +32,7 @@ interface Props {
 const TIME_SHADES = 32;
 const MOST_LABELS = 16;
 const LABEL_HEIGHT = 13;
+const LABEL_GAP = 6;
 const LEADER_HEIGHT = 25;
 
 export const isPoint = ({ x, y }: Path, i: number) => Number.isFinite(x[i] + y[i]);
@@ -154,11 +155,14 @@ function Travelled({
   );
 }
 
-/** Puts each name in the first free spot around its point; a name with none is left out. */
+/**
+ * Puts each name in the first free spot around its point; a name with none is left out. Later
+ * points go first, as they are drawn on top.
+ */
 function placeLabels(points: { path: Path; x: number; y: number }[], frame: Frame) {
   if (points.length > MOST_LABELS) return [];
   const taken = points.map(({ x, y }) => ({ left: x - 6, top: y - 6, width: 12 }));
-  return points.map(({ path, x, y }) => {
+  const labels = points.toReversed().map(({ path, x, y }) => {
     const name = shortened(path.tensor.layer, 140);
     const width = textWidth(name);
     const spots = [
@@ -184,7 +188,8 @@ function placeLabels(points: { path: Path; x: number; y: number }[], frame: Fram
               Math.abs(top - box.top) >= LABEL_HEIGHT,
           ),
       );
-    if (free) taken.push(free);
+    if (free) taken.push({ ...free, left: free.left - LABEL_GAP, width: width + 2 * LABEL_GAP });
     return free;
   });
+  return labels.reverse();
 }

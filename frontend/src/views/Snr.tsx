@@ -4,14 +4,19 @@ import { Card } from "../chart/Card";
 import { lineChart } from "../chart/lineChart";
 import { type Guide, type Line, linesOf, tablesOf } from "../chart/lines";
 import { runGroups } from "../chart/overTime";
-
 import { toArray } from "../data/run";
 import { runNotes, runs } from "../data/runs";
-
 import { listed } from "../format";
 import { bound, Check } from "../shell/controls";
 import { state } from "../state";
 import { DIAMOND, dash, shape, theme } from "../theme";
+
+const NO_FLOOR = "The floor is 0 where a window is a whole epoch: its mean is the full gradient.";
+const NO_RATIO =
+  "A gap is a window of one step, or a gradient that hardly varies or is not finite.";
+
+/** The first measurement comes before any gradient. */
+const hasGaps = ({ values }: Line) => values.subarray(1).some(Number.isNaN);
 
 export function Snr() {
   const panels = runGroups.value.length;
@@ -95,6 +100,10 @@ function ratio() {
     label: "‖mean‖ / ‖std‖",
     scale: "log",
     key: lines.some((line) => line.marked !== undefined) ? [mark] : [],
+    notes: [
+      ...(guides.some(({ values }) => values.includes(0)) ? [NO_FLOOR] : []),
+      ...(lines.some(hasGaps) ? [NO_RATIO] : []),
+    ],
   });
 }
 
@@ -144,6 +153,6 @@ function noiseScale() {
         : []),
       { label: "Batch size", color: theme.value.muted, dash: "3 3" },
     ],
-    notes: lines.some(({ values }) => values.subarray(1).some(Number.isNaN)) ? [gaps] : [],
+    notes: lines.some(hasGaps) ? [gaps] : [],
   });
 }

@@ -54,7 +54,7 @@ export function plane(): Chart | string {
           axisLabel(name),
           extent([...values, ...runs.value.map((run) => ceilingOf(run, name))]),
           false,
-          name === "info_ty" ? 2 : 1,
+          { above: name === "info_ty" ? 2 : 1 },
         );
   const x = axis(
     "info_xt",
