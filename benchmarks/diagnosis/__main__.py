@@ -14,7 +14,7 @@ from pathlib import Path
 import tb_layerstats as ls
 from benchmarks.diagnosis import healthy, held_out, sick
 
-GROUPS = {"Sick": sick.CASES, "Healthy": healthy.CASES, "Held-out": held_out.CASES}
+GROUPS = {"Held-out": held_out.CASES, "Sick": sick.CASES, "Healthy": healthy.CASES}
 
 
 def findings_of(case, seed, logs):

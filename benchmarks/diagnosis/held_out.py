@@ -25,6 +25,12 @@ CASES = {}
 case = register(CASES)
 
 
+def _prices():
+    """Random walks of about unit variance, and the next value of each."""
+    walks = np.random.normal(0, 0.3, (1760, 21, 1)).cumsum(axis=1).astype("float32")
+    return walks[:, :-1], walks[:, -1]
+
+
 @case("vanishing_gradient", "h0")
 def deep_relu(log_dir):
     """40 ReLU layers, default initializer, SGD"""
@@ -78,11 +84,12 @@ def offset_inputs(log_dir):
     fit(log_dir, regressor(hidden(2, "tanh")), (x + 273, y), loss="mse")
 
 
-@case("saturated_units", "lstm")
-def unscaled_sequence(log_dir):
-    """LSTM on inputs from 0 to 1,000"""
-    x, y = digits(8, 8)
-    fit(log_dir, classifier([layers.LSTM(24, name="lstm")], (8, 8)), (1000 * x, y))
+@case("saturated_units", "gru/gru_cell")
+def raw_prices(log_dir):
+    """GRU on prices around 500"""
+    x, y = _prices()
+    model = keras.Sequential([keras.Input((20, 1)), layers.GRU(16, name="gru"), layers.Dense(1)])
+    fit(log_dir, model, (500 + 50 * x, y), loss="mse", epochs=5)
 
 
 @case("symmetric_init", "h0")
@@ -208,3 +215,10 @@ def long_rnn(log_dir):
     """A tanh RNN over 64 steps, clipped gradients"""
     model = classifier([layers.SimpleRNN(32)], (64, 1))
     fit(log_dir, model, digits(64, 1), optimizers.RMSprop(clipnorm=1.0), epochs=5)
+
+
+@case()
+def scaled_prices(log_dir):
+    """LSTM and GRU on standardized prices"""
+    body = [layers.LSTM(16, return_sequences=True), layers.GRU(16), layers.Dense(1)]
+    fit(log_dir, keras.Sequential([keras.Input((20, 1)), *body]), _prices(), loss="mse", epochs=5)

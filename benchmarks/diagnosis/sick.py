@@ -241,3 +241,10 @@ def argmax_branch(log_dir):
     choice = ops.one_hot(ops.argmax(layers.Dense(4, name="side")(inputs), -1), 4)
     x = layers.Concatenate()([layers.Dense(32, "relu")(inputs), choice])
     fit(log_dir, keras.Model(inputs, layers.Dense(10, "softmax")(x)))
+
+
+@case("saturated_units", "lstm/lstm_cell")
+def unscaled_sequence(log_dir):
+    """LSTM on inputs from 0 to 1,000"""
+    x, y = digits(8, 8)
+    fit(log_dir, classifier([layers.LSTM(24, name="lstm")], (8, 8)), (1000 * x, y))

@@ -35,7 +35,7 @@ def _with_the_signal(model: Model, excess: np.ndarray) -> Finding | None:
     grows = size[-1] > 10 * size[index]
     evidence = (
         f"It starts with outputs of size {number(size[index])}"
-        + (f", and they grow to {number(size[-1])}" if grows else "")
+        + (f", and later layers grow them to {number(size[-1])}" if grows else "")
         + f"; about 1 is usual. The first gradients are up to {number(first(excess))} times the "
         "size of the weights."
     )

@@ -3,10 +3,11 @@
 import numpy as np
 
 from tb_layerstats.diagnosis.finding import Finding, Severity
-from tb_layerstats.diagnosis.model import Model, first, last
+from tb_layerstats.diagnosis.model import Model, first, last, number
 
 DEAD = 0.9
 SATURATED_FROM_THE_START, SATURATED_LATER = 0.6, 0.95
+SATURATING_DRIVE = 20
 SAME_WEIGHTS = 1e-4
 _RECTIFIERS = ("relu", "relu6")
 _BATCH_NORM_STEPS = 1000
@@ -35,6 +36,8 @@ def dead_units(model: Model) -> Finding | None:
             "Start its bias at zero, check that its inputs are centered and not all zero, or use "
             "leaky_relu or gelu."
         )
+    if model.tensors[row].is_output and model.activation(row) in _RECTIFIERS:
+        advice = "Give the output no activation, or softplus if it must be positive."
     evidence += model.likewise(row, [i for _, i in hits if model.activation(i) in _RECTIFIERS])
     severity: Severity = "error" if last(dead) == 1 else "warning"
     return model.finding("dead_units", severity, (row, "dead_fraction"), start, evidence, advice)
@@ -76,7 +79,7 @@ def saturated_units(model: Model) -> Finding | None:
         ):
             hits.append((start, row))
     if not hits:
-        return None
+        return _saturated_gates(model)
     start, row = min(hits)
     share = model.values("saturated_fraction", row)
     evidence = (
@@ -91,6 +94,30 @@ def saturated_units(model: Model) -> Finding | None:
         advice = "Use a smaller kernel_initializer, or normalize what enters the activation."
     curve = (row, "saturated_fraction")
     return model.finding("saturated_units", "warning", curve, start, evidence, advice)
+
+
+def _saturated_gates(model: Model) -> Finding | None:
+    """The probe cannot see inside a recurrent cell, but the gradients show how hard it is driven.
+
+    The kernel's gradient is the bias's times the input, so their ratio is about ‖input‖.
+    """
+    biases = {model.name(row): row for row in model.biases}
+    for row in model.kernels if model.from_scratch else ():
+        gated = model.kind(row) in ("LSTMCell", "GRUCell") and model.tensors[row].name == "kernel"
+        if not gated or (bias := biases.get(model.name(row))) is None:
+            continue
+        size = model.values("grad_norm", row) / model.values("grad_norm", bias)
+        drive = np.where(np.isfinite(size), size, np.nan) * model.values("weight_std", row)
+        start = model.since(drive > SATURATING_DRIVE, drive)
+        if start is not None and np.isnan(drive[:start]).all():
+            evidence = (
+                f"To judge by its gradients, values of about {number(first(drive))} enter its "
+                "gates. Past 5 a gate is fully open or shut, and almost no gradient passes."
+            )
+            advice = "Scale its inputs to about unit variance."
+            curve = (row, "grad_norm")
+            return model.finding("saturated_units", "warning", curve, start, evidence, advice)
+    return None
 
 
 def symmetric_init(model: Model) -> Finding | None:

@@ -113,6 +113,22 @@ def test_saturation_is_a_fault_from_the_start_or_without_progress():
     assert found(stuck(pretrained)) == []
 
 
+def test_a_recurrent_cell_is_saturated_if_its_gradients_show_a_huge_input():
+    def driven(kind, during=TRAINED, size=300):
+        run = kernels(Run(), weight_std=0.2)
+        run.layers[0] = Layer("a", kind, "tanh")
+        return found(run.set("a", "bias", during, grad_norm=1 / size))
+
+    assert driven("LSTMCell") == driven("GRUCell") == [("saturated_units", "a", 100)]
+    assert driven("LSTMCell", size=10) == driven("LSTMCell", size=np.inf) == []
+    assert driven("LSTMCell", LATE) == driven("Dense") == []
+
+
+def test_a_dead_output_is_told_to_drop_its_relu():
+    [finding] = diagnose_history(Run().set("out", "output", LATE, dead_fraction=1).history())
+    assert finding.layer == "out" and "no activation" in finding.advice
+
+
 def test_symmetry_is_a_fault_unless_training_parts_the_units():
     assert found(kernels(Run(), unit_spread=0)) == [("symmetric_init", "a", 0)]
     assert found(kernels(Run(), 0, unit_spread=0)) == []
