@@ -1,12 +1,14 @@
 """Do `read` and `tb-layerstats check` grow faster than the data?
 
 Times both on generated logs and on logs with ten times the records, in interleaved pairs, and
-measures their peak allocation with tracemalloc in a pass of its own.
+measures their peak allocation with tracemalloc in a pass of its own. The larger table that `read`
+returns takes 1.4 GB a run, so a machine with under 20 GB gets fewer than ten runs by default.
 """
 
 import argparse
 import contextlib
 import io
+import os
 import statistics
 import tempfile
 import time
@@ -82,10 +84,11 @@ def peak_megabytes(work, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=10)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    parser.add_argument("--runs", type=int, default=int(np.clip(memory // 2e9, 1, 10)))
     parser.add_argument("--layers", type=int, default=200)
     parser.add_argument("--records", type=int, default=300, help="in the smaller logs")
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--pairs", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
