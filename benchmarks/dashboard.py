@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.parse
+from dataclasses import dataclass
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
@@ -47,6 +48,18 @@ MOVE_SLIDER = """async (slider) => {
 }"""
 
 
+@dataclass
+class Visit:
+    first_chart: float
+    """Seconds from the click on the tab."""
+    overview: float
+    """The same until findings, heat maps and table of all ticked runs are there."""
+    moves: dict[str, list[float]]
+    """Milliseconds for each slider move, by view."""
+    decoded_to_open: int
+    decoded_to_reload: int
+
+
 def write_logs(logdir):
     names = [f"block{i // 10}/dense_{i}" for i in range(LAYERS)]
     steps = range(0, 100 * RECORDS, 100)
@@ -62,11 +75,7 @@ def settle(tab):
 
 
 def visit(browser, logdir, loader, runs):
-    """Opens the tab on a new server.
-
-    Returns the seconds to its first chart, the ms of each slider move, and how many runs were
-    decoded before a reload and for it.
-    """
+    """Opens the tab on a new server."""
     decodings = logdir.with_name("decodings")
     decodings.write_text("")
     command = [sys.executable, "-c", COUNT_DECODINGS.format(path=str(decodings)) + LAUNCHER]
@@ -85,6 +94,8 @@ def visit(browser, logdir, loader, runs):
         frame = page.wait_for_selector("iframe").content_frame()
         frame.wait_for_function("document.querySelector('.plot svg')")
         first_chart = time.perf_counter() - start
+        settle(frame)
+        overview = time.perf_counter() - start
 
         moves = {}
         for view in VIEWS:
@@ -95,24 +106,28 @@ def visit(browser, logdir, loader, runs):
         before = decodings.stat().st_size
         frame.evaluate("frameElement.reload()")
         page.close()
-    return first_chart, moves, (before, decodings.stat().st_size - before)
+    return Visit(first_chart, overview, moves, before, decodings.stat().st_size - before)
+
+
+def spread(seconds):
+    return f"median {statistics.median(seconds):.2f} s, {min(seconds):.2f} to {max(seconds):.2f}"
 
 
 def report(title, visits):
-    charts = [first_chart for first_chart, _, _ in visits]
     print(title)
-    print(
-        f"  first chart: median {statistics.median(charts):.2f} s, "
-        f"{min(charts):.2f} to {max(charts):.2f} (target 2 s)"
-    )
+    print(f"  first chart: {spread([each.first_chart for each in visits])} (target 2 s)")
+    print(f"  whole overview: {spread([each.overview for each in visits])}")
     for view in VIEWS:
-        times = [ms for _, moves, _ in visits for ms in moves[view]]
+        times = [ms for each in visits for ms in each.moves[view]]
         print(
             f"  slider move, {view}: median {statistics.median(times):.0f} ms, "
             f"95th percentile {statistics.quantiles(times, n=20)[-1]:.0f} (target 50 ms)"
         )
-    opening, reloading = map(max, zip(*(decoded for _, _, decoded in visits), strict=True))
-    print(f"  runs decoded: {opening} to open, {reloading} for an unchanged reload (target 0)")
+    print(
+        f"  runs decoded: {max(each.decoded_to_open for each in visits)} to open, "
+        f"{max(each.decoded_to_reload for each in visits)} for an unchanged reload (target 0)",
+        flush=True,
+    )
 
 
 def main():

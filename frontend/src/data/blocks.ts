@@ -1,10 +1,9 @@
 /** Groups neighbouring layers into blocks, which fold into one row. */
 
 import { computed } from "@preact/signals";
-import { median } from "d3-array";
 import { state, toggled } from "../state";
 import { type Layer, layerLabel, layers, mainCurve } from "./layers";
-import type { Run } from "./run";
+import type { Curve, Run } from "./run";
 import { filtered } from "./selection";
 import { describe } from "./statistics";
 
@@ -93,9 +92,25 @@ export const rows = computed(() =>
 export function rowValues(run: Run, row: Row, statistic: string): Float64Array | undefined {
   const curves = row.layers.flatMap((layer) => mainCurve(run, layer, statistic) ?? []);
   if (curves.length < 2) return curves[0]?.values;
-  const { worst } = describe(statistic);
-  return run.steps.map((_, i) => {
-    const values = curves.map((curve) => curve.values[i]).filter(Number.isFinite);
-    return values.length ? (worst ? Math.max(...values) : (median(values) as number)) : NaN;
+  const known = summaries.get(curves[0]);
+  if (known?.curves.length === curves.length && known.curves.every((c, i) => c === curves[i])) {
+    return known.values;
+  }
+  const values = summarize(curves, describe(statistic).worst);
+  summaries.set(curves[0], { curves, values });
+  return values;
+}
+
+/** By a block's first curve. Each run that arrives has the rows of all the others asked for again. */
+const summaries = new WeakMap<Curve, { curves: Curve[]; values: Float64Array }>();
+
+function summarize(curves: Curve[], largest?: boolean): Float64Array {
+  const column = new Float64Array(curves.length);
+  return curves[0].values.map((_, i) => {
+    let count = 0;
+    for (const { values } of curves) if (!Number.isNaN(values[i])) column[count++] = values[i];
+    if (!count) return NaN;
+    const sorted = column.subarray(0, count).sort();
+    return largest ? sorted[count - 1] : (sorted[(count - 1) >> 1] + sorted[count >> 1]) / 2;
   });
 }
