@@ -1,17 +1,25 @@
-"""Trains a small network on two half moons, and replays the run as one animation.
+"""Trains a small network on three spirals, and replays the run as one animation.
 
-python demo/replay.py --logdir runs/moons -o moons.gif
+python demo/replay.py --logdir runs/spirals -o spirals.gif
 """
 
 import argparse
 from pathlib import Path
 
 import keras
-from sklearn.datasets import make_moons
+import numpy as np
 
 import tb_layerstats as ls
 
-VIEWS = ["boundary", "features", "probabilities", "loss", "metric", "activations"]
+VIEWS = ["boundary", "features", "probabilities", "loss", "activations", "gradients"]
+
+
+def spirals(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    arm = np.arange(count) % 3
+    radius = np.sqrt(rng.uniform(0.02, 1, count))
+    angle = 2 * np.pi * arm / 3 + 3.5 * radius + rng.normal(0, 0.28, count)
+    return 2 * radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], axis=1), arm
 
 
 def network() -> keras.Model:
@@ -19,30 +27,30 @@ def network() -> keras.Model:
         [
             keras.Input((2,)),
             keras.layers.Dense(16, "tanh", name="hidden_1"),
-            keras.layers.Dense(8, "tanh", name="hidden_2"),
+            keras.layers.Dense(16, "tanh", name="hidden_2"),
             keras.layers.Dense(2, "tanh", name="plane"),
-            keras.layers.Dense(1, "sigmoid", name="moon"),
+            keras.layers.Dense(3, "softmax", name="arm"),
         ]
     )
-    model.compile(keras.optimizers.Adam(0.004), "binary_crossentropy", metrics=["accuracy"])
+    model.compile(keras.optimizers.Adam(0.005), "sparse_categorical_crossentropy", metrics=["accuracy"])
     return model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--logdir", type=Path, default=Path("runs/moons"))
+    parser.add_argument("--logdir", type=Path, default=Path("runs/spirals"))
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("-o", "--output", type=Path, help="by default replay.gif in the logdir")
     args = parser.parse_args()
 
     keras.utils.set_random_seed(0)
-    x, y = make_moons(512, noise=0.14, random_state=0)
+    x, y = spirals(512, seed=0)
     print(f"Training for {args.epochs} epochs...", flush=True)
     network().fit(
         x,
         y,
         epochs=args.epochs,
-        validation_data=make_moons(256, noise=0.14, random_state=1),
+        validation_data=spirals(512, seed=1),
         callbacks=[ls.LayerStats(args.logdir, schedule=ls.schedule.epochs(1), snapshots=True)],
         verbose=0,
     )

@@ -1,7 +1,6 @@
 """Tells whether two models are the same but for their weights and names."""
 
 import contextlib
-import itertools
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -38,9 +37,9 @@ def describe(key: str, model: Any) -> Layers:
 
 def difference(saved: Layers, present: Layers, settings: bool = True) -> str | None:
     """The first one, in words. Names do not count: Keras numbers layers anew in every build."""
-    for old, new in itertools.zip_longest(saved[1:], present[1:]):
-        if old is None or new is None:
-            return f"it has {len(present) - 1} layers, not {len(saved) - 1}"
+    if len(saved) != len(present):
+        return f"the number of layers is {len(present) - 1}, not {len(saved) - 1}"
+    for old, new in zip(saved[1:], present[1:], strict=True):
         if found := _layer_difference(old, new, settings):
             return found
     return _layer_difference(saved[0], present[0], settings)

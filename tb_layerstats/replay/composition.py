@@ -16,8 +16,8 @@ from tb_layerstats.replay.names import Wanted
 from tb_layerstats.replay.scene import Scene, Unfit
 from tb_layerstats.replay.views import base
 
-_PANEL = (4.0, 3.6)
-_HEADER, _LEGEND_ROW, _EDGE = 0.5, 0.24, 0.16
+_PANEL = (4.0, 3.7)
+_HEADER, _LEGEND_ROW, _EDGE = 0.54, 0.24, 0.16
 """In inches, as is `_PANEL`."""
 _ACCENT = "#f57c00"
 
@@ -88,29 +88,32 @@ class Composition:
         width = columns * _PANEL[0] + 2 * _EDGE
         classes = max((view.classes for view in self._views), key=len)
         # The legend goes beside the step if there is room, and else below it.
-        beside = 0.95 * len(classes) + 3 < width
+        beside = 0.86 * len(classes) + 2.8 < width
         across = len(classes) if beside else min(len(classes), int(width / 0.85))
         header = _HEADER + (
             0 if beside or not classes else math.ceil(len(classes) / across) * _LEGEND_ROW
         )
+        header = header if classes or self._last_step is not None else _EDGE / 2
         height = rows * _PANEL[1] + header + _EDGE / 2
         self._size = width, height
         self.figure = _Figure(figsize=self._size, facecolor=tuple(base.paper()))
         rect = (_EDGE / 2 / width, _EDGE / 2 / height, 1 - _EDGE / width, rows * _PANEL[1] / height)
-        self.figure.set_layout_engine("constrained", rect=rect, w_pad=0.12, h_pad=0.1)
+        self.figure.set_layout_engine("constrained", rect=rect, w_pad=0.12, h_pad=0.13)
         grid = self.figure.add_gridspec(rows, columns)
         self._axes = [self.figure.add_subplot(grid[index]) for index in range(count)]
         for view, ax in zip(self._views, self._axes, strict=True):
             view.lay_out(ax, [other for other in self._views if type(other) is type(view)])
             ax.set_autoscale_on(False)
-        self._rule(1, base.ink(0.12))
+        self.figure.align_labels()
+        if header >= _HEADER:
+            self._rule(1, base.ink(0.12))
         if classes:
             self._legend(classes, across, beside)
 
     def _header(self, snapshot: Snapshot) -> list[Artist]:
         if self._last_step is None:
-            moment = "The model as it is"
-        elif not snapshot.step:
+            return []
+        if not snapshot.step:
             moment = "Step 0, before training"
         elif snapshot.epoch and not snapshot.epoch_step:
             moment = f"Step {snapshot.step:,}, after epoch {snapshot.epoch:,}"

@@ -8,7 +8,7 @@ from PIL import Image
 
 _COLORS = 255
 """One index is left for the pixels that a frame takes from the one before."""
-_EXACT = 24
+_EXACT = 56
 """The commonest colours, those of the background and of fills, are kept as they are."""
 
 

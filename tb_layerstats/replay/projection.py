@@ -14,6 +14,7 @@ from tb_layerstats.replay.stage import Stage
 
 WIDEST = 4096
 """Wider layers are first shrunk by the sketch that the information estimators use."""
+_DIVERGED = 10
 
 
 class Projection:
@@ -23,10 +24,14 @@ class Projection:
         self._axes: np.ndarray | None = None
         self._centre = np.zeros(2)
         self.step = 0
-        """Whose components these are: the last at which the layer was finite and not constant."""
+        """Whose components these are: the last before any divergence with a layer that varies."""
 
     def fit(self) -> None:
-        for snapshot in self._stage.visit(reversed(self._stage.snapshots)):
+        losses = {step: each.logs.get("loss", 0) for step, each in self._stage.snapshots.items()}
+        first = abs(next((loss for loss in losses.values() if loss), 0))
+        # After a run has diverged, its components say nothing of what it had learnt.
+        steps = sorted(losses, key=lambda step: (not losses[step] <= _DIVERGED * first, -step))
+        for snapshot in self._stage.visit(steps):
             rows = self._centred()[0]
             self._axes = np.eye(rows.shape[1], 2)
             rows = rows[np.isfinite(rows).all(axis=1)]

@@ -40,17 +40,21 @@ class Scene:
         return found
 
     @functools.cached_property
-    def history(self) -> History:
-        """The layers that a record would list, which sets their colours."""
+    def histories(self) -> list[History]:
+        """The layers that a record would list, which sets their colours as in the dashboard.
+
+        Models that belong to no run are there to be compared, so each gets the whole range.
+        """
         probes = [] if self._failure else self.probes()
         shown = {(weight.layer, weight.name) for weight in self.subject.weights()}
         shown |= {output.key for probe in probes for output in probe.outputs}
         manifest = self.stage.archive.manifest if self.stage.archive else {}
         recorded = self.stage.subject(manifest.get("include", ()), manifest.get("exclude", ()))
-        names = {layer for layer, _ in shown}
         kept = {layer for layer, tensor in shown if recorded.selects(layer, tensor)}
-        order = [name for name in self.forward_order if name in (kept or names)]
-        return History("", [Record.build(Moment(0), map(Layer, order), {})])
+        order = [name for name in self.forward_order if name in kept]
+        keys = [""] if self.stage.archive else list(self.subject.models)
+        groups = [[n for n in order if not key or f"{n}/".startswith(f"{key}/")] for key in keys]
+        return [History("", [Record.build(Moment(0), map(Layer, names), {})]) for names in groups]
 
     @functools.cached_property
     def forward_order(self) -> list[str]:

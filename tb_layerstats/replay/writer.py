@@ -197,7 +197,7 @@ class SnapshotWriter:
         )
         total = each * ((self._expected or _USUAL_COUNT) + 3)  # the model file, with Adam's state
         if total > GIGABYTE:
-            count = self._expected or f"every {_USUAL_COUNT}"
+            count = f"{self._expected:,}" if self._expected else f"every {_USUAL_COUNT}"
             self._faults.warn(
                 f"snapshots will take about {total / GIGABYTE:,.1f} GB in {self._folder.path} for "
                 f"{count} measurements, at {each / 1e6:,.0f} MB each. For fewer, set schedule=."

@@ -22,7 +22,7 @@ _CLASS_COLORS = (
     *("#a96b59", "#e76300", "#b9ac70", "#717581", "#92dadd"),
 )
 NAMED_CLASSES = len(_CLASS_COLORS)
-_OUTLYING = 50
+_TINT = 0.32
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -65,6 +65,14 @@ def class_colors(count: int) -> np.ndarray:
     return np.asarray(style.ramp("turbo", 0.08, 0.95)(np.arange(count) * 0.618 % 1))[:, :3]
 
 
+def shading(probabilities: np.ndarray) -> np.ndarray:
+    """A byte colour for each row: the likeliest class's, the deeper the clearer its lead."""
+    second, first = np.partition(probabilities, -2, axis=1)[:, -2:].T
+    colors = class_colors(probabilities.shape[1])[probabilities.argmax(axis=1)]
+    lead = np.nan_to_num(first - second).clip(0, 1)[:, None]
+    return np.asarray(np.round(255 * (paper() + _TINT * lead * (colors - paper()))), np.uint8)
+
+
 def dress(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -> None:
     style.prepare(ax)
     ax.spines[:].set(color=ink(0.35), linewidth=0.8)
@@ -94,20 +102,22 @@ def notice(ax: Axes, text: str) -> Text:
 def dots(ax: Axes, points: np.ndarray, colors: np.ndarray) -> Artist:
     size = float(np.clip(9000 / max(len(points), 1), 8, 24))
     edge = {"edgecolors": [paper()], "linewidths": 0.35}
-    return ax.scatter(*style.plottable(points.astype(np.float64)).T, s=size, c=colors, zorder=4, **edge)
+    return ax.scatter(
+        *style.plottable(points.astype(np.float64)).T, s=size, c=colors, zorder=4, **edge
+    )
 
 
 def steady_limits(
-    ranges: Sequence[Sequence[float]] | np.ndarray, margin: float = 0.05
+    ranges: Sequence[Sequence[float]] | np.ndarray, margin: float = 0.05, outlying: float = 50
 ) -> tuple[float, float]:
-    """Covers each frame's (low, high), but not one so far out that it would flatten the rest."""
+    """Covers each frame's (low, high), except those `outlying` times as far out as the median."""
     pairs = style.plottable(np.asarray(ranges, np.float64).reshape(-1, 2))
     pairs = pairs[np.isfinite(pairs).all(axis=1)]
     if not len(pairs):
         return -1.0, 1.0
     reach = np.abs(pairs).max(axis=1)
     usual = np.quantile(reach, 0.5, method="higher")
-    pairs = pairs[reach <= _OUTLYING * usual] if usual else pairs
+    pairs = pairs[reach <= outlying * usual] if usual else pairs
     low, high = pairs[:, 0].min(), pairs[:, 1].max()
     room = margin * (high - low) if high - low > 1e-9 * abs(high) else 0.1 * abs(high) or 1
     return float(low - room), float(high + room)
@@ -115,7 +125,7 @@ def steady_limits(
 
 def suffix(argument: str) -> str:
     """For the title of a view that was given an argument."""
-    return f": {shorten(argument, 20)}" if argument else ""
+    return f": {shorten(argument, 16)}" if argument else ""
 
 
 def named(source: Predictions) -> list[int]:
@@ -123,9 +133,9 @@ def named(source: Predictions) -> list[int]:
     return list(range(source.classes)) if source.classes <= NAMED_CLASSES else []
 
 
-def power(value: float) -> str:
-    """Zero or a power of ten, as a tick's label."""
-    if value == 0 or 0.0099 < abs(value) < 101:
+def power(value: float, least: float, greatest: float) -> str:
+    """Zero or a power of ten, on an axis whose exponents run from `least` to `greatest`."""
+    if value == 0 or (least >= -3 and greatest <= 3):
         return f"{value:g}".replace("-", "−")
     exponent = str(round(np.log10(abs(value)))).translate(_RAISED)
     return f"{'−' * bool(value < 0)}10{exponent}"

@@ -14,8 +14,6 @@ from tb_layerstats.replay.plane import SIDE, borders, plane_of
 from tb_layerstats.replay.scene import Scene, Unfit, gather
 from tb_layerstats.replay.views import base
 
-_TINT = 0.38
-
 
 class Boundary(base.View):
     def __init__(self, scene: Scene, argument: str) -> None:
@@ -43,10 +41,7 @@ class Boundary(base.View):
         if not np.isfinite(shares).all():
             self._frames.append((None, []))
             return
-        second, first = np.partition(shares, -2, axis=1)[:, -2:].T
-        lead = (first - second).clip(0, 1)[:, None]
-        tint = base.paper() + _TINT * lead * (self._colors[shares.argmax(axis=1)] - base.paper())
-        image = np.round(255 * tint).astype(np.uint8).reshape(SIDE, SIDE, 3)
+        image = base.shading(shares).reshape(SIDE, SIDE, 3)
         self._frames.append((image, borders(self._plane.inputs, shares)))
 
     def lay_out(self, ax: Axes, alike: Sequence[Any]) -> None:

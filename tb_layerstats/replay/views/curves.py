@@ -16,7 +16,8 @@ from tb_layerstats.replay.scene import Scene, Unfit, listing
 from tb_layerstats.replay.views import base
 
 _RATE = "learning_rate"
-_COLORS = ("#e52592", "#12b5cb", "#7cb342")
+_ACRONYMS = ("auc", "mae", "mape", "mse", "msle", "rmse")
+_COLORS = ("#e52592", "#12b5cb")
 """After the text colour: those of the dashboard's runs that no class has."""
 
 
@@ -40,6 +41,8 @@ class _Curves(base.View):
         self._evaluated = list(self._evaluate())
         self._names: list[str] = []
         self._series: list[_Series] = []
+        self._start: _Series | None = None
+        """The probe's values before the first logged one."""
         self._frames: list[int] = []
 
     def _bare_names(self) -> list[str]:
@@ -81,8 +84,10 @@ class _Curves(base.View):
             if pairs:
                 steps, values = np.array(pairs).T
                 color = (base.ink(0.8), *_COLORS)[len(self._series)]
-                color = _COLORS[1] if label == "probe" and self._series else color
-                self._series.append(_Series(label, steps, values, color))
+                if label == "probe" and self._series:
+                    self._start = _Series(label, steps, values, base.ink(0.62))
+                else:
+                    self._series.append(_Series(label, steps, values, color))
 
     def collect(self, snapshot: Snapshot) -> None:
         self._frames.append(snapshot.step)
@@ -90,9 +95,10 @@ class _Curves(base.View):
     def lay_out(self, ax: Axes, alike: Sequence[Any]) -> None:
         name = self._names[0] if len(self._names) == 1 else "loss"
         words = name.removeprefix(PREFIX).removeprefix("val_").replace("_", " ")
-        title = shorten(words[:1].upper() + words[1:], 32)
+        title = shorten(words.upper() if words in _ACRONYMS else words[:1].upper() + words[1:], 32)
         base.dress(ax, title, "", "", title)
-        values = style.plottable(np.concatenate([[np.nan], *(s.values for s in self._series)]))
+        shown = [*self._series, self._start]
+        values = style.plottable(np.concatenate([[np.nan], *(s.values for s in shown if s)]))
         if style.wants_log(values):
             style.log_axis(ax)
         else:
@@ -100,27 +106,50 @@ class _Curves(base.View):
         for series in self._series:
             line = series.steps, style.plottable(series.values)
             ax.plot(*line, color=series.color, alpha=0.22, linewidth=1.2)
+        if self._start:
+            self._lay_out_start(ax, self._start)
         steps = np.array(list(self._logs))
         ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)
+        if name == _RATE and ax.get_yscale() == "linear":
+            ax.update_datalim([(steps[0], 0)])
         ax.margins(x=0.02)
         style.step_axis(ax, steps)
         ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())
 
+    def _lay_out_start(self, ax: Axes, start: _Series) -> None:
+        first = self._series[0]
+        steps = np.append(start.steps, first.steps[0])
+        values = style.plottable(np.append(start.values, first.values[0]))
+        ax.plot(steps, values, ":", color=start.color, linewidth=1)
+        hollow = {"ms": 4.5, "mfc": base.paper(), "mew": 1, "clip_on": False, "zorder": 3}
+        ax.plot(steps[0], values[0], "o", color=start.color, **hollow)
+
     def draw(self, ax: Axes, frame: int) -> list[Artist]:
         now = self._frames[frame]
         drawn: list[Artist] = [ax.axvline(now, color=base.ink(0.35), linewidth=0.8, zorder=1)]
-        entries = []
-        for label, steps, values, color in self._series:
-            past = steps <= now
-            line = steps[past], style.plottable(values[past])
-            drawn += ax.plot(*line, color=color, linewidth=1.7, solid_capstyle="round")
-            is_now = bool(past.any()) and line[0][-1] == now
-            if is_now or len(line[0]) == 1:
-                dot = {"ms": 6 if is_now else 4.5, "mec": base.paper(), "mew": 0.8, "zorder": 4}
-                drawn += ax.plot(line[0][-1], line[1][-1], "o", color=color, clip_on=False, **dot)
-            number = _number(values[past][-1]) if is_now else ""
-            entries.append((color, shorten(label, 10), number))
-        return drawn + _key(ax, entries)
+        for _, steps, values, color in self._series:
+            x, y = steps[steps <= now], style.plottable(values[steps <= now])
+            drawn += ax.plot(x, y, color=color, linewidth=1.7, solid_capstyle="round")
+            if len(x) == 1 or (len(x) and x[-1] == now):
+                dot = {"ms": 6, "mec": base.paper(), "mew": 0.8, "clip_on": False, "zorder": 4}
+                drawn += ax.plot(x[-1], y[-1], "o", color=color, **dot)
+            if len(lost := x[np.isnan(y)]):
+                top = {"transform": ax.get_xaxis_transform(), "ms": 4, "mew": 1}
+                drawn += ax.plot(lost, np.full(len(lost), 0.98), "x", color=color, **top)
+        return drawn + self._key(ax, now)
+
+    def _key(self, ax: Axes, now: int) -> list[Artist]:
+        """The legend with the present values, under the title. Digits do not move an entry."""
+        drawn: list[Artist] = []
+        left = 0.0
+        for series in filter(None, [*self._series, self._start]):
+            label, present = shorten(series.label, 10), series.values[series.steps == now]
+            dot = base.reading(ax, "○" if series is self._start else "●", left)
+            dot.set_color(series.color)
+            text = " ".join([label, *map(_number, present)])
+            drawn += [dot, base.reading(ax, text, left + 10)]
+            left += 20 + 4.2 * len(label) + 34 * len(present)
+        return drawn
 
 
 class Loss(_Curves):
@@ -155,16 +184,6 @@ def _logged(snapshot: Snapshot) -> dict[str, float]:
 def _number(value: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Inf"
-    return f"{value:#.3g}".rstrip(".")
-
-
-def _key(ax: Axes, entries: Sequence[tuple[Any, str, str]]) -> list[Artist]:
-    """The legend with the present values, under the title. Each entry keeps its place."""
-    drawn: list[Artist] = []
-    left = 0.0
-    for color, label, number in entries:
-        dot = base.reading(ax, "●", left)
-        dot.set_color(color)
-        drawn += [dot, base.reading(ax, f"{label} {number}", left + 10)]
-        left += 50 + 4.2 * len(label)
-    return drawn
+    everyday = value == 0 or 1e-3 <= abs(value) < 999
+    text = f"{value:#.3g}".rstrip(".") if everyday else f"{value:.1e}"
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("-", "−")

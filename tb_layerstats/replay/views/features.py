@@ -15,7 +15,6 @@ from matplotlib.colors import Normalize
 from tb_layerstats.capture.calls import Output
 from tb_layerstats.capture.probe import Probe
 from tb_layerstats.figures import style
-from tb_layerstats.figures.text import shorten
 from tb_layerstats.replay import predictions
 from tb_layerstats.replay.layout import Snapshot
 from tb_layerstats.replay.plane import SIDE, Plane, borders, plane_of
@@ -24,6 +23,7 @@ from tb_layerstats.replay.scene import Scene, Unfit, gather, listing, output_nam
 from tb_layerstats.replay.views import base
 
 _GRID_STRIDE = (SIDE - 1) // 12
+_GRID_ROOM = 0.3
 
 
 class _Frame(NamedTuple):
@@ -31,6 +31,8 @@ class _Frame(NamedTuple):
     explained: float
     grid: list[np.ndarray]
     borders: list[np.ndarray]
+    sheet: tuple[np.ndarray, np.ndarray] | None
+    """Where the input plane lands, and its colours in the boundary view."""
 
 
 class Features(base.View):
@@ -58,7 +60,7 @@ class Features(base.View):
             points, explained = self._projection.of_probe()
         else:
             points, explained = gather(self._probe, [self._output])[0].reshape(-1, 2), 1.0
-        grid, lines = [], []
+        grid, lines, sheet = [], [], None
         if self._plane:
             reduce = self._projection.place if self._projection else np.array
             places = gather(self._plane.probe, [self._output], reduce)[0].reshape(SIDE, SIDE, 2)
@@ -70,11 +72,15 @@ class Features(base.View):
             # In a projection the boundary would seem to run through examples that it separates.
             if self._source and self._source.labels is not None and not self._projection:
                 [scores] = gather(self._plane.probe, [self._source.head.output])
-                lines = borders(places, self._source.probabilities(scores))
-        self._frames.append(_Frame(points.astype(np.float64), explained, grid, lines))
+                shares = self._source.probabilities(scores)
+                lines = borders(places, shares)
+                if np.isfinite(places).all():
+                    colors = base.shading(shares).reshape(SIDE, SIDE, 3)
+                    sheet = places[::2, ::2].copy(), colors[::2, ::2].copy()
+        self._frames.append(_Frame(points.astype(np.float64), explained, grid, lines, sheet))
 
     def lay_out(self, ax: Axes, alike: Sequence[Any]) -> None:
-        title = f"Features of {shorten(output_name(self._output), 22)}"
+        title = f"Feature space{base.suffix(output_name(self._output))}"
         if self._projection:
             step = self._projection.step
             labels = [f"Principal component {n}" + f" of step {step:,}" * bool(step) for n in "12"]
@@ -85,7 +91,8 @@ class Features(base.View):
             base.dress(ax, title, reading, "Unit 1", "Unit 2")
         ax.grid(not self._plane)
         for axis, set_limits in enumerate((ax.set_xlim, ax.set_ylim)):
-            set_limits(base.steady_limits([self._span(frame, axis) for frame in self._frames]))
+            spans = [self._span(frame, axis) for frame in self._frames]
+            set_limits(base.steady_limits(spans, outlying=8))
         ax.locator_params(nbins=5)
         if self._scale:
             bar = ax.figure.colorbar(self._scale, ax=ax, aspect=35, pad=0.02)  # type: ignore[union-attr]
@@ -94,24 +101,35 @@ class Features(base.View):
             bar.ax.spines[:].set_visible(False)
 
     def draw(self, ax: Axes, frame: int) -> list[Artist]:
-        points, explained, grid, lines = self._frames[frame]
+        points, explained, grid, lines, sheet = self._frames[frame]
         drawn: list[Artist] = []
         if self._projection:
             share = f", {explained:.0%} of their variance" if math.isfinite(explained) else ""
             drawn.append(base.reading(ax, f"{self._width:,} units{share}"))
         if not np.isfinite(points).all(axis=1).any():
             return [*drawn, base.notice(ax, "The layer's output is NaN or Inf")]
+        low, high = np.transpose([ax.get_xlim(), ax.get_ylim()])
+        if ((points >= low) & (points <= high)).all(axis=1).mean() < 0.5:
+            return [*drawn, base.notice(ax, "The layer's output is off the scale")]
+        if sheet:
+            x, y = np.moveaxis(sheet[0], -1, 0)
+            drawn.append(ax.pcolormesh(x, y, sheet[1] / 255, shading="gouraud", rasterized=True))
         collections = (
-            LineCollection(grid, colors=[base.ink(0.3)], linewidths=0.6, zorder=2),
+            LineCollection(grid, colors=[(*base.ink(), 0.22)], linewidths=0.5, zorder=2),
             LineCollection(lines, colors=[base.ink(0.85)], linewidths=1.2, zorder=5),
         )
         drawn += [ax.add_collection(each, autolim=False) for each in collections]
         return [*drawn, base.dots(ax, points, self._colors)]
 
     def _span(self, frame: _Frame, axis: int) -> tuple[float, float]:
-        values = np.concatenate([frame.points, *frame.grid])[:, axis]
-        values = values[np.isfinite(values)]
-        return (values.min(), values.max()) if len(values) else (np.nan, np.nan)
+        """Of the examples, and of the grid where it does not dwarf them."""
+        values = frame.points[np.isfinite(frame.points[:, axis]), axis]
+        if not len(values):
+            return np.nan, np.nan
+        room = _GRID_ROOM * np.ptp(values)
+        grid = np.concatenate([frame.points, *frame.grid])[:, axis]
+        grid = grid.clip(values.min() - room, values.max() + room)
+        return np.nanmin(grid), np.nanmax(grid)
 
     def _choose_colors(self) -> np.ndarray:
         source = self._source

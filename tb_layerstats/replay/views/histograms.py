@@ -14,7 +14,7 @@ from tb_layerstats.replay.scene import Scene, Unfit
 from tb_layerstats.replay.views import base
 
 BINS = 25
-_OVERLAID = 3
+_OVERLAID = 2
 """More classes than this get a row each."""
 _DECADES = 6
 
@@ -46,13 +46,17 @@ class _Histograms(base.View):
         self._most = max(1, *(int(self._counts(frame).max()) for frame in range(frames)))
         ax.set_xlim(self._edges[0], self._edges[-1])
         if self._rows:
-            ax.set(ylim=(0, self._groups), ylabel=f"{noun} of each class (log scale)")
+            ax.set(
+                ylim=(-0.025 * self._groups, self._groups),
+                ylabel="True class (counts on a log scale)",
+            )
             ax.set_yticks(np.arange(self._groups)[::-1] + 0.4, map(str, range(self._groups)))
             ax.tick_params(axis="y", length=0)
             ax.grid(False, axis="y")
             ax.spines["left"].set_visible(False)
             return
-        ticks = 10 ** np.arange(int(np.log10(self._most)) + 1)
+        ticks = np.outer(10 ** np.arange(10), (1, 3) if self._most < 1000 else (1,)).ravel()
+        ticks = ticks[ticks <= self._most]
         ax.set(ylim=(0, 1.04), ylabel=f"{noun} (log scale)")
         ax.set_yticks(self._heights(ticks), [f"{tick:,}" for tick in ticks])
         ax.grid(False, axis="x")
@@ -70,7 +74,16 @@ class _Histograms(base.View):
             floor = self._groups - 1 - group if self._rows else 0
             tops = floor + self._heights(row) * (0.88 if self._rows else 1)
             common = {"edges": self._edges, "baseline": floor, "color": color}
-            drawn.append(ax.stairs(tops, fill=True, alpha=0.35, linewidth=0, zorder=2, **common))
+            drawn.append(
+                ax.stairs(
+                    tops,
+                    fill=True,
+                    alpha=0.4 if self._rows else 0.2,
+                    linewidth=0,
+                    zorder=2,
+                    **common,
+                )
+            )
             outline = tops if self._rows else np.where(row > 0, tops, np.nan)
             drawn.append(ax.stairs(outline, linewidth=1 if self._rows else 1.2, zorder=3, **common))
         return drawn
@@ -140,7 +153,9 @@ class ExampleLosses(_Histograms):
             signs = {bottom: "≤" * bool(values.min() < self._edges[0])}
             signs[top] = "≥" * bool(values.max() > self._edges[-1])
             ax.xaxis.set_major_formatter(
-                FuncFormatter(lambda x, _: signs.get(round(np.log10(x)), "") + base.power(x))
+                FuncFormatter(
+                    lambda x, _: signs.get(round(np.log10(x)), "") + base.power(x, bottom, top)
+                )
             )
         self._lay_out_counts(ax, len(self._frames), "Examples")
 

@@ -24,6 +24,7 @@ from tb_layerstats.replay.views import base
 
 MOST_VIOLINS = 12
 QUANTILES = 1001
+_TAIL = QUANTILES // 20
 _SAMPLE = 200_000
 _HALF_WIDTH = 0.42
 _DECADES = 5
@@ -64,7 +65,7 @@ class _Violins(base.View):
         some = f" ({count} of {self._available}, evenly spaced)" * (count < self._available)
         base.dress(ax, self._title + self._suffix, self._line, f"Layer{some}", self._quantity)
         ax.grid(False, axis="x")
-        ax.set_xlim(-0.6 - 0.4 * (count == 1), count - 0.4 + 0.4 * (count == 1))
+        ax.set_xlim(-0.6, count - 0.4)
         names = _short_names(self._keys)
         ax.set_xticks(range(count), [drawable(name)[0] for name in names])
         for label, name in zip(ax.get_xticklabels(), names, strict=True):
@@ -74,7 +75,9 @@ class _Violins(base.View):
         ax.tick_params(axis="x", length=0, pad=5)
         # Panels of one kind are there to be compared, so they share a scale.
         _scale(ax, [frame for view in alike for frame in view._frames])
-        colors = style.layer_colors(self._scene.history, ax)
+        colors: dict[str, Any] = {}
+        for history in self._scene.histories:
+            colors |= style.layer_colors(history, ax)
         self._colors = [colors.get(layer, style.GREY) for layer, _ in self._keys]
 
     def draw(self, ax: Axes, frame: int) -> list[Artist]:
@@ -85,7 +88,7 @@ class _Violins(base.View):
                 word = "none"
             elif not len(values):
                 word = "NaN or Inf"
-            elif values[QUANTILES // 4] > high or values[-QUANTILES // 4] < low:
+            elif values[-_TAIL - 1] > 2 * high - low or values[_TAIL] < 2 * low - high:
                 word = "off the scale"
             else:
                 drawn += _violin(ax, place, values, self._colors[place])
@@ -224,7 +227,7 @@ def _scale(ax: Axes, frames: Sequence[Sequence[np.ndarray | None]]) -> None:
     tensors = [kept for f in frames if (kept := [v for v in f if v is not None and len(v)])]
     ranges = [(min(v[0] for v in frame), max(v[-1] for v in frame)) for frame in tensors]
     low, high = base.steady_limits(ranges)
-    sizes = np.array([max(-v[50], v[-51]) for frame in tensors for v in frame])
+    sizes = np.array([max(-v[_TAIL], v[-_TAIL - 1]) for frame in tensors for v in frame])
     sizes = sizes[sizes > 0]
     if not len(sizes) or np.quantile(sizes, 0.2) * 25 > max(-low, high):
         ax.set_ylim(low, high)
@@ -238,29 +241,34 @@ def _scale(ax: Axes, frames: Sequence[Sequence[np.ndarray | None]]) -> None:
     powers = 10.0 ** np.arange(top, bottom - 1, -1 if top - bottom < _DECADES else -2)
     ax.set_yticks([*-powers, 0, *powers[::-1]])
     ax.set_yticks([], minor=True)
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: base.power(y)))
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: base.power(y, bottom, top)))
+    ax.yaxis.label.set_text(f"{ax.get_ylabel()} (log scale)")
     signed = min(a for a, _ in ranges) < 0
     limit = min(1.5 * reach, 10.0**top * 1.5)
     ax.set_ylim(-limit if signed else -(10.0**bottom) / 5, limit)
 
 
 def _violin(ax: Axes, place: int, values: np.ndarray, color: Any) -> list[Artist]:
-    """The density is that along the drawn axis, and ends at the least and greatest values."""
+    """The width is the density of the values, from the least to the greatest.
+
+    Also on a logarithmic axis: the density of the logarithms would split a Gaussian in two.
+    """
     scale = ax.yaxis.get_transform()
     limits = scale.transform(np.array(ax.get_ylim()))
-    along = scale.transform(values).clip(*limits)
+    ends = scale.transform(values[[0, -1]]).clip(*limits)
+    line = np.ptp(limits) / 300
+    ends = ends if np.ptp(ends) > line else ends[0] + line * np.array([-0.5, 0.5])
+    y = scale.inverted().transform(np.linspace(*ends, 200))
     low, middle, high = values[[QUANTILES // 4, QUANTILES // 2, 3 * QUANTILES // 4]]
-    # Silverman's rule for so many distinct values; never finer than a pixel or two.
-    spread = min(along.std(), np.ptp(np.quantile(along, [0.1, 0.9])) / 2.56)
-    bandwidth = max(0.9 * spread * len(np.unique(values)) ** -0.2, np.ptp(limits) / 150)
-    heights = np.linspace(along[0], along[-1], 120)
-    if np.ptp(heights) < np.ptp(limits) / 300:
-        heights = along[0] + np.ptp(limits) / 600 * np.array([-1, 1])
-    density = np.exp(-0.5 * ((heights[:, None] - along) / bandwidth) ** 2).sum(axis=1)
-    half = _HALF_WIDTH * density / density.max()
-    y = scale.inverted().transform(heights)
+    # Silverman's rule for so many distinct values; never finer than the picture is.
+    spread = min(values.std(), np.ptp(np.quantile(values, [0.1, 0.9])) / 2.56)
+    finest = scale.inverted().transform(np.array([2 * line]))[0]
+    bandwidth = max(0.9 * spread * len(np.unique(values)) ** -0.2, finest, np.diff(y).min())
+    density = np.exp(-0.5 * ((y[:, None] - values) / bandwidth) ** 2).sum(axis=1)
+    slots = np.ptp(ax.get_xlim())
+    half = _HALF_WIDTH * min(slots / 4, 1) * density / (density.max() or 1)
     fill = base.paper() + 0.72 * (np.array(to_rgb(color)) - base.paper())
     body = ax.fill_betweenx(y, place - half, place + half, fc=fill, ec=color, lw=0.8, zorder=2)
-    bar = ax.plot([place] * 2, [low, high], color=base.ink(0.85), lw=2.4, solid_capstyle="butt")
-    dot = ax.plot(place, middle, "o", ms=3.6, mfc=base.paper(), mec=base.ink(0.85), mew=0.7)
+    bar = ax.plot([place] * 2, [low, high], color=base.ink(0.85), lw=1.8, solid_capstyle="butt")
+    dot = ax.plot(place, middle, "o", ms=4, mfc=base.paper(), mec=base.ink(0.85), mew=0.7)
     return [body, *bar, *dot]
