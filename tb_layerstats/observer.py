@@ -5,7 +5,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -20,8 +20,8 @@ from tb_layerstats.capture.private import batch_counter
 from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.tap import Tap, Tapped
-from tb_layerstats.capture.variables import read
-from tb_layerstats.record.model import RUN, Moment, Tensor
+from tb_layerstats.capture.variables import has_value, read
+from tb_layerstats.record.model import RUN, Moment, Record, Tensor
 from tb_layerstats.summary import values
 from tb_layerstats.summary.writer import RunWriter
 from tb_layerstats.timing import rules
@@ -78,11 +78,18 @@ class Observer:
             expected = self.timeline.expected_measurements()
             self._snapshots = SnapshotWriter(log_dir, self.measurer.subject, self.faults, expected)
 
-    def hold_initial(self) -> None:
-        """Copies the weights, for a record of the start that `record_initial` completes."""
-        if self.is_chief:
+    def hold_initial(self, recorded: Sequence[Record]) -> None:
+        """Copies the weights, for a record of the start that `record_initial` completes, unless
+        the run's earlier records have one."""
+        if not self.is_chief:
+            return
+        known = next((record for record in recorded if record.moment.step == self.step), None)
+        if known is None:
             self._initial = (self._moment(0), {})
             self._copy_initial_weights(all_untouched=True)
+        elif known is not recorded[-1]:
+            # Training went back to a checkpoint. Written again, its record replaces later ones.
+            self.writer.write(self.step, [values.record(known)])
 
     def record_initial(self) -> None:
         initial, self._initial = self._initial, None
@@ -244,13 +251,10 @@ class Observer:
         all_untouched = all_untouched or tf.inside_function()
         with self.faults.guard("copying the initial weights"), tf.init_scope():
             for weight in self.measurer.subject.weights():
-                if weight.key not in self._initial[1] and (
-                    all_untouched or weight.variable.trainable
-                ):
-                    try:
-                        self._initial[1][weight.key] = read(weight.variable)
-                    except tf.errors.FailedPreconditionError:
-                        continue  # made in this very trace; another one follows before any step
+                wanted = all_untouched or weight.variable.trainable
+                # One made in this very trace has no value yet; another trace follows before a step.
+                if wanted and weight.key not in self._initial[1] and has_value(weight.variable):
+                    self._initial[1][weight.key] = read(weight.variable)
 
     def _check_numerics(self) -> None:
         if key := self.tap.first_nonfinite.poll():
@@ -272,7 +276,10 @@ class Observer:
         function: Callable[[int], bool] = schedule
 
         def ask(epoch: int) -> bool | None:
-            with self.faults.guard("the schedule", "The default one stands in"), own_random_streams():
+            with (
+                self.faults.guard("the schedule", "The default one stands in"),
+                own_random_streams(),
+            ):
                 return bool(function(epoch))
             return None
 

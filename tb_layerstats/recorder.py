@@ -20,6 +20,9 @@ from tb_layerstats.record.logdir import load_folder
 from tb_layerstats.summary.writer import RunWriter
 from tb_layerstats.timing.resume import Start
 
+_PATIENCE = 16
+"""Steps of a gradient window without any gradient, after which something must be amiss."""
+
 
 class Recorder:
     """Records what `LayerStats` does, for a loop of your own.
@@ -75,8 +78,8 @@ class Recorder:
         measurer = Measurer(subject, options, self._faults)
         if data is not None:
             measurer.read_data(data)
-        recorded = load_folder(self._directory).moments if step else []
-        epoch = max((moment.epoch for moment in recorded if moment.step <= step), default=0)
+        recorded = load_folder(self._directory).records if step else []
+        epoch = max((r.moment.epoch for r in recorded if r.moment.step <= step), default=0)
 
         self._tap = Tap(subject, options.check_numerics, self._faults)
         self._tap.uneven = True  # until a window shows otherwise
@@ -89,13 +92,12 @@ class Recorder:
             measurer.prepare_probes()
         if observer.is_chief:
             self._writer.open_or_explain()
-        if all(moment.step != step for moment in recorded):
-            observer.hold_initial()
+        observer.hold_initial(recorded)
         if subject.is_built():
             observer.record_initial()
         self._contexts = contextlib.ExitStack()
         self._contexts.enter_context(self._tap.watching(all_threads=True))
-        self._closed = False
+        self._closed = self._observed = False
         observer.prepare()
 
     @tf.autograph.experimental.do_not_convert
@@ -116,11 +118,18 @@ class Recorder:
                 "observe() was given only variables that belong to none of the Recorder's models, "
                 "and ignores them. Pass their model to Recorder too."
             )
+        self._observed = True
         self._tap.observe(gradients, variables, optimizer)
 
     def step(self) -> None:
         """Counts one training step, and measures if the schedule says so. Call it from Python."""
         self._check_usable("step")
+        if not self._observed and self._observer.timeline.window_steps >= _PATIENCE:
+            self._faults.warn(
+                "observe() has not been called, so gradient statistics are absent. Call "
+                "recorder.observe(gradients, variables) in the training step; if that is a "
+                "tf.function that ran before this Recorder was made, wrap it anew."
+            )
         self._observer.advance(1)
         self._observer.record_initial()
         self._observer.prepare()

@@ -79,7 +79,9 @@ def quiet():
 def start_python(*arguments, env=None, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)], env=environment, **pipes | options
+    )
 
 
 def run_python(*arguments, **options):

@@ -81,10 +81,12 @@ class Measurement:
 
     def _ordered(self) -> dict[Tensor, dict[str, float]]:
         place = {name: index for index, name in enumerate(["", *self.layers])}
-        tensors = sorted(
-            self._tensors.values(),
-            key=lambda t: (place.get(t.layer, len(place)), t.role != "weight"),
-        )
+
+        def position(tensor: Tensor) -> tuple:
+            output = () if tensor.role == "weight" else (len(tensor.name), tensor.name)
+            return place.get(tensor.layer, len(place)), output
+
+        tensors = sorted(self._tensors.values(), key=position)
         return {tensor: self._rows[tensor.layer, tensor.name] for tensor in tensors}
 
 

@@ -55,11 +55,11 @@ class Measurer:
                     errors[node.name] = error
         # Examples that are offered to several models need to fit just one.
         if errors and not ("" in self.examples and self.probes):
-            name, error = next(iter(errors.items()))
+            name, cause = next(iter(errors.items()))
             raise ValueError(
                 f"{name!r} cannot run on the probe's examples. Pass examples that it takes, as "
-                f"data=(x, y). It raised {type(error).__name__}: {error}"
-            ) from error
+                f"data=(x, y). It raised {type(cause).__name__}: {cause}"
+            ) from cause
 
     def measure(
         self,

@@ -109,11 +109,11 @@ class _Window:
         if not self._powers:
             return
         out, powers = self._out, list(self._powers.values())
-        longest = max(power.count for power in powers)
+        longest = max(power.steps for power in powers)
         out.add(RUN, {"window": longest, "grad_global_norm": math.sqrt(sum(self._last_squares))})
         for tensor, power in self._powers.items():
-            if power.count != longest:
-                out.add(tensor, {"window": power.count})
+            if power.steps != longest:
+                out.add(tensor, {"window": power.steps})
         if one_loss:
             moment = out.moment
             scale = measure_gradients.noise_scale(powers, moment.batch_size, moment.population)

@@ -136,7 +136,8 @@ def _batches(data: Any) -> Iterator[Any]:
 
 def _sample(data: Any, wanted: int) -> tuple:
     """A fixed random subset of arrays, since their first rows may all be of one class."""
-    parts = keras.utils.unpack_x_y_sample_weight(data)
+    too_many = isinstance(data, list | tuple) and not 0 < len(data) <= 3
+    parts = () if too_many else keras.utils.unpack_x_y_sample_weight(data)
     leaves = _leaves(parts)
     if not leaves or not all(len(getattr(leaf, "shape", ())) for leaf in leaves):
         raise TypeError(

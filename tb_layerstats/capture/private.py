@@ -69,11 +69,18 @@ def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
 
 
 def clone_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """A copy with its own shuffling state: reading the original would change its next order."""
+    """A copy with state of its own: reading the original would change its next order."""
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
-    graph = dataset._as_serialized_graph(external_state_policy=ignore)
+    serialised = dataset._as_serialized_graph(external_state_policy=ignore)
+    graph = tf.compat.v1.GraphDef.FromString(serialised.numpy())
+    for node in graph.node:
+        # Variables come out as copies, but seeds and caches as handles to the original's.
+        for handle in node.attr["value"].tensor.resource_handle_val if node.op == "Const" else ():
+            for kind in ("SeedGenerator", "MemoryCache"):
+                if kind in handle.maybe_type_name:
+                    node.CopyFrom(type(node)(name=node.name, op=f"Dummy{kind}"))
     with tf.device("CPU"):
-        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
+        variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 

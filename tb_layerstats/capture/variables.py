@@ -32,6 +32,10 @@ def local_copy(variable: Any) -> tf.Variable:
     return value.values[0] if isinstance(value, tf.distribute.DistributedValues) else value
 
 
+def has_value(variable: Any) -> bool:
+    return not on_tensorflow() or bool(local_copy(variable).is_initialized())
+
+
 def read(variable: Any) -> np.ndarray:
     """The present value. On a CPU it shares memory with the variable until that changes."""
     if isinstance(variable, keras.Variable) and not on_tensorflow():

@@ -122,7 +122,7 @@ class GradientWindow:
 
     def collect(self) -> tuple[Collected, int]:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
-        parts: dict[int, list[tuple[float, ...]]] = {}
+        parts: dict[int, list[tuple]] = {}
         for update in self._updates.values():
             sums, latest, changed = read(update.sums), read(update.latest), read(update.changed)
             for at, (key, level) in enumerate(zip(update.keys, update.levels, strict=True), 1):

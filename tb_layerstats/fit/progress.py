@@ -1,8 +1,7 @@
 """Remembers how far each model has come, so that the next `fit()` carries the count on."""
 
-import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +10,7 @@ from tb_layerstats.capture.private import batch_counter
 from tb_layerstats.capture.variables import read
 from tb_layerstats.capture.walk import Subject
 from tb_layerstats.record.logdir import load_folder
+from tb_layerstats.record.model import Record
 from tb_layerstats.timing import resume
 from tb_layerstats.timing.rules import Clock
 
@@ -34,14 +34,14 @@ class Progress:
 
     def find_start(
         self, subject: Subject, optimizer: Any, directory: str, epoch: int, epoch_length: int
-    ) -> tuple[resume.Start, bool]:
-        """Where this `fit()` starts, and whether the directory has a record of that step."""
-        recorded = functools.cache(lambda: load_folder(directory).moments)
+    ) -> tuple[resume.Start, Sequence[Record]]:
+        """Where this `fit()` starts, and the directory's records that it continues."""
+        history = load_folder(directory)
         count = _count(optimizer)
         if self.clock is None:
             chosen = [w for w in subject.weights() if subject.selects(w.layer, w.name)]
             start = resume.from_the_logs(
-                recorded(),
+                history.moments,
                 lambda: fingerprint(read(weight.variable) for weight in chosen),
                 count,
                 epoch,
@@ -53,8 +53,8 @@ class Progress:
             if optimizer is self._optimizer() and (count or then):
                 gain = count - then - (self.clock.step - step)
             ended = resume.Start(self.clock.step, self.clock.epoch)
-            start = resume.after_earlier_fit(ended, gain, epoch, recorded)
-        return start, bool(start.step) and any(m.step == start.step for m in recorded())
+            start = resume.after_earlier_fit(ended, gain, epoch, history.moments)
+        return start, history.records if start.step else []
 
 
 _BY_MODEL: "weakref.WeakKeyDictionary[Any, Progress]" = weakref.WeakKeyDictionary()

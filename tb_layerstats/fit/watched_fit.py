@@ -43,7 +43,7 @@ class WatchedFit:
                 "way, train with snapshots=True and use Replay.measure."
             )
         self.progress.fit_params = params
-        start, self._start_is_recorded = self.progress.find_start(
+        start, self._recorded = self.progress.find_start(
             measurer.subject, self._optimizer, writer.directory, epoch, self._length
         )
         self.observer = Observer(measurer, self._install_tap(), writer, start, self._optimizer)
@@ -68,8 +68,8 @@ class WatchedFit:
             measurer.prepare_probes()
         self.progress.clock = observer.timeline.clock
         self.progress.anchor(self._optimizer)
-        if not self._start_is_recorded:
-            observer.hold_initial()
+        observer.hold_initial(self._recorded)
+        self._recorded = []
         if not on_tensorflow():
             observer.record_initial()
 

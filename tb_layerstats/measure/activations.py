@@ -55,8 +55,8 @@ class ActivationReducer:
             if self._bounds:
                 low, high = self._bounds
                 margin = 0.01 * (high - low)
-                self._saturated += np.count_nonzero(block.values <= low + margin)
-                self._saturated += np.count_nonzero(block.values >= high - margin)
+                self._saturated += int(np.count_nonzero(block.values <= low + margin))
+                self._saturated += int(np.count_nonzero(block.values >= high - margin))
         if batch.size and not self._units_vary():
             self._find_alive(batch.reshape(-1, batch.shape[-1] if batch.ndim > 1 else 1))
         if self.whole:

@@ -29,7 +29,7 @@ class GradientSums:
 class Power(NamedTuple):
     """A window's squared norms, which add up over variables."""
 
-    count: int
+    steps: int
     signal: float
     """‖mean g‖²"""
     total: float
@@ -80,7 +80,7 @@ def noise_scale(powers: Sequence[Power], batch_size: int, population: int) -> fl
 
     NaN unless the signal stands clear of its own noise: ‖ḡ‖² > 2f·V/K.
     """
-    counts = {power.count for power in powers}
+    counts = {power.steps for power in powers}
     if len(counts) != 1 or min(counts) < 2 or not batch_size:
         return math.nan
     count = counts.pop()

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from typing import TypeAlias
 
 import numpy as np
 from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
@@ -12,7 +13,7 @@ from tb_layerstats.record import codec
 from tb_layerstats.record.metadata import PLUGIN_NAME, RECORD_TAG
 from tb_layerstats.record.model import Record
 
-Value = summary_pb2.Summary.Value
+Value: TypeAlias = summary_pb2.Summary.Value
 
 
 @functools.lru_cache(maxsize=64)

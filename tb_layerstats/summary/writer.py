@@ -1,6 +1,10 @@
 """The one writer of a run directory."""
 
 import contextlib
+import glob
+import math
+import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +16,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.summary.values import Value
 
 _PART, _OUTCOME = "writing the logs", "What cannot be written is skipped"
+_LONGEST_PAUSE = 600.0
 
 
 def unwritable(directory: str, error: tf.errors.OpError) -> OSError:
@@ -25,13 +30,25 @@ class RunWriter:
         self.directory = directory
         self._faults = faults
         self._writer: Any = None
+        self._files: list[str] = []
+        self._pause = 0.0
+        self._paused_until = -math.inf
 
     def open(self) -> Any:
+        """For a while after a failure it writes nothing, as each new try leaves a file behind."""
+        if self._writer is not None and not all(map(os.path.exists, self._files)):
+            # The system goes on accepting writes to a deleted file.
+            self.fail(FileNotFoundError(f"the event file in {self.directory} has been removed"))
+            self._paused_until = -math.inf
         if self._writer is None:
+            if time.monotonic() < self._paused_until:
+                return summary_ops_v2.create_noop_writer()
+            before = self._local_files()
             # Only our own flush may touch the disk: an error in a traced op would end the run.
             self._writer = summary_ops_v2.create_file_writer_v2(
                 self.directory, max_queue=100_000, flush_millis=2**31 - 1
             )
+            self._files = list(self._local_files() - before)
         return self._writer
 
     def open_or_explain(self) -> None:
@@ -49,9 +66,14 @@ class RunWriter:
         if not values:
             return
         data = summary_pb2.Summary(value=values).SerializeToString()
-        with self.guard(), default_writer(self.open()):
-            summary_ops_v2.write_raw_pb(data, step=step)
-        self.flush()
+        # A file that has met an error stays broken, so a new one gets a second try.
+        for _ in range(1 if self._writer is None else 2):
+            self._paused_until = -math.inf
+            with self.guard(), default_writer(self.open()):
+                summary_ops_v2.write_raw_pb(data, step=step)
+                self._writer.flush()
+                self._pause = 0.0
+                return
 
     def flush(self) -> None:
         if self._writer is not None:
@@ -68,9 +90,16 @@ class RunWriter:
     def fail(self, error: Exception) -> None:
         self._faults.report(_PART, error, _OUTCOME)
         self.close()
+        self._pause = min(2 * self._pause + 1, _LONGEST_PAUSE)
+        self._paused_until = time.monotonic() + self._pause
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
         if writer is not None:
             with self._faults.guard(_PART, _OUTCOME):
                 writer.close()
+
+    def _local_files(self) -> set[str]:
+        return set(
+            glob.glob(os.path.join(glob.escape(os.path.abspath(self.directory)), "*tfevents*"))
+        )

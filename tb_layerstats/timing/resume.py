@@ -16,13 +16,13 @@ class Start(NamedTuple):
 
 
 def after_earlier_fit(
-    ended: Start, optimizer_gain: int, initial_epoch: int, recorded: Callable[[], Sequence[Moment]]
+    ended: Start, optimizer_gain: int, initial_epoch: int, recorded: Sequence[Moment]
 ) -> Start:
     """For a model that this process has observed. Its optimizer has since counted
     `optimizer_gain` steps: more if it trained unobserved, fewer if a checkpoint was restored."""
     step = max(ended.step + optimizer_gain, 0)
     if optimizer_gain < 0 or 0 < initial_epoch < ended.epoch:
-        earlier = [moment.epoch for moment in recorded() if moment.step <= step]
+        earlier = [moment.epoch for moment in recorded if moment.step <= step]
         return Start(step, initial_epoch or max(earlier, default=0))
     return Start(step, max(ended.epoch, initial_epoch))
 

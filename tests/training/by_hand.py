@@ -45,7 +45,9 @@ class Stacked(keras.callbacks.Callback):
                         self.updates[names[id(v)]].append((self.step + 1, g, np.float64(w)))
                 return True
 
-            tensors = [tf.convert_to_tensor(part) for parts in zip(*pairs, strict=True) for part in parts]
+            tensors = [
+                tf.convert_to_tensor(part) for parts in zip(*pairs, strict=True) for part in parts
+            ]
             done = tf.numpy_function(store, [optimizer.scale_loss(1.0), *tensors], tf.bool)
             with tf.control_dependencies([done]):
                 return apply(gradients, variables)
@@ -76,7 +78,11 @@ def assert_matches(table, stacked, window=32, rel=1e-4):
         for name, weight in stacked.weights[step].items():
             weight = np.float64(weight)
             expected = {"weight_norm": np.linalg.norm(weight), "weight_std": weight.std()}
-            updates = [u for u in stacked.updates.get(name, ()) if max(previous, step - window) < u[0] <= step]
+            updates = [
+                u
+                for u in stacked.updates.get(name, ())
+                if max(previous, step - window) < u[0] <= step
+            ]
             if updates:
                 expected |= gradient_statistics([gradient for _, gradient, _ in updates])
                 squares += expected["grad_norm"] ** 2

@@ -83,7 +83,11 @@ class Gan(keras.Model):
             [keras.Input((2,)), layers.Dense(6, "tanh", name="dense")], name="generator"
         )
         self.critic = keras.Sequential(
-            [keras.Input((6,)), layers.Dense(4, "relu", name="dense"), layers.Dense(1, name="score")],
+            [
+                keras.Input((6,)),
+                layers.Dense(4, "relu", name="dense"),
+                layers.Dense(1, name="score"),
+            ],
             name="critic",
         )
         self.g_optimizer = keras.optimizers.Adam(1e-2)
@@ -121,3 +125,30 @@ class Batches(keras.utils.PyDataset):
 
     def on_epoch_end(self):
         self.order = np.random.permutation(N)
+
+
+def make_step(model, recorder, global_batch=BATCH):
+    """A hand-written training step for a compiled classifier."""
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            losses = keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))
+            loss = tf.reduce_sum(losses) / global_batch
+            scaled = model.optimizer.scale_loss(loss)
+        gradients = tape.gradient(scaled, model.trainable_weights)
+        if recorder:
+            recorder.observe(gradients, model.trainable_weights, model.optimizer)
+        model.optimizer.apply(gradients, model.trainable_weights)
+        return loss
+
+    return step
+
+
+def run_loop(step, recorder, epochs=2):
+    for _ in range(epochs):
+        for x, y in batches():
+            loss = step(tf.constant(x), tf.constant(y))
+            if recorder:
+                recorder.step()
+        if recorder:
+            recorder.end_epoch({"loss": loss})

@@ -171,7 +171,7 @@ def recurrent():
     lstm = layers.LSTM(5, return_sequences=True, return_state=True, name="lstm")
     sequence, *_ = lstm(embedded)
     attention = layers.MultiHeadAttention(2, 3, name="attention")
-    mixed, _ = attention(sequence, sequence, return_attention_scores=True)
+    mixed, _ = attention(embedded, sequence, return_attention_scores=True)
     return compiled(keras.Model(ids, layers.Dense(3, "softmax", name="out")(mixed)))
 
 
@@ -234,7 +234,10 @@ def tuple_inputs_and_an_op_as_output(table, logdir):
 
 
 def convolutional():
-    hidden = [layers.Conv2D(20, 3, padding="same", activation="relu", name="conv"), layers.Flatten()]
+    hidden = [
+        layers.Conv2D(20, 3, padding="same", activation="relu", name="conv"),
+        layers.Flatten(),
+    ]
     return stack(*hidden, shape=(8, 8, 3))
 
 
