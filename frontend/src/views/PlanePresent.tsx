@@ -30,6 +30,7 @@ interface Props {
 }
 
 const TIME_SHADES = 32;
+const LEAST_STEP_PIXELS = 1.5;
 const MOST_LABELS = 16;
 const LABEL_HEIGHT = 13;
 const LABEL_GAP = 6;
@@ -109,10 +110,11 @@ export function Present({ paths, frame, progress }: Props) {
   );
 }
 
-/** Steps of one shade make one piece, so that a long path is few elements. */
+/** Steps of one shade make one piece, and tiny steps are joined, so that a long path paints quickly. */
 function piecesOf(path: Path, frame: Frame, progress: Props["progress"]) {
   const pieces: { shade: number; first: number; steps: string[] }[] = [];
   const times = timesOf(path.run);
+  let pen = 0;
   for (const i of range(1, times.length)) {
     const middle = (progress(times[i - 1]) + progress(times[i])) / 2;
     const shade = Math.round((middle || 0) * TIME_SHADES) / TIME_SHADES;
@@ -120,7 +122,15 @@ function piecesOf(path: Path, frame: Frame, progress: Props["progress"]) {
     const { first, steps } = pieces[pieces.length - 1];
     const joined = isPoint(path, i - 1);
     const start = joined && i === first ? `M${pixel(frame, path, i - 1)}` : "";
-    steps.push(isPoint(path, i) ? `${start}${joined ? "L" : "M"}${pixel(frame, path, i)}` : "");
+    const length = Math.hypot(
+      frame.x(path.x[i]) - frame.x(path.x[pen]),
+      frame.y(path.y[i]) - frame.y(path.y[pen]),
+    );
+    const tiny = joined && !start && length < LEAST_STEP_PIXELS;
+    if (!tiny) pen = i;
+    steps.push(
+      isPoint(path, i) && !tiny ? `${start}${joined ? "L" : "M"}${pixel(frame, path, i)}` : "",
+    );
   }
   return pieces.map((piece) => ({ ...piece, whole: piece.steps.join("") }));
 }
