@@ -41,6 +41,8 @@ def heatmap(
     image = ax.imshow(table, colors, norm, aspect="auto", interpolation="none")
     bar = ax.figure.colorbar(image, ax=ax, extend="min" if zeros else "neither", pad=0.02)
     bar.outline.set_visible(False)
+    if isinstance(norm, LogNorm):
+        style.plain_log_ticks(bar.ax)
     literal(bar.ax.yaxis.label, style.axis_label(statistic) + " (grey: 0)" * zeros)
 
     columns, rows = _spaced(len(steps), _MAX_COLUMN_LABELS), _spaced(len(tensors), _MAX_ROW_LABELS)

@@ -105,7 +105,7 @@ def _ceilings(ax: Axes, history: History, tensors: list[Tensor]) -> None:
         _name_line(ax, "H(Y)", (0, entropy), ("axes fraction", "data"), (3, 1), "left")
     flags = [_table(history, f"info_{axis}_at_ceiling", tensors) == 1 for axis in ("xt", "ty")]
     if count := int(np.any(flags, axis=(0, 2)).sum()):
-        note = f"Dotted: the most the probe can show.\n{count} of {len(tensors)} layers reach it."
+        note = f"{count} of {len(tensors)} layers reach\na ceiling of the probe."
         ax.annotate(
             note,
             (0.93, 0.08),

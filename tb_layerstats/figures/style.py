@@ -91,6 +91,10 @@ def wants_log(values: np.ndarray) -> bool:
 def log_axis(ax: Axes) -> None:
     """Zeros become gaps."""
     ax.set_yscale("log", nonpositive="mask")
+    plain_log_ticks(ax)
+
+
+def plain_log_ticks(ax: Axes) -> None:
     ax.yaxis.set_major_formatter(_PlainWhenNarrow())
     ax.yaxis.set_minor_formatter(_PlainWhenNarrow())
 

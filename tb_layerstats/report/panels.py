@@ -37,6 +37,7 @@ class Panel(NamedTuple):
     caption: str
     draw: Callable[..., Axes]
     """Takes `ax=`."""
+    is_map: bool
 
 
 def panels(history: History) -> list[Panel]:
@@ -46,7 +47,8 @@ def panels(history: History) -> list[Panel]:
         return bool(np.isfinite(history.values(statistic)).any())
 
     def panel(title: str, caption: str, function: Callable[..., Axes], *args: object) -> Panel:
-        return Panel(title, caption, functools.partial(function, history, *args))
+        draw = functools.partial(function, history, *args)
+        return Panel(title, caption, draw, function is figures.heatmap)
 
     found = []
     logs = [s for s in history.statistics if s.startswith("logs/") and "loss" in s and has(s)]
@@ -69,8 +71,7 @@ def panels(history: History) -> list[Panel]:
         ("activation_std", "Activations", "A steady rise or fall with depth is a loss of scale."),
         ("weight_norm", "Weights", "The size of each kernel."),
     ]
-    found += [panel(title, text, figures.heatmap, s) for s, title, text in maps if has(s)]
-    return found[:6]
+    return found + [panel(title, text, figures.heatmap, s) for s, title, text in maps if has(s)][:3]
 
 
 def evidence(history: History, finding: Finding, ax: Axes) -> bool:
@@ -111,4 +112,4 @@ def remarks(history: History) -> list[str]:
 
 
 def run_title(history: History) -> str:
-    return "Run" if history.run == "." else f"Run {history.run}"
+    return "Training run" if history.run == "." else f"Run {history.run}"

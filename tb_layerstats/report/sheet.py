@@ -1,10 +1,12 @@
 """The report for print: one sheet for each run."""
 
+import itertools
 import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib.style
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
@@ -14,7 +16,16 @@ from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.export import Advance
 from tb_layerstats.figures.text import drawable, literal, shorten
 from tb_layerstats.record.history import History
-from tb_layerstats.report.panels import STYLE, TONES, panels, remarks, run_title, summary, trouble
+from tb_layerstats.report.panels import (
+    STYLE,
+    TONES,
+    Panel,
+    panels,
+    remarks,
+    run_title,
+    summary,
+    trouble,
+)
 
 MAX_RUNS_IN_IMAGE = 10
 _WIDTH, _ROW_HEIGHT, _MARGIN = 9.0, 2.8, 0.12  # inches
@@ -63,8 +74,10 @@ class _Sheet:
     """A run's title, findings and remarks, above its panels."""
 
     def __init__(self, history: History) -> None:
-        self.panels = panels(history)
-        self.rows = (len(self.panels) + 1) // 2
+        # A column for line charts and one for heat maps, so that each shares its margins.
+        kinds = itertools.groupby(panels(history), lambda panel: panel.is_map)
+        self.columns = [list(column) for _, column in kinds]
+        self.rows = max(map(len, self.columns), default=0)
         self.lines: list[_Line] = []
         self._add(shorten(run_title(history), 70), 13, "bold", gap=0.15)
         self._add(summary(history), color=_QUIET, gap=0.03)
@@ -99,23 +112,25 @@ class _Sheet:
         for text, size, weight, color, baseline in self.lines:
             x, y = _MARGIN / _WIDTH, 1 - baseline / self.heights[0]
             literal(head.text(x, y, text, fontsize=size, fontweight=weight, color=color))
-        if self.panels:
-            cells = body.add_gridspec(self.rows, 2)
-            for index, panel in enumerate(self.panels):
-                # Column by column: line charts come first, so legends share one gutter.
-                ax = panel.draw(ax=body.add_subplot(cells[index % self.rows, index // self.rows]))
-                ax.set_title(panel.title, loc="left", pad=16)
-                caption = ax.annotate(
-                    panel.caption,
-                    (0, 1),
-                    (0, 6),
-                    xycoords="axes fraction",
-                    textcoords="offset points",
-                    fontsize="small",
-                    color=_QUIET,
-                )
-                caption.set_in_layout(False)
-            body.align_ylabels()
+        across = len(self.columns)
+        for x, column in enumerate(self.columns):
+            for y, panel in enumerate(column):
+                _draw(panel, body.add_subplot(self.rows, across, across * y + x + 1))
+        body.align_ylabels()
+
+
+def _draw(panel: Panel, ax: Axes) -> None:
+    panel.draw(ax=ax).set_title(panel.title, loc="left", pad=16)
+    caption = ax.annotate(
+        panel.caption,
+        (0, 1),
+        (0, 6),
+        xycoords="axes fraction",
+        textcoords="offset points",
+        fontsize="small",
+        color=_QUIET,
+    )
+    caption.set_in_layout(False)
 
 
 def _figure(sheets: list[_Sheet]) -> Figure:

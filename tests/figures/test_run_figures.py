@@ -95,7 +95,7 @@ def test_the_plane_shows_paths_ceilings_and_the_estimator():
     np.testing.assert_array_equal(lines(ax)["b"].get_data(), [cells["info_xt"], cells["info_ty"]])
     assert (ax.lines[-2].get_xdata()[0], ax.lines[-1].get_ydata()[0]) == (10, 3)
     notes = " ".join(text.get_text() for text in ax.texts)
-    assert "Adaptive(noise=0.1)" in notes and "1 of 4 layers reach it" in notes
+    assert "Adaptive(noise=0.1)" in notes and "1 of 4 layers reach" in notes
 
 
 def test_chains_colour_each_point_by_its_step():
