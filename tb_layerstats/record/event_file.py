@@ -52,15 +52,15 @@ class EventFile:
                 file.seek(position)
                 length = _length(file.read(_HEADER.size))
                 after = position + _HEADER.size + (length or 0) + _FOOTER_BYTES
-                if length is None or after > end:
+                intact = length is not None and after <= end
+                if length is not None and intact and length <= MAX_EVENT_BYTES:
+                    data = file.read(length)
+                    intact = _checksum(data) == int.from_bytes(file.read(_FOOTER_BYTES), "little")
+                    if intact:
+                        yield data
+                if not intact:  # a torn frame is shorter than it says, and others may follow it
                     after = _next_header(file, position + 1, end)
                     self.skipped_bytes += after - position
-                elif length <= MAX_EVENT_BYTES:
-                    data = file.read(length)
-                    if _checksum(data) == int.from_bytes(file.read(_FOOTER_BYTES), "little"):
-                        yield data
-                    else:
-                        self.skipped_bytes += after - position
                 position = after
 
 

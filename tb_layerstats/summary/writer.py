@@ -70,8 +70,11 @@ class RunWriter:
         for _ in range(1 if self._writer is None else 2):
             self._paused_until = -math.inf
             with self.guard(), default_writer(self.open()):
+                expected = self._size() + len(data)
                 summary_ops_v2.write_raw_pb(data, step=step)
                 self._writer.flush()
+                if self._files and self._size() < expected:  # TensorFlow ignores such an error
+                    raise OSError(f"{self._files[0]} stopped growing. Is the disk full?")
                 self._pause = 0.0
                 return
 
@@ -98,6 +101,9 @@ class RunWriter:
         if writer is not None:
             with self._faults.guard(_PART, _OUTCOME):
                 writer.close()
+
+    def _size(self) -> int:
+        return sum(map(os.path.getsize, self._files))
 
     def _local_files(self) -> set[str]:
         return set(

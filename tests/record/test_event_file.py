@@ -60,6 +60,12 @@ def test_a_flipped_byte_costs_one_record_at_most(log):
         assert "damaged" in history.notices[0]
 
 
+def test_a_torn_write_does_not_hide_the_records_after_it(log):
+    path, data, ends = log
+    path.write_bytes(data[: ends[0] + 20] + data[ends[1] :])
+    assert load_folder(str(path.parent)).steps.tolist() == STEPS[1:]
+
+
 @pytest.mark.parametrize("length", [2**31, 2**40, 2**64 - 1])
 def test_a_false_length_with_a_right_checksum_is_never_read(log, length, monkeypatch):
     path, data, ends = log

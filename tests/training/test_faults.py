@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
-from tests.support import Table, our_warnings, run_python, start_python
+from tests.support import Table, our_warnings, run_python, start_python, summaries
 from tests.training.models import X, Y, assert_same_weights, fit, reset, stack
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -50,6 +50,11 @@ def test_a_full_disk_warns_once_and_writing_resumes_when_there_is_room(tmp_path)
     said = json.loads(run_python(PROGRAMS / "full_disk.py", tmp_path))
     assert ["writing the logs failed" in message for message in said] == [True]
     assert Table(tmp_path).steps == [0, 6, 30, 36]
+    # TensorBoard's own reader stops at a torn frame, so later ones must be in a new file.
+    assert sorted(step for step, _ in summaries(tmp_path)["train", "layerstats/record"])[2:] == [
+        30,
+        36,
+    ]
 
 
 @pytest.mark.parametrize("can_be_made_again", [True, False])
