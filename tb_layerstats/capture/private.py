@@ -65,7 +65,7 @@ def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     if handle.dtype != tf.resource:
         return None
     data = resource_variable_ops.get_eager_safe_handle_data(handle)
-    described = getattr(data, "shape_and_type", ())  # a lookup table has none
+    described = getattr(data, "shape_and_type", [])  # a lookup table has none
     return tf.as_dtype(described[0].dtype) if len(described) == 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Estimates of I(X;T) and I(T;Y), in bits. docs/statistics.md has the formulas and sources.
+"""Estimates of I(X;T) and I(T;Y), in bits. docs/information.md has the formulas and sources.
 
 `t` has one finite row an example; `y` has class indices 0, 1, ... with none missing.
 """

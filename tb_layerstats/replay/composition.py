@@ -94,17 +94,19 @@ class Composition:
             0 if beside or not classes else math.ceil(len(classes) / across) * _LEGEND_ROW
         )
         header = header if classes or self._last_step is not None else _EDGE / 2
-        height = rows * _PANEL[1] + header + _EDGE / 2
+        lines = [self._views[start : start + columns] for start in range(0, count, columns)]
+        body = sum(_PANEL[1] + max(view.footroom for view in line) for line in lines)
+        height = body + header + _EDGE / 2
         self._size = width, height
         self.figure = _Figure(figsize=self._size, facecolor=tuple(base.paper()))
-        rect = (_EDGE / 2 / width, _EDGE / 2 / height, 1 - _EDGE / width, rows * _PANEL[1] / height)
+        rect = (_EDGE / 2 / width, _EDGE / 2 / height, 1 - _EDGE / width, body / height)
         self.figure.set_layout_engine("constrained", rect=rect, w_pad=0.12, h_pad=0.13)
         grid = self.figure.add_gridspec(rows, columns)
         self._axes = [self.figure.add_subplot(grid[index]) for index in range(count)]
         for view, ax in zip(self._views, self._axes, strict=True):
             view.lay_out(ax, [other for other in self._views if type(other) is type(view)])
             ax.set_autoscale_on(False)
-        self.figure.align_labels()
+        self.figure.align_ylabels()
         if header >= _HEADER:
             self._rule(1, base.ink(0.12))
         if classes:

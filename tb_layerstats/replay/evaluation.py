@@ -11,6 +11,7 @@ from tb_layerstats.capture.examples import Batch, Examples
 from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, input_spec
 from tb_layerstats.capture.variables import key_of, read
 from tb_layerstats.capture.walk import Subject, Weight
+from tb_layerstats.replay.passes import traced_if_possible
 
 PREFIX = "probe_"
 _BATCH_SIZE = 128
@@ -19,7 +20,9 @@ _BATCH_SIZE = 128
 class Evaluation:
     """The model's metrics must have been built: by training, or by `build_metrics`."""
 
-    def __init__(self, model: Any, examples: Examples, fixed_size: int | None = None) -> None:
+    def __init__(
+        self, model: Any, examples: Examples, fixed_size: int | None = None, *, training: bool
+    ) -> None:
         self._model, self._weights = model, Subject(model).weights()
         size = fixed_size or examples.batch_size or _BATCH_SIZE
         self._chunks = [c for c in examples.chunks(size) if fixed_size in (None, c.size)]
@@ -30,7 +33,9 @@ class Evaluation:
             model.reset_metrics()
             self._empty = [read(each.variable) for each in self._state]
         spec = input_spec(examples.batches, fixed_size)
-        self._function = StatelessFunction(self._step, self._weights + self._state, spec)
+        # Only a trace keeps the model's own TensorFlow state apart from training's.
+        make = StatelessFunction if training else traced_if_possible
+        self._function = make(self._step, self._weights + self._state, spec)
 
     def results(self, values: WeightValues | None = None) -> dict[str, float]:
         """At the present weights, or at `values`. Names start with `PREFIX`."""

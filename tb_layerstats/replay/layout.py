@@ -1,4 +1,4 @@
-"""The files in a run's `snapshots` directory. docs/replay.md describes them."""
+"""The files in a run's `snapshots` directory. docs/format.md describes them."""
 
 import dataclasses
 import math

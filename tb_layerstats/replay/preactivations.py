@@ -14,6 +14,7 @@ from tb_layerstats.capture.intercept import layer_calls
 from tb_layerstats.capture.probe import Probe
 from tb_layerstats.capture.stateless import StatelessFunction, input_spec
 from tb_layerstats.capture.walk import Subject
+from tb_layerstats.replay.passes import traced_if_possible
 
 _FUNCTIONS = tuple(
     getattr(keras.layers, name) for name in ("ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax")
@@ -28,7 +29,8 @@ class Preactivations:
         self.layers: list[str] = []
         """In forward order."""
         self._traces: dict[tuple[str, ...], StatelessFunction] = {}
-        self._trace(())
+        with self._trace(()).using() as function:
+            function(next(probe.chunks()).x)
 
     def gather(
         self, layers: Sequence[str], reduce: Callable[[np.ndarray], np.ndarray]
@@ -44,7 +46,7 @@ class Preactivations:
             return [tf.cast(values_of(found[name]), tf.float32) for name in layers]
 
         if layers not in self._traces:
-            self._traces[layers] = StatelessFunction(body, self._subject.weights(), self._spec)
+            self._traces[layers] = traced_if_possible(body, self._subject.weights(), self._spec)
         return self._traces[layers]
 
     def _forward(self, x: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from tb_layerstats.capture.examples import Batch
 from tb_layerstats.capture.heads import Head, Scored
 from tb_layerstats.capture.probe import Probe
 from tb_layerstats.capture.stateless import StatelessFunction, input_spec
+from tb_layerstats.replay.passes import traced_if_possible
 from tb_layerstats.replay.scene import Scene, Unfit, listing, output_name
 
 _TINY = 1e-30
@@ -78,7 +79,7 @@ class Predictions:
             function = None
             if self._compiled_loss() is not None:
                 spec = input_spec(self.probe.examples.batches, self.probe.fixed_size)
-                function = StatelessFunction(self._loss, self._scene.subject.weights(), spec)
+                function = traced_if_possible(self._loss, self._scene.subject.weights(), spec)
             self._losses = self._scene.stage.setup, function
         batches = self._batches()
         if (function := self._losses[1]) is None:
@@ -89,7 +90,8 @@ class Predictions:
         return np.concatenate([self._mean(*pair) for pair in zip(values, batches, strict=True)])
 
     def _batches(self) -> list[Scored]:
-        index = self.probe.heads.index(self.head)
+        # A probe without a trace makes its heads anew in every pass.
+        index = [head.index for head in self.probe.heads].index(self.head.index)
         return [batches[index] for batches in self.probe.run(lambda *_: None)]
 
     def _truth(self, batch: Scored) -> tuple[np.ndarray, np.ndarray]:

@@ -106,4 +106,6 @@ class Stage:
 
 def _evaluation(probe: Probe) -> evaluation.Evaluation:
     evaluation.build_metrics(probe.root.module, next(probe.chunks()))
-    return evaluation.Evaluation(probe.root.module, probe.examples, probe.fixed_size)
+    return evaluation.Evaluation(
+        probe.root.module, probe.examples, probe.fixed_size, training=False
+    )

@@ -95,7 +95,7 @@ class SnapshotWriter:
             [(key, model)] = self._subject.models.items()
             own = examples.get(key) or examples[""]
             if evaluation.can_evaluate(model, own) and evaluation.is_safe_in_training(model):
-                return evaluation.Evaluation(model, own).results(weights)
+                return evaluation.Evaluation(model, own, training=True).results(weights)
         return {}
 
     def _save_models(

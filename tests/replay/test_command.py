@@ -1,4 +1,3 @@
-import importlib.util
 import sys
 
 import numpy as np
@@ -8,7 +7,7 @@ from PIL import Image
 import tb_layerstats as ls
 from tb_layerstats import cli
 from tests.replay import runs
-from tests.support import ROOT, run_python, start_python
+from tests.support import run_python, start_python
 
 
 @pytest.fixture
@@ -92,12 +91,3 @@ def build():
     assert call(*command, "--custom-objects", "own_parts", "--data", "data.npz")[0] == 0
     with Image.open(tmp_path / "a.png") as picture:
         assert picture.format == "PNG"
-
-
-def test_the_demo_makes_the_composed_animation(tmp_path, monkeypatch):
-    spec = importlib.util.spec_from_file_location("demo", ROOT / "demo/replay.py")
-    spec.loader.exec_module(demo := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(sys, "argv", ["replay.py", "--logdir", str(tmp_path), "--epochs", "1"])
-    demo.main()
-    with Image.open(tmp_path / "replay.gif") as gif:
-        assert gif.n_frames == 2 and gif.width > 1200

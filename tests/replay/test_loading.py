@@ -41,7 +41,7 @@ def test_each_step_gives_a_model_of_its_own_with_bit_identical_predictions(run, 
 
 
 def test_format_1_stays_readable(tmp_path):
-    """Written by release 0.1.0 with Keras 3.8. Never regenerate it: add a folder for a new format."""
+    """Written by release 0.1.0 with Keras 3.8. A new format gets a folder of its own."""
     expected = json.loads((FORMAT_1 / "predictions.json").read_text())
     with quiet():
         replay = ls.Replay(FORMAT_1)

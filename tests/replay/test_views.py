@@ -197,6 +197,35 @@ def test_masked_positions_of_a_sequence_do_not_count():
     assert_bars(figure.axes[1], [np.average(-np.log(own), axis=1, weights=x > 0)])
 
 
+class Eager(layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x * float(x.numpy().size > 0)
+
+
+def test_text_and_a_layer_that_runs_only_eagerly():
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=2)
+    front = [keras.Input((1,), dtype="string"), words, layers.Embedding(4, 3), layers.Flatten()]
+    model = keras.Sequential([*front, Eager(), layers.Dense(1, "sigmoid", name="out")])
+    model.compile(loss="binary_crossentropy")
+    x, y = tf.constant([["a b"], ["b"], ["a"], ["c a"]]), np.array([0, 1, 1, 0])
+    with quiet():
+        figure = ls.Replay(model=model, data=(x, y)).draw(["preactivations", "example_losses"])
+    p = model(x).numpy().ravel().astype(np.float64)
+    assert_violins(figure.axes[0], {"out": np.log(p / (1 - p))})
+    assert_bars(figure.axes[1], [-np.log(1 - p[y == 0]), -np.log(p[y == 1])])
+
+
+def test_many_long_names_stay_apart():
+    names = [f"encoder_block_{depth}_feedforward" for depth in range(23)]
+    model = keras.Sequential([keras.Input((2,)), *(layers.Dense(2, name=name) for name in names)])
+    [ax] = ls.Replay(model=model).draw("weights").axes
+    depths = [label.get_text().split("_")[2] for label in ax.get_xticklabels()]
+    assert depths == [str(depth) for depth in range(0, 23, 2)] and "12 of 23" in ax.get_xlabel()
+
+
 def test_a_diverged_step_is_said_to_be_so(tmp_path):
     model = classifier()
     with ls.Recorder(tmp_path, model, data=(X, Y), snapshots=True) as recorder:
@@ -233,7 +262,9 @@ def test_a_gif_has_a_frame_for_each_step_like_the_figure(replay, tmp_path):
             views, tmp_path / "new/run.gif", fps=5, dpi=50, progress=shares.append
         )
     with Image.open(path) as gif:
-        frames = [(np.array(f.convert("RGB"), int), dict(f.info)) for f in ImageSequence.Iterator(gif)]
+        frames = [
+            (np.array(f.convert("RGB"), int), dict(f.info)) for f in ImageSequence.Iterator(gif)
+        ]
     assert [info["duration"] for _, info in frames] == [200, 200, 200, 1500]
     assert shares == sorted(shares) and shares[-1] == 1
     replay.draw(views, STEP).savefig(tmp_path / "still.png", dpi=50)

@@ -1,6 +1,7 @@
 """What a view is, and the look that all of them share."""
 
 import abc
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
+from matplotlib.ticker import ScalarFormatter
 
 from tb_layerstats.figures import style
 from tb_layerstats.figures.text import literal, shorten
@@ -31,6 +33,8 @@ class View(abc.ABC):
 
     classes: Sequence[int] = ()
     """Those whose colours the figure's legend must explain."""
+    footroom = 0.0
+    """Inches that its tick labels need beyond the usual."""
 
     def prepare(self) -> None:  # noqa: B027
         """Work that is due only once all of a figure's views fit. It may load any snapshot."""
@@ -46,6 +50,36 @@ class View(abc.ABC):
     @abc.abstractmethod
     def draw(self, ax: Axes, frame: int) -> list[Artist]:
         """Draws one frame, and returns what it added."""
+
+
+class _FullNumbers(ScalarFormatter):
+    """Without the common factor or offset that would be written over the panel's other text."""
+
+    def __init__(self) -> None:
+        super().__init__(useOffset=False)
+        self.set_scientific(False)
+
+    def format_ticks(self, values: list[float]) -> list[str]:
+        if len(values) < 2 or 1e-3 <= max(map(abs, values)) < 1e5:
+            return super().format_ticks(values)
+        step = abs(values[1] - values[0])
+        return [scientific(x, 5) if abs(x) > step / 2 else "0" for x in values]
+
+
+def scientific(value: float, digits: int) -> str:
+    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}".replace("-", "−")
+
+
+def abbreviate(name: str, limit: int) -> str:
+    """Cuts its longest words short, since numbers and first letters are what tell names apart."""
+    parts = re.split(r"([A-Za-z]+)", shorten(name, 10 * limit))
+    while len("".join(parts)) > limit and len(parts) > 3:
+        longest = max(range(1, len(parts), 2), key=lambda index: len(parts[index]))
+        if len(parts[longest]) <= 3:
+            break
+        parts[longest] = parts[longest][:-1]
+    return shorten("".join(parts), limit)
 
 
 def ink(strength: float = 1.0) -> tuple[float, ...]:
@@ -78,6 +112,8 @@ def dress(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -
     ax.spines[:].set(color=ink(0.35), linewidth=0.8)
     ax.tick_params(which="both", color=ink(0.35), labelcolor=ink(0.7), labelsize=8.5)
     ax.tick_params(length=3)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(_FullNumbers())
     heading = ax.set_title("-", loc="left", pad=20, size=11, weight="bold", color=ink(0.9))
     literal(heading, title)
     reading(ax, line)
@@ -95,16 +131,15 @@ def reading(ax: Axes, line: str, left: float = 0) -> Text:
 def notice(ax: Axes, text: str) -> Text:
     """In place of what cannot be drawn."""
     box = {"facecolor": paper(), "edgecolor": ink(0.3), "boxstyle": "round,pad=0.5", "lw": 0.6}
-    placing = {"transform": ax.transAxes, "ha": "center", "va": "center", "zorder": 9}
-    return ax.text(0.5, 0.5, text, size=9, color=ink(0.8), bbox=box, **placing)
+    placing: dict[str, Any] = {"transform": ax.transAxes, "ha": "center", "va": "center"}
+    return ax.text(0.5, 0.5, text, size=9, color=ink(0.8), bbox=box, zorder=9, **placing)
 
 
 def dots(ax: Axes, points: np.ndarray, colors: np.ndarray) -> Artist:
     size = float(np.clip(9000 / max(len(points), 1), 8, 24))
-    edge = {"edgecolors": [paper()], "linewidths": 0.35}
-    return ax.scatter(
-        *style.plottable(points.astype(np.float64)).T, s=size, c=colors, zorder=4, **edge
-    )
+    edge: dict[str, Any] = {"edgecolors": [paper()], "linewidths": 0.35}
+    x, y = style.plottable(points.astype(np.float64)).T
+    return ax.scatter(x, y, s=size, c=colors, zorder=4, **edge)
 
 
 def steady_limits(
@@ -125,7 +160,7 @@ def steady_limits(
 
 def suffix(argument: str) -> str:
     """For the title of a view that was given an argument."""
-    return f": {shorten(argument, 16)}" if argument else ""
+    return f": {abbreviate(argument, 16)}" if argument else ""
 
 
 def named(source: Predictions) -> list[int]:

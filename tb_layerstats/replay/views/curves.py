@@ -121,7 +121,13 @@ class _Curves(base.View):
         steps = np.append(start.steps, first.steps[0])
         values = style.plottable(np.append(start.values, first.values[0]))
         ax.plot(steps, values, ":", color=start.color, linewidth=1)
-        hollow = {"ms": 4.5, "mfc": base.paper(), "mew": 1, "clip_on": False, "zorder": 3}
+        hollow: dict[str, Any] = {
+            "ms": 4.5,
+            "mfc": base.paper(),
+            "mew": 1,
+            "clip_on": False,
+            "zorder": 3,
+        }
         ax.plot(steps[0], values[0], "o", color=start.color, **hollow)
 
     def draw(self, ax: Axes, frame: int) -> list[Artist]:
@@ -131,10 +137,16 @@ class _Curves(base.View):
             x, y = steps[steps <= now], style.plottable(values[steps <= now])
             drawn += ax.plot(x, y, color=color, linewidth=1.7, solid_capstyle="round")
             if len(x) == 1 or (len(x) and x[-1] == now):
-                dot = {"ms": 6, "mec": base.paper(), "mew": 0.8, "clip_on": False, "zorder": 4}
+                dot: dict[str, Any] = {
+                    "ms": 6,
+                    "mec": base.paper(),
+                    "mew": 0.8,
+                    "clip_on": False,
+                    "zorder": 4,
+                }
                 drawn += ax.plot(x[-1], y[-1], "o", color=color, **dot)
             if len(lost := x[np.isnan(y)]):
-                top = {"transform": ax.get_xaxis_transform(), "ms": 4, "mew": 1}
+                top: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "ms": 4, "mew": 1}
                 drawn += ax.plot(lost, np.full(len(lost), 0.98), "x", color=color, **top)
         return drawn + self._key(ax, now)
 
@@ -184,6 +196,6 @@ def _logged(snapshot: Snapshot) -> dict[str, float]:
 def _number(value: float) -> str:
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Inf"
-    everyday = value == 0 or 1e-3 <= abs(value) < 999
-    text = f"{value:#.3g}".rstrip(".") if everyday else f"{value:.1e}"
-    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-").replace("-", "−")
+    if value and not 1e-3 <= abs(value) < 999:
+        return base.scientific(value, 2)
+    return f"{value:#.3g}".rstrip(".").replace("-", "−")

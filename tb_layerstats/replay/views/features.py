@@ -90,12 +90,12 @@ class Features(base.View):
             reading = bent if self._plane else "The examples, as the layer places them"
             base.dress(ax, title, reading, "Unit 1", "Unit 2")
         ax.grid(not self._plane)
-        for axis, set_limits in enumerate((ax.set_xlim, ax.set_ylim)):
-            spans = [self._span(frame, axis) for frame in self._frames]
-            set_limits(base.steady_limits(spans, outlying=8))
+        spans = np.array([[self._span(frame, axis) for frame in self._frames] for axis in (0, 1)])
+        ax.set_xlim(base.steady_limits(spans[0], outlying=8))
+        ax.set_ylim(base.steady_limits(spans[1], outlying=8))
         ax.locator_params(nbins=5)
         if self._scale:
-            bar = ax.figure.colorbar(self._scale, ax=ax, aspect=35, pad=0.02)  # type: ignore[union-attr]
+            bar = ax.figure.colorbar(self._scale, ax=ax, aspect=35, pad=0.02)
             bar.set_label("Target", size=9, color=base.ink(0.8))
             bar.ax.tick_params(color=base.ink(0.35), labelcolor=base.ink(0.7), labelsize=8.5)
             bar.ax.spines[:].set_visible(False)

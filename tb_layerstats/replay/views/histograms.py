@@ -73,7 +73,7 @@ class _Histograms(base.View):
         for group, (row, color) in enumerate(zip(counts, colors, strict=True)):
             floor = self._groups - 1 - group if self._rows else 0
             tops = floor + self._heights(row) * (0.88 if self._rows else 1)
-            common = {"edges": self._edges, "baseline": floor, "color": color}
+            common: dict[str, Any] = {"edges": self._edges, "baseline": floor, "color": color}
             drawn.append(
                 ax.stairs(
                     tops,

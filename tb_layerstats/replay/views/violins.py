@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tb_layerstats.capture.calls import Key
 from tb_layerstats.capture.variables import read
 from tb_layerstats.capture.walk import Weight, matches
 from tb_layerstats.figures import style
-from tb_layerstats.figures.text import drawable, literal, shorten
+from tb_layerstats.figures.text import drawable, literal
 from tb_layerstats.replay import preactivations
 from tb_layerstats.replay.layout import Snapshot
 from tb_layerstats.replay.scene import Scene, Unfit, gather, listing
@@ -51,6 +51,9 @@ class _Violins(base.View):
         self._available = len(keys)
         spaced = np.linspace(0, len(keys) - 1, min(len(keys), MOST_VIOLINS))
         self._keys = [keys[index] for index in spaced.round().astype(int)]
+        self._names = _short_names(self._keys)
+        if (longest := max(map(len, self._names))) * len(self._keys) > 42:  # they will slant
+            self.footroom = 0.042 * longest
         self._frames: list[list[np.ndarray | None]] = []
 
     @abc.abstractmethod
@@ -66,11 +69,11 @@ class _Violins(base.View):
         base.dress(ax, self._title + self._suffix, self._line, f"Layer{some}", self._quantity)
         ax.grid(False, axis="x")
         ax.set_xlim(-0.6, count - 0.4)
-        names = _short_names(self._keys)
+        names = self._names
         ax.set_xticks(range(count), [drawable(name)[0] for name in names])
         for label, name in zip(ax.get_xticklabels(), names, strict=True):
             literal(label, name)
-            if max(map(len, names)) * count > 42:
+            if self.footroom:
                 label.set(rotation=40, ha="right", rotation_mode="anchor")
         ax.tick_params(axis="x", length=0, pad=5)
         # Panels of one kind are there to be compared, so they share a scale.
@@ -93,7 +96,11 @@ class _Violins(base.View):
             else:
                 drawn += _violin(ax, place, values, self._colors[place])
                 continue
-            placing = {"transform": ax.get_xaxis_transform(), "ha": "center", "va": "center"}
+            placing: dict[str, Any] = {
+                "transform": ax.get_xaxis_transform(),
+                "ha": "center",
+                "va": "center",
+            }
             drawn.append(
                 ax.text(place, 0.5, word, rotation=90, size=8.5, color=base.ink(0.62), **placing)
             )
@@ -101,14 +108,16 @@ class _Violins(base.View):
 
 
 class Weights(_Violins):
-    _title, _quantity, _line = "Weights", "Weight", "The bar spans the quartiles"
+    _title, _quantity, _line = "Weights", "Weight", "The dot is the median, the bar the quartiles"
 
-    def __init__(self, scene: Scene, pattern: str) -> None:
+    def __init__(self, scene: Scene, pattern: str, among: Container[int] | None = None) -> None:
+        """`among` holds the keys of the variables to show where no pattern names others."""
         weights = [w for w in scene.subject.weights() if "float" in str(w.variable.dtype)]
         if not weights:
             raise Unfit("the model has no weights")
         self._weights = {(weight.layer, weight.name): weight for weight in weights}
-        super().__init__(scene, pattern, _kernels(weights), list(self._weights))
+        usual = [weight for weight in weights if among is None or weight.key in among]
+        super().__init__(scene, pattern, _kernels(usual), list(self._weights))
 
     def _values(self) -> Sequence[np.ndarray | None]:
         return [read(self._weights[key].variable) for key in self._keys]
@@ -120,9 +129,9 @@ class Gradients(Weights):
     def __init__(self, scene: Scene, pattern: str) -> None:
         scene.probes()
         self._scene = scene
-        if not self._at_rest().gradients().sums:
+        if not (trained := self._at_rest().gradients().sums):
             raise Unfit("it needs a Keras model with trainable weights")
-        super().__init__(scene, pattern)
+        super().__init__(scene, pattern, trained)
         of = "the loss" if self._at_rest().uses_loss else "a random projection"
         self._line = f"Of {of}, at fixed weights"
 
@@ -185,6 +194,7 @@ class Preactivations(_Violins):
 def _kernels(weights: Sequence[Weight]) -> list[Key]:
     """Biases and scales would hide what initialisers are about."""
     matrices = [weight for weight in weights if len(weight.variable.shape) > 1]
+    matrices = [weight for weight in matrices if weight.name != "bias"]
     return [(weight.layer, weight.name) for weight in matrices or weights]
 
 
@@ -197,7 +207,7 @@ def _short_names(keys: Sequence[Key]) -> list[str]:
     ]
     while len(paths) > 1 and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
         paths = [path[1:] for path in paths]
-    return [shorten("/".join(path), 20) for path in paths]
+    return [base.abbreviate("/".join(path), 20) for path in paths]
 
 
 def _thinning(examples: int) -> Callable[[np.ndarray], np.ndarray]:
@@ -258,7 +268,7 @@ def _violin(ax: Axes, place: int, values: np.ndarray, color: Any) -> list[Artist
     ends = scale.transform(values[[0, -1]]).clip(*limits)
     line = np.ptp(limits) / 300
     ends = ends if np.ptp(ends) > line else ends[0] + line * np.array([-0.5, 0.5])
-    y = scale.inverted().transform(np.linspace(*ends, 200))
+    y = scale.inverted().transform(np.linspace(ends[0], ends[1], 200))
     low, middle, high = values[[QUANTILES // 4, QUANTILES // 2, 3 * QUANTILES // 4]]
     # Silverman's rule for so many distinct values; never finer than the picture is.
     spread = min(values.std(), np.ptp(np.quantile(values, [0.1, 0.9])) / 2.56)
