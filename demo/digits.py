@@ -25,11 +25,11 @@ def network(activation: str) -> keras.Model:
     return model
 
 
-def main() -> None:
+def main(argv=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--logdir", type=Path, default=Path("runs/digits"))
     parser.add_argument("--epochs", type=int, default=100)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
     pixels, digits = load_digits(return_X_y=True)
     x, x_test, y, y_test = train_test_split(pixels / 16, digits, test_size=0.2, random_state=0)

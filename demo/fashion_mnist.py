@@ -56,12 +56,12 @@ def cnn() -> keras.Model:
     return model
 
 
-def main() -> None:
+def main(argv=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--logdir", type=Path, default=Path("runs/fashion"))
     parser.add_argument("--data", type=Path, help="a folder with the four IDX files")
     parser.add_argument("--epochs", type=int, default=10)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
     train, test = load(args.data)
     keras.utils.set_random_seed(0)

@@ -94,11 +94,11 @@ def draw(runs, path, plot):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--log-dir", type=Path, default=Path("runs/information_bottleneck"))
+    parser.add_argument("--logdir", type=Path, default=Path("runs/information_bottleneck"))
     parser.add_argument("--epochs", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    runs = {name: args.log_dir / f"{name}-{args.seed}" for name in ACTIVATIONS}
+    runs = {name: args.logdir / f"{name}-{args.seed}" for name in ACTIVATIONS}
     for activation, log_dir in runs.items():
         print(f"Training with {activation} for {args.epochs:,} epochs", flush=True)
         accuracy = train(log_dir, activation, args.epochs, args.seed)
@@ -112,7 +112,7 @@ def main(argv=None):
         "gradient_snr": lambda run, ax: ls.figures.gradient_snr(run, ax=ax),
     }
     for name, plot in plots.items():
-        draw(runs, args.log_dir / f"{name}-{args.seed}.png", plot)
+        draw(runs, args.logdir / f"{name}-{args.seed}.png", plot)
 
 
 if __name__ == "__main__":

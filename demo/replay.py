@@ -32,16 +32,18 @@ def network() -> keras.Model:
             keras.layers.Dense(3, "softmax", name="arm"),
         ]
     )
-    model.compile(keras.optimizers.Adam(0.005), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    model.compile(
+        keras.optimizers.Adam(0.005), "sparse_categorical_crossentropy", metrics=["accuracy"]
+    )
     return model
 
 
-def main() -> None:
+def main(argv=None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--logdir", type=Path, default=Path("runs/spirals"))
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("-o", "--output", type=Path, help="by default replay.gif in the logdir")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
 
     keras.utils.set_random_seed(0)
     x, y = spirals(512, seed=0)
