@@ -1,0 +1,12 @@
+"""Runs the benchmarks named, or all of them. docs/performance.md has the method and the figures."""
+
+import subprocess
+import sys
+
+NAMES = ["histogram", "training", "measurement", "memory", "dashboard", "reading", "diagnosis"]
+
+if unknown := sorted(set(sys.argv[1:]) - set(NAMES)):
+    sys.exit(f"There is no benchmark {unknown[0]!r}. Choose from: {' '.join(NAMES)}")
+for name in sys.argv[1:] or NAMES:
+    print(f"\n== {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,55 @@
+"""One whole measurement of ResNet50, against one stock pass of weight histograms.
+
+The model has random weights and 64 × 64 inputs, and both contestants have trained it a little.
+"""
+
+import argparse
+import tempfile
+
+from benchmarks import pairs
+
+
+def contestant(observer, probe_size, folder):
+    import keras
+    import numpy as np
+
+    import tb_layerstats as ls
+
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).standard_normal((probe_size, 64, 64, 3), np.float32)
+    y = np.arange(probe_size) % 10
+    model = keras.applications.ResNet50(weights=None, input_shape=x.shape[1:], classes=10)
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    callback = (
+        ls.LayerStats(folder, write_graph=False, data=(x, y), probe_size=probe_size)
+        if observer == "ours"
+        else keras.callbacks.TensorBoard(folder, histogram_freq=1, write_graph=False)
+    )
+    before = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: pairs.start())
+    after = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: pairs.finish())
+    model.fit(x[:32], y[:32], batch_size=8, verbose=0, callbacks=[before, callback, after])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--probe-sizes", type=int, nargs="+", default=[1024, 128])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--contestant", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contestant:
+        return contestant(args.contestant[0], int(args.contestant[1]), args.contestant[2])
+    for size in args.probe_sizes:
+        rounds = []
+        for _ in range(args.rounds):
+            with tempfile.TemporaryDirectory() as folder:
+                lines = [["--contestant", o, size, f"{folder}/{o}"] for o in ("ours", "stock")]
+                rounds.append(pairs.race(__spec__.name, *lines))
+        print(f"probe_size={size}")
+        for name, unit in (("seconds", "s"), ("peak", "MB at the peak"), ("extra", "MB extra")):
+            ours, stock = ([result[name] for result in side] for side in zip(*rounds, strict=True))
+            ratios = pairs.spread([a / b for a, b in zip(ours, stock, strict=True)], "{:.2f}")
+            print(f"  {pairs.spread(ours)} against {pairs.spread(stock)} {unit}: {ratios} times")
+
+
+if __name__ == "__main__":
+    main()

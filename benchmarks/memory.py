@@ -1,0 +1,76 @@
+"""The memory that the callback adds, and whether it grows with the number of measurements."""
+
+import argparse
+import tempfile
+
+from benchmarks import pairs
+
+MEASUREMENTS = 2000
+PROBE = 1024
+
+
+def build(network):
+    import keras
+    from keras import layers
+
+    shape, hidden = {
+        "large weights": ((4096,), [layers.Dense(4096, "relu") for _ in range(4)]),
+        "large activations": (
+            (64, 64, 3),
+            [
+                *(layers.Conv2D(32, 3, activation="relu") for _ in range(4)),
+                layers.GlobalAvgPool2D(),
+            ],
+        ),
+        "many measurements": ((16,), [layers.Dense(16, "relu") for _ in range(2)]),
+    }[network]
+    model = keras.Sequential([keras.Input(shape), *hidden, layers.Dense(4, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+def contestant(network, observer, folder):
+    import keras
+    import numpy as np
+
+    model, many, resident = build(network), network == "many measurements", []
+    x = np.random.default_rng(0).standard_normal((PROBE, *model.input_shape[1:]), np.float32)
+    y = np.arange(PROBE) % 4
+    callbacks = [
+        keras.callbacks.LambdaCallback(lambda *_: resident.append(pairs.megabytes("VmRSS")))
+    ]
+    pairs.start()
+    if observer == "ours":
+        import tb_layerstats as ls
+
+        callbacks.append(ls.LayerStats(folder, schedule=ls.schedule.steps(2) if many else None))
+    epochs = 2 * MEASUREMENTS * 64 // PROBE + 1 if many else 3
+    model.fit(x, y, batch_size=64, epochs=epochs, verbose=0, callbacks=callbacks)
+    pairs.finish(weights=4 * model.count_params() / 1e6, probe=x.nbytes / 1e6, resident=resident)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    networks = ["large weights", "large activations", "many measurements"]
+    parser.add_argument("--networks", nargs="+", default=networks, choices=networks)
+    parser.add_argument("--contestant", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.contestant:
+        return contestant(*args.contestant)
+    for network in args.networks:
+        with tempfile.TemporaryDirectory() as folder:
+            lines = [["--contestant", network, observer, folder] for observer in ("ours", "none")]
+            ours, none = pairs.race(__spec__.name, *lines)
+        allowed = 3 * ours["weights"] + ours["probe"] + 256
+        print(
+            f"{network}: the peak is {ours['peak'] - none['peak']:,.0f} MB higher; allowed "
+            f"3 × {ours['weights']:.0f} (weights) + {ours['probe']:.0f} (probe) + 256 "
+            f"= {allowed:,.0f}"
+        )
+        if network == "many measurements":
+            tenths = ours["resident"][:: len(ours["resident"]) // 10][1:]
+            print(f"  MB resident, every {MEASUREMENTS // 10}:", *map(round, tenths), flush=True)
+
+
+if __name__ == "__main__":
+    main()

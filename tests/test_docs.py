@@ -1,0 +1,59 @@
+"""The examples run, the links lead somewhere, and no statistic lacks its definition."""
+
+import re
+import shlex
+
+import keras
+import numpy as np
+import pytest
+
+import tb_layerstats as ls
+from tb_layerstats import cli
+from tb_layerstats.record.statistics import BUILT_IN
+from tests.support import ROOT, quiet
+
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.fixture(scope="module")
+def assumed():
+    """What a page that does not make its own takes for granted."""
+    x = np.random.default_rng(0).standard_normal((128, 4), np.float32)
+    y = (x[:, 0] > 0).astype(int)
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, "sigmoid")])
+    model.compile("adam", "binary_crossentropy")
+    return {"ls": ls, "model": model, "x": x, "y": y, "activations": x, "labels": y}
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+def test_the_examples_run(page, assumed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    keras.utils.set_random_seed(0)
+    names = dict(assumed)
+    names["model"].fit(names["x"], names["y"], verbose=0, callbacks=[ls.LayerStats("runs/digits")])
+    for language, code in examples(page):
+        if language == "python":
+            with quiet():
+                exec(code, names)
+        for line in re.findall(r"^tb-layerstats (.*)", code, re.M):
+            assert cli.main(shlex.split(line, comments=True)) == cli.CLEAN
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+
+
+def test_every_statistic_is_defined():
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/statistics.md").read_text(), re.M)
+    assert set(re.findall(r"`([a-z_]+)`", " ".join(rows))) == BUILT_IN
