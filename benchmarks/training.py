@@ -1,10 +1,11 @@
 """What the callback adds to `fit()` on Fashion-MNIST, at batch size 128.
 
-"whole" runs from before `import tb_layerstats` until `fit()` has returned, in a new process.
+"whole" runs from before `import tb_layerstats` until every callback has ended, in a new process.
 "idle" covers epochs in which no gradient window is open.
 """
 
 import argparse
+import math
 import tempfile
 
 from benchmarks import pairs
@@ -19,6 +20,15 @@ def mlp():
     return model
 
 
+def batches(x, y):
+    """One endless iterator, as ending one can stall for seconds, whatever the callbacks."""
+    import tensorflow as tf
+
+    x, y = tf.Variable(x), tf.Variable(y)
+    rows = tf.data.Dataset.range(x.shape[0]).shuffle(x.shape[0]).batch(128).repeat()
+    return rows.map(lambda at: (tf.gather(x, at), tf.gather(y, at))).prefetch(2)
+
+
 def contestant(network, span, observer, epochs, folder):
     import keras
 
@@ -27,7 +37,7 @@ def contestant(network, span, observer, epochs, folder):
     (x, y), _ = fashion_mnist.load()
     keras.utils.set_random_seed(0)
     model = mlp() if network == "mlp" else fashion_mnist.cnn()
-    x = x.reshape(-1, *model.input_shape[1:])
+    data = batches(x.reshape(-1, *model.input_shape[1:]), y)
     callbacks = []
     if span == "whole":
         pairs.start()
@@ -42,8 +52,11 @@ def contestant(network, span, observer, epochs, folder):
 
         schedule = ls.schedule.epochs(epochs) if span == "idle" else None
         callbacks.append(ls.LayerStats(folder, schedule=schedule))
-    model.fit(x, y, batch_size=128, epochs=epochs, verbose=0, callbacks=callbacks)
-    pairs.finish()
+    callbacks.append(keras.callbacks.LambdaCallback(on_train_end=lambda _: pairs.finish()))
+    steps = math.ceil(len(x) / 128)
+    model.fit(
+        data, epochs=epochs, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
+    )
 
 
 def compare(network, span, observers, epochs, rounds):

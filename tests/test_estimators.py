@@ -56,6 +56,17 @@ def test_random_layers_follow_the_definitions(seed):
     assert Kernel(0.5)(t, y) == pytest.approx((upper(t, 0.5), upper(t, 0.5) - within), abs=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_wide_float32_layers_follow_the_definition(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.integers(0, 4, rng.integers(2, 700))
+    t = (rng.normal(size=(len(y), 3)) + y[:, None]) @ rng.normal(size=(3, rng.integers(40, 200)))
+    t[:, rng.random(t.shape[1]) < seed % 2 / 2] = 0  # dead units
+    t[0] *= [1, 3, 1e4][seed % 3]
+    t = [t, t + 1e4, t * 1e-25, t * 1e25][seed % 4].astype(np.float32)
+    assert Adaptive()(t, y) == pytest.approx(adaptive_by_definition(t.astype(float), y), abs=1e-4)
+
+
 RNG = np.random.default_rng(0)
 LABELS = RNG.permutation(np.arange(1000) % 10)
 NOISE = RNG.normal(size=(1000, 10))

@@ -3,7 +3,6 @@
 import io
 from typing import TYPE_CHECKING
 
-import numpy as np
 from PIL import Image
 
 if TYPE_CHECKING:
@@ -16,8 +15,7 @@ def figure_png(figure: "Figure") -> bytes:
     return file.getvalue()
 
 
-def array_png(pixels: np.ndarray) -> bytes:
-    """From uint8 of shape (height, width) or (height, width, 3)."""
+def image_png(image: Image.Image) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, format="png", compress_level=2)
+    image.save(file, format="png", compress_level=2)
     return file.getvalue()

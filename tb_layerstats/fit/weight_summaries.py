@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from tb_layerstats.capture.variables import is_real, read
-from tb_layerstats.figures.png import array_png
+from tb_layerstats.figures.png import image_png
 from tb_layerstats.measure.histogram import histogram
 from tb_layerstats.summary import values
 
@@ -21,7 +22,8 @@ def weight_summaries(model: Any, images: bool) -> list[values.Value]:
         name, value = weight.path.replace(":", "_"), read(weight)
         summaries.append(values.histogram(f"{name}/histogram", histogram(value)))
         if images and value.size > 1:
-            summaries.append(values.image(f"{name}/image", array_png(weight_image(value))))
+            png = image_png(Image.fromarray(weight_image(value)))
+            summaries.append(values.image(f"{name}/image", png))
     return summaries
 
 
