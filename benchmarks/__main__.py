@@ -3,7 +3,16 @@
 import subprocess
 import sys
 
-NAMES = ["histogram", "training", "measurement", "memory", "dashboard", "reading", "diagnosis"]
+NAMES = [
+    "histogram",
+    "training",
+    "step",
+    "measurement",
+    "memory",
+    "dashboard",
+    "reading",
+    "diagnosis",
+]
 
 if unknown := sorted(set(sys.argv[1:]) - set(NAMES)):
     sys.exit(f"There is no benchmark {unknown[0]!r}. Choose from: {' '.join(NAMES)}")

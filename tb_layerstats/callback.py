@@ -1,12 +1,11 @@
 """`LayerStats`: maps Keras's hooks onto a `WatchedFit`."""
 
-import functools
 import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import tensorflow as tf
+import keras
 
 from tb_layerstats.assemble.measurer import Measurer
 from tb_layerstats.capture.examples import check_data
@@ -86,11 +85,10 @@ class LayerStats(StockOutput):
         self._data = data
         self._measurer: Measurer | None = None
         self._fit: WatchedFit | None = None
+        self._only_counts_batches = self.update_freq == "epoch" and not profile_batch
         # Nothing happens at a batch's end then, so Keras need not wait for the batch's result.
-        self.async_safe = (
-            self.update_freq == "epoch"
-            and not profile_batch
-            and all(getattr(type(self), h) is getattr(LayerStats, h) for h in _BATCH_END_HOOKS)
+        self.async_safe = self._only_counts_batches and all(
+            getattr(type(self), hook) is getattr(LayerStats, hook) for hook in _BATCH_END_HOOKS
         )
 
     def set_model(self, model: Any) -> None:
@@ -118,10 +116,20 @@ class LayerStats(StockOutput):
         self._stock_continue_from(max(calls, fit.progress.stock_batches if calls else 0))
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        fit = self._fit
+        if fit and fit.driver.coasting and self._only_counts_batches:
+            # Most steps come this way. The long way costs 2% of a small model's step.
+            keras.callbacks.TensorBoard.on_train_batch_begin(self, batch, logs)
+            intercept_next_call(self.model, "train_function", fit.driver.coast, self._abandon)
+            return
         super().on_train_batch_begin(batch, logs)
-        if self._fit:
-            self._fit.begin_batch(batch, synchronise=lambda: self.model)
-            self._intercept("train", "train", self._fit.train)
+        if fit:
+            fit.begin_batch(batch, synchronise=lambda: self.model)
+            self._intercept("train", "train", fit.train)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self._only_counts_batches:
+            super().on_train_batch_end(batch, logs)
 
     def on_test_begin(self, logs: Logs = None) -> None:
         super().on_test_begin(logs)
@@ -166,23 +174,12 @@ class LayerStats(StockOutput):
         return self._measurer
 
     def _intercept(self, kind: str, run: str, drive: Callable[[Any, Any], Any]) -> None:
-        if on_tensorflow() and getattr(self.model, f"{kind}_function", None):
-            undo_interception(self.model)
-            intercept_next_call(
-                self.model, f"{kind}_function", functools.partial(self._drive, run, drive)
-            )
-
-    def _drive(
-        self, run: str, drive: Callable[[Any, Any], Any], function: Any, iterator: Any
-    ) -> Any:
-        try:
+        def with_summaries(function: Any, iterator: Any) -> Any:
             with self._layer_summaries(run):
                 return drive(function, iterator)
-        except (StopIteration, tf.errors.OutOfRangeError):  # how Keras finds the data's end
-            raise
-        except BaseException:  # Keras calls no hook after this
-            self._abandon()
-            raise
+
+        if on_tensorflow() and getattr(self.model, f"{kind}_function", None):
+            intercept_next_call(self.model, f"{kind}_function", with_summaries, self._abandon)
 
     def _abandon(self) -> None:
         fit, self._fit = self._fit, None

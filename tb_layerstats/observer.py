@@ -121,6 +121,12 @@ class Observer:
                 self._close_window()
         return 1 if self.watches_each_step else plan.steps
 
+    def uneventful_steps(self) -> int:
+        """How many steps from here need no `prepare` before them and no measurement after."""
+        if self.watches_each_step or self.tap.mode != Mode.CLOSED:
+            return 0
+        return self.timeline.closed_steps()
+
     def advance(self, steps: int, logs: Logs = None) -> None:
         self.timeline.advance(steps)
         self._logs, self._epoch_ended = logs, False

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tb_layerstats.capture import traces
+from tb_layerstats.capture.randomness import own_random_streams
 
 
 class Hook:
@@ -38,7 +39,7 @@ class StepFunction:
         self.function = _make(model, kind, self._step)
         # XLA reads a branch's condition back from the accelerator, which makes the host wait.
         self._plain = _make(model, kind, None) if model.jit_compile else None
-        self._seeded: bool | None = None
+        self._alike: bool | None = None
 
     @classmethod
     def install(cls, model: Any, kind: str, hook: Hook) -> "StepFunction":
@@ -62,17 +63,19 @@ class StepFunction:
         return function.function if isinstance(function, StepFunction) else function
 
     def __call__(self, iterator: Any) -> Any:
-        if self._plain and self.hook.is_idle() and self._is_unseeded():
+        if self._plain and self.hook.is_idle() and self._traces_are_alike():
             return self._plain(iterator)
         # Some Keras releases look the step up when they trace, not when they make the function.
         with _attribute(self._model, f"{self._kind}_step", self._step):
             return self.hook.finish(self.function(iterator))
 
-    def _is_unseeded(self) -> bool:
-        """Whether it is known that other traces would draw the same random numbers."""
-        if self._seeded is None and (made := traces.traces(self.function)):
-            self._seeded = any(map(traces.has_seeded_stream, made))
-        return self._seeded is False
+    def _traces_are_alike(self) -> bool:
+        """Whether it is known that the plain function trains as the hooked one does."""
+        if self._alike is None and traces.traces(self.function):
+            self._alike = False
+            with contextlib.suppress(Exception), own_random_streams():
+                self._alike = not traces.obstacle_to_retracing(self.function, lambda: self._plain)
+        return bool(self._alike)
 
 
 def _hooked(step: Callable[[Any], Any], hook: Hook) -> Callable[[Any], Any]:

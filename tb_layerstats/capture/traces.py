@@ -75,11 +75,12 @@ def obstacle_to_retracing(function: Any, make_plain: Callable[[], Any]) -> str |
     return None
 
 
-def _outline(trace: Any) -> tuple[Counter[str], set[float]]:
-    """The writes to variables and the float constants: what freezing or a new rate changes."""
+def _outline(trace: Any) -> tuple[Counter[str], set[float | bytes]]:
+    """The writes to variables and the constants: what freezing, a new rate or a draw changes."""
     nodes = list(_nodes(trace))
-    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
     numbers = {value for tensor in constants for value in tensor.float_val if value == value}
+    numbers |= {tensor.tensor_content for tensor in constants}
     return Counter(node.op for node in nodes if node.op.startswith(_WRITES)), numbers
 
 

@@ -7,24 +7,34 @@ the batch's end would make the host wait for the accelerator at every step.
 from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
+
 from tb_layerstats.capture import feed
 from tb_layerstats.capture.examples import Examples, batch_size_of
 from tb_layerstats.capture.step_function import StepFunction
 from tb_layerstats.observer import Observer
 
 
-def intercept_next_call(model: Any, name: str, run: Callable[[Any, Any], Any]) -> None:
+def intercept_next_call(
+    model: Any, name: str, run: Callable[[Any, Any], Any], on_error: Callable[[], None]
+) -> None:
     """The next call of `model.<name>` becomes `run(function, iterator)`.
 
-    It undoes itself first, since no hook runs after Ctrl-C or an error.
+    No hook runs after Ctrl-C or an error. So it undoes itself first, and then calls `on_error`.
     """
     attributes = vars(model)
-    function = attributes[name]
+    function = getattr(attributes[name], "replaces", attributes[name])
 
     def once(iterator: Any) -> Any:
         if attributes[name] is once:
             attributes[name] = function
-        return run(function, iterator)
+        try:
+            return run(function, iterator)
+        except (StopIteration, tf.errors.OutOfRangeError):  # how Keras finds the data's end
+            raise
+        except BaseException:
+            on_error()
+            raise
 
     once.replaces = function  # type: ignore[attr-defined]
     attributes[name] = once
@@ -59,9 +69,18 @@ class TrainDriver:
         self._splitter = _Splitter(model)
         self.copying: Examples | None = None
         """The probe, while training's batches are copied into it."""
+        self.coasting = 0
+        """How many of the next calls need only be counted, which `coast` does."""
+
+    def coast(self, function: Any, iterator: Any) -> Any:
+        logs = function(iterator)
+        self.coasting -= 1
+        self._observer.advance(1, logs)
+        return logs
 
     def run(self, function: Any, iterator: Any) -> Any:
         observer, left, logs = self._observer, self._splitter.steps, None
+        self.coasting = 0
         while left:
             count = min(observer.prepare(), left)
             whole = count == self._splitter.steps and not self._needs_batches()
@@ -82,6 +101,8 @@ class TrainDriver:
             # At the end of an epoch the measurement waits for the epoch's logs and validation.
             if observer.timeline.step_is_due and not observer.timeline.at_expected_epoch_end:
                 observer.record()
+        if self._splitter.steps == 1 and not self._needs_batches():
+            self.coasting = observer.uneventful_steps()
         return logs
 
     def _needs_batches(self) -> bool:

@@ -49,7 +49,7 @@ class WatchedFit:
         self.observer = Observer(measurer, self._install_tap(), writer, start, self._optimizer)
         if self._epochs:
             self.observer.timeline.final_epoch = start.epoch + self._epochs - epoch - 1
-        self._train = TrainDriver(model, self.observer, self._length)
+        self.driver = TrainDriver(model, self.observer, self._length)
         self._test: TestDriver | None = None
         self._test_hook: TestHook | None = None
         self._uncounted: int | None = None
@@ -61,7 +61,7 @@ class WatchedFit:
         observer.keep_snapshots(log_dir)
         if on_tensorflow() and not measurer.examples:
             if data is None or self._is_needed_by_fit(data):
-                self._train.copying = measurer.examples[""] = Examples(measurer.options.probe_size)
+                self.driver.copying = measurer.examples[""] = Examples(measurer.options.probe_size)
             else:
                 measurer.read_data(data)
         if measurer.subject.is_built():
@@ -74,6 +74,7 @@ class WatchedFit:
             observer.record_initial()
 
     def begin_epoch(self) -> None:
+        self.driver.coasting = 0
         self.observer.begin_epoch(self._length)
 
     def begin_batch(self, batch: int, synchronise: Callable[[], Any]) -> None:
@@ -86,7 +87,7 @@ class WatchedFit:
 
     def train(self, function: Any, iterator: Any) -> Any:
         self._uncounted = None
-        return self._train.run(function, iterator)
+        return self.driver.run(function, iterator)
 
     def begin_validation(self) -> None:
         options = self._measurer.options

@@ -64,6 +64,14 @@ class Timeline:
         restart = held + left > self._window
         return Plan(Mode.LAST, 1, restart) if left == 1 else Plan(Mode.SUM, left - 1, restart)
 
+    def closed_steps(self) -> int:
+        """The steps from here that surely lie before any window, and inside this epoch."""
+        clock, plan = self.clock, self.plan()
+        steps = plan.steps if plan.mode == Mode.CLOSED else 0
+        if clock.epoch_length:
+            steps = min(steps, clock.epoch_start + clock.epoch_length - clock.step)
+        return max(steps - 1, 0)
+
     def follow(self, plan: Plan) -> None:
         if plan.mode == Mode.CLOSED:
             self._opened = None

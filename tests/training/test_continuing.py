@@ -5,6 +5,7 @@ import pickle
 import weakref
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -219,3 +220,31 @@ def test_the_model_is_left_as_it_was_found(tmp_path):
     keras.backend.clear_session()
     gc.collect()
     assert alive() is None
+
+
+class DrawsWhileTraced(layers.Layer):
+    def call(self, x):
+        return x + np.random.normal(size=x.shape[-1]).astype("float32")
+
+
+def test_under_xla_a_second_trace_is_used_only_if_it_is_the_same(tmp_path):
+    def train(*callbacks):
+        reset()
+        model = stack(layers.Dense(8, name="hidden"), DrawsWhileTraced())
+        model.compile("adam", model.loss, jit_compile=True)
+        fit(model, *callbacks)
+        return model.get_weights(), np.random.random()
+
+    with quiet():
+        weights, draw = train(ls.LayerStats(tmp_path, gradient_window=3))
+    plain_weights, plain_draw = train()
+    assert draw == plain_draw
+    for ours, plain in zip(weights, plain_weights, strict=True):
+        np.testing.assert_allclose(ours, plain, atol=1e-5)
+
+
+def test_under_xla_the_steps_between_windows_run_without_the_tap(tmp_path):
+    model = stack(layers.Dense(8, name="hidden"), layers.Dropout(0.2))
+    model.compile("adam", model.loss, jit_compile=True)
+    fit(model, ls.LayerStats(tmp_path, gradient_window=3))
+    assert model.train_function._alike
