@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from collections import defaultdict
+from importlib.metadata import version
 from pathlib import Path
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -14,6 +15,7 @@ from tensorboard.util.tensor_util import make_ndarray
 import tb_layerstats as ls
 
 ROOT = Path(__file__).parent.parent
+OLD_KERAS = tuple(map(int, version("keras").split(".")[:2])) < (3, 16)
 
 
 class Table:

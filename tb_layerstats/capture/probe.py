@@ -1,6 +1,7 @@
 """Runs the probe's examples through a model, and hands over every layer's output."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -129,12 +130,15 @@ class Probe:
         return [head.tensors(result) for head in self.heads], list(handed.values())
 
     def _hand_over(self, output: Output, tensor: Any) -> Any:
+        # TensorFlow's global graph keeps this function, which must not keep the model.
+        probe = weakref.proxy(self)
+
         def receive(value: np.ndarray) -> np.bool_:
             try:
                 with np.errstate(all="ignore"):
-                    self._consume(output, value, self._size)
+                    probe._consume(output, value, probe._size)
             except Exception as error:  # raised later, with its own type and message
-                self._error = error
+                probe._error = error
             return np.True_
 
         value = values_of(tensor)

@@ -49,7 +49,9 @@ def nonfinite(history: History) -> Finding | None:
         tensor = rows(weights)[0]
         evidence = f"Its {tensor.name} holds NaN or Inf before any training."
         return found(tensor, "weight_nonfinite", evidence, "Check its initializer or checkpoint.")
-    if rows(activations) and not rows(weights):
+    # The probe may hold the same bad example, and would have the first layer blamed for it.
+    bad_batch = len(known(history.get("first_nonfinite_step"))) > 0
+    if rows(activations) and not rows(weights) and not bad_batch:
         tensor = _first_bad_output(history, activations[:, record], record)
         evidence = "Its output holds NaN or Inf, while its weights are finite."
         advice = f"Look in it for {_OPERATIONS}"

@@ -92,7 +92,8 @@ class TrainDriver:
                 logs, count = self._splitter.run(function, iterator, batches), len(batches)
                 left -= count
             elif left == self._splitter.steps:
-                raise StopIteration
+                # Keras must meet the end itself: in older releases that moves the optimizer's step.
+                return function(iterator)
             else:
                 break
             observer.advance(count, logs)

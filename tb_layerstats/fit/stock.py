@@ -77,7 +77,7 @@ class StockOutput(StockTensorBoard):
         self._make_default("train")
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        with self._safely():
+        with self._safely(keep_default=True):  # older Keras releases write `batch_*` to it
             super().on_train_batch_end(batch, logs)
 
     def on_test_begin(self, logs: Logs = None) -> None:
@@ -121,10 +121,10 @@ class StockOutput(StockTensorBoard):
             self._default.enter_context(self._batch_summaries[run].between_steps(step))
 
     @contextlib.contextmanager
-    def _safely(self) -> Iterator[None]:
+    def _safely(self, keep_default: bool = False) -> Iterator[None]:
         try:
             # Not under `update_freq`'s record_if, which would drop most epochs' scalars.
-            with default_writer(None):
+            with contextlib.nullcontext() if keep_default else default_writer(None):
                 yield
         except (tf.errors.OpError, OSError) as error:
             for writer in list(self._runs.values()):

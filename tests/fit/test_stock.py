@@ -12,7 +12,7 @@ from PIL import Image
 
 import tb_layerstats as ls
 from tb_layerstats.fit.weight_summaries import weight_image
-from tests.support import quiet, summaries
+from tests.support import OLD_KERAS, quiet, summaries
 from tests.training.models import IMAGES, X, Y, assert_same_weights, fit, reset, stack
 
 
@@ -50,7 +50,13 @@ def test_the_stock_runs_tags_steps_and_values(options, steps_per_execution, tmp_
     assert_same_weights(model, plain)
     assert ("train", "batch_loss" if "update_freq" in options else "epoch_loss") in stock
     for (run, tag), points in stock.items():
+        if OLD_KERAS and tag.startswith(("kernel/", "bias/")):
+            # Older Keras releases put all layers under one tag. Ours is that of newer ones.
+            assert (run, f"sequential/out/{tag}") in ours
+            continue
         mine = dict(ours[run, tag])
+        if OLD_KERAS and options.get("update_freq") == 4 and tag.startswith("batch_"):
+            points = [(step, v) for step, v in points if step % 4 == 0]  # it wrote every batch
         # With update_freq=n, the stock callback drops an epoch's output unless n divides its step.
         gaps = options.get("update_freq") == 4 and not tag.startswith("batch_")
         assert set(dict(points)) <= set(mine) if gaps else set(dict(points)) == set(mine), tag

@@ -63,7 +63,9 @@ def test_a_newer_format_is_refused_and_left_alone(copy):
             attempt()
 
 
-def test_custom_layers_load_through_custom_objects_or_a_model(tmp_path):
+def test_custom_layers_load_through_custom_objects_or_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(Scale, "__module__", "script")  # older Keras releases import what they can
+
     def build():
         return keras.Sequential([keras.Input((2,)), layers.Dense(3), Scale()])
 

@@ -23,7 +23,7 @@ class Stacked(keras.callbacks.Callback):
     def on_train_begin(self, logs=None):
         for optimizer in vars(self.model).values():
             if isinstance(optimizer, keras.optimizers.Optimizer):
-                vars(optimizer)["apply"] = self._spy(optimizer, optimizer.apply)
+                vars(optimizer)["apply"] = self._spy(optimizer)
 
     def on_train_batch_end(self, batch, logs=None):
         self.step += 1
@@ -32,7 +32,7 @@ class Stacked(keras.callbacks.Callback):
     def _named(self):
         return {(w.layer, w.name): w.variable for w in Subject(self.model).weights()}
 
-    def _spy(self, optimizer, apply):
+    def _spy(self, optimizer):
         def spying(gradients, variables):
             names = {id(variable): name for name, variable in self._named().items()}
             pairs = [(g, v) for g, v in zip(gradients, variables, strict=True) if g is not None]
@@ -50,7 +50,7 @@ class Stacked(keras.callbacks.Callback):
             ]
             done = tf.numpy_function(store, [optimizer.scale_loss(1.0), *tensors], tf.bool)
             with tf.control_dependencies([done]):
-                return apply(gradients, variables)
+                return type(optimizer).apply(optimizer, gradients, variables)
 
         return spying
 

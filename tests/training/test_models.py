@@ -16,7 +16,7 @@ from keras import layers
 from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
-from tests.support import Table, quiet, summaries
+from tests.support import OLD_KERAS, Table, quiet, summaries
 from tests.training import by_hand
 from tests.training.models import (
     BATCH,
@@ -457,9 +457,11 @@ def test_the_three_promises(name, tmp_path):
     assert table.steps == list(chosen.steps)
     if chosen.rel:
         stacked = by_hand.Stacked()
-        train(chosen, stacked, plain_compile=True)
+        # On older Keras the spy itself alters some runs, so it has to watch the same one.
+        beside = [ls.LayerStats(tmp_path, **chosen.options())] * (OLD_KERAS and not chosen.compile)
+        train(chosen, stacked, *beside, plain_compile=True)
         window = chosen.options().get("gradient_window", 32)
-        by_hand.assert_matches(table, stacked, window, chosen.rel)
+        by_hand.assert_matches(Table(tmp_path), stacked, window, chosen.rel)
     if chosen.x is not None:
         check_the_output(table, table.steps[-1], model, chosen)
         reset()
