@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 
-from benchmarks import pairs
+from benchmarks import pairs, training
 
 MEASUREMENTS = 2000
 PROBE = 1024
@@ -36,6 +36,7 @@ def contestant(network, observer, folder):
     model, many, resident = build(network), network == "many measurements", []
     x = np.random.default_rng(0).standard_normal((PROBE, *model.input_shape[1:]), np.float32)
     y = np.arange(PROBE) % 4
+    data = training.batches(x, y)
     callbacks = [
         keras.callbacks.LambdaCallback(lambda *_: resident.append(pairs.megabytes("VmRSS")))
     ]
@@ -44,8 +45,9 @@ def contestant(network, observer, folder):
         import tb_layerstats as ls
 
         callbacks.append(ls.LayerStats(folder, schedule=ls.schedule.steps(2) if many else None))
-    epochs = 2 * MEASUREMENTS * 64 // PROBE + 1 if many else 3
-    model.fit(x, y, batch_size=64, epochs=epochs, verbose=0, callbacks=callbacks)
+    # The worst case: step 0 is still waiting for the probe when the first window ends.
+    epochs, steps = (11, 2 * MEASUREMENTS // 10) if many else (2, PROBE // 128)
+    training.fit(model, data, epochs, steps, callbacks)
     pairs.finish(weights=4 * model.count_params() / 1e6, probe=x.nbytes / 1e6, resident=resident)
 
 
@@ -68,7 +70,7 @@ def main():
             f"= {allowed:,.0f}"
         )
         if network == "many measurements":
-            tenths = ours["resident"][:: len(ours["resident"]) // 10][1:]
+            tenths = ours["resident"][1:]
             print(f"  MB resident, every {MEASUREMENTS // 10}:", *map(round, tenths), flush=True)
 
 

@@ -20,7 +20,7 @@ from tb_layerstats.capture.private import batch_counter
 from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.tap import Tap, Tapped
-from tb_layerstats.capture.variables import has_value, read
+from tb_layerstats.capture.variables import has_value, keep, read
 from tb_layerstats.record.model import RUN, Moment, Record, Tensor
 from tb_layerstats.summary import values
 from tb_layerstats.summary.writer import RunWriter
@@ -260,7 +260,7 @@ class Observer:
                 wanted = all_untouched or weight.variable.trainable
                 # One made in this very trace has no value yet; another trace follows before a step.
                 if wanted and weight.key not in self._initial[1] and has_value(weight.variable):
-                    self._initial[1][weight.key] = read(weight.variable)
+                    self._initial[1][weight.key] = keep(weight.variable)
 
     def _check_numerics(self) -> None:
         if key := self.tap.first_nonfinite.poll():

@@ -41,7 +41,7 @@ def measure_variables(
         value = None
         if subject.selects(weight.layer, weight.name) and (values is None or weight.key in values):
             with out.faults.guard("measuring weights"):
-                value = read(weight.variable) if values is None else values[weight.key]
+                value = read(weight.variable) if values is None else np.asarray(values[weight.key])
                 checksum = fingerprint([value], checksum)
                 tensors[weight.key] = _describe(weight, weight.key in gradients.disconnected)
                 _measure_weight(out, tensors[weight.key], value)

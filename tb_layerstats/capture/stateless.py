@@ -13,8 +13,8 @@ from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.variables import local_copy
 from tb_layerstats.capture.walk import Weight
 
-WeightValues = dict[int, np.ndarray]
-"""Values to use in place of the present ones, by the variables' keys."""
+WeightValues = dict[int, Any]
+"""Arrays or tensors to use in place of the present ones, by the variables' keys."""
 
 
 class StatelessFunction:

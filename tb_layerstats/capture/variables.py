@@ -41,3 +41,12 @@ def read(variable: Any) -> np.ndarray:
     if isinstance(variable, keras.Variable) and not on_tensorflow():
         return np.array(keras.ops.convert_to_numpy(variable))
     return np.asarray(tf.convert_to_tensor(local_copy(variable)))
+
+
+def keep(variable: Any) -> Any:
+    """As `read`, but still a tensor, so that running the model on it takes no second copy."""
+    if isinstance(variable, keras.Variable) and not on_tensorflow():
+        return read(variable)
+    value = tf.convert_to_tensor(local_copy(variable))
+    with tf.device("CPU:0"):
+        return tf.identity(value)

@@ -68,7 +68,9 @@ class WeightsFile:
             keras.saving.save_weights(self._model, path, objects_to_skip=self._optimizers)
 
     def _values(self, values: WeightValues | None) -> Iterable[np.ndarray]:
-        return (read(w.variable) if values is None else values[w.key] for w in self._weights)
+        return (
+            read(w.variable) if values is None else np.asarray(values[w.key]) for w in self._weights
+        )
 
     def _crcs(self, values: WeightValues | None) -> Iterable[int]:
         return map(_crc, self._values(values))
