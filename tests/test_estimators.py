@@ -35,9 +35,9 @@ def upper(t, variance):
     return -np.log2(np.exp(-cdist(t, t, "sqeuclidean") / (2 * variance)).mean(axis=1)).mean()
 
 
-def adaptive_by_definition(t, y):
+def adaptive_by_definition(t, y, noise=0.1):
     nearest_first = np.argsort(np.linalg.norm(t - t.mean(axis=0), axis=1))
-    variance = 0.1 * t[nearest_first[: len(t) - len(t) // 100]].var(axis=0).sum()
+    variance = noise * t[nearest_first[: len(t) - len(t) // 100]].var(axis=0).sum()
     d = cdist(t, t, "sqeuclidean") + np.diag(np.full(len(t), np.inf))
     k = np.exp(-(d - d.min(axis=1, keepdims=True)) / (2 * variance))
     same = y[:, None] == y
@@ -65,6 +65,24 @@ def test_wide_float32_layers_follow_the_definition(seed):
     t[0] *= [1, 3, 1e4][seed % 3]
     t = [t, t + 1e4, t * 1e-25, t * 1e25][seed % 4].astype(np.float32)
     assert Adaptive()(t, y) == pytest.approx(adaptive_by_definition(t.astype(float), y), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("examples", "width", "classes", "noise"),
+    [
+        (300, 1100, 3, 0.1),
+        (257, 509, 200, 0.1),
+        (400, 6, 1, 0.1),
+        (400, 6, 5, 1e-4),
+        (2100, 3, 7, 0.1),
+    ],
+)
+def test_every_way_of_tiling_the_pairs_follows_the_definition(examples, width, classes, noise):
+    rng = np.random.default_rng(0)
+    y = rng.integers(0, classes, examples)
+    t = (rng.normal(size=(examples, 6)) + y[:, None]) @ rng.normal(size=(6, width))
+    expected = adaptive_by_definition(t, y, noise)
+    assert Adaptive(noise)(t.astype(np.float32), y) == pytest.approx(expected, abs=1e-4)
 
 
 RNG = np.random.default_rng(0)

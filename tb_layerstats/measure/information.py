@@ -3,16 +3,12 @@
 `t` has one finite row an example; `y` has class indices 0, 1, ... with none missing.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tb_layerstats.measure.blocks import row_blocks, sum_of_squares
+from tb_layerstats.measure.neighbours import kernel_sums, relative_sums
 
-_PAIRS = 1 << 17  # held at once, which bounds memory
-_ALL_PAIRS = 1 << 22  # or all of them, up to this many, where that saves half of the products
 _NEAR = 1e3  # float32 is twice as fast, and exact enough if no squared norm is larger
-_FLOOR = -80.0  # below it, exp gives subnormal numbers, which are slow
 
 
 def entropy(symbols: np.ndarray) -> float:
@@ -30,35 +26,37 @@ def binning(t: np.ndarray, y: np.ndarray, width: float) -> tuple[float, float]:
 
 
 def kernel(t: np.ndarray, y: np.ndarray, variance: float) -> tuple[float, float]:
-    points = (t - np.median(t, axis=0).astype(np.float64)) / np.sqrt(variance)
-    sizes = np.bincount(y)
-    total = within = 0.0
-    for labels, nearest, everyone, own in _neighbours(points, y):
-        total -= np.log2((1 + nearest * everyone) / len(y)).sum()
-        within -= np.log2((1 + nearest * own) / sizes[labels]).sum()
-    return max(total / len(y), 0.0), max((total - within) / len(y), 0.0)
+    order = np.argsort(y, kind="stable")
+    points, y = t[order] - np.median(t, axis=0).astype(np.float64), y[order]
+    points /= np.sqrt(variance)
+    sums = kernel_sums(points, y)
+    total = _mean_surprise(sums.everyone, len(y))
+    return max(total, 0.0), max(total - _mean_surprise(sums.own, np.bincount(y)[y]), 0.0)
 
 
 def adaptive(t: np.ndarray, y: np.ndarray, noise: float) -> tuple[float, float]:
     varies = (t != t[0]).any(axis=0)
     if not varies.any():
         return 0.0, 0.0
-    t = t.compress(varies, axis=1) if varies.mean() < 0.75 else t  # as with dead units
-    points = _standardised_quickly(t, noise) if t.dtype == np.float32 else None
-    points = _standardised(t, noise) if points is None else points
+    t = t.compress(varies, axis=1) if varies.mean() < 0.8 else t  # as with dead units
+    order = np.argsort(y, kind="stable")
+    points = _standardised_quickly(t[order], noise) if t.dtype == np.float32 else None
+    points = _standardised(t[order], noise) if points is None else points
     if points is None:
         return 0.0, 0.0
-    shares = np.bincount(y) / len(y)
-    total = votes = 0.0
-    for labels, nearest, everyone, own in _neighbours(points, y):
-        total -= np.log2((1 + nearest * everyone) / len(y)).sum()
-        votes += np.log2((own + shares[labels]) / (everyone + 1)).sum()
-    return max(total / len(y), 0.0), max(entropy(y) + votes / len(y), 0.0)
+    y = y[order]
+    sums = kernel_sums(points, y)
+    everyone, own = relative_sums(points, y, sums)
+    votes = np.log2((own + np.bincount(y)[y] / len(y)) / (everyone + 1))
+    return max(_mean_surprise(sums.everyone, len(y)), 0.0), max(entropy(y) + votes.mean(), 0.0)
 
 
 def _standardised(t: np.ndarray, noise: float) -> np.ndarray | None:
-    """Centred, and scaled so that the added noise has variance 1. None for a constant layer."""
-    points = t.astype(np.float64)
+    """Centred, and scaled so that the added noise has variance 1. None for a constant layer.
+
+    It may overwrite `t`.
+    """
+    points = t.astype(np.float64, copy=False)
     points /= max(points.max(), -points.min()) or 1.0  # squares must not overflow or vanish
     centred = points - points.mean(axis=0)
     by_distance = np.argsort(np.einsum("ij,ij->i", centred, centred), kind="stable")
@@ -81,7 +79,7 @@ def _standardised_quickly(t: np.ndarray, noise: float) -> np.ndarray | None:
     mean = t.mean(axis=0, dtype=np.float64)
     origin = mean.astype(np.float32)
     with np.errstate(all="ignore"):
-        points = t - origin
+        points = np.subtract(t, origin, out=t)
         squares = np.einsum("ij,ij->i", points, points).astype(np.float64)
         kept, far = np.split(np.argsort(squares, kind="stable"), [len(t) - len(t) // 100])
         centre = (len(t) * (mean - origin) - points[far].sum(axis=0)) / len(kept)
@@ -92,46 +90,6 @@ def _standardised_quickly(t: np.ndarray, noise: float) -> np.ndarray | None:
     return points
 
 
-def _neighbours(points: np.ndarray, y: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """For blocks of examples i, with k_ij = exp(−d_ij / 2) over j ≠ i:
-
-    their labels, max_j k_ij, and Σ_j k_ij / max_j k_ij over all j and over those of i's class.
-    """
-    if len(y) < 2:
-        yield y, np.zeros(1), np.zeros(1), np.zeros(1)
-        return
-    order = np.argsort(y, kind="stable")
-    points, y = points[order], y[order]
-    class_starts = np.flatnonzero(np.diff(y, prepend=-1))
-    halves = np.einsum("ij,ij->i", points, points) / 2
-    for start, logs in _products(points):
-        span = slice(start, start + len(logs))
-        logs -= halves  # now −d_ij / 2, but for the row's own constant, which cancels in the ratio
-        rows = np.arange(len(logs))
-        logs[rows, rows + start] = -np.inf
-        top = logs.max(axis=1)
-        logs -= top[:, None]
-        np.exp(np.maximum(logs, _FLOOR, out=logs), out=logs)
-        by_class = np.add.reduceat(logs, class_starts, axis=1).astype(np.float64)
-        nearest = np.exp(np.minimum(top - halves[span], 0), dtype=np.float64)
-        yield y[span], nearest, by_class.sum(axis=1), by_class[rows, y[span]]
-
-
-def _products(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Blocks of rows of `points @ points.T`, each after its first index, to be overwritten."""
-    count, width = points.shape
-    step = max(_PAIRS // count, 64)
-    if count * count > _ALL_PAIRS or width < 64:
-        block = np.empty((min(step, count), count), points.dtype)
-        for start in range(0, count, step):
-            rows = points[start : start + step]
-            yield start, np.matmul(rows, points.T, out=block[: len(rows)])
-        return
-    products = np.empty((count, count), points.dtype)
-    for start in range(0, count, 256):
-        rows, stop = points[start : start + 256], start + 256
-        np.matmul(rows, points[:stop].T, out=products[start:stop, :stop])
-        for left in range(0, start, 32):  # narrow strips stay in the cache while they are turned
-            products[left : left + 32, start:stop] = products[start:stop, left : left + 32].T
-    for start in range(0, count, step):
-        yield start, products[start : start + step]
+def _mean_surprise(neighbours: np.ndarray, counts: np.ndarray | int) -> float:
+    """−mean_i log2 mean_j k_ij, with j = i included."""
+    return float(-np.log2((1 + neighbours) / counts).mean())
