@@ -49,7 +49,7 @@ class ActivationReducer:
         self._per_example &= len(batch) == examples and len(self._shapes) == 1 and batch.size > 0
         self._moments.size += batch.size
         for block in finite_blocks(batch):
-            self._moments.add(block)
+            self._moments.add(block, quick=True)
             if not self.whole:
                 self._grid.add(block)
             if self._bounds:
@@ -103,4 +103,7 @@ class ActivationReducer:
         if self._alive is None:
             self._alive = (rows[:8] != 0).any(axis=0)
         if not self._alive.all():
-            self._alive |= (rows != 0).any(axis=0)
+            # NumPy reduces a few long rows several times as fast as many short ones.
+            units = rows.shape[1]
+            long = rows.reshape(-1, units * math.gcd(len(rows), 64 if units < 1024 else 1))
+            self._alive |= (long != 0).any(axis=0).reshape(-1, units).any(axis=0)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-BLOCK = 1 << 16
+BLOCK = 1 << 18
+SMALL_BLOCK = 1 << 16
+"""For work that makes several float64 copies."""
 
 
 class Block(NamedTuple):
@@ -20,12 +22,12 @@ def float_type(dtype: np.dtype) -> type:
     return np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64
 
 
-def raw_blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+def raw_blocks(array: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
     """Flat floating-point pieces, in C order, without a copy of the whole."""
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     dtype = float_type(array.dtype)
-    for start in range(0, array.size, BLOCK):
-        yield flat[start : start + BLOCK].astype(dtype, copy=False)
+    for start in range(0, array.size, size):
+        yield flat[start : start + size].astype(dtype, copy=False)
 
 
 def finite_blocks(array: np.ndarray) -> Iterator[Block]:
@@ -42,7 +44,7 @@ def finite_blocks(array: np.ndarray) -> Iterator[Block]:
 
 def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
     """Groups of whole rows, as float64 copies."""
-    rows = max(1, BLOCK // max(1, matrix.shape[1]))
+    rows = max(1, SMALL_BLOCK // max(1, matrix.shape[1]))
     for start in range(0, len(matrix), rows):
         yield matrix[start : start + rows].astype(np.float64)
 

@@ -69,8 +69,9 @@ class GridHistogram:
             narrow = abs(self._exponent) < 100
             values = block.values if narrow else block.values.astype(np.float64)
             cells = values * 2.0**-self._exponent
-            np.floor(cells, out=cells)
-            cells -= first
+            if first:  # otherwise none is negative, and the cast rounds down
+                np.floor(cells, out=cells)
+                cells -= first
             counts = _count_bytes(cells.astype(np.uint8), size)
         for cell, count in enumerate(counts.tolist(), first):
             self._counts[cell] = self._counts.get(cell, 0) + count

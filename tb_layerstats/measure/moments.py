@@ -6,6 +6,8 @@ import numpy as np
 
 from tb_layerstats.measure.blocks import Block, finite_blocks, sum_of_squares
 
+_RUN = 256  # values that are summed in float32, before float64 takes over
+
 
 class Moments:
     """Blocks are merged by Chan et al.'s rule, which keeps a small spread beside a large mean."""
@@ -26,16 +28,15 @@ class Moments:
             moments.add(block)
         return moments
 
-    def add(self, block: Block) -> None:
-        """Takes in finite values. The caller keeps `size`, which counts the others too."""
-        count, origin = block.values.size, float(block.values[0])
-        shifted = block.values.astype(np.float64)
-        shifted -= origin
-        total = float(np.einsum("i->", shifted))
-        gap = origin + total / count - self.mean
-        share = count / (self.finite + count)
-        self._deviations += max(sum_of_squares(shifted) - total * (total / count), 0.0)
-        self._deviations += gap * (gap * self.finite * share)
+    def add(self, block: Block, quick: bool = False) -> None:
+        """Takes in finite values. The caller keeps `size`, which counts the others too.
+
+        `quick` allows an error of 1e-6 times their spread.
+        """
+        count = block.values.size
+        mean, deviations = (quick and _in_float32(block)) or _in_float64(block.values)
+        gap, share = mean - self.mean, count / (self.finite + count)
+        self._deviations += deviations + gap * (gap * self.finite * share)
         self.mean += gap * share
         self.finite += count
         self.low, self.high = min(self.low, block.low), max(self.high, block.high)
@@ -51,3 +52,25 @@ class Moments:
     @property
     def norm(self) -> float:
         return math.sqrt(self._deviations + self.finite * self.mean * self.mean)
+
+
+def _in_float64(values: np.ndarray) -> tuple[float, float]:
+    """The mean, and the sum of squared deviations from it."""
+    origin = float(values[0])
+    shifted = values.astype(np.float64)
+    shifted -= origin
+    total = float(np.einsum("i->", shifted))
+    mean = total / values.size
+    return origin + mean, max(sum_of_squares(shifted) - total * mean, 0.0)
+
+
+def _in_float32(block: Block) -> tuple[float, float] | None:
+    """The same; None where squares would leave the range, or the mean would drown the spread."""
+    values, largest = block.values, max(-block.low, block.high)
+    if values.dtype != np.float32 or values.size % _RUN or not 1e-12 < largest < 1e12:
+        return None
+    runs = values.reshape(-1, _RUN)
+    total = float(np.einsum("ij->i", runs).sum(dtype=np.float64))
+    squares = float((runs[:, None] @ runs[..., None]).sum(dtype=np.float64))
+    deviations = squares - total * total / values.size
+    return (total / values.size, deviations) if deviations > 0.25 * squares else None

@@ -7,6 +7,7 @@ import numpy as np
 
 COLUMNS = 509
 """A prime, so that the positions of one channel spread over all columns."""
+_LEVELS = 32767
 
 
 class Sketch:
@@ -28,15 +29,21 @@ class Sketch:
         folded[:, :rest] += rows[:, whole:] * signs[whole:]
         if self._origin is None:
             self._origin = np.nan_to_num(folded[0], nan=0, posinf=0, neginf=0)
-        # Shifted and scaled, float16 errs far less than the sketch does, in half the memory.
+        # Shifted and scaled, int16 errs far less than the sketch does, in half the memory.
         folded -= self._origin
         scale = np.abs(folded).max(axis=1, keepdims=True)
         scale[scale == 0] = 1
-        self._pieces.append(((folded / scale).astype(np.float16), scale))
+        folded /= scale
+        folded *= _LEVELS
+        with np.errstate(invalid="ignore"):  # the scale keeps such a row NaN
+            self._pieces.append((np.rint(folded, out=folded).astype(np.int16), scale))
 
     def matrix(self) -> np.ndarray:
         """One row an example; not finite where the example's activations were not."""
-        return np.concatenate([piece * scale for piece, scale in self._pieces])
+        levels, scales = map(np.concatenate, zip(*self._pieces, strict=True))
+        matrix = np.divide(levels, _LEVELS, dtype=scales.dtype)
+        matrix *= scales
+        return matrix
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tb_layerstats.measure.blocks import raw_blocks, row_blocks, sum_of_squares
+from tb_layerstats.measure.blocks import SMALL_BLOCK, raw_blocks, row_blocks, sum_of_squares
 from tb_layerstats.measure.moments import Moments
 
 
@@ -47,7 +47,7 @@ def zero_rows(value: np.ndarray) -> float:
 def update_ratio(before: np.ndarray, after: np.ndarray) -> float:
     """‖after − before‖ / ‖before‖ over the entries finite in both; NaN if `before` is zero."""
     change = size = 0.0
-    for old, new in zip(raw_blocks(before), raw_blocks(after), strict=True):
+    for old, new in zip(*(raw_blocks(each, SMALL_BLOCK) for each in (before, after)), strict=True):
         old = old.astype(np.float64)
         step = new - old
         squares = sum_of_squares(step)

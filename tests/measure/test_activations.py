@@ -35,6 +35,27 @@ def test_statistics_over_batches_equal_those_of_the_whole(seed, whole):
     assert reducer.histogram()[:, 2].sum() == finite.size
 
 
+@pytest.mark.parametrize("offset", [0, 1, 1.7, 1e4])
+@pytest.mark.parametrize("scale", [1, 1e-11, 1e11, 1e-25, 1e25])
+def test_moments_summed_in_float32_keep_their_precision(scale, offset):
+    rng = np.random.default_rng(0)
+    values = (scale * (offset + rng.normal(size=(70, 32, 256)))).astype("float32")
+    exact = np.float64(values)
+    statistics = reduced(values, whole=True).statistics()
+    error = 1e-6 * exact.std()
+    assert statistics["activation_mean"] == pytest.approx(exact.mean(), rel=0, abs=error)
+    assert statistics["activation_std"] == pytest.approx(exact.std(), rel=0, abs=error)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_a_sketch_shows_which_examples_were_not_finite(bad):
+    values = np.random.default_rng(0).normal(size=(14, 2000)).astype("float32")
+    values[[0, 9], [5, 1999]] = bad
+    with np.errstate(all="ignore"):
+        finite = np.isfinite(reduced(values, whole=False).matrix()).all(axis=1)
+    assert np.flatnonzero(~finite).tolist() == [0, 9]
+
+
 def test_a_sketch_of_a_wide_layer_keeps_the_information():
     rng = np.random.default_rng(0)
     labels = rng.integers(0, 5, 600)
