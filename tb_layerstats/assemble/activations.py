@@ -1,15 +1,17 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
-import math
+import functools
 import threading
 from typing import Any
 
 import numpy as np
 
 from tb_layerstats.assemble.curves import Curves
+from tb_layerstats.assemble.information import Estimate, estimate, estimator_name
+from tb_layerstats.assemble.jobs import Jobs
 from tb_layerstats.assemble.measurement import Measurement
 from tb_layerstats.capture.calls import Key, Output
-from tb_layerstats.capture.probe import Probe
+from tb_layerstats.capture.probe import CHUNK_BYTES, CHUNKS_ALIVE, Probe
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.walk import Subject
 from tb_layerstats.estimators import Adaptive, Kernel
@@ -21,8 +23,7 @@ from tb_layerstats.record.model import RUN
 
 MEMORY = 190_000_000
 """For all that one pass over the probe keeps. Layers that do not fit wait for another pass."""
-EXAMPLES_PER_CLASS = 10
-AT_CEILING = 0.99
+PART = "probing activations"
 
 
 class ProbeMeasurer:
@@ -34,13 +35,15 @@ class ProbeMeasurer:
         # Distances survive a sketch; bins and the user's functions need the values themselves.
         self._reads_sketch = isinstance(options.estimator, Adaptive | Kernel)
         self._wants_whole = bool(options.statistics) or not isinstance(options.estimator, Adaptive)
+        widths = [size // 4 for size in probe.example_bytes]
+        kept = sum(ActivationReducer.memory(self.keeps_whole(w), w, self.size) for w in widths)
+        if kept + CHUNKS_ALIVE * CHUNK_BYTES <= MEMORY:
+            probe.chunk_bytes = 2 * CHUNK_BYTES  # fewer calls, where there is room
 
-    def measure(self, out: Measurement, values: WeightValues | None, is_first: bool) -> None:
+    def measure(
+        self, out: Measurement, jobs: Jobs, values: WeightValues | None, is_first: bool
+    ) -> None:
         """The first probe of a run also describes the run."""
-        about = {"probe_size": float(self.size)}
-        if self.labels is not None:
-            about["label_entropy"] = entropy(self.labels)
-        out.add(RUN, about if is_first else {})
         curves = Curves()
         done: set[Key] = set()
         while True:
@@ -50,15 +53,16 @@ class ProbeMeasurer:
                     with out.faults.guard("precision-recall"):
                         pairs = zip(self.probe.heads, batches, strict=True)
                         curves.add({h: b for h, b in pairs if self._subject.selects(*h.output.key)})
-            sharing: dict[Key, list[Output]] = {}
-            for output in self.probe.outputs:
-                if output.same_as in this_pass.reducers and self._subject.selects(*output.key):
-                    sharing.setdefault(output.same_as, []).append(output)
-            for key, outputs in sharing.items():
-                self._add(out, outputs, this_pass.reducers.pop(key), {} if is_first else about)
-                done.add(key)
+            done |= this_pass.reducers.keys()
+            self._add_all(out, jobs, this_pass.reducers)
             if not this_pass.waiting:
                 break
+        about = {"probe_size": float(self.size)}
+        if self.labels is not None:
+            about["label_entropy"] = entropy(self.labels)
+        measured = [o.describe() for o in self._selected() if o.same_as in done]
+        for tensor in [RUN] if is_first else measured:
+            out.add(tensor, about)
         with out.faults.guard("precision-recall"):
             out.summaries += curves.finish(out, "average_precision", "Probe")
 
@@ -66,25 +70,49 @@ class ProbeMeasurer:
         fits = ActivationReducer.memory(True, width, self.size) <= MEMORY // 2
         return fits and (width <= NARROW or self._wants_whole)
 
-    def _add(
-        self, out: Measurement, outputs: list[Output], reducer: ActivationReducer, about: dict
+    def _selected(self) -> list[Output]:
+        return [output for output in self.probe.outputs if self._subject.selects(*output.key)]
+
+    def _add_all(
+        self, out: Measurement, jobs: Jobs, reducers: dict[Key, ActivationReducer]
     ) -> None:
-        statistics = reducer.statistics() | about
-        with out.faults.guard(f"the estimator {estimator_name(self._options.estimator)}"):
-            statistics |= self._information(out, reducer)
-        buckets = reducer.histogram() if out.wants_summaries else None
-        for output in outputs:
-            tensor = output.describe()
-            own = dict(statistics)
-            if not output.layer.activation:  # it only passes a bounded tensor on
-                own.pop("saturated_fraction", None)
-            out.add(tensor, own)
-            if buckets is not None:
+        """Empties `reducers` as it goes, to free their memory."""
+        sharing: dict[Key, list[Output]] = {}
+        for output in self._selected():
+            if output.same_as in reducers:
+                sharing.setdefault(output.same_as, []).append(output)
+        held: np.ndarray | None = None
+        alike: list[Output] = []
+        for key, outputs in sharing.items():
+            reducer = reducers.pop(key)
+            self._add(out, jobs, outputs, reducer)
+            matrix = reducer.matrix() if reducer.whole or self._reads_sketch else None
+            if matrix is None:
+                continue
+            # A reshaping layer repeats the values before it, and so their estimate.
+            if held is not None and not _are_equal(held, matrix):
+                self._add_information(out, jobs, alike, held)
+                alike = []
+            held, alike = matrix, alike + outputs
+        if held is not None:
+            self._add_information(out, jobs, alike, held)
+
+    def _add(
+        self, out: Measurement, jobs: Jobs, outputs: list[Output], reducer: ActivationReducer
+    ) -> None:
+        def take(buckets: np.ndarray | None) -> None:
+            for output in outputs:
+                tensor, statistics = output.describe(), reducer.statistics()
+                if not output.layer.activation:  # it only passes a bounded tensor on
+                    statistics.pop("saturated_fraction", None)
+                out.add(tensor, statistics)
                 out.add_histogram("activation", tensor, buckets)
-            if reducer.whole:
-                out.add_custom(tensor, "activation", reducer.value())
-        unread = self._options.statistics or not self._reads_sketch
-        if unread and not reducer.whole:
+                if reducer.whole:
+                    out.add_custom(tensor, "activation", reducer.value())
+
+        size = reducer.value().nbytes if reducer.whole else 0
+        jobs.start(PART, reducer.histogram if out.wants_summaries else lambda: None, take, size)
+        if not reducer.whole and (self._options.statistics or not self._reads_sketch):
             message = (
                 f"Outputs of over {MEMORY // 2_000_000} MB on the probe are not shown to Binning "
                 "or to your own estimator and statistics. Lower probe_size to include them."
@@ -92,34 +120,23 @@ class ProbeMeasurer:
             out.note(message)
             out.faults.warn(message)
 
-    def _information(self, out: Measurement, reducer: ActivationReducer) -> dict[str, float]:
-        matrix = reducer.matrix() if reducer.whole or self._reads_sketch else None
-        if matrix is None:
-            return {}
-        labels = self.labels
-        finite = np.isfinite(matrix).all(axis=1)
-        if not finite.all():
-            matrix, labels = matrix[finite], None if labels is None else labels[finite]
-        if len(matrix) < max(self.size / 2, 2):
-            return {}
+    def _add_information(
+        self, out: Measurement, jobs: Jobs, outputs: list[Output], matrix: np.ndarray
+    ) -> None:
+        def take(result: Estimate) -> None:
+            if result.note:
+                out.note(result.note)
+            for output in outputs:
+                out.add(output.describe(), result.statistics)
+
         estimator = self._options.estimator
-        if labels is not None and isinstance(estimator, Adaptive):
-            needed = EXAMPLES_PER_CLASS * len(np.unique(labels))
-            if len(labels) < needed:
-                out.note(
-                    f"I(T;Y) is absent: it needs {EXAMPLES_PER_CLASS} probe examples a class. "
-                    f"Set probe_size={needed} or more, and pass that many in data=."
-                )
-                labels = None
-        matrix = matrix.view()
-        matrix.flags.writeable = False
-        info_xt, info_ty = estimator(
-            matrix, np.zeros(len(matrix), np.intp) if labels is None else labels.copy()
-        )
-        statistics = _with_ceiling("info_xt", info_xt, math.log2(len(matrix)))
-        return statistics | (
-            {} if labels is None else _with_ceiling("info_ty", info_ty, entropy(labels))
-        )
+        part = f"the estimator {estimator_name(estimator)}"
+        compute = functools.partial(estimate, estimator, matrix, self.labels)
+        if type(estimator) in (Adaptive, Kernel):
+            jobs.start(part, compute, take, matrix.nbytes)
+        else:  # the user's code stays on this thread, whose random streams are private
+            with out.faults.guard(part):
+                take(compute())
 
     def _find_labels(self, task: str | None) -> np.ndarray | None:
         """From the first head that has one label an example; a classifying one if there is."""
@@ -164,13 +181,5 @@ class _Pass:
         self.reducers[key].add(value, examples)
 
 
-def estimator_name(estimator: Any) -> str:
-    if type(estimator).__repr__ is object.__repr__:
-        return type(estimator).__name__
-    return str(getattr(estimator, "__name__", None) or repr(estimator))[:200]
-
-
-def _with_ceiling(name: str, value: float | None, ceiling: float) -> dict[str, float]:
-    if value is None or not math.isfinite(value):
-        return {}
-    return {name: float(value), f"{name}_at_ceiling": float(value >= AT_CEILING * ceiling > 0)}
+def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    return np.array_equal(one[-1], other[-1]) and np.array_equal(one, other)

@@ -37,9 +37,10 @@ class Measurement:
         """A NaN stays: it is what training reported."""
         self._rows["", ""] |= {f"logs/{name}": value for name, value in numbers_in(logs).items()}
 
-    def add_histogram(self, kind: str, tensor: Tensor, buckets: np.ndarray) -> None:
-        tag = histogram_tag(kind, tensor.layer, tensor.name)
-        self.summaries.append(values.histogram(tag, buckets))
+    def add_histogram(self, kind: str, tensor: Tensor, buckets: np.ndarray | None) -> None:
+        if buckets is not None:
+            tag = histogram_tag(kind, tensor.layer, tensor.name)
+            self.summaries.append(values.histogram(tag, buckets))
 
     def add_custom(
         self, tensor: Tensor, kind: str, value: np.ndarray, weight: np.ndarray | None = None

@@ -7,7 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tb_layerstats.assemble.activations import ProbeMeasurer, estimator_name
+from tb_layerstats.assemble.activations import PART, ProbeMeasurer
+from tb_layerstats.assemble.information import estimator_name
+from tb_layerstats.assemble.jobs import running_jobs
 from tb_layerstats.assemble.measurement import Measurement
 from tb_layerstats.assemble.variables import Gradients, measure_variables
 from tb_layerstats.capture.examples import Examples
@@ -70,14 +72,14 @@ class Measurer:
     ) -> Measurement:
         """Measures the present weights, or `values` in their place. A part that fails is absent."""
         out = Measurement(moment, self.faults, self.options.statistics, summaries)
-        with np.errstate(all="ignore"), own_random_streams():
-            checksum = measure_variables(out, self.subject, gradients or Gradients(), values)
-            with self.faults.guard("probing activations", "They are left out"):
+        with np.errstate(all="ignore"), own_random_streams(), running_jobs(self.faults) as jobs:
+            checksum = measure_variables(out, jobs, self.subject, gradients or Gradients(), values)
+            with self.faults.guard(PART, "They are left out"):
                 self.prepare_probes()
             if values is None or all(weight.key in values for weight in self.subject.weights()):
                 for index, measurer in enumerate(self.probes.values()):
-                    with self.faults.guard("probing activations"):
-                        measurer.measure(out, values, is_first=not index)
+                    with self.faults.guard(PART):
+                        measurer.measure(out, jobs, values, is_first=not index)
         name = estimator_name(self.options.estimator) if self.probes else ""
         out.moment = dataclasses.replace(out.moment, fingerprint=checksum, estimator=name)
         out.layers = self._layers()

@@ -17,7 +17,9 @@ from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, inp
 from tb_layerstats.capture.walk import Node, Subject
 
 CHUNK_BYTES = 8 << 20
-"""The size of the largest output for one chunk of examples. A few such are alive at a time."""
+"""The size of the largest output for one chunk of examples."""
+CHUNKS_ALIVE = 7
+"""How many of that size there are at a time, with the consumer's copies."""
 
 Consumer = Callable[[Output, np.ndarray, int], None]
 """Given an output, its values and the chunk's size. Different outputs may come concurrently."""
@@ -33,6 +35,9 @@ class Probe:
         self.heads: list[heads.Head] = []
         self.fixed_size: int | None = None
         """The batch size, for a model that takes no other."""
+        self.example_bytes: list[int] = []
+        """Of each output that is handed over."""
+        self.chunk_bytes = CHUNK_BYTES
         self._subject, self._task = subject, task
         self._nodes = subject.nodes()
         self._consume: Consumer = lambda *_: None
@@ -46,8 +51,7 @@ class Probe:
         return sum(chunk.size for chunk in self.chunks())
 
     def chunks(self) -> Iterator[Batch]:
-        chunks = self.examples.chunks(self._chunk_size)
-        return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
+        return self._chunks(self.fixed_size or self._chunk_size())
 
     def run(
         self, consume: Consumer, values: WeightValues | None = None
@@ -74,21 +78,29 @@ class Probe:
         raise errors[0]
 
     def _try(self, size: int | None, traced: bool) -> None:
-        self.fixed_size, self._chunk_size = size, size or 3
-        first = next(self.chunks(), None)
+        self.fixed_size, self._traced = size, traced
+        first = next(self._chunks(size or 3), None)
         if first is None:
             raise ValueError(f"the model takes batches of {size}, and the probe holds fewer")
         self._sample = first
         spec = input_spec([batch.x for batch in self.examples.batches], size) if traced else None
         self._function = StatelessFunction(self._forward, self._subject.weights(), spec)
-        sizes = [1]
+        sizes: list[int] = []
         with self._function.using() as function:
             self._call(function, first, lambda _, value, n: sizes.append(value.nbytes // n))
-        if size is None:
-            # Without a trace every output of a chunk stays alive, not just a few.
-            self._chunk_size = max(CHUNK_BYTES // (max(sizes) if traced else sum(sizes)), 1)
-            if self._subject.include or self._subject.exclude:  # what is left out may be far larger
-                self._chunk_size = min(self._chunk_size, max(self.examples.batch_size, 32))
+        self.example_bytes = sizes
+
+    def _chunks(self, size: int) -> Iterator[Batch]:
+        chunks = self.examples.chunks(size)
+        return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
+
+    def _chunk_size(self) -> int:
+        # Without a trace every output of a chunk stays alive, not just a few.
+        each = (max if self._traced else sum)([1, *self.example_bytes])
+        size = max(self.chunk_bytes // each, 1)
+        if self._subject.include or self._subject.exclude:  # what is left out may be far larger
+            return min(size, max(self.examples.batch_size, 32))
+        return size
 
     def _call(self, function: Callable[[Any], Any], chunk: Batch, consume: Consumer) -> Any:
         self._consume, self._size, self._error = consume, chunk.size, None

@@ -10,11 +10,15 @@ import tensorflow as tf
 
 from tb_layerstats.capture.private import default_writer, variable_dtype
 from tb_layerstats.capture.randomness import own_random_streams
-from tb_layerstats.capture.variables import local_copy
+from tb_layerstats.capture.variables import local_copy, read
 from tb_layerstats.capture.walk import Weight
 
 WeightValues = dict[int, Any]
 """Arrays or tensors to use in place of the present ones, by the variables' keys."""
+
+
+def value_of(weight: Weight, values: WeightValues | None) -> np.ndarray:
+    return read(weight.variable) if values is None else np.asarray(values[weight.key])
 
 
 class StatelessFunction:
@@ -43,12 +47,12 @@ class StatelessFunction:
             for w in self.weights
         ]
         if self._trace is None:
-            yield lambda inputs: self._run(_tensors(inputs), weights)
+            yield lambda inputs: self._run(as_tensors(inputs), weights)
             return
         # A stateless scope does not cover plain variables, such as a tf.random.Generator's.
         saved = [(h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in self._raw_state]
         try:
-            yield lambda inputs: self._trace(_tensors(inputs), weights)
+            yield lambda inputs: self._trace(as_tensors(inputs), weights)
         finally:
             for handle, value in saved:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
@@ -80,7 +84,7 @@ def input_spec(batches: Sequence[Any], size: int | None) -> Any:
     return tf.nest.map_structure(leaf_spec, *batches)
 
 
-def _tensors(inputs: Any) -> Any:
+def as_tensors(inputs: Any) -> Any:
     return tf.nest.map_structure(
         lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, inputs
     )

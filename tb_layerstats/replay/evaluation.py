@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tb_layerstats.assemble.measurement import numbers_in
 from tb_layerstats.capture.examples import Batch, Examples
-from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, input_spec
+from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, as_tensors, input_spec
 from tb_layerstats.capture.variables import key_of, read
 from tb_layerstats.capture.walk import Subject, Weight
 from tb_layerstats.replay.passes import traced_if_possible
@@ -63,9 +63,7 @@ def can_evaluate(model: Any, examples: Examples) -> bool:
 
 def build_metrics(model: Any, batch: Batch) -> None:
     """Keras makes a metric's variables, and an output's loss, when it first sees a batch."""
-    x, y, weights = tf.nest.map_structure(
-        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, batch
-    )
+    x, y, weights = as_tensors(batch)
     with keras.StatelessScope():
         result = model(x, training=False)
     model.compute_loss(x, y, result, weights)

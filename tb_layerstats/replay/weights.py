@@ -11,8 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.capture.stateless import WeightValues
-from tb_layerstats.capture.variables import read
+from tb_layerstats.capture.stateless import WeightValues, value_of
 from tb_layerstats.capture.walk import Node, Weight
 
 
@@ -68,9 +67,7 @@ class WeightsFile:
             keras.saving.save_weights(self._model, path, objects_to_skip=self._optimizers)
 
     def _values(self, values: WeightValues | None) -> Iterable[np.ndarray]:
-        return (
-            read(w.variable) if values is None else np.asarray(values[w.key]) for w in self._weights
-        )
+        return (value_of(weight, values) for weight in self._weights)
 
     def _crcs(self, values: WeightValues | None) -> Iterable[int]:
         return map(_crc, self._values(values))
