@@ -34,25 +34,20 @@ def optimizer_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
-def local_variable(value: Any, device: str = "", any_shape: bool = False) -> tf.Variable:
+def local_variable(value: Any, device: str = "") -> tf.Variable:
     """A variable of our own, which no distribution strategy mirrors and no trace owns."""
     with tf.init_scope(), tf.device(device):
-        return resource_variable_ops.ResourceVariable(
-            value, trainable=False, shape=tf.TensorShape(None) if any_shape else None
-        )
+        return resource_variable_ops.ResourceVariable(value, trainable=False)
+
+
+def resource_deleter(handle: tf.Tensor) -> object:
+    """A resource with a name is freed when this object is, and not before."""
+    return resource_variable_ops.EagerResourceDeleter(handle, handle.device)
 
 
 def tracing_for_xla() -> bool:
     graph = tf.compat.v1.get_default_graph()
     return tf.inside_function() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
-
-
-def keep_last_cond_whole() -> None:
-    """Keeps the `tf.cond` just traced as one op. Lowered, even its idle branch costs time."""
-    for op in reversed(tf.compat.v1.get_default_graph().get_operations()):
-        if op.type in ("If", "StatelessIf"):
-            op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
-            return
 
 
 def traces_of(function: Any) -> list[Any]:

@@ -5,6 +5,7 @@ tracing a second function instead would restart the streams of seeded `tf.random
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,17 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.capture import private, replicas
+from tb_layerstats.capture.branch import SCOPE, SharedBranch, when
 from tb_layerstats.capture.calls import Key
 from tb_layerstats.capture.intercept import layer_calls
 from tb_layerstats.capture.variables import key_of, local_copy
 from tb_layerstats.capture.walk import Subject, Weight
 from tb_layerstats.capture.watch import FirstNonfinite, Flows, ForwardWatch, has_nonfinite
-from tb_layerstats.capture.window import Collected, GradientWindow, when
+from tb_layerstats.capture.window import Collected, GradientWindow
 from tb_layerstats.faults import Faults
 from tb_layerstats.timing.timeline import Mode
 
-SCOPE = "layerstats"
-"""The name scope of every op that the tap adds."""
 _PART = "collecting gradients"
 
 
@@ -50,6 +50,7 @@ class Tap:
         self._window, self._flows = GradientWindow(), Flows()
         self._watch = ForwardWatch(subject, check_numerics)
         self._switches: dict[str, tf.Variable] = {}
+        self._branches: dict[tuple, SharedBranch] = {}
         self._weights: dict[int, Weight | None] = {}
 
     def watching(self, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -134,29 +135,33 @@ class Tap:
                 lambda: tf.cast(mode, tf.float32) + 0
             )
             mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
+        skips, places = _skips_steps(optimizer), tuple(flowing)
+        add = functools.partial(self._add, weights, skips, places, device)
+        step = given, [*flowing.values()], mode, _loss_scale(optimizer), _changes_weights(optimizer)
+        if _runs_on_one_cpu(weights):
+            key = (*(weight.key for weight in weights), skips, places)
+            with tf.device(device):
+                self._branches.setdefault(key, SharedBranch(add)).when(mode > 0, *step)
+        else:
+            when(mode > 0, lambda: add(*step))
 
-        def accumulate() -> None:
-            gradients = [
-                _unscaled(gradient, weight, optimizer)
-                for gradient, weight in zip(replicas.summed(given), weights, strict=True)
-            ]
-            level, changes = mode, _changes_weights(optimizer)
-            if _skips_steps(optimizer) or changes is not True:
-                level = tf.maximum(mode, int(Mode.KEEP))
-            counts = True
-            if _skips_steps(optimizer):
-                counts = ~tf.reduce_any([has_nonfinite(gradient) for gradient in gradients])
-            when(counts, lambda: self._window.add(weights, gradients, level, changes))
-            if flowing:
-                when(mode >= int(Mode.KEEP), reduce_flows)
+    def _add(
+        self, weights: list[Weight], skips: bool, places: tuple[Key, ...], device: str, *step: Any
+    ) -> None:
+        """What a step inside a window does."""
+        given, flowing, mode, scale, changes = step
+        pairs = zip(replicas.summed(given), weights, strict=True)
+        gradients = [_unscaled(gradient, weight, scale) for gradient, weight in pairs]
+        level = tf.maximum(mode, int(Mode.KEEP)) if skips or changes is not True else mode
+        counts = ~tf.reduce_any([*map(has_nonfinite, gradients)]) if skips else True
+        when(counts, lambda: self._window.add(weights, gradients, level, changes))
 
         def reduce_flows() -> None:
-            for key, value in flowing.items():
+            for key, value in zip(places, flowing, strict=True):
                 self._flows.add(key, replicas.local_parts(value), device)
 
-        when(mode > 0, accumulate)
-        if tf.is_symbolic_tensor(mode) and "CPU" in device and not tf.distribute.has_strategy():
-            private.keep_last_cond_whole()
+        if flowing:
+            when(mode >= int(Mode.KEEP), reduce_flows)
 
     def _suspects(self, weights: list[Weight], given: list[Any]) -> dict[Key, Any]:
         """In the order of blame: the forward pass from its start, then the backward pass."""
@@ -191,6 +196,8 @@ class Tap:
             return int(self.mode)
         if device not in self._switches:
             self._switches[device] = private.local_variable(np.int64(self.mode), device)
+            # Every trace holds this handle, and needs the window's buffers even if the tap goes.
+            self._switches[device].handle.layerstats_window = self._window
         return self._switches[device].value()
 
     def _weight(self, variable: Any) -> Weight | None:
@@ -199,6 +206,13 @@ class Tap:
             self._weights[key] = None
             self._weights |= {weight.key: weight for weight in self.subject.weights()}
         return self._weights[key]
+
+
+def _runs_on_one_cpu(weights: list[Weight]) -> bool:
+    """Whether what is being traced does, and without XLA."""
+    device, *others = {local_copy(weight.variable).device for weight in weights}
+    plain = not (tf.distribute.has_strategy() or private.tracing_for_xla())
+    return tf.inside_function() and plain and "CPU" in device and not others
 
 
 def _as_tensor(gradient: Any) -> Any:
@@ -217,11 +231,11 @@ def _loss_scale(optimizer: Any) -> Any:
     return optimizer.scale_loss(tf.constant(1.0)) if scales else None
 
 
-def _unscaled(gradient: Any, weight: Weight, optimizer: Any) -> Any:
+def _unscaled(gradient: Any, weight: Weight, scale: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(_unscaled(gradient.values, weight, optimizer), gradient.indices)
+        return tf.IndexedSlices(_unscaled(gradient.values, weight, scale), gradient.indices)
     dtype = tf.float64 if weight.variable.dtype == "float64" else tf.float32
-    gradient, scale = tf.cast(gradient, dtype), _loss_scale(optimizer)
+    gradient = tf.cast(gradient, dtype)
     return gradient if scale is None else gradient / tf.cast(scale, dtype)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_layerstats.capture.branch import SCOPE
 from tb_layerstats.capture.private import traces_of
-from tb_layerstats.capture.tap import SCOPE
 
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
 

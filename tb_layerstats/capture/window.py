@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.capture.private import local_variable
-from tb_layerstats.capture.variables import local_copy, read
+from tb_layerstats.capture.branch import when
+from tb_layerstats.capture.buffer import Buffer
+from tb_layerstats.capture.variables import local_copy
 from tb_layerstats.capture.walk import Weight
 from tb_layerstats.measure.gradients import GradientSums
 from tb_layerstats.timing.timeline import Mode
@@ -21,29 +22,14 @@ Collected = dict[int, Callable[[], GradientSums]]
 """By the variables' keys. Each function brings one variable's sums to the host."""
 
 
-def when(condition: Any, action: Callable[[], None]) -> None:
-    """Runs `action` for its effects if `condition` holds, eagerly or in a trace."""
-
-    def branch() -> tuple:
-        action()
-        return ()
-
-    if tf.is_symbolic_tensor(condition):
-        tf.cond(condition, branch, lambda: ())
-    elif condition:
-        action()
-
-
 class _Slot:
     """One variable's buffers. They are empty while they are not needed, except under XLA."""
 
     def __init__(self, weight: Weight) -> None:
         self.variable = local_copy(weight.variable)
         self.dtype = tf.float64 if self.variable.dtype == tf.float64 else tf.float32
-        self.empty = np.zeros(0, self.dtype.as_numpy_dtype)
-        self.total, self.last, self.before = (
-            local_variable(self.empty, self.variable.device, any_shape=True) for _ in range(3)
-        )
+        empty = np.zeros(0, self.dtype.as_numpy_dtype)
+        self.total, self.last, self.before = (Buffer(empty, self.variable.device) for _ in range(3))
 
     def zeros(self) -> tf.Tensor:
         with tf.device(self.variable.device):
@@ -57,11 +43,11 @@ class _Update:
     keys: tuple[int, ...]
     levels: tuple[Mode, ...]
     """The mode from which each variable's last gradient is kept."""
-    sums: tf.Variable
+    sums: Buffer
     """The count of steps, then Σ ‖g‖² of each variable."""
-    latest: tf.Variable
+    latest: Buffer
     """The latest step's mode, then its ‖g‖² of each variable."""
-    changed: tf.Variable
+    changed: Buffer
     """The mode of the latest step that changed the weights."""
 
 
@@ -88,20 +74,22 @@ class GradientWindow:
     def add(self, weights: Sequence[Weight], gradients: list[Any], mode: Any, changes: Any) -> None:
         """Adds one step. `changes` is false where the optimizer only accumulates it."""
         update = self._update_for(weights, gradients)
-        squares, kept = [], []
+        halves, kept = [], []
         for weight, gradient, level in zip(weights, gradients, update.levels, strict=True):
             slot = self._slots.get(weight.key)
             sparse = isinstance(gradient, tf.IndexedSlices)
             gradient = _without_duplicates(gradient) if sparse else gradient
-            squares.append(tf.nn.l2_loss(gradient.values if sparse else gradient))
+            halves.append(tf.nn.l2_loss(gradient.values if sparse else gradient))
             if slot:
-                (slot.total.scatter_add if sparse else slot.total.assign_add)(gradient)
+                slot.total.add(gradient)
                 kept.append((level, slot, gradient))
-        halves = tf.stack([tf.cast(square, tf.float64) for square in squares])
+        if len({half.dtype for half in halves}) > 1:
+            halves = [tf.cast(half, tf.float64) for half in halves]
+        squared = 2 * tf.cast(tf.stack(halves), tf.float64)
         level = tf.cast(mode, tf.float64)
-        update.sums.assign_add(tf.concat([[1], 2 * halves], 0))
-        update.latest.assign(tf.concat([[level], 2 * halves], 0))
-        update.changed.assign(tf.where(changes, level, update.changed))
+        update.sums.add(tf.concat([[1], squared], 0))
+        update.latest.assign(tf.concat([[level], squared], 0))
+        update.changed.assign(tf.where(changes, level, update.changed.read()))
         for needed in sorted(set(update.levels)):
             chosen = [(slot, gradient) for level, slot, gradient in kept if level == needed]
             when(mode >= int(needed), functools.partial(_keep, chosen, changes))
@@ -110,34 +98,38 @@ class GradientWindow:
         self._allocate(list(self._slots.values()))
         self._allocated = True
         for update in self._updates.values():
-            update.sums.assign(tf.zeros_like(update.sums))
-            update.changed.assign(0)
+            update.sums.reset()
+            update.changed.reset()
 
     def release(self) -> None:
         if self._allocated and not self.fixed_shapes:
             for slot in self._slots.values():
                 for buffer in (slot.total, slot.last, slot.before):
-                    buffer.assign(slot.empty, read_value=False)
+                    buffer.reset()
         self._allocated = False
 
     def collect(self) -> tuple[Collected, int]:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
         parts: dict[int, list[tuple]] = {}
+        counts = []
         for update in self._updates.values():
-            sums, latest, changed = read(update.sums), read(update.latest), read(update.changed)
+            sums, latest, changed = (
+                np.asarray(buffer.read()) for buffer in (update.sums, update.latest, update.changed)
+            )
+            counts.append(int(sums[0]))
             for at, (key, level) in enumerate(zip(update.keys, update.levels, strict=True), 1):
                 if sums[0]:
                     part = (sums[0], sums[at], latest[at], latest[0] >= level, changed >= level)
                     parts.setdefault(key, []).append(part)
-        fewest = min((int(read(update.sums)[0]) for update in self._updates.values()), default=0)
+        fewest = min(counts, default=0)
         return {key: self._sums(key, np.array(rows)) for key, rows in parts.items()}, fewest
 
     def _sums(self, key: int, parts: np.ndarray) -> Callable[[], GradientSums]:
         count, squares, latest, has_last, has_before = parts.T
         slot = self._slots.get(key)
-        total = slot.total.value() if slot else None
-        last = slot.last.value() if slot and has_last.all() else None
-        before = slot.before.value() if slot and has_before.all() else None
+        total = slot.total.read() if slot else None
+        last = slot.last.read() if slot and has_last.all() else None
+        before = slot.before.read() if slot and has_before.all() else None
         return lambda: GradientSums(
             int(count.sum()),
             _array(total),
@@ -149,10 +141,10 @@ class GradientWindow:
 
     def _allocate(self, slots: list[_Slot]) -> None:
         for slot in slots:
-            slot.total.assign(slot.zeros(), read_value=False)
+            slot.total.assign(slot.zeros())
             if self.fixed_shapes:
-                slot.last.assign(slot.zeros(), read_value=False)
-                slot.before.assign(slot.zeros(), read_value=False)
+                slot.last.assign(slot.zeros())
+                slot.before.assign(slot.zeros())
 
     def _update_for(self, weights: Sequence[Weight], gradients: list[Any]) -> _Update:
         keys = tuple(weight.key for weight in weights)
@@ -165,7 +157,7 @@ class GradientWindow:
         if (keys, levels) not in self._updates:
             device = local_copy(weights[0].variable).device
             shapes = (len(keys) + 1, len(keys) + 1, ())
-            scalars = (local_variable(np.zeros(shape), device) for shape in shapes)
+            scalars = (Buffer(np.zeros(shape), device) for shape in shapes)
             self._updates[keys, levels] = _Update(keys, levels, *scalars)
         return self._updates[keys, levels]
 
@@ -173,7 +165,7 @@ class GradientWindow:
 def _keep(chosen: list[tuple[_Slot, Any]], changes: Any) -> None:
     def keep_weights() -> None:
         for slot, _ in chosen:
-            slot.before.assign(tf.cast(slot.variable, slot.dtype))
+            slot.before.assign(tf.cast(slot.variable.value(), slot.dtype))
 
     for slot, gradient in chosen:
         if isinstance(gradient, tf.IndexedSlices):

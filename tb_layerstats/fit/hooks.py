@@ -8,10 +8,11 @@ import tensorflow as tf
 
 from tb_layerstats.assemble.curves import Curves
 from tb_layerstats.capture import heads, replicas
+from tb_layerstats.capture.branch import SCOPE
 from tb_layerstats.capture.calls import CallLog
 from tb_layerstats.capture.intercept import layer_calls, optimizer_updates
 from tb_layerstats.capture.step_function import Hook
-from tb_layerstats.capture.tap import SCOPE, Tap
+from tb_layerstats.capture.tap import Tap
 from tb_layerstats.capture.walk import Subject
 from tb_layerstats.faults import Faults
 from tb_layerstats.timing.timeline import Mode

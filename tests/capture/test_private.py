@@ -41,7 +41,7 @@ def test_batch_counter_and_optimizer_variables():
 
 def test_local_variable_and_variable_dtype():
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
-        variable = private.local_variable(np.zeros(0), any_shape=True)
+        variable = private.local_variable(np.zeros(2))
     assert not isinstance(variable, tf.distribute.DistributedValues)
     assert variable.assign([1, 2]).numpy().tolist() == [1, 2]
     assert private.variable_dtype(variable.handle) == tf.float64
@@ -56,16 +56,13 @@ def test_tracing_for_xla_and_traces_of():
         assert len(private.traces_of(function)) == 1
 
 
-def test_keep_last_cond_whole():
-    def body(x):
-        result = tf.cond(x > 0, lambda: x + 1, lambda: x)
-        private.keep_last_cond_whole()
-        return result
-
-    trace = tf.function(body).get_concrete_function(tf.constant(1))
-    (cond,) = (op for op in trace.graph.get_operations() if op.type.endswith("If"))
-    assert not cond.get_attr("_lower_using_switch_merge")
-    assert int(trace(tf.constant(1))) == 2
+def test_resource_deleter():
+    handle = tf.raw_ops.VarHandleOp(dtype=tf.int32, shape=None, shared_name="to_be_deleted")
+    tf.raw_ops.AssignVariableOp(resource=handle, value=1)
+    deleter = private.resource_deleter(handle)
+    assert tf.raw_ops.VarIsInitializedOp(resource=handle)
+    del deleter
+    assert not tf.raw_ops.VarIsInitializedOp(resource=handle)
 
 
 def test_clone_dataset():

@@ -215,11 +215,11 @@ def test_the_model_is_left_as_it_was_found(tmp_path):
     assert model.evaluate(X, Y, verbose=0, return_dict=True).keys() == {"loss"}
     assert_same_weights(pickle.loads(pickle.dumps(model)), model)
 
-    alive = weakref.ref(model)
+    alive = [weakref.ref(model), weakref.ref(model.train_function.hook.tap._window)]
     del model
     keras.backend.clear_session()
     gc.collect()
-    assert alive() is None
+    assert [reference() for reference in alive] == [None, None]
 
 
 class DrawsWhileTraced(layers.Layer):

@@ -21,9 +21,10 @@ def assert_same_records(folder, other):
     assert any(key[3] == "grad_snr" for key in ours)
 
 
-def test_mirrored_strategy_gives_the_statistics_of_one_device(tmp_path):
+def test_two_devices_give_the_statistics_of_one(tmp_path):
     run_python(PROGRAMS / "mirrored.py", tmp_path)
     assert_same_records(tmp_path / "two", tmp_path / "one")
+    assert_same_records(tmp_path / "split", tmp_path / "one")
     assert Table(tmp_path / "two").tensors("val_average_precision") == [("out", "output")]
 
 

@@ -1,5 +1,8 @@
 """Hand-written loops."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -66,6 +69,22 @@ def test_observing_a_loop_changes_nothing(mode, tmp_path):
     with quiet():
         assert_same_weights(train(True), train(False))
     assert Table(tmp_path).over_time("window") == {6: 6, 12: 6}
+
+
+@pytest.mark.parametrize("mode", ["traced", "xla"])
+def test_a_trace_outlives_a_recorder_that_is_dropped_inside_a_window(mode, tmp_path):
+    def train(observed):
+        reset()
+        model = stack()
+        recorder = ls.Recorder(tmp_path, model, gradient_window="epoch") if observed else None
+        step = WRAPPERS[mode](make_step(model, recorder and weakref.proxy(recorder)))
+        step(X[:BATCH], Y[:BATCH])
+        del recorder
+        gc.collect()
+        step(X[:BATCH], Y[:BATCH])
+        return model.get_weights()[0]
+
+    np.testing.assert_allclose(train(True), train(False), atol=1e-5)
 
 
 def test_a_model_that_the_first_step_builds(tmp_path):

@@ -1,4 +1,4 @@
-"""fit() on one device and on two, into subfolders of the folder given."""
+"""fit() on one device, mirrored on two and split over two, into subfolders of the folder given."""
 
 import sys
 from pathlib import Path
@@ -15,10 +15,16 @@ from tests.support import quiet  # noqa: E402
 from tests.training.models import IDS, Y, assert_same_weights, fit, reset, stack  # noqa: E402
 
 
-def train(strategy, folder):
+class Elsewhere(layers.Embedding):
+    def build(self, shape):
+        with tf.device("CPU:1"):
+            super().build(shape)
+
+
+def train(strategy, folder, embedding=layers.Embedding):
     reset()
     with strategy.scope():
-        hidden = [layers.Embedding(20, 4), ls.SummaryLayer(), layers.Flatten()]
+        hidden = [embedding(20, 4, name="ids"), ls.SummaryLayer(), layers.Flatten()]
         model = stack(*hidden, shape=(7,), dtype="int32", optimizer="sgd")
     options = {"gradient_window": 4, "check_numerics": True, "histogram_freq": 1}
     callbacks = [ls.LayerStats(Path(sys.argv[1], folder), **options)] if folder else []
@@ -29,4 +35,6 @@ def train(strategy, folder):
 
 two = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 train(tf.distribute.get_strategy(), "one")
+split = train(tf.distribute.get_strategy(), "split", Elsewhere)
+assert len({weight.value.device for weight in split.weights}) == 2
 assert_same_weights(train(two, "two"), train(two, None))

@@ -1,0 +1,56 @@
+"""Work that a training step does only at times."""
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+SCOPE = "layerstats"
+"""In the name of every op and function that the tap adds."""
+_in_shared_branch = contextvars.ContextVar("in_shared_branch", default=False)
+in_shared_branch = _in_shared_branch.get
+
+
+def when(condition: Any, action: Callable[[], None]) -> None:
+    """Runs `action` for its effects if `condition` holds, eagerly or in a trace."""
+
+    def branch() -> tuple:
+        action()
+        return ()
+
+    if tf.is_symbolic_tensor(condition):
+        tf.cond(condition, branch, lambda: ())
+    elif condition:
+        action()
+
+
+class SharedBranch:
+    """A cheaper `when`, for an action on one device: the one in whose scope it is called.
+
+    Keras traces its step two or three times, and they all share one trace of `action`. It also
+    stays a single op: TensorFlow would spread a `tf.cond` into many, which cost time even idle.
+    """
+
+    def __init__(self, action: Callable[..., None]) -> None:
+        def layerstats_action(*arguments: Any) -> None:
+            token = _in_shared_branch.set(True)
+            try:
+                with tf.name_scope(SCOPE):
+                    action(*arguments)
+            finally:
+                _in_shared_branch.reset(token)
+
+        self._action = tf.function(layerstats_action, autograph=False)
+        self._idle = tf.function(lambda *unused: None, autograph=False)
+
+    def when(self, condition: tf.Tensor, *arguments: Any) -> None:
+        """`action` must take all that differs between traces from `arguments`: no dicts."""
+        action = self._action.get_concrete_function(*arguments)
+        inputs = [*filter(tf.is_tensor, tf.nest.flatten(arguments, expand_composites=True))]
+        inputs += action.captured_inputs
+        if [x.dtype for x in inputs] != [x.dtype for x in action.inputs]:
+            # TensorFlow would find out only when the step runs, and end the training.
+            raise TypeError("the branch's inputs do not fit its trace")
+        idle = self._idle.get_concrete_function(*(tf.TensorSpec(None, x.dtype) for x in inputs))
+        tf.raw_ops.If(cond=condition, input=inputs, Tout=[], then_branch=action, else_branch=idle)
