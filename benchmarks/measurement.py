@@ -45,10 +45,7 @@ def main():
                 lines = [["--contestant", o, size, f"{folder}/{o}"] for o in ("ours", "stock")]
                 rounds.append(pairs.race(__spec__.name, *lines))
         print(f"probe_size={size}")
-        for name, unit in (("seconds", "s"), ("peak", "MB at the peak"), ("extra", "MB extra")):
-            ours, stock = ([result[name] for result in side] for side in zip(*rounds, strict=True))
-            ratios = pairs.spread([a / b for a, b in zip(ours, stock, strict=True)], "{:.2f}")
-            print(f"  {pairs.spread(ours)} against {pairs.spread(stock)} {unit}: {ratios} times")
+        pairs.print_ratios(rounds, seconds="s", peak="MB at the peak", extra="MB extra")
 
 
 if __name__ == "__main__":

@@ -58,17 +58,24 @@ def start():
     os.dup2(2, 1)
     os.write(_pipe, b"{}\n")
     sys.stdin.readline()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    take_peak()
     _resident = megabytes("VmRSS")
 
 
 def finish(**figures):
     """In a contestant. "peak" is its most resident memory since `start`, and "extra" the rise."""
-    peak = megabytes("VmHWM")
+    peak = take_peak()
     os.write(
         _pipe, json.dumps({"peak": peak, "extra": peak - _resident, **figures}).encode() + b"\n"
     )
     sys.stdin.readline()
+
+
+def take_peak():
+    """The most resident memory so far, which then starts anew."""
+    peak = megabytes("VmHWM")
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
 
 
 def megabytes(field):
@@ -81,6 +88,14 @@ def spread(values, form="{:.1f}"):
     """The median, and the range in brackets."""
     low, middle, high = (form.format(f(values)) for f in (min, statistics.median, max))
     return f"{middle} ({low} to {high})"
+
+
+def print_ratios(rounds, **units):
+    """A line for each figure named, of races between two."""
+    for name, unit in units.items():
+        one, other = ([result[name] for result in side] for side in zip(*rounds, strict=True))
+        ratios = spread([a / b for a, b in zip(one, other, strict=True)], "{:.2f}")
+        print(f"  {spread(one)} against {spread(other)} {unit}: {ratios} times", flush=True)
 
 
 def _receive(process):

@@ -1,29 +1,26 @@
 """Do `read` and `tb-layerstats check` grow faster than the data?
 
-Times both on generated logs and on logs with ten times the records, in interleaved pairs, and
-measures their peak allocation with tracemalloc in a pass of its own. The larger table that `read`
-returns takes 1.4 GB a run, so a machine with under 20 GB gets fewer than ten runs by default.
+Each runs in a new process, on generated logs and on logs with ten times the records. The larger
+table that `read` returns takes 1.4 GB a run, so a machine with under 20 GB gets fewer than ten runs
+by default.
 """
 
 import argparse
 import contextlib
 import io
 import os
-import statistics
 import tempfile
-import time
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 from tensorboard.compat.proto import event_pb2
 
-import tb_layerstats as ls
+from benchmarks import pairs
 from tb_layerstats import cli
 from tb_layerstats.record import codec
 from tb_layerstats.record.metadata import RECORD_TAG
 from tb_layerstats.record.model import RUN, Column, Layer, Moment, Record, Tensor
+from tb_layerstats.record.table import read
 
 WEIGHT = {
     **dict.fromkeys(["weight_norm", "weight_mean", "weight_std", "average_norm"], 1.0),
@@ -39,6 +36,8 @@ ACTIVATION = {
 
 
 def write_logs(folder, runs, depth, records):
+    import tensorflow as tf
+
     layers = [Layer(f"block{i // 10}/dense_{i}", "Dense", "relu") for i in range(depth)]
     rows = {RUN: {"window": 32, "probe_size": 1024, "learning_rate": 1e-3, "logs/loss": 1.0}}
     for layer in layers:
@@ -68,18 +67,13 @@ def check(folder):
         raise SystemExit(f"check ended with status {status} on healthy logs")
 
 
-def seconds(work, folder):
-    start = time.process_time()
-    work(folder)
-    return time.process_time() - start
+WORK = {"check": check, "read": read}
 
 
-def peak_megabytes(work, folder):
-    tracemalloc.start()
-    work(folder)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak / 1e6
+def contestant(name, folder):
+    pairs.start()
+    _kept = WORK[name](folder)  # freeing it is no part of the work
+    pairs.finish()
 
 
 def main():
@@ -88,26 +82,21 @@ def main():
     parser.add_argument("--runs", type=int, default=int(np.clip(memory // 2e9, 1, 10)))
     parser.add_argument("--layers", type=int, default=200)
     parser.add_argument("--records", type=int, default=300, help="in the smaller logs")
-    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--contestant", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.contestant:
+        return contestant(*args.contestant)
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
         write_logs(small, args.runs, args.layers, args.records)
         write_logs(large, args.runs, args.layers, 10 * args.records)
-        print(f"{args.runs} runs × {args.layers} layers × {args.records:,} records, then ten times")
-        print("| | CPU time | ratio (range) | peak memory | ratio |\n|---|---|---|---|---|")
-        for name, work in (("check", check), ("read", ls.read)):
-            work(small)  # imports and caches
-            pairs = [(seconds(work, small), seconds(work, large)) for _ in range(args.pairs)]
-            before, after = map(statistics.median, zip(*pairs, strict=True))
-            ratios = [b / a for a, b in pairs]
-            less, more = peak_megabytes(work, small), peak_megabytes(work, large)
-            print(
-                f"| `{name}` | {before:.2f} s, {after:.2f} s "
-                f"| {statistics.median(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f}) "
-                f"| {less:,.0f} MB, {more:,.0f} MB | {more / less:.1f} |",
-                flush=True,
-            )
+        print(f"{args.runs} runs × {args.layers} layers, ten times {args.records:,} records")
+        for name in WORK:
+            lines = [["--contestant", name, folder] for folder in (large, small)]
+            print(name)
+            rounds = [pairs.race(__spec__.name, *lines) for _ in range(args.rounds)]
+            pairs.print_ratios(rounds, seconds="s", extra="MB extra")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tb_layerstats.inspection import inspect
     from tb_layerstats.record.table import read
     from tb_layerstats.recorder import Recorder
-    from tb_layerstats.replay import Replay
+    from tb_layerstats.replay.player import Replay
     from tb_layerstats.summary_layer import SummaryLayer
 
 __version__ = "0.1.0"
@@ -35,7 +35,7 @@ __all__ = [
 _HOMES = {
     "LayerStats": "callback",
     "Recorder": "recorder",
-    "Replay": "replay",
+    "Replay": "replay.player",
     "SummaryLayer": "summary_layer",
     "diagnose": "diagnosis",
     "inspect": "inspection",

@@ -120,7 +120,7 @@ class LayerStats(StockOutput):
         if fit and fit.driver.coasting and self._only_counts_batches:
             # Most steps come this way. The long way costs 2% of a small model's step.
             keras.callbacks.TensorBoard.on_train_batch_begin(self, batch, logs)
-            intercept_next_call(self.model, "train_function", fit.driver.coast, self._abandon)
+            intercept_next_call(fit.model, "train_function", fit.driver.coast, self._abandon)
             return
         super().on_train_batch_begin(batch, logs)
         if fit:

@@ -5,25 +5,23 @@ status. `ValueError` and `OSError` are the user's to fix, and are printed withou
 """
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import os
 import sys
-import time
 import traceback
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tb_layerstats import __version__, export, report
 from tb_layerstats.diagnosis import diagnose_history, format_findings
-from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.output_file import replacing
 from tb_layerstats.record.history import History
 from tb_layerstats.record.logdir import load_runs
 from tb_layerstats.replay import movie, user_code
 from tb_layerstats.replay.names import VIEWS, parse_views
+from tb_layerstats.terminal import Progress, answer, tell, warnings_told
+from tb_layerstats.words import counted
 
 CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
 _PICTURES = (".png", ".pdf", ".svg")
@@ -37,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(args.handler(args))
     except (ValueError, OSError) as error:
-        _tell(f"error: {error}")
+        tell(f"error: {error}")
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception:  # Python's own status would be 1, which means findings
@@ -113,11 +111,11 @@ def _check(args: argparse.Namespace) -> int:
         findings += diagnose_history(history)
         runs, records = runs + bool(history.records), records + len(history.records)
     if args.json:
-        _print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
+        answer(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
     else:
-        scope = f"{_count(runs, 'run')} ({_count(records, 'measurement')})"
-        total = f"{_count(len(findings), 'finding')} in {scope}."
-        _print(
+        scope = f"{counted(runs, 'run')} ({counted(records, 'measurement')})"
+        total = f"{counted(len(findings), 'finding')} in {scope}."
+        answer(
             f"{format_findings(findings)}\n\n{total}" if findings else f"No findings in {scope}."
         )
     return FINDINGS if findings else CLEAN
@@ -134,9 +132,9 @@ def _export(args: argparse.Namespace) -> int:
 def _write(logdir: str, output: Path, writers: Mapping[str, _Writer]) -> int:
     output = _checked_output(output, writers)
     histories = list(_load(logdir))
-    with replacing(output) as partial, _Progress("Writing") as progress:
+    with replacing(output) as partial, Progress("Writing") as progress:
         writers[output.suffix.lower()](histories, partial, progress.show)
-    _tell(f"wrote {output}")
+    tell(f"wrote {output}")
     return CLEAN
 
 
@@ -152,18 +150,18 @@ def _replay(args: argparse.Namespace) -> int:
         movie.check_target(output)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-    with _warnings_told():
+    with warnings_told():
         replay = user_code.open_replay(args.logdir, args.model, args.custom_objects, args.data)
-        _tell(f"found {_count(len(replay.steps), 'snapshot')}, up to step {replay.steps[-1]:,}")
+        tell(f"found {counted(len(replay.steps), 'snapshot')}, up to step {replay.steps[-1]:,}")
         if still:
             figure = replay.draw(args.views, args.step, columns=args.columns)
             with replacing(output) as partial:
                 figure.savefig(partial, dpi=args.dpi)
         else:
-            with _Progress("Drawing", at_once=True) as progress:
+            with Progress("Drawing", at_once=True) as progress:
                 settings = {"columns": args.columns, "fps": args.fps, "dpi": args.dpi}
                 replay.animate(args.views, output, progress=progress.show, **settings)
-    _tell(f"wrote {output}")
+    tell(f"wrote {output}")
     return CLEAN
 
 
@@ -176,61 +174,11 @@ def _checked_output(output: Path, suffixes: Collection[str]) -> Path:
     return output
 
 
-@contextlib.contextmanager
-def _warnings_told() -> Iterator[None]:
-    """As plain lines, without Python's file names and source."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("default", message="tb_layerstats: ")
-        warnings.showwarning = lambda message, *_, **__: _tell(
-            f"warning: {str(message).removeprefix('tb_layerstats: ')}"
-        )
-        yield
-
-
 def _load(logdir: str) -> Iterator[History]:
     notices = []
-    with _Progress("Reading") as progress:
+    with Progress("Reading") as progress:
         for history in load_runs(logdir, lambda done, total: progress.show(done / total)):
             notices += [f"warning: {history.run}: {notice}" for notice in history.notices]
             yield history
     for notice in notices:
-        _tell(notice)
-
-
-class _Progress:
-    """A percentage on stderr once work has lasted: in place on a terminal, else a rare line."""
-
-    def __init__(self, verb: str, at_once: bool = False) -> None:
-        self._verb = verb
-        self._terminal = sys.stderr.isatty()
-        self._interval = 0.3 if self._terminal else 5.0
-        self._last = time.monotonic() - at_once * self._interval
-
-    def show(self, share: float) -> None:
-        if (now := time.monotonic()) - self._last >= self._interval:
-            self._last = now
-            end = "\r" if self._terminal else "\n"
-            print(f"{self._verb}: {share:.0%}", end=end, file=sys.stderr, flush=True)
-
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._terminal:
-            print(" " * 16, end="\r", file=sys.stderr, flush=True)
-
-
-def _print(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:  # `| head` has seen enough; Python would complain again at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _tell(message: str) -> None:
-    lines = "\n".join(printable(line) for line in message.split("\n"))
-    print(f"tb-layerstats: {lines}", file=sys.stderr)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+        tell(notice)

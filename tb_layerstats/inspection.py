@@ -14,6 +14,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.options import Options, Patterns
 from tb_layerstats.record.history import History
 from tb_layerstats.record.model import Moment
+from tb_layerstats.words import printable
 
 _COLUMNS = ("average_norm", "zero_rows", "grad_norm", "activation_mean", "activation_std")
 _TEXT_COLUMNS = 3
@@ -43,7 +44,7 @@ class Inspection:
             if tensor.layer:
                 shape = " × ".join("?" if size < 0 else str(size) for size in tensor.shape)
                 numbers = [_number(row[name]) if name in row else "" for name in columns]
-                self._rows.append([tensor.layer, tensor.name, shape, *numbers])
+                self._rows.append([*map(printable, (tensor.layer, tensor.name)), shape, *numbers])
 
     def __repr__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
@@ -72,8 +73,7 @@ class Inspection:
         )
 
     def _footer(self) -> str:
-        found = format_findings(self.findings) if self.findings else "No findings."
-        return "\n".join([*self._notes, found])
+        return "\n".join([*self._notes, format_findings(self.findings)])
 
 
 def inspect(

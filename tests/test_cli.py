@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tb_layerstats as ls
-from tb_layerstats import cli
+from tb_layerstats import cli, terminal
 from tb_layerstats.record import codec, record_pb2
 from tests.diagnosis.synthetic import Run, write_events
 
@@ -105,7 +105,7 @@ def test_an_interrupted_export_leaves_the_old_file(call, monkeypatch):
 
     Run().write(Path("logs"))
     Path("out.csv").write_text("old")
-    monkeypatch.setattr(cli._Progress, "show", interrupt)
+    monkeypatch.setattr(terminal.Progress, "show", interrupt)
     assert call("export", "logs", "-o", "out.csv")[0] == 130
     assert Path("out.csv").read_text() == "old"
     assert sorted(os.listdir()) == ["logs", "out.csv"]
@@ -122,7 +122,7 @@ def test_long_work_shows_progress(call, monkeypatch):
     Run().write(Path("logs/a"))
     Run().write(Path("logs/b"))
     slow_clock = types.SimpleNamespace(monotonic=itertools.count(step=10).__next__)
-    monkeypatch.setattr(cli, "time", slow_clock)
+    monkeypatch.setattr(terminal, "time", slow_clock)
     lines = call("export", "logs", "-o", "out.csv")[2].splitlines()
     assert lines[:-1] == ["Reading: 50%", "Reading: 100%", "Writing: 50%", "Writing: 100%"]
 

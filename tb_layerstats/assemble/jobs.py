@@ -4,17 +4,40 @@ import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tb_layerstats.faults import Faults
 
-_MOST_THREADS = 4  # more would only wait for the interpreter's lock
+_MOST_HELPERS = 3  # more would only wait for the interpreter's lock
 MEMORY = 16 << 20
 """For the arrays that unfinished jobs hold. A job with more runs alone."""
 _T = TypeVar("_T")
+
+
+@dataclass
+class _Job:
+    part: str
+    compute: Callable[[], Any]
+    take: Callable[[Any], Any]
+    size: int
+    future: Future | None = None
+    """None while nobody has been asked to compute it."""
+
+    def run(self) -> Any:
+        with np.errstate(all="ignore"):
+            return self.compute()
+
+    def run_here_unless_begun(self) -> None:
+        if self.future is None or self.future.cancel():
+            self.future = Future()
+            try:
+                self.future.set_result(self.run())
+            except Exception as error:
+                self.future.set_exception(error)
 
 
 class Jobs:
@@ -22,46 +45,49 @@ class Jobs:
 
     def __init__(self, faults: Faults, pool: ThreadPoolExecutor) -> None:
         self._faults, self._pool = faults, pool
-        self._waiting: collections.deque[tuple[str, Callable, Callable, int]] = collections.deque()
+        self._waiting: collections.deque[_Job] = collections.deque()
 
     def start(
         self, part: str, compute: Callable[[], _T], take: Callable[[_T], Any], size: int
     ) -> None:
         """Calls `take(compute())` in time. `size` is in bytes; `part` names a fault in either."""
-
-        def quietly() -> _T:
-            with np.errstate(all="ignore"):
-                return compute()
-
-        while self._waiting and sum(job[-1] for job in self._waiting) + size > MEMORY:
+        while self._waiting and sum(job.size for job in self._waiting) + size > MEMORY:
             self._take_one()
-        result = quietly
-        if size <= MEMORY:
-            # No thread starts at the system's limit, or once the main thread has ended.
-            with contextlib.suppress(RuntimeError):
-                result = self._pool.submit(quietly).result
-        self._waiting.append((part, result, take, size))
+        job = _Job(part, compute, take, size)
+        self._waiting.append(job)
         if size > MEMORY:
             self.finish()
+            return
+        # No thread starts at the system's limit, or once the main thread has ended.
+        with contextlib.suppress(RuntimeError):
+            job.future = self._pool.submit(job.run)
 
     def then(self, part: str, action: Callable[[], Any]) -> None:
         """Calls `action` once the jobs so far have been taken up."""
-        self._waiting.append((part, action, lambda _: None, 0))
+        self._waiting.append(_Job(part, lambda: None, lambda _: action(), 0))
 
     def finish(self) -> None:
         while self._waiting:
             self._take_one()
 
     def _take_one(self) -> None:
-        part, result, take, _ = self._waiting.popleft()
-        with self._faults.guard(part):
-            take(result())
+        first = self._waiting[0]
+        for job in self._waiting:  # this thread works too, instead of waiting
+            job.run_here_unless_begun()
+            if first.future and first.future.done():
+                break
+        self._waiting.popleft()
+        with self._faults.guard(first.part):
+            assert first.future is not None
+            first.take(first.future.result())
 
 
 @contextlib.contextmanager
 def running_jobs(faults: Faults) -> Iterator[Jobs]:
     """All have been taken up at its end, and no thread outlives it."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "tb_layerstats")
+    pool = ThreadPoolExecutor(
+        min(max((os.cpu_count() or 1) - 1, 1), _MOST_HELPERS), "tb_layerstats"
+    )
     try:
         jobs = Jobs(faults, pool)
         yield jobs

@@ -20,6 +20,7 @@ from tb_layerstats.capture.walk import Node, Subject, matches
 from tb_layerstats.faults import Faults
 from tb_layerstats.options import Options
 from tb_layerstats.record.model import Layer, Moment
+from tb_layerstats.words import listed
 
 _MOST_NAMES = 100
 
@@ -82,7 +83,7 @@ class Measurer:
                         measurer.measure(out, jobs, values, is_first=not index)
         name = estimator_name(self.options.estimator) if self.probes else ""
         out.moment = dataclasses.replace(out.moment, fingerprint=checksum, estimator=name)
-        out.layers = self._layers()
+        out.layers = self.layers()
         self._warn_of_one_class()
         self._warn_of_idle_patterns()
         return out
@@ -100,7 +101,7 @@ class Measurer:
         ]
         return [node for node in nodes if node in (*roots, *inner) and _is_callable(node.module)]
 
-    def _layers(self) -> dict[str, Layer]:
+    def layers(self) -> dict[str, Layer]:
         """In call order. A layer that was not called follows the one declared before it."""
         called = {o.layer.name: o.layer for m in self.probes.values() for o in m.probe.outputs}
         following: dict[str, list[Layer]] = {}
@@ -133,15 +134,13 @@ class Measurer:
         self._patterns_checked = bool(pairs)
         pairs += [output.key for m in self.probes.values() for output in m.probe.outputs]
         pairs += [(node.name, "output") for node in subject.nodes() if node.parent]
-        names = list(dict.fromkeys(f"{layer}/{tensor}" for layer, tensor in pairs))
-        listed = ", ".join(sorted(names)[:_MOST_NAMES])
-        listed += f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        names = listed(sorted(map("/".join, pairs)), _MOST_NAMES)
         for argument, patterns in (("include", subject.include), ("exclude", subject.exclude)):
             for pattern in patterns if self._patterns_checked else ():
                 if not any(matches(pattern, *pair) for pair in pairs):
                     self.faults.warn(
                         f"the {argument} pattern {pattern!r} matches nothing. Patterns apply to "
-                        f'"layer" or "layer/tensor". The names are: {listed}.'
+                        f'"layer" or "layer/tensor". The names are: {names}.'
                     )
 
 

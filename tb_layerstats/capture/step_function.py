@@ -5,7 +5,7 @@ holds the state of seeded `tf.random` ops, which a later `fit()` must carry on f
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tb_layerstats.capture import traces
@@ -66,7 +66,7 @@ class StepFunction:
         if self._plain and self.hook.is_idle() and self._traces_are_alike():
             return self._plain(iterator)
         # Some Keras releases look the step up when they trace, not when they make the function.
-        with _attribute(self._model, f"{self._kind}_step", self._step):
+        with _Attribute(self._model, f"{self._kind}_step", self._step):
             return self.hook.finish(self.function(iterator))
 
     def _traces_are_alike(self) -> bool:
@@ -88,20 +88,23 @@ def _hooked(step: Callable[[Any], Any], hook: Hook) -> Callable[[Any], Any]:
 def _make(model: Any, kind: str, step: Callable[[Any], Any] | None) -> Any:
     """A new function from Keras; the model keeps its present one."""
     name = f"{kind}_function"
-    patch = _attribute(model, f"{kind}_step", step) if step else contextlib.nullcontext()
-    with _attribute(model, name, None), patch:
+    patch = _Attribute(model, f"{kind}_step", step) if step else contextlib.nullcontext()
+    with _Attribute(model, name, None), patch:
         getattr(model, f"make_{name}")()
         return getattr(model, name)
 
 
-@contextlib.contextmanager
-def _attribute(model: Any, name: str, value: Any) -> Iterator[None]:
-    # Through `vars`: Keras's `__setattr__` is slow, and tracks what it is given.
-    attributes = vars(model)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
+class _Attribute:
+    """Sets one for a while. A class, since every step uses it and a generator is slower."""
+
+    def __init__(self, model: Any, name: str, value: Any) -> None:
+        # Through `vars`: Keras's `__setattr__` is slow, and tracks what it is given.
+        self._all, self._name, self._value = vars(model), name, value
+
+    def __enter__(self) -> None:
+        self._before = {self._name: self._all[self._name]} if self._name in self._all else {}
+        self._all[self._name] = self._value
+
+    def __exit__(self, *_: object) -> None:
+        del self._all[self._name]
+        self._all.update(self._before)

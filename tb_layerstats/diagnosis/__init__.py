@@ -1,7 +1,6 @@
 """Says which layer is in trouble, since when, on what evidence, and what to try."""
 
 import os
-import warnings
 
 from tb_layerstats.diagnosis.finding import Finding, format_findings
 from tb_layerstats.diagnosis.rules import diagnose_history
@@ -18,7 +17,6 @@ def diagnose(logdir: str | os.PathLike[str]) -> list[Finding]:
     """
     findings = []
     for history in load_runs(logdir):
-        for notice in history.notices:
-            warnings.warn(f"tb_layerstats: {history.run}: {notice}", stacklevel=2)
+        history.warn_of_notices(stacklevel=2)
         findings += diagnose_history(history)
     return findings

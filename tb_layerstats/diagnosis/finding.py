@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from tb_layerstats.words import printable
+
 Severity = Literal["error", "warning"]
 
 
@@ -35,11 +37,6 @@ def format_findings(findings: Iterable[Finding]) -> str:
 def _headline(finding: Finding) -> str:
     where = finding.layer or "the model"
     return f"{finding.severity}: {finding.rule} in {where}, since step {finding.step:,}"
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a name cannot steer a terminal or break a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _paragraph(finding: Finding) -> str:

@@ -23,7 +23,7 @@ def nonfinite(history: History) -> Finding | None:
     weights = counts > np.where(trainable, 0, np.nan_to_num(counts[:, 0]))[:, None]
     activations = history.values("activation_nonfinite") > 0
     gradients = history.values("grad_nonfinite") > 0
-    loss = _broken_loss(history)
+    loss = history.logged_nonfinite("logs/loss")
     outputs = activations[np.array([tensor.is_output for tensor in tensors], bool)].any(axis=0)
     watched = history.values("first_nonfinite_step")
 
@@ -86,12 +86,6 @@ def nonfinite(history: History) -> Finding | None:
             f"{count} layers, so its source no longer shows."
         )
     return found(RUN, "logs/loss", evidence + _growth(history, record), advice)
-
-
-def _broken_loss(history: History) -> np.ndarray:
-    """`History.values` cannot tell a logged NaN from an absent value."""
-    columns = (record.columns.get("logs/loss") for record in history.records)
-    return np.array([c is not None and not np.isfinite(c.values).all() for c in columns], bool)
 
 
 def _first_bad_output(history: History, bad: np.ndarray, record: int) -> Tensor:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from tb_layerstats.figures import style
-from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select, thin
+from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select, share, thin
 from tb_layerstats.figures.text import literal
 from tb_layerstats.record.history import History
 from tb_layerstats.record.model import Tensor
@@ -44,7 +44,7 @@ def curves(
         ]
     literal(ax.yaxis.label, _quantity(names))
     if entries:
-        style.legend(ax, entries, _share(shown, tensors))
+        style.legend(ax, entries, share(shown, tensors))
     return ax
 
 
@@ -72,9 +72,7 @@ def gradient_snr(logdir: Source, *, layers: Patterns = None, ax: Axes | None = N
     if any((history.get("grad_snr", t.layer, t.name) > 0).any() for t in shown):
         style.log_axis(ax)
     ax.set_ylabel(style.axis_label("grad_snr"))
-    style.legend(
-        ax, entries + [(line, "noise floor") for line in lines[:1]], _share(shown, tensors)
-    )
+    style.legend(ax, entries + [(line, "noise floor") for line in lines[:1]], share(shown, tensors))
     return ax
 
 
@@ -117,7 +115,3 @@ def _quantity(statistics: list[str]) -> str:
         if all(name.endswith(ending) for name in statistics):
             return ending.capitalize()
     return "Value"
-
-
-def _share(shown: list[Tensor], tensors: list[Tensor]) -> str | None:
-    return f"{len(shown)} of {len(tensors)}" if len(shown) < len(tensors) else None

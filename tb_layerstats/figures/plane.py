@@ -9,7 +9,7 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.lines import Line2D
 
 from tb_layerstats.figures import style
-from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select, thin
+from tb_layerstats.figures.selection import Patterns, Source, labels, one_run, select, share, thin
 from tb_layerstats.figures.text import literal, shorten
 from tb_layerstats.record.history import History
 from tb_layerstats.record.model import Tensor
@@ -39,8 +39,7 @@ def information_plane(
     ax = style.prepare(ax)
     if by == "layer":
         entries = _paths(ax, history, shown, x, y)
-        share = f"{len(shown)} of {len(tensors)}" if len(shown) < len(tensors) else None
-        style.legend(ax, entries, share)
+        style.legend(ax, entries, share(shown, tensors))
     else:
         _chains(ax, history.steps, x, y)
     _ceilings(ax, history, shown)
@@ -86,7 +85,7 @@ def _chains(ax: Axes, steps: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     first = steps[steps > 0].min(initial=max(steps[-1], 1))
     norm = SymLogNorm(10 ** np.floor(np.log10(first)), 0.3, vmin=0, vmax=max(steps[-1], 1))
     shades = ScalarMappable(norm, style.ramp("plasma", 0.05, 0.88))
-    for i in np.unique(np.linspace(0, len(steps) - 1, _MAX_CHAINS).round().astype(int)):
+    for i in thin(range(len(steps)), _MAX_CHAINS):
         ax.plot(x[:, i], y[:, i], color=shades.to_rgba(steps[i]), linewidth=0.5, alpha=0.25)
     # Transposed, so that later measurements lie on top of earlier ones.
     ax.scatter(x.T, y.T, 12, steps.repeat(len(x)), cmap=shades.cmap, norm=norm, lw=0, zorder=3)

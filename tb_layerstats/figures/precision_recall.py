@@ -1,15 +1,18 @@
-"""The precision-recall image."""
+"""The precision-recall image.
+
+It is drawn at every measurement, and a matplotlib figure would take as long as all the rest of a
+small model's. So matplotlib's renderer draws just the lines, and Pillow the text.
+"""
 
 import functools
-import threading
-from pathlib import Path
-from typing import Any
+import os
 
 import matplotlib
 import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.path import Path
+from matplotlib.transforms import Affine2D
+from numpy.typing import ArrayLike
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from tb_layerstats.figures.png import image_png
@@ -23,7 +26,10 @@ _COLOURS = (
     *("#882255", "#44aa99", "#999933", "#aa4499", "#ee7733"),
 )
 _DPI = 100
-_lock = threading.Lock()
+_WIDTH, _HEIGHT = 640, 400
+_LEFT, _RIGHT, _BOTTOM, _TOP = 61, 453, 350, 46
+"""Where 0 and 1 are, in pixels from the top left."""
+_TICKS = np.linspace(0, 1, 6)
 
 
 def legend_rows(curves: list[Curve]) -> list[tuple[str, float, np.ndarray]]:
@@ -46,60 +52,89 @@ def precision_recall_png(curves: list[Curve], title: str) -> bytes:
         title += f"; worst {WORST} of {len(curves):,} classes"
     base_rate = float(np.mean([curve.base_rate for curve in curves]))
     rows = [*legend_rows(curves), ("base rate", base_rate, np.full(len(RECALLS), base_rate))]
-    with _lock:
-        return _canvas(len(rows)).draw(title, rows)
+    styles = [
+        ("#212121", 2.4, False),
+        *((colour, 1.3, False) for colour in _COLOURS[: len(rows) - 2]),
+        ("#777777", 1.1, True),
+    ]
+    renderer = RendererAgg(_WIDTH, _HEIGHT, _DPI)
+    np.asarray(renderer.buffer_rgba())[:] = _axes()
+    for row in reversed(range(len(rows))):
+        _line(renderer, _x(RECALLS), _y(rows[row][2]), *styles[row])
+        _line(renderer, [466, 488], [_legend_y(row) - 4] * 2, *styles[row])
+    image = _image(renderer)
+    _write(image, _LEFT, 26, title, 10.5)
+    for row, (name, value, _) in enumerate(rows):
+        _write(image, 494, _legend_y(row), name, 9)
+        _write(image, 586, _legend_y(row), f"{value:.3f}", 9)
+    # With a palette, the file takes a quarter of the time to make, and under half the space.
+    return image_png(image.quantize(palette=_palette(), dither=Image.Dither.NONE))
 
 
-class _Canvas:
-    """Axes and legend are drawn once, and only what changes is drawn over a copy of them.
-
-    A whole figure costs a tenth of a second, as much as the rest of a small model's measurement.
-    Most of that goes into text, so Pillow writes the title and the legend.
-    """
-
-    def __init__(self, rows: int) -> None:
-        self._figure = figure = Figure(figsize=(6.4, 4.0), dpi=_DPI, facecolor="white")
-        self._agg: Any = FigureCanvasAgg(figure)
-        axes = figure.add_axes((0.095, 0.125, 0.615, 0.775))
-        axes.set(xlim=(0, 1.005), ylim=(0, 1.02), xlabel="Recall", ylabel="Precision")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(color="#e8e8e8")
-        figure.text(0.975, 0.87, "average precision", ha="right", color="#555555", size=9)
-        styles: list[dict[str, Any]] = [
-            {"color": "#212121", "linewidth": 2.4},
-            *({"color": colour, "linewidth": 1.3} for colour in _COLOURS[: rows - 2]),
-            {"color": "#777777", "linewidth": 1.1, "linestyle": "--"},
-        ]
-        self._lines: list[Line2D] = []
-        for row, style in enumerate(styles):
-            y = _legend_height(row)
-            figure.add_artist(Line2D([0.728, 0.762], [y + 0.01] * 2, **style))
-            self._lines += axes.plot(RECALLS, RECALLS, animated=True, **style)
-        self._agg.draw()
-        self._background = self._agg.copy_from_bbox(figure.bbox)
-
-    def draw(self, title: str, rows: list[tuple[str, float, np.ndarray]]) -> bytes:
-        self._agg.restore_region(self._background)
-        for line, (_, _, curve) in reversed(list(zip(self._lines, rows, strict=True))):
-            line.set_ydata(curve)
-            self._figure.draw_artist(line)
-        image = Image.fromarray(np.asarray(self._agg.buffer_rgba())).convert("RGB")
-        _write(image, 0.095, 0.935, title, 10.5)
-        for row, (name, value, _) in enumerate(rows):
-            _write(image, 0.772, _legend_height(row), name, 9)
-            _write(image, 0.915, _legend_height(row), f"{value:.3f}", 9)
-        # With a palette, the file takes a quarter of the time to make, and under half the space.
-        return image_png(image.quantize(palette=_palette(), dither=Image.Dither.NONE))
+@functools.cache
+def _axes() -> np.ndarray:
+    """The RGBA pixels that all images share."""
+    renderer = RendererAgg(_WIDTH, _HEIGHT, _DPI)
+    np.asarray(renderer.buffer_rgba())[:] = 255
+    for x, y in zip(_x(_TICKS), _y(_TICKS), strict=True):
+        _line(renderer, [x, x, np.nan, _LEFT, _RIGHT], [_BOTTOM, _TOP, np.nan, y, y], "#e8e8e8")
+    for x, y in zip(_x(_TICKS), _y(_TICKS), strict=True):
+        _line(renderer, [x, x], [_BOTTOM, _BOTTOM + 5], "black")
+        _line(renderer, [_LEFT - 5, _LEFT], [y, y], "black")
+    _line(renderer, [_LEFT, _LEFT, _RIGHT], [_TOP, _BOTTOM, _BOTTOM], "black")
+    image = _image(renderer).transpose(Image.Transpose.ROTATE_270)
+    _write(image, _HEIGHT - _y(0.5), 20, "Precision", anchor="ms")
+    image = image.transpose(Image.Transpose.ROTATE_90)
+    _write(image, _x(0.5), 390, "Recall", anchor="ms")
+    _write(image, 624, 52, "average precision", 9, "rs", "#555555")
+    for tick in _TICKS:
+        _write(image, _x(tick), _BOTTOM + 20, f"{tick:.1f}", anchor="ms")
+        _write(image, _LEFT - 10, _y(tick), f"{tick:.1f}", anchor="rm")
+    return np.asarray(image.convert("RGBA"))
 
 
-def _legend_height(row: int) -> float:
-    return 0.815 - 0.06 * row
+def _x(recall: ArrayLike) -> np.ndarray:
+    return _LEFT + np.multiply(recall, _RIGHT - _LEFT)
 
 
-def _write(image: Image.Image, x: float, y: float, text: str, points: float) -> None:
-    """As `Figure.text` would."""
-    place = round(x * image.width), round((1 - y) * image.height)
-    ImageDraw.Draw(image).text(place, text, "black", _font(points), anchor="ls")
+def _y(precision: ArrayLike) -> np.ndarray:
+    return _BOTTOM + np.multiply(precision, _TOP - _BOTTOM)
+
+
+def _legend_y(row: int) -> int:
+    return 74 + 24 * row
+
+
+def _line(
+    renderer: RendererAgg,
+    x: ArrayLike,
+    y: ArrayLike,
+    colour: str,
+    points: float = 0.8,
+    dashed: bool = False,
+) -> None:
+    pen = renderer.new_gc()
+    pen.set_foreground(colour)
+    pen.set_linewidth(points)
+    pen.set_dashes(0, [4, 1.8] if dashed else None)
+    renderer.draw_path(pen, Path(np.column_stack([x, np.subtract(_HEIGHT, y)])), Affine2D())
+
+
+def _image(renderer: RendererAgg) -> Image.Image:
+    return Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB")
+
+
+def _write(
+    image: Image.Image,
+    x: ArrayLike,
+    y: ArrayLike,
+    text: str,
+    points: float = 10,
+    anchor: str = "ls",
+    colour: str = "black",
+) -> None:
+    place = tuple(np.round([x, y]).tolist())
+    ImageDraw.Draw(image).text(place, text, colour, _font(points), anchor=anchor)
 
 
 @functools.cache
@@ -115,13 +150,5 @@ def _palette() -> Image.Image:
 
 @functools.cache
 def _font(points: float) -> ImageFont.FreeTypeFont:
-    path = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
-    return ImageFont.truetype(str(path), points * _DPI / 72, layout_engine=ImageFont.Layout.BASIC)
-
-
-@functools.lru_cache(maxsize=4)
-def _canvas(rows: int) -> _Canvas:
-    # The user's own style, which may even ask for LaTeX, is not for this image.
-    defaults: Any = {k: v for k, v in matplotlib.rcParamsDefault.items() if k != "backend"}
-    with matplotlib.rc_context(defaults):
-        return _Canvas(rows)
+    path = os.path.join(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+    return ImageFont.truetype(path, points * _DPI / 72, layout_engine=ImageFont.Layout.BASIC)

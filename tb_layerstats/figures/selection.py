@@ -1,20 +1,22 @@
 """Which run and which of its series a figure shows."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 import numpy as np
 
 from tb_layerstats.record.history import History
 from tb_layerstats.record.logdir import load_runs
 from tb_layerstats.record.model import Tensor
+from tb_layerstats.words import listed
 
 Source = str | os.PathLike[str] | History
 Patterns = str | Sequence[str] | None
 MAX_LINES = 10
+_T = TypeVar("_T")
 
 
 def one_run(logdir: Source) -> History:
@@ -29,8 +31,7 @@ def one_run(logdir: Source) -> History:
             f"{second.run!r}. Pass the directory of one, such as "
             f"{os.path.join(logdir, history.run)}."
         )
-    for notice in history.notices:
-        warnings.warn(f"tb_layerstats: {history.run}: {notice}", stacklevel=3)
+    history.warn_of_notices(stacklevel=3)
     return history
 
 
@@ -52,19 +53,22 @@ def select(history: History, statistics: Sequence[str], layers: Patterns) -> lis
     patterns = [layers] if isinstance(layers, str) else list(layers)
     chosen = [t for t in tensors if any(_matches(t, pattern) for pattern in patterns)]
     if not chosen:
-        names = list(dict.fromkeys(tensor.layer for tensor in tensors))
         raise ValueError(
             f"layers={layers!r} matches no layer that has {' or '.join(statistics)}. Those are "
-            f"{', '.join(map(repr, names[:10]))}{', ...' * (len(names) > 10)}."
+            f"{listed((repr(tensor.layer) for tensor in tensors), 10)}."
         )
     return chosen
 
 
-def thin(tensors: list[Tensor], limit: int = MAX_LINES) -> list[Tensor]:
-    """At most `limit`, evenly spaced by depth, with the first and the last."""
-    if len(tensors) <= limit:
-        return tensors
-    return [tensors[i] for i in np.linspace(0, len(tensors) - 1, limit).round().astype(int)]
+def thin(items: Sequence[_T], limit: int = MAX_LINES) -> list[_T]:
+    """At most `limit`, evenly spaced, with the first and the last."""
+    places = np.linspace(0, len(items) - 1, min(len(items), limit))
+    return [items[place] for place in places.round().astype(int)]
+
+
+def share(shown: list[Tensor], tensors: list[Tensor]) -> str | None:
+    """A legend's title, where it leaves some out."""
+    return f"{len(shown)} of {len(tensors)}" if len(shown) < len(tensors) else None
 
 
 def labels(tensors: list[Tensor]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,13 @@ class BatchSummaries:
 
     def __init__(self, writer: RunWriter, every: int, uses_xla: bool) -> None:
         self._writer, self._every, self._uses_xla = writer, every, uses_xla
-        self._traced_writer = self._open()
+        self._traced_writer = writer.open()
         self._step = local_variable(np.int64(0), "CPU:0")
         self._on = local_variable(False, "CPU:0")
 
     def between_steps(self, step: int) -> contextlib.AbstractContextManager[None]:
         """For other callbacks."""
-        return default_writer(self._open(), step, step % self._every == 0)
+        return default_writer(self._writer.open(), step, step % self._every == 0)
 
     @contextlib.contextmanager
     def during_step(self, step: int) -> Iterator[None]:
@@ -39,8 +38,3 @@ class BatchSummaries:
             if due:
                 self._on.assign(False)
                 self._writer.flush()
-
-    def _open(self) -> Any:
-        """None while writing is paused: summaries raise if the no-op writer is the default."""
-        writer = self._writer.open()
-        return writer if self._writer.is_open(writer) else None

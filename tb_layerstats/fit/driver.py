@@ -43,7 +43,7 @@ def intercept_next_call(
 def undo_interception(model: Any) -> None:
     """For a call that never came, because another callback raised first."""
     for name in ("train_function", "test_function"):
-        while hasattr(function := getattr(model, name, None), "replaces"):
+        if hasattr(function := getattr(model, name, None), "replaces"):
             vars(model)[name] = function.replaces  # type: ignore[union-attr]
 
 

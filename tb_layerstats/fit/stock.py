@@ -133,7 +133,7 @@ class StockOutput(StockTensorBoard):
             self._faults.report("the stock TensorBoard output", error)
 
     def _stock_writer(self, run: str) -> Any:
-        return self._run(run).open()
+        return self._run(run).open() or tf.summary.create_noop_writer()
 
     def _stock_close(self) -> None:
         self._default.close()

@@ -30,7 +30,7 @@ class WatchedFit:
     def __init__(
         self, measurer: Measurer, writer: RunWriter, params: dict, epoch: int, batch_summaries: bool
     ) -> None:
-        self._model = model = measurer.subject.models[""]
+        self.model = model = measurer.subject.models[""]
         self._measurer, self._batch_summaries = measurer, batch_summaries
         self._faults: Faults = measurer.faults
         self._length = params.get("steps") or 0
@@ -91,9 +91,9 @@ class WatchedFit:
 
     def begin_validation(self) -> None:
         options = self._measurer.options
-        classifies = heads.may_classify(self._model, options.task)
+        classifies = heads.may_classify(self.model, options.task)
         if self._test is None and on_tensorflow() and (classifies or self._batch_summaries):
-            self._test = TestDriver(self._model)
+            self._test = TestDriver(self.model)
             signature = (self._signature("test"), options.task)
             hook = TestHook(self._measurer.subject, options.task, self._faults, signature)
             self._test_hook = self._install("test", hook, "validation's precision-recall")
@@ -118,7 +118,7 @@ class WatchedFit:
 
     def end_epoch(self, logs: Logs) -> None:
         self._count_batch()
-        stopping = bool(getattr(self._model, "stop_training", False))
+        stopping = bool(getattr(self.model, "stop_training", False))
         clock = self.observer.timeline.clock
         whole = not stopping or clock.step - clock.epoch_start == self._length
         self.observer.end_epoch(logs, is_last=stopping, complete=whole)
@@ -138,7 +138,7 @@ class WatchedFit:
     def _count_batch(self) -> bool:
         batch, self._uncounted = self._uncounted, None
         if batch is not None:
-            steps = self._model.steps_per_execution
+            steps = self.model.steps_per_execution
             self.observer.advance(min(steps, self._length - batch) if self._length else steps)
         return batch is not None
 
@@ -158,13 +158,13 @@ class WatchedFit:
 
     def _install(self, kind: str, hook: Any, what: str) -> Any:
         """The hook that the model's function has afterwards, if any."""
-        present = getattr(self._model, f"{kind}_function", None)
+        present = getattr(self.model, f"{kind}_function", None)
         if present is None:  # the hooks are being called by hand
             return None
         with self._faults.guard(f"preparing {what}", "They are left out"):
             try:
                 with own_random_streams():
-                    return StepFunction.install(self._model, kind, hook).hook
+                    return StepFunction.install(self.model, kind, hook).hook
             except NotReplaceable as reason:
                 earlier = present.hook if isinstance(present, StepFunction) else None
                 loss = (
@@ -180,14 +180,14 @@ class WatchedFit:
     def _signature(self, kind: str) -> Hashable:
         options = self._measurer.options
         summaries: Hashable = self._batch_summaries
-        present = StepFunction.unwrap(getattr(self._model, f"{kind}_function", None))
+        present = StepFunction.unwrap(getattr(self.model, f"{kind}_function", None))
         if summaries and traces.writes_summaries(present):
             summaries = object()  # that trace writes to a closed file
         return options.include, options.exclude, summaries
 
     def _is_needed_by_fit(self, data: Any) -> bool:
         """Whether reading `data=` could take batches from `fit()`, or change their order."""
-        arguments = _fit_arguments(self._model)
+        arguments = _fit_arguments(self.model)
         if isinstance(data, Iterator) and data is arguments.get("validation_data"):
             self._faults.warn(
                 "data= is the generator that validation reads, so the probe uses the first "

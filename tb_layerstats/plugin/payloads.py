@@ -56,12 +56,9 @@ def _diffusion(history: History) -> list[dict[str, Any]]:
 
 def _nonfinite_logs(history: History) -> dict[str, list[int]]:
     """A loss that is NaN is news, but in a series it looks like one that was not recorded."""
-    steps: dict[str, list[int]] = {}
-    for name in filter(lambda name: name.startswith("logs/"), history.statistics):
-        for record in history.records:
-            if name in record.columns and not np.isfinite(record.columns[name].values).all():
-                steps.setdefault(name, []).append(record.moment.step)
-    return steps
+    logs = (name for name in history.statistics if name.startswith("logs/"))
+    steps = {name: history.steps[history.logged_nonfinite(name)].tolist() for name in logs}
+    return {name: found for name, found in steps.items() if found}
 
 
 def _line(tensor: Tensor, values: np.ndarray, packed: bool = False) -> dict[str, Any]:

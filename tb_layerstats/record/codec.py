@@ -76,17 +76,19 @@ def _needs_64_bits(values: np.ndarray) -> bool:
 
 
 def _decode_column(message: pb.Column, size: int) -> Column:
-    rows = np.unpackbits(np.frombuffer(message.present, np.uint8)[: (size + 7) // 8]).nonzero()[0]
+    rows = _shared_rows(message.present[: (size + 7) // 8])
     values, width = message.values, 8 if message.wide else 4
     if len(values) != width * len(rows) or (len(rows) and rows[-1] >= size):
         raise UnreadableRecord(f"the values of {message.statistic!r} do not fit its layout")
-    return Column(_shared_rows(rows.tobytes()), np.frombuffer(values, f"<f{width}"))
+    return Column(rows, np.frombuffer(values, f"<f{width}"))
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_rows(data: bytes) -> np.ndarray:
+def _shared_rows(present: bytes) -> np.ndarray:
     # Records repeat a few row sets; a copy for each would outweigh the values.
-    return np.frombuffer(data, np.intp)
+    rows = np.flatnonzero(np.unpackbits(np.frombuffer(present, np.uint8)))
+    rows.flags.writeable = False
+    return rows
 
 
 @functools.lru_cache(maxsize=32)

@@ -13,6 +13,12 @@ def exists(path: str) -> bool:
     return bool(_gfile().exists(path)) if "://" in path else os.path.exists(path)
 
 
+def require_log_dir(path: str) -> None:
+    if not is_directory(path):
+        problem = "is a file, not a directory" if exists(path) else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}. Pass the log_dir that LayerStats was given.")
+
+
 def size(path: str) -> int:
     return int(_gfile().stat(path).length) if "://" in path else os.path.getsize(path)
 

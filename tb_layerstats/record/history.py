@@ -1,5 +1,6 @@
 """All the records of one run, as arrays over time."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 from tb_layerstats.measure.gradients import snr_noise_floor
 from tb_layerstats.record import codec
 from tb_layerstats.record.model import Layer, Layout, Record, Tensor
+from tb_layerstats.words import counted
 
 _K = TypeVar("_K", bound=Hashable)
 
@@ -53,23 +55,28 @@ class History:
                 damaged += 1
         notices = list(notices)
         if damaged:
-            notices.append(f"Skipped {_count(damaged, 'damaged record')}.")
+            notices.append(f"Skipped {counted(damaged, 'damaged record')}.")
         if newer:
             notices.append(
-                f"Skipped {_count(newer, 'record')} in a newer format. Upgrade tb-layerstats."
+                f"Skipped {counted(newer, 'record')} in a newer format. Upgrade tb-layerstats."
             )
         return cls(run, records, notices)
 
+    def warn_of_notices(self, stacklevel: int) -> None:
+        """`stacklevel` counts from the caller."""
+        for notice in self.notices:
+            warnings.warn(f"tb_layerstats: {self.run}: {notice}", stacklevel=stacklevel + 1)
+
     def values(self, statistic: str) -> np.ndarray:
         """A read-only array of shape (tensors, steps)."""
+        if statistic not in self.statistics:
+            return np.broadcast_to(np.nan, (len(self.tensors), len(self.records)))
         if statistic not in self._values:
             table = np.full((len(self.records), len(self.tensors)), np.nan)
             for line, record in zip(table, self.records, strict=True):
                 if (column := record.columns.get(statistic)) is not None:
                     line[self._rows_of[record.layout][column.rows]] = column.values
             table.flags.writeable = False
-            if statistic not in self.statistics:
-                return table.T
             self._values[statistic] = table.T
         return self._values[statistic]
 
@@ -82,6 +89,11 @@ class History:
         """One tensor's values; by default those of the run as a whole."""
         row = self._row.get((layer, tensor))
         return np.full(len(self.steps), np.nan) if row is None else self.values(statistic)[row]
+
+    def logged_nonfinite(self, statistic: str) -> np.ndarray:
+        """By step, whether one of the logs was NaN or Inf: in `values`, a NaN looks absent."""
+        columns = (record.columns.get(statistic) for record in self.records)
+        return np.array([c is not None and not np.isfinite(c.values).all() for c in columns], bool)
 
     def noise_floor(self, layer: str = "", tensor: str = "") -> np.ndarray:
         """The gradient SNR that pure noise would show."""
@@ -127,7 +139,3 @@ def _join(orders: Sequence[dict[_K, Layer]] | Sequence[dict[_K, Tensor]]) -> lis
             pairs += [(key, known), *extra.get(key, [])]
         joined = dict(pairs)
     return list(joined.values())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

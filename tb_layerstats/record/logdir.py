@@ -24,9 +24,7 @@ def load_runs(
     Raises `FileNotFoundError` for a missing directory and `NoRecords` where none has a record.
     """
     top = os.path.expanduser(os.fspath(logdir))
-    if not files.is_directory(top):
-        problem = "is a file, not a directory" if files.exists(top) else "does not exist"
-        raise FileNotFoundError(f"{top} {problem}. Pass the log_dir that LayerStats was given.")
+    files.require_log_dir(top)
     folders = [(folder, names) for folder, names in files.walk(top) if _event_files(names)]
     if not folders:
         raise NoRecords(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")

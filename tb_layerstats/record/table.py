@@ -1,7 +1,6 @@
 """Every recorded number, as one long table."""
 
 import os
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -30,8 +29,7 @@ def read(logdir: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """
     histories = list(load_runs(logdir))
     for history in histories:
-        for notice in history.notices:
-            warnings.warn(f"tb_layerstats: {history.run}: {notice}", stacklevel=2)
+        history.warn_of_notices(stacklevel=2)
     return to_table(histories)
 
 

@@ -14,6 +14,7 @@ from tb_layerstats.replay import architecture, layout, probe_file
 from tb_layerstats.replay.folder import Folder, file_crc32
 from tb_layerstats.replay.layout import Snapshot
 from tb_layerstats.replay.weights import WeightsFile
+from tb_layerstats.words import listed
 
 _CURE = (
     "Pass your own classes and functions as Replay(log_dir, custom_objects={...}), or build the "
@@ -193,9 +194,7 @@ def _brief(error: BaseException) -> str:
 
 def _find(log_dir: str) -> Folder:
     """Also from the run's `train` folder, or `snapshots` itself."""
-    if not files.is_directory(log_dir):
-        problem = "is a file, not a directory" if files.exists(log_dir) else "does not exist"
-        raise FileNotFoundError(f"{log_dir} {problem}. Pass the log_dir that LayerStats was given.")
+    files.require_log_dir(log_dir)
     parent, last = os.path.split(log_dir.rstrip("/"))
     places = [log_dir, *([parent] if last in ("train", layout.DIRECTORY) else [])]
     for path in (*(os.path.join(place, layout.DIRECTORY) for place in places), log_dir):
@@ -207,8 +206,9 @@ def _find(log_dir: str) -> Folder:
         if os.path.basename(folder) == layout.DIRECTORY and layout.finished_steps(Folder(folder))
     ]
     if runs:
-        listed = ", ".join(runs[:10]) + ", ..." * (len(runs) > 10)
-        raise ValueError(f"{log_dir} is a folder of runs. Pass one that has snapshots: {listed}")
+        raise ValueError(
+            f"{log_dir} is a folder of runs. Pass one that has snapshots: {listed(runs, 10)}"
+        )
     raise ValueError(
         f"{log_dir} holds no snapshots. Train with LayerStats(log_dir, snapshots=True), or "
         "Recorder(log_dir, model, snapshots=True)."

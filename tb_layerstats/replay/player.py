@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.assemble.measurer import Measurer
 from tb_layerstats.capture.examples import Examples, check_data
 from tb_layerstats.capture.variables import on_tensorflow
 from tb_layerstats.capture.walk import Subject
 from tb_layerstats.faults import Faults
+from tb_layerstats.figures.selection import thin
 from tb_layerstats.options import Estimator, Options, Patterns, Statistics
 from tb_layerstats.replay import movie, remeasure
 from tb_layerstats.replay.archive import Archive
@@ -170,8 +169,7 @@ class Replay:
 
     def _frames(self, steps: Iterable[int] | None) -> list[int]:
         if steps is None:
-            spaced = np.linspace(0, len(self.steps) - 1, min(len(self.steps), movie.MOST_FRAMES))
-            return [self.steps[index] for index in spaced.round().astype(int)]
+            return thin(self.steps, movie.MOST_FRAMES)
         if not isinstance(steps, Iterable):
             raise TypeError(f"steps must be a list of Replay.steps. Received: steps={steps!r}")
         chosen = [self._checked(step) for step in itertools.islice(steps, movie.MOST_FRAMES + 1)]

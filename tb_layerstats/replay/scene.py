@@ -1,5 +1,6 @@
 """What the views draw from: the staged models, and their examples."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -12,9 +13,9 @@ from tb_layerstats.capture.probe import Probe
 from tb_layerstats.record.history import History
 from tb_layerstats.record.model import Layer, Moment, Record
 from tb_layerstats.replay.stage import Stage
+from tb_layerstats.words import listed
 
 T = TypeVar("T")
-_MOST_NAMES = 20
 
 
 class Unfit(ValueError):
@@ -58,15 +59,9 @@ class Scene:
 
     @functools.cached_property
     def forward_order(self) -> list[str]:
-        """A layer that is not called follows the one declared before it."""
-        probes = [] if self._failure else self.probes()
-        order = list(dict.fromkeys(o.layer.name for probe in probes for o in probe.outputs))
-        place = 0
-        for node in self.subject.nodes():
-            if node.name not in order:
-                order.insert(place, node.name)
-            place = order.index(node.name) + 1 if node.parent else 0
-        return order
+        with contextlib.suppress(Unfit):
+            self.probes()  # they show the order of the calls
+        return list(self.measurer.layers())
 
     @functools.cached_property
     def _failure(self) -> str:
@@ -102,6 +97,4 @@ def output_name(output: Output) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(repr, names[:_MOST_NAMES])) + more
+    return listed(map(repr, names))

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
 def open_replay(
     logdir: str, model: str | None, custom_objects: str | None, data: str | None
 ) -> "Replay":
-    if not files.exists(os.path.expanduser(logdir)):
-        raise FileNotFoundError(f"{logdir} does not exist. Pass the log_dir of a training run.")
+    files.require_log_dir(os.path.expanduser(logdir))
     arrays = None if data is None else _arrays(data)
     names = {} if custom_objects is None else vars(_module(custom_objects))
     objects = {name: value for name, value in names.items() if callable(value)}

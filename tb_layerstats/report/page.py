@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 
 from tb_layerstats import __version__
 from tb_layerstats.diagnosis import Finding, diagnose_history
-from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.export import Advance
 from tb_layerstats.record.history import History
 from tb_layerstats.report.panels import (
@@ -25,6 +24,7 @@ from tb_layerstats.report.panels import (
     summary,
     trouble,
 )
+from tb_layerstats.words import printable
 
 _HEAD = """<!doctype html>
 <html lang="en">

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from tb_layerstats import figures
 from tb_layerstats.diagnosis import Finding
 from tb_layerstats.record.history import History
+from tb_layerstats.words import counted
 
 STYLE: list[Any] = [
     "default",  # whatever the user's matplotlibrc says
@@ -103,7 +104,7 @@ def summary(history: History) -> str:
         (int(history.steps[-1]), "step"),
         (int(history.epochs[-1]), "epoch"),
     ]
-    return ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in counts if n)
+    return ", ".join(counted(n, noun) for n, noun in counts if n)
 
 
 def remarks(history: History) -> list[str]:

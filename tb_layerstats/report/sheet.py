@@ -12,7 +12,6 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.diagnosis.finding import printable
 from tb_layerstats.export import Advance
 from tb_layerstats.figures.text import drawable, literal, shorten
 from tb_layerstats.record.history import History
@@ -26,6 +25,7 @@ from tb_layerstats.report.panels import (
     summary,
     trouble,
 )
+from tb_layerstats.words import printable
 
 MAX_RUNS_IN_IMAGE = 10
 _WIDTH, _ROW_HEIGHT, _MARGIN = 9.0, 2.8, 0.12  # inches

@@ -35,14 +35,14 @@ class RunWriter:
         self._paused_until = -math.inf
 
     def open(self) -> Any:
-        """For a while after a failure it writes nothing, as each new try leaves a file behind."""
+        """None for a while after a failure, as each new try leaves a file behind."""
         if self._writer is not None and not all(map(os.path.exists, self._files)):
             # The system goes on accepting writes to a deleted file.
             self.fail(FileNotFoundError(f"the event file in {self.directory} has been removed"))
             self._paused_until = -math.inf
         if self._writer is None:
             if time.monotonic() < self._paused_until:
-                return summary_ops_v2.create_noop_writer()
+                return None
             before = self._local_files()
             # Only our own flush may touch the disk: an error in a traced op would end the run.
             self._writer = summary_ops_v2.create_file_writer_v2(
@@ -59,7 +59,7 @@ class RunWriter:
             raise unwritable(self.directory, error) from error
 
     def is_open(self, writer: Any) -> bool:
-        return writer is self._writer
+        return writer is not None and writer is self._writer
 
     def write(self, step: int, values: Sequence[Value]) -> None:
         """On return the values are in the file, where a kill cannot lose them."""

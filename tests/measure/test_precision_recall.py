@@ -82,4 +82,4 @@ def test_with_many_classes_the_image_shows_the_macro_curve_and_the_worst():
     first, second, again = (precision_recall_png(curves, title) for title in "aba")
     assert Image.open(io.BytesIO(first)).size == (640, 400)
     assert Image.open(io.BytesIO(first)).convert("RGB").getpixel((0, 0)) == (255, 255, 255)
-    assert first == again != second  # the reused canvas keeps nothing of an earlier image
+    assert first == again != second  # nothing of an earlier image remains

@@ -14,7 +14,7 @@ import { layerColor, layers } from "../data/layers";
 import { filtered, focused, hoverProps, layerClass, openLayer, selected } from "../data/selection";
 import { state, toggled } from "../state";
 import { SeverityMark } from "../views/Findings";
-import { bound, Filter } from "./controls";
+import { bound, Filter, TextButton } from "./controls";
 import { Icon } from "./Icon";
 
 const keysOf = (group: { key: string }[]) => group.map(({ key }) => key);
@@ -36,31 +36,16 @@ export function LayerPicker() {
         {ticking() && (
           <>
             {state.layers.value && (
-              <button
-                type="button"
-                class="text-button"
-                aria-label="Select the default layers"
-                onClick={() => select(null)}
-              >
+              <TextButton label="Select the default layers" onClick={() => select(null)}>
                 Reset
-              </button>
+              </TextButton>
             )}
-            <button
-              type="button"
-              class="text-button"
-              aria-label="Select all layers"
-              onClick={() => select(keysOf(filtered.value))}
-            >
+            <TextButton label="Select all layers" onClick={() => select(keysOf(filtered.value))}>
               All
-            </button>
-            <button
-              type="button"
-              class="text-button"
-              aria-label="Select no layer"
-              onClick={() => select([])}
-            >
+            </TextButton>
+            <TextButton label="Select no layer" onClick={() => select([])}>
               None
-            </button>
+            </TextButton>
           </>
         )}
       </header>

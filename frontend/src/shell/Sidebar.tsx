@@ -5,7 +5,7 @@ import { chosenNames, pendingNames, runColor, runNames, runs } from "../data/run
 import { byEpoch, hasEpochs, setAxis } from "../data/time";
 import { matcher } from "../format";
 import { state, toggled } from "../state";
-import { bound, Choice, Filter, Select } from "./controls";
+import { bound, Choice, Filter, Select, TextButton } from "./controls";
 import { LayerPicker } from "./LayerPicker";
 
 const FILTER_RUNS_ABOVE = 5;
@@ -44,22 +44,12 @@ function RunPicker() {
         </h2>
         {all.length > 1 && (
           <>
-            <button
-              type="button"
-              class="text-button"
-              aria-label="Select all runs"
-              onClick={() => choose(shown)}
-            >
+            <TextButton label="Select all runs" onClick={() => choose(shown)}>
               All
-            </button>
-            <button
-              type="button"
-              class="text-button"
-              aria-label="Select no run"
-              onClick={() => choose([])}
-            >
+            </TextButton>
+            <TextButton label="Select no run" onClick={() => choose([])}>
               None
-            </button>
+            </TextButton>
           </>
         )}
       </header>

@@ -130,6 +130,17 @@ export function StatisticOptions({ names }: { names: string[] }) {
   );
 }
 
+interface TextButtonProps {
+  label: string;
+  onClick(): void;
+  /** Shorter than `label`, which a screen reader gets. */
+  children: ComponentChildren;
+}
+
+export function TextButton({ label, ...rest }: TextButtonProps) {
+  return <button type="button" class="text-button" aria-label={label} {...rest} />;
+}
+
 interface IconButtonProps {
   label: string;
   icon: Parameters<typeof Icon>[0]["name"];

@@ -16,6 +16,7 @@ from tb_layerstats.capture.calls import Key
 from tb_layerstats.capture.variables import read
 from tb_layerstats.capture.walk import Weight, matches
 from tb_layerstats.figures import style
+from tb_layerstats.figures.selection import thin
 from tb_layerstats.figures.text import drawable, literal
 from tb_layerstats.replay import preactivations
 from tb_layerstats.replay.layout import Snapshot
@@ -49,8 +50,7 @@ class _Violins(base.View):
         place = {name: index for index, name in enumerate(scene.forward_order)}
         keys.sort(key=lambda key: place.get(key[0], len(place)))
         self._available = len(keys)
-        spaced = np.linspace(0, len(keys) - 1, min(len(keys), MOST_VIOLINS))
-        self._keys = [keys[index] for index in spaced.round().astype(int)]
+        self._keys = thin(keys, MOST_VIOLINS)
         self._names = _short_names(self._keys)
         if (longest := max(map(len, self._names))) * len(self._keys) > 42:  # they will slant
             self.footroom = 0.042 * longest

@@ -1,0 +1,19 @@
+"""Pieces of the messages that users read."""
+
+from collections.abc import Iterable
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    """Each once, and at most `most` of them."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a name cannot steer a terminal or break a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
