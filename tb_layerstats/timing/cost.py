@@ -15,7 +15,7 @@ class CostWatch:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
         self._since = time.perf_counter()
-        self._spent = 0.0
+        self._spent = self._longest = 0.0
         self._count = 0
 
     @contextlib.contextmanager
@@ -27,7 +27,9 @@ class CostWatch:
     def add(self, seconds: float, elapsed: float) -> None:
         self._spent += seconds
         self._count += 1
-        if self._count > 1 and self._spent > max(SECONDS, SHARE * elapsed):
+        # The longest is no guide: it may hold the tracing, or a stall that is not ours.
+        self._longest = max(self._longest, seconds)
+        if self._spent - self._longest > max(SECONDS, SHARE * (elapsed - self._longest)):
             each = self._spent / self._count
             cure = (
                 "Lower probe_size, or choose fewer layers with include= or exclude="

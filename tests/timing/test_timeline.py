@@ -106,3 +106,11 @@ def test_costly_measuring_is_mentioned_once_with_its_cure(seconds, share, cure):
         for count in range(1, 100):
             watch.add(seconds, count * seconds / share)
     assert [cure in message for message in said] == ([True] if cure else [])
+
+
+def test_one_stall_is_not_costly_measuring():
+    watch = CostWatch(Faults())
+    with our_warnings() as said:
+        for seconds, elapsed in ((0.1, 1), (80, 82), (0.1, 83)):
+            watch.add(seconds, elapsed)
+    assert said == []
