@@ -8,6 +8,20 @@ from collections.abc import Iterator
 _logger = logging.getLogger("tb_layerstats")
 
 
+@contextlib.contextmanager
+def caught() -> Iterator[list[Exception]]:
+    """A list to keep exceptions in for a while, which is emptied at the end.
+
+    Kept longer, an exception and the frames in its traceback hold each other, and so those of
+    `fit()`. Its iterator then waits for the garbage collector, where it can stall for a minute.
+    """
+    errors: list[Exception] = []
+    try:
+        yield errors
+    finally:
+        errors.clear()
+
+
 class Faults:
     """Turns exceptions into warnings, one for each part that fails."""
 

@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+import weakref
 
 # Both must be set before TensorFlow loads.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -7,3 +10,31 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 import pytest
 
 pytest.register_assert_rewrite("tests.support", "tests.training.by_hand", "tests.training.models")
+
+
+@pytest.fixture(autouse=True)
+def live_iterators(monkeypatch):
+    """Counts the test's tf.data iterators that are still alive.
+
+    Keras leaves one to the garbage collector when `fit()` ends in mid-epoch. The older it is by
+    then, the longer it can stall, so it is collected here.
+    """
+    made = []
+    if tf := sys.modules.get("tensorflow"):
+        original = tf.data.Dataset.__iter__
+
+        def noted(dataset):
+            iterator = original(dataset)
+            made.append(weakref.ref(iterator))
+            return iterator
+
+        monkeypatch.setattr(
+            tf.data.Dataset, "__iter__", tf.autograph.experimental.do_not_convert(noted)
+        )
+
+    def count():
+        return sum(reference() is not None for reference in made)
+
+    yield count
+    if count():
+        gc.collect()

@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,20 +24,27 @@ class _Job:
     compute: Callable[[], Any]
     take: Callable[[Any], Any]
     size: int
-    future: Future | None = None
-    """None while nobody has been asked to compute it."""
+    asked: Future | None = None
+    """A helper's work on it."""
+    results: list[Any] = field(default_factory=list)
+    """Empty until it is computed, and if that fails."""
 
-    def run(self) -> Any:
+    def run(self) -> None:
         with np.errstate(all="ignore"):
-            return self.compute()
+            self.results.append(self.compute())
 
-    def run_here_unless_begun(self) -> None:
-        if self.future is None or self.future.cancel():
-            self.future = Future()
-            try:
-                self.future.set_result(self.run())
-            except Exception as error:
-                self.future.set_exception(error)
+    def try_here_unless_begun(self) -> None:
+        if self.asked and self.asked.cancel():
+            self.asked = None
+            with contextlib.suppress(Exception):  # it will fail again when its turn comes
+                self.run()
+
+    def finish(self) -> None:
+        if self.asked:
+            self.asked.exception()  # waits
+        if not self.results:  # after a failure too: the exception is then this thread's to report
+            self.run()
+        self.take(self.results[0])
 
 
 class Jobs:
@@ -60,7 +67,7 @@ class Jobs:
             return
         # No thread starts at the system's limit, or once the main thread has ended.
         with contextlib.suppress(RuntimeError):
-            job.future = self._pool.submit(job.run)
+            job.asked = self._pool.submit(job.run)
 
     def then(self, part: str, action: Callable[[], Any]) -> None:
         """Calls `action` once the jobs so far have been taken up."""
@@ -73,13 +80,12 @@ class Jobs:
     def _take_one(self) -> None:
         first = self._waiting[0]
         for job in self._waiting:  # this thread works too, instead of waiting
-            job.run_here_unless_begun()
-            if first.future and first.future.done():
+            if first.asked is None or first.asked.done():
                 break
+            job.try_here_unless_begun()
         self._waiting.popleft()
         with self._faults.guard(first.part):
-            assert first.future is not None
-            first.take(first.future.result())
+            first.finish()
 
 
 @contextlib.contextmanager

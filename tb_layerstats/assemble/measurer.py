@@ -17,7 +17,7 @@ from tb_layerstats.capture.probe import Probe
 from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
 from tb_layerstats.capture.walk import Node, Subject, matches
-from tb_layerstats.faults import Faults
+from tb_layerstats.faults import Faults, caught
 from tb_layerstats.options import Options
 from tb_layerstats.record.model import Layer, Moment
 from tb_layerstats.words import listed
@@ -44,25 +44,20 @@ class Measurer:
 
     def prepare_probes(self) -> None:
         """Traces the models that are built by now. Raises if one cannot run its examples."""
-        errors: dict[str, Exception] = {}
-        for node in self._targets():
-            examples = self.examples.get(node.name) or self.examples.get("")
-            if not examples or not examples.size or node.name in self._tried:
-                continue
-            if getattr(node.module, "built", True):
-                self._tried.add(node.name)
+        failed = []
+        with caught() as errors:
+            for node in self._targets():
                 try:
-                    probe = Probe(self.subject, node, examples, self.options.task)
-                    self.probes[node.name] = ProbeMeasurer(probe, self.subject, self.options)
+                    self._prepare_probe(node)
                 except Exception as error:
-                    errors[node.name] = error
-        # Examples that are offered to several models need to fit just one.
-        if errors and not ("" in self.examples and self.probes):
-            name, cause = next(iter(errors.items()))
-            raise ValueError(
-                f"{name!r} cannot run on the probe's examples. Pass examples that it takes, as "
-                f"data=(x, y). It raised {type(cause).__name__}: {cause}"
-            ) from cause
+                    errors.append(error)
+                    failed.append(node.name)
+            # Examples that are offered to several models need to fit just one.
+            if errors and not ("" in self.examples and self.probes):
+                raise ValueError(
+                    f"{failed[0]!r} cannot run on the probe's examples. Pass examples that it "
+                    f"takes, as data=(x, y). It raised {type(errors[0]).__name__}: {errors[0]}"
+                ) from errors[0]
 
     def measure(
         self,
@@ -87,6 +82,14 @@ class Measurer:
         self._warn_of_one_class()
         self._warn_of_idle_patterns()
         return out
+
+    def _prepare_probe(self, node: Node) -> None:
+        examples = self.examples.get(node.name) or self.examples.get("")
+        built = getattr(node.module, "built", True)
+        if examples and examples.size and built and node.name not in self._tried:
+            self._tried.add(node.name)
+            probe = Probe(self.subject, node, examples, self.options.task)
+            self.probes[node.name] = ProbeMeasurer(probe, self.subject, self.options)
 
     def _targets(self) -> list[Node]:
         """The models to probe. One with no `call`, such as a GAN, stands for the models in it."""

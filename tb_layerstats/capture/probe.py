@@ -15,6 +15,7 @@ from tb_layerstats.capture.examples import Batch, Examples
 from tb_layerstats.capture.intercept import layer_calls
 from tb_layerstats.capture.stateless import StatelessFunction, WeightValues, input_spec
 from tb_layerstats.capture.walk import Node, Subject
+from tb_layerstats.faults import caught
 
 CHUNK_BYTES = 8 << 20
 """The size of the largest output for one chunk of examples."""
@@ -42,7 +43,7 @@ class Probe:
         self._nodes = subject.nodes()
         self._consume: Consumer = lambda *_: None
         self._size = 0
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
         self._prepare()
 
     @property
@@ -69,13 +70,13 @@ class Probe:
         """Tries a trace for any batch size, then one for the model's own, then no trace."""
         own_size = _fixed_batch_size(self._nodes) or self.examples.batch_size or 32
         attempts = [(None, True), (own_size, True), (None, False)]
-        errors = []
-        for size, traced in attempts[bool(_fixed_batch_size(self._nodes)) :]:
-            try:
-                return self._try(size, traced)
-            except Exception as error:
-                errors.append(error)
-        raise errors[0]
+        with caught() as errors:
+            for size, traced in attempts[bool(_fixed_batch_size(self._nodes)) :]:
+                try:
+                    return self._try(size, traced)
+                except Exception as error:
+                    errors.append(error)
+            raise errors[0]
 
     def _try(self, size: int | None, traced: bool) -> None:
         self.fixed_size, self._traced = size, traced
@@ -103,13 +104,14 @@ class Probe:
         return size
 
     def _call(self, function: Callable[[Any], Any], chunk: Batch, consume: Consumer) -> Any:
-        self._consume, self._size, self._error = consume, chunk.size, None
-        try:
-            scores, _ = function(chunk.x)
-        finally:
-            self._consume = lambda *_: None
-        if self._error:
-            raise self._error
+        self._consume, self._size = consume, chunk.size
+        with caught() as self._errors:
+            try:
+                scores, _ = function(chunk.x)
+            finally:
+                self._consume = lambda *_: None
+            if self._errors:
+                raise self._errors[0]
         return scores
 
     def _forward(self, x: Any, _weights: Any) -> Any:
@@ -150,7 +152,7 @@ class Probe:
                 with np.errstate(all="ignore"):
                     probe._consume(output, value, probe._size)
             except Exception as error:  # raised later, with its own type and message
-                probe._error = error
+                probe._errors.append(error)
             return np.True_
 
         value = values_of(tensor)

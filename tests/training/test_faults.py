@@ -93,10 +93,13 @@ def scribbles(observed):
         ({"schedule": broken}, "schedule failed (KeyError", None),
     ],
 )
-def test_a_fault_in_the_users_function_is_named_once(options, named, lost, plain, tmp_path):
+def test_a_fault_in_the_users_function_is_named_once(
+    options, named, lost, plain, tmp_path, live_iterators
+):
     with our_warnings() as said:
         assert_same_weights(train(ls.LayerStats(tmp_path, **options)), plain)
     assert [named in message for message in said] == [True]
+    assert not live_iterators()
     table = Table(tmp_path)
     assert table.steps == [0, 6, 12, 18, 24]
     assert table.layers("activation_std") == table.layers("grad_snr") == ["hidden", "out"]

@@ -444,11 +444,12 @@ def train(chosen, *callbacks, plain_compile=False):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_three_promises(name, tmp_path):
+def test_the_three_promises(name, tmp_path, live_iterators):
     chosen = CASES[name]
     plain, plain_history, plain_draws = train(chosen)
     with quiet():
         model, history, draws = train(chosen, ls.LayerStats(tmp_path, **chosen.options()))
+    assert not live_iterators()
     assert_same_weights(model, plain, chosen.rounding)
     assert draws == plain_draws
     assert history == plain_history or (chosen.rounding and set(history) == set(plain_history))
