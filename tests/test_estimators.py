@@ -85,6 +85,14 @@ def test_every_way_of_tiling_the_pairs_follows_the_definition(examples, width, c
     assert Adaptive(noise)(t.astype(np.float32), y) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1, 1e5, 1e7, 1e9, 1e30])
+def test_near_examples_stay_near_among_huge_activations(scale):
+    rng = np.random.default_rng(0)
+    y = np.arange(300) % 6
+    t = scale * rng.normal(size=(6, 20))[y] + 0.2 * rng.normal(size=(300, 20))
+    assert Kernel(1.0)(t, y)[0] == pytest.approx(upper(t, 1.0), abs=1e-4)
+
+
 RNG = np.random.default_rng(0)
 LABELS = RNG.permutation(np.arange(1000) % 10)
 NOISE = RNG.normal(size=(1000, 10))

@@ -11,6 +11,7 @@ import numpy as np
 
 _FLOOR = -80.0  # below it, exp gives subnormal numbers, which are slow
 _ISOLATED = np.exp(_FLOOR + 30)  # a smaller kernel value is too near the floor to divide by
+_FAR = 1e9  # past this ‖p‖²/2, even float64 loses a small distance in the difference of products
 _STRIP = 128
 # Rows, columns and depth of a product that OpenBLAS keeps on the calling thread. A larger one wakes
 # threads that go on spinning, and slow the next dozen training steps.
@@ -30,8 +31,11 @@ class Sums(NamedTuple):
 def kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     """The kernel is symmetric, so each pair is computed once and counted for both examples."""
     nearest, everyone, own = np.zeros((3, len(y)))
-    for start, logs in _lower_strips(points):
+    halves = _halves(points)
+    for start, logs in _lower_strips(points, halves):
         rows = slice(start, start + len(logs))
+        for row in np.flatnonzero(halves[rows] > _FAR).tolist():
+            _redo_near_pairs(logs[row], points, start + row)
         kernel = np.exp(logs.clip(_FLOOR, 0, out=logs), out=logs)
         np.fill_diagonal(kernel[:, start:], 0)
         nearest[rows], everyone[rows] = kernel.max(axis=1), np.einsum("ij->i", kernel)
@@ -66,7 +70,14 @@ def _halves(points: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", points, points) / 2
 
 
-def _lower_strips(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def _redo_near_pairs(logs: np.ndarray, points: np.ndarray, index: int) -> None:
+    """From differences, for a point far from the origin."""
+    rounding = 1e-12 * _halves(points[[index]])
+    near = np.flatnonzero(~(logs < _FLOOR - rounding))
+    logs[near] = -_halves(points[near] - points[index])
+
+
+def _lower_strips(points: np.ndarray, halves: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Strips of rows of ln k, up to the diagonal, each after its first index; to be overwritten."""
     count, width = points.shape
     rows, columns, depth = _SMALL_TILE if count <= _FEW else (_STRIP, _STRIP, width + 2)
@@ -78,7 +89,8 @@ def _lower_strips(points: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for index, start in enumerate(strips):
         # With two more columns, one product gives p_i·p_j − ‖p_i‖²/2 − ‖p_j‖²/2.
         strip = points[start : start + _STRIP]
-        left[: len(strip), :width], left[: len(strip), -2], left[:, -1] = strip, -_halves(strip), 1
+        left[: len(strip), :width], left[:, -1] = strip, 1
+        left[: len(strip), -2] = -halves[start : start + _STRIP]
         right[index] = left.reshape(-1, columns, width + 2).swapaxes(1, 2)
         left[:, -2:] = left[:, [-1, -2]]
         logs = buffer[: _STRIP * (start + _STRIP)].reshape(_STRIP, -1)
