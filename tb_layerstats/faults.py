@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -19,7 +20,15 @@ def caught() -> Iterator[list[Exception]]:
     try:
         yield errors
     finally:
-        errors.clear()
+        while errors:
+            _release(errors.pop())
+
+
+def _release(error: BaseException | None) -> None:
+    """Older Keras releases keep an exception in a frame of its context's traceback."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 class Faults:
@@ -39,6 +48,7 @@ class Faults:
     def report(self, part: str, error: Exception, outcome: str = "It is skipped") -> None:
         if part not in self._said:
             _logger.debug("%s failed", part, exc_info=error)
+        _release(error)
         cause = " ".join(str(error).split())[:500]
         self.warn(
             f"{part} failed ({type(error).__name__}: {cause}). {outcome}{self._comfort}.", part

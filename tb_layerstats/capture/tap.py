@@ -6,6 +6,7 @@ tracing a second function instead would restart the streams of seeded `tf.random
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -197,7 +198,7 @@ class Tap:
         if device not in self._switches:
             self._switches[device] = private.local_variable(np.int64(self.mode), device)
             # Every trace holds this handle, and needs the window's buffers even if the tap goes.
-            self._switches[device].handle.layerstats_window = self._window
+            weakref.finalize(self._switches[device].handle, lambda _: None, self._window)
         return self._switches[device].value()
 
     def _weight(self, variable: Any) -> Weight | None:

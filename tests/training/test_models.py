@@ -147,7 +147,7 @@ def embedding_with_repeated_ids(table, logdir):
 
 @case(lambda: embedding(20_000), data=lambda: {"x": IDS * 997, "y": Y})
 def large_embedding(table, logdir):
-    (_, buckets), _ = summaries(logdir)["train", "gradients/embed/embeddings"]
+    _, buckets = summaries(logdir)["train", "gradients/embed/embeddings"][0]
     assert buckets[:, 2].sum() == 80_000
 
 
