@@ -33,27 +33,22 @@ def contestant(network, observer, folder):
     import keras
     import numpy as np
 
-    model, many, resident, first = build(network), network == "many measurements", [], []
+    model, many, resident = build(network), network == "many measurements", []
     x = np.random.default_rng(0).standard_normal((PROBE, *model.input_shape[1:]), np.float32)
     y = np.arange(PROBE) % 4
     data = training.batches(x, y)
-
-    def begin_epoch(epoch, _):
-        resident.append(pairs.megabytes("VmRSS"))
-        if epoch == 1:
-            first.append(pairs.take_peak())
-
-    callbacks = [keras.callbacks.LambdaCallback(begin_epoch)]
+    callbacks = [
+        keras.callbacks.LambdaCallback(lambda *_: resident.append(pairs.megabytes("VmRSS")))
+    ]
     pairs.start()
     if observer == "ours":
         import tb_layerstats as ls
 
         callbacks.append(ls.LayerStats(folder, schedule=ls.schedule.steps(2) if many else None))
     # The worst case: step 0 is still waiting for the probe when the first window ends.
-    epochs, steps = (11, 2 * MEASUREMENTS // 10) if many else (3, PROBE // 128)
+    epochs, steps = (11, 2 * MEASUREMENTS // 10) if many else (2, PROBE // 128)
     training.fit(model, data, epochs, steps, callbacks)
-    sizes = {"weights": 4 * model.count_params() / 1e6, "probe": x.nbytes / 1e6}
-    pairs.finish(first=first[0], resident=resident, **sizes)
+    pairs.finish(weights=4 * model.count_params() / 1e6, probe=x.nbytes / 1e6, resident=resident)
 
 
 def main():
@@ -68,14 +63,12 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             lines = [["--contestant", network, observer, folder] for observer in ("ours", "none")]
             ours, none = pairs.race(__spec__.name, *lines)
-        weights, probe = ours["weights"], ours["probe"]
-        for when, peak, copies in (("first epoch", "first", 3), ("later", "peak", 2)):
-            print(
-                f"{network}, {when}: the peak is {ours[peak] - none[peak]:,.0f} MB higher; "
-                f"allowed {copies} × {weights:.0f} (weights) + {probe:.0f} (probe) + 256 "
-                f"= {copies * weights + probe + 256:,.0f}",
-                flush=True,
-            )
+        allowed = 3 * ours["weights"] + ours["probe"] + 256
+        print(
+            f"{network}: the peak is {ours['peak'] - none['peak']:,.0f} MB higher; allowed "
+            f"3 × {ours['weights']:.0f} (weights) + {ours['probe']:.0f} (probe) + 256 "
+            f"= {allowed:,.0f}"
+        )
         if network == "many measurements":
             tenths = ours["resident"][1:]
             print(f"  MB resident, every {MEASUREMENTS // 10}:", *map(round, tenths), flush=True)

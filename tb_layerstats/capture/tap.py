@@ -6,8 +6,9 @@ tracing a second function instead would restart the streams of seeded `tf.random
 
 import contextlib
 import functools
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -26,6 +27,8 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.timing.timeline import Mode
 
 _PART = "collecting gradients"
+GROUP_VALUES = 1 << 23
+"""Variables share a branch until they have this many values."""
 
 
 class Tapped(NamedTuple):
@@ -136,15 +139,19 @@ class Tap:
                 lambda: tf.cast(mode, tf.float32) + 0
             )
             mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
-        skips, places = _skips_steps(optimizer), tuple(flowing)
-        add = functools.partial(self._add, weights, skips, places, device)
-        step = given, [*flowing.values()], mode, _loss_scale(optimizer), _changes_weights(optimizer)
-        if _runs_on_one_cpu(weights):
-            key = (*(weight.key for weight in weights), skips, places)
-            with tf.device(device):
-                self._branches.setdefault(key, SharedBranch(add)).when(mode > 0, *step)
-        else:
-            when(mode > 0, lambda: add(*step))
+        skips = _skips_steps(optimizer)
+        state = mode, _loss_scale(optimizer), _changes_weights(optimizer)
+        on_one_cpu = _runs_on_one_cpu(weights)
+        for group in _groups(weights) if on_one_cpu and not skips else [slice(None)]:
+            add = functools.partial(self._add, weights[group], skips, tuple(flowing), device)
+            step = given[group], [*flowing.values()], *state
+            if on_one_cpu:
+                key = (*(weight.key for weight in weights[group]), skips, *flowing)
+                with tf.device(device):
+                    self._branches.setdefault(key, SharedBranch(add)).when(mode > 0, *step)
+            else:
+                when(mode > 0, functools.partial(add, *step))
+            flowing = {}
 
     def _add(
         self, weights: list[Weight], skips: bool, places: tuple[Key, ...], device: str, *step: Any
@@ -214,6 +221,16 @@ def _runs_on_one_cpu(weights: list[Weight]) -> bool:
     device, *others = {local_copy(weight.variable).device for weight in weights}
     plain = not (tf.distribute.has_strategy() or private.tracing_for_xla())
     return tf.inside_function() and plain and "CPU" in device and not others
+
+
+def _groups(weights: list[Weight]) -> Iterator[slice]:
+    """A branch holds all its gradients until the last is there, so a large model has several."""
+    start = held = 0
+    for stop, weight in enumerate(weights, 1):
+        held += math.prod(size or 1 for size in weight.variable.shape)
+        if held >= GROUP_VALUES or stop == len(weights):
+            yield slice(start, stop)
+            start, held = stop, 0
 
 
 def _as_tensor(gradient: Any) -> Any:

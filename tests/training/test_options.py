@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
 from tb_layerstats.assemble import activations
-from tb_layerstats.capture import examples
+from tb_layerstats.capture import examples, tap
 from tb_layerstats.record.logdir import load_folder
 from tests.support import Table, our_warnings, quiet, summaries
 from tests.training.models import (
@@ -121,6 +121,17 @@ def test_layers_that_do_not_fit_in_memory_together_take_more_passes(tmp_path, mo
     _, together = observed(tmp_path / "together", deep)
     monkeypatch.setattr(activations, "MEMORY", 2 * N * 8 * 4)  # two layers at a time
     assert observed(tmp_path / "apart", deep)[1].cells == together.cells
+
+
+def test_a_large_models_gradients_are_summed_in_groups_to_the_same_effect(tmp_path, monkeypatch):
+    def deep():
+        return stack(layers.Dense(8), ls.SummaryLayer(), layers.Dense(8))
+
+    _, together = observed(tmp_path / "together", deep)
+    monkeypatch.setattr(tap, "GROUP_VALUES", 50)
+    model, apart = observed(tmp_path / "apart", deep)
+    assert len(model.train_function.hook.tap._branches) == 3
+    assert apart.cells == together.cells
 
 
 def shuffled():
