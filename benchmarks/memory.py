@@ -7,6 +7,13 @@ from benchmarks import pairs, training
 
 MEASUREMENTS = 2000
 PROBE = 1024
+CASES = {
+    "large weights": 3,
+    "large weights after step 0": 2,
+    "large activations": 3,
+    "many measurements": 3,
+}
+"""Each with the copies of the weights that it is allowed."""
 
 
 def build(network):
@@ -23,7 +30,7 @@ def build(network):
             ],
         ),
         "many measurements": ((16,), [layers.Dense(16, "relu") for _ in range(2)]),
-    }[network]
+    }[network.removesuffix(" after step 0")]
     model = keras.Sequential([keras.Input(shape), *hidden, layers.Dense(4, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
     return model
@@ -44,8 +51,10 @@ def contestant(network, observer, folder):
     if observer == "ours":
         import tb_layerstats as ls
 
-        callbacks.append(ls.LayerStats(folder, schedule=ls.schedule.steps(2) if many else None))
-    # The worst case: step 0 is still waiting for the probe when the first window ends.
+        # Without data=, step 0 is still waiting for the probe when the first window ends.
+        options = {"data": (x, y), "gradient_window": 4} if CASES[network] == 2 else {}
+        schedule = ls.schedule.steps(2) if many else None
+        callbacks.append(ls.LayerStats(folder, schedule=schedule, **options))
     epochs, steps = (11, 2 * MEASUREMENTS // 10) if many else (2, PROBE // 128)
     training.fit(model, data, epochs, steps, callbacks)
     pairs.finish(weights=4 * model.count_params() / 1e6, probe=x.nbytes / 1e6, resident=resident)
@@ -53,8 +62,7 @@ def contestant(network, observer, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    networks = ["large weights", "large activations", "many measurements"]
-    parser.add_argument("--networks", nargs="+", default=networks, choices=networks)
+    parser.add_argument("--networks", nargs="+", default=list(CASES), choices=CASES)
     parser.add_argument("--contestant", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contestant:
@@ -63,11 +71,11 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             lines = [["--contestant", network, observer, folder] for observer in ("ours", "none")]
             ours, none = pairs.race(__spec__.name, *lines)
-        allowed = 3 * ours["weights"] + ours["probe"] + 256
+        allowed = CASES[network] * ours["weights"] + ours["probe"] + 256
         print(
             f"{network}: the peak is {ours['peak'] - none['peak']:,.0f} MB higher; allowed "
-            f"3 × {ours['weights']:.0f} (weights) + {ours['probe']:.0f} (probe) + 256 "
-            f"= {allowed:,.0f}"
+            f"{CASES[network]} × {ours['weights']:.0f} (weights) + {ours['probe']:.0f} (probe) "
+            f"+ 256 = {allowed:,.0f}"
         )
         if network == "many measurements":
             tenths = ours["resident"][1:]

@@ -58,24 +58,17 @@ def start():
     os.dup2(2, 1)
     os.write(_pipe, b"{}\n")
     sys.stdin.readline()
-    take_peak()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     _resident = megabytes("VmRSS")
 
 
 def finish(**figures):
     """In a contestant. "peak" is its most resident memory since `start`, and "extra" the rise."""
-    peak = take_peak()
+    peak = megabytes("VmHWM")
     os.write(
         _pipe, json.dumps({"peak": peak, "extra": peak - _resident, **figures}).encode() + b"\n"
     )
     sys.stdin.readline()
-
-
-def take_peak():
-    """The most resident memory so far, which then starts anew."""
-    peak = megabytes("VmHWM")
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak
 
 
 def megabytes(field):
