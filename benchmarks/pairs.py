@@ -94,5 +94,5 @@ def print_ratios(rounds, **units):
 def _receive(process):
     line = process.stdout.readline()
     if not line:
-        raise SystemExit(f"{process.args} failed; its message is above")
+        raise SystemExit(f"{process.args} ended with status {process.wait()}")
     return json.loads(line)

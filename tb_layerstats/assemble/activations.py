@@ -1,6 +1,7 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
 import functools
+import math
 import threading
 from typing import Any
 
@@ -37,6 +38,8 @@ class ProbeMeasurer:
         self._wants_whole = bool(options.statistics) or not isinstance(options.estimator, Adaptive)
         widths = [size // 4 for size in probe.example_bytes]
         kept = sum(ActivationReducer.memory(self.keeps_whole(w), w, self.size) for w in widths)
+        # The last gradients are held meanwhile.
+        kept += sum(4 * math.prod(n or 1 for n in w.variable.shape) for w in subject.weights())
         if kept + CHUNKS_ALIVE * CHUNK_BYTES <= MEMORY:
             probe.chunk_bytes = 2 * CHUNK_BYTES  # fewer calls, where there is room
 
