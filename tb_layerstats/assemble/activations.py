@@ -1,7 +1,6 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
 import functools
-import math
 import threading
 from typing import Any
 
@@ -14,6 +13,7 @@ from tb_layerstats.assemble.measurement import Measurement
 from tb_layerstats.capture.calls import Key, Output
 from tb_layerstats.capture.probe import CHUNK_BYTES, CHUNKS_ALIVE, Probe
 from tb_layerstats.capture.stateless import WeightValues
+from tb_layerstats.capture.variables import size_of
 from tb_layerstats.capture.walk import Subject
 from tb_layerstats.estimators import Adaptive, Kernel
 from tb_layerstats.measure.activations import NARROW, RANGES, ActivationReducer
@@ -39,7 +39,7 @@ class ProbeMeasurer:
         widths = [size // 4 for size in probe.example_bytes]
         kept = sum(ActivationReducer.memory(self.keeps_whole(w), w, self.size) for w in widths)
         # The last gradients are held meanwhile.
-        kept += sum(4 * math.prod(n or 1 for n in w.variable.shape) for w in subject.weights())
+        kept += sum(4 * size_of(weight.variable) for weight in subject.weights())
         if kept + CHUNKS_ALIVE * CHUNK_BYTES <= MEMORY:
             probe.chunk_bytes = 2 * CHUNK_BYTES  # fewer calls, where there is room
 

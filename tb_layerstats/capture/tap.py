@@ -6,7 +6,6 @@ tracing a second function instead would restart the streams of seeded `tf.random
 
 import contextlib
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from tb_layerstats.capture import private, replicas
 from tb_layerstats.capture.branch import SCOPE, SharedBranch, when
 from tb_layerstats.capture.calls import Key
 from tb_layerstats.capture.intercept import layer_calls
-from tb_layerstats.capture.variables import key_of, local_copy
+from tb_layerstats.capture.variables import key_of, local_copy, size_of
 from tb_layerstats.capture.walk import Subject, Weight
 from tb_layerstats.capture.watch import FirstNonfinite, Flows, ForwardWatch, has_nonfinite
 from tb_layerstats.capture.window import Collected, GradientWindow
@@ -227,7 +226,7 @@ def _groups(weights: list[Weight]) -> Iterator[slice]:
     """A branch holds all its gradients until the last is there, so a large model has several."""
     start = held = 0
     for stop, weight in enumerate(weights, 1):
-        held += math.prod(size or 1 for size in weight.variable.shape)
+        held += size_of(weight.variable)
         if held >= GROUP_VALUES or stop == len(weights):
             yield slice(start, stop)
             start, held = stop, 0

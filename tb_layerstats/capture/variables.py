@@ -1,5 +1,6 @@
 """Keras's and TensorFlow's variables, seen alike."""
 
+import math
 from typing import Any
 
 import keras
@@ -18,6 +19,11 @@ def is_variable(value: Any) -> bool:
 def is_real(variable: Any) -> bool:
     name = getattr(variable.dtype, "name", variable.dtype)
     return "float" in name or "int" in name
+
+
+def size_of(variable: Any) -> int:
+    """Its number of values; 0 where the shape is not fixed."""
+    return math.prod(size or 0 for size in variable.shape)
 
 
 def key_of(variable: Any) -> int:

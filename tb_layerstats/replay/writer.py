@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ from tb_layerstats import __version__
 from tb_layerstats.capture.examples import Examples
 from tb_layerstats.capture.randomness import own_random_streams
 from tb_layerstats.capture.stateless import WeightValues
+from tb_layerstats.capture.variables import size_of
 from tb_layerstats.capture.walk import Node, Subject
 from tb_layerstats.faults import Faults
 from tb_layerstats.record.model import RUN, Record
@@ -192,9 +192,7 @@ class SnapshotWriter:
 
     def _announce_size(self) -> None:
         variables = (weight.variable for weight in self._subject.weights())
-        each = sum(
-            math.prod(n or 0 for n in v.shape) * tf.as_dtype(v.dtype).size for v in variables
-        )
+        each = sum(size_of(v) * tf.as_dtype(v.dtype).size for v in variables)
         total = each * ((self._expected or _USUAL_COUNT) + 3)  # the model file, with Adam's state
         if total > GIGABYTE:
             count = f"{self._expected:,}" if self._expected else f"every {_USUAL_COUNT}"
