@@ -147,7 +147,10 @@ def embedding_with_repeated_ids(table, logdir):
 
 @case(lambda: embedding(20_000), data=lambda: {"x": IDS * 997, "y": Y})
 def large_embedding(table, logdir):
-    _, buckets = summaries(logdir)["train", "gradients/embed/embeddings"][0]
+    written = summaries(logdir)["train", "gradients/embed/embeddings"]
+    # On older Keras, the run that is checked by hand writes here too.
+    assert [step for step, _ in written] == [6, 12] * (1 + OLD_KERAS)
+    _, buckets = written[0]
     assert buckets[:, 2].sum() == 80_000
 
 
