@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tb_layerstats.core.arguments import whole_number
+from tb_layerstats.core.examples import MOST_BY_DEFAULT
 from tb_layerstats.core.schedules import Schedule
 from tb_layerstats.core.selection import Selection
 from tb_layerstats.estimators import MAX_EXAMPLES, Adaptive
@@ -36,7 +37,7 @@ ScheduleLike = Schedule | Callable[[int], bool] | None
 
 @dataclass
 class Options:
-    probe_size: int = 1024
+    probe_size: int | None = None
     schedule: ScheduleLike = None
     gradient_window: int | str = 32
     include: Any = None
@@ -53,9 +54,15 @@ class Options:
     def selection(self) -> Selection:
         return Selection(self.include, self.exclude)
 
+    @property
+    def most_examples(self) -> int:
+        """Those to gather. Without `probe_size`, a large model's probe runs only some of them."""
+        return self.probe_size or MOST_BY_DEFAULT
+
     def __post_init__(self) -> None:
-        self.probe_size = whole_number("probe_size", self.probe_size)
-        if self.probe_size > MAX_EXAMPLES:
+        if self.probe_size is not None:
+            self.probe_size = whole_number("probe_size", self.probe_size)
+        if self.most_examples > MAX_EXAMPLES:
             raise ValueError(
                 f"probe_size can be at most {MAX_EXAMPLES:,}, as the information estimates take "
                 f"time that grows with its square. Received: probe_size={self.probe_size}"

@@ -52,7 +52,7 @@ class Recorder:
         models: Any,
         *,
         data: Any = None,
-        probe_size: int = 1024,
+        probe_size: int | None = None,
         schedule: ScheduleLike = None,
         gradient_window: int | str = 32,
         include: Patterns = None,

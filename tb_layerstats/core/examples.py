@@ -6,6 +6,27 @@ if TYPE_CHECKING:
     from tb_layerstats.core.census import Census
 
 MAX_BYTES = 256_000_000
+MOST_BY_DEFAULT = 1024
+EXAMPLES_PER_CLASS = 10
+"""With fewer, I(T;Y) is absent."""
+_VALUES = 30_000_000
+_MOST_CLASSES = 20
+_USUAL_BATCH = 32
+
+
+def default_size(values: int, batch_size: int, classes: int) -> int:
+    """The examples that a probe runs unless `probe_size` is given.
+
+    Only shapes count, so that two runs of one model stay comparable.
+
+    Args:
+        values: Those of one example in all distinct outputs, whether they are selected or not.
+        batch_size: That of training; 0 if it is unknown.
+        classes: Those of the head that gives the labels; 0 unless each example has one label.
+    """
+    for_the_plane = EXAMPLES_PER_CLASS * classes if classes <= _MOST_CLASSES else 0
+    affordable = _VALUES // max(values, 1)
+    return min(max(affordable, batch_size or _USUAL_BATCH, for_the_plane), MOST_BY_DEFAULT)
 
 
 def room_for(example_bytes: float, used: int = 0) -> int:

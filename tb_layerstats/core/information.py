@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tb_layerstats.core.examples import EXAMPLES_PER_CLASS
 from tb_layerstats.estimators import Adaptive, Binning, Kernel
 from tb_layerstats.options import Estimator
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN
 
-EXAMPLES_PER_CLASS = 10
 AT_CEILING = 0.99
 
 

@@ -37,7 +37,7 @@ class ProbeSet:
         several = len(roots) > 1 or names != roots
         keyed = several and isinstance(data, Mapping) and data and set(data) <= names
         parts = data if keyed and isinstance(data, Mapping) else {"": data}
-        size = self._options.probe_size
+        size = self._options.most_examples
         self.examples = {k: self._network.read_examples(v, size) for k, v in parts.items()}
 
     def close(self) -> None:
@@ -86,7 +86,7 @@ class ProbeSet:
         examples = self.examples.get(node.name) or self.examples.get("")
         if not examples or node.name in self._statistics or node.name in self._failures:
             return True
-        probe = self._network.probe(node, examples, self._options.task) if examples.size else None
+        probe = self._network.probe(node, examples, self._options) if examples.size else None
         if probe:
             self._statistics[node.name] = ProbeStatistics(probe, self._network, self._options)
         return probe is not None

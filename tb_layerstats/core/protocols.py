@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tb_layerstats.core.timeline import Mode
     from tb_layerstats.core.tracing import Steps
     from tb_layerstats.core.variables import Gradients
+    from tb_layerstats.options import Options
     from tb_layerstats.stats.activations import ReducedActivation
     from tb_layerstats.stats.gradients import GradientSums, ReducedGradient
     from tb_layerstats.stats.moments import Moments
@@ -257,7 +258,7 @@ class Network(Protocol):
     def probe_roots(self) -> Sequence[Node]:
         """The models that can be run on examples. A parent's probe covers its children."""
 
-    def probe(self, root: Any, examples: Any, task: str | None) -> Probe | None:
+    def probe(self, root: Any, examples: Any, options: Options) -> Probe | None:
         """None while it is too early. Raises if `root` cannot run on the examples."""
 
     def tap(self, check_numerics: bool, trace: bool) -> LoopTap: ...

@@ -136,9 +136,8 @@ class Replay:
         """
         if self._reader and include is None and exclude is None:
             include, exclude = self._reader.manifest["include"], self._reader.manifest["exclude"]
-        size = Options.probe_size if probe_size is None else probe_size
         options = Options(
-            size, None, gradient_window, include, exclude, estimator, statistics, task
+            probe_size, None, gradient_window, include, exclude, estimator, statistics, task
         )
         target = os.path.expanduser(directory("out_dir", out_dir))
         check_data(data)
@@ -150,7 +149,7 @@ class Replay:
         with self._stage(options, data) as stage:
             if data is None and probe_size is not None:
                 probes = stage.instrument.probes
-                probes.examples = {k: _first(v, size) for k, v in probes.examples.items()}
+                probes.examples = {k: _first(v, probe_size) for k, v in probes.examples.items()}
             _measure_all(stage, target, progress or _ignore)
 
     def draw(

@@ -62,7 +62,7 @@ class LayerStats(StockOutput):
         embeddings_metadata: str | Mapping[str, str] | None = None,
         *,
         data: Any = None,
-        probe_size: int = 1024,
+        probe_size: int | None = None,
         schedule: ScheduleLike = None,
         gradient_window: int | str = 32,
         include: Patterns = None,
@@ -109,7 +109,9 @@ class LayerStats(StockOutput):
 
     def __getstate__(self) -> dict[str, Any]:
         held = self._instrument.probes.examples if self._instrument else {}
-        return self._settings() | {"_data": picklable(self._data, held, self._options.probe_size)}
+        return self._settings() | {
+            "_data": picklable(self._data, held, self._options.most_examples)
+        }
 
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"_instrument": None, "_fit": None}

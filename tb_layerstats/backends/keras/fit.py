@@ -76,7 +76,7 @@ class FitAdapter:
             self._faults.warn(f"gradients and activations are left out: {obstacle}.")
         elif not probes.examples:
             if data is None or self._is_needed_by_fit(data):
-                size = self._instrument.options.probe_size
+                size = self._instrument.options.most_examples
                 self.driver.copying = probes.examples[""] = TensorExamples(size)
             else:
                 probes.read(data)

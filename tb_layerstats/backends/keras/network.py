@@ -13,6 +13,7 @@ from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.protocols import LoopTap, Probe, Reducer, Snapshots, Writer
+from tb_layerstats.options import Options
 from tb_layerstats.stats.reducer import NumpyReducer
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
 
@@ -46,14 +47,16 @@ class KerasNetwork(ModelTree):
         found = [n for n in nodes if (n.parent is None or n in inner) and _is_callable(n.module)]
         return [*shells, *found] if self.feeding and self.feeding.is_own is not False else found
 
-    def probe(self, root: KerasNode, examples: TensorExamples, task: str | None) -> Probe | None:
+    def probe(self, root: KerasNode, examples: TensorExamples, options: Options) -> Probe | None:
         is_own = self.feeding.is_own if self.feeding and root.parent is None else False
         if not is_own:
             is_ready = _can_call(root) and is_own is False
-            return engine().call_probe(self, root, examples, task) if is_ready else None
+            return engine().call_probe(self, root, examples, options.task) if is_ready else None
         plain = None
         with contextlib.suppress(Exception):
-            plain = engine().call_probe(self, root, examples, task) if _can_call(root) else None
+            plain = (
+                engine().call_probe(self, root, examples, options.task) if _can_call(root) else None
+            )
         try:
             return engine().step_probe(self, root, examples, plain)
         except Exception:

@@ -24,6 +24,7 @@ from tb_layerstats.backends.torch.walk import (
 from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.protocols import Reducer, Writer
 from tb_layerstats.core.selection import Selection
+from tb_layerstats.options import Options
 from tb_layerstats.storage.event_writer import EventWriter
 
 OLDEST = "2.6"
@@ -111,9 +112,9 @@ class TorchNetwork:
                 roots.append(node)
         return roots
 
-    def probe(self, root: TorchNode, examples: CallExamples, task: str | None) -> HookProbe | None:
+    def probe(self, root: TorchNode, examples: CallExamples, options: Options) -> HookProbe | None:
         is_ready = _is_built(root.module) and not self.obstacle_to_probing()
-        return HookProbe(self, root, examples, task) if is_ready else None
+        return HookProbe(self, root, examples, options.task) if is_ready else None
 
     def tap(self, check_numerics: bool, trace: bool) -> HookTap:
         return HookTap(self, check_numerics, trace)

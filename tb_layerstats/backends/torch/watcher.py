@@ -158,7 +158,7 @@ class Watcher(Recorder):
                 other._ended_because = "a later watch() has taken its place"
                 other.close()
         self._copies_examples = not (obstacle or network.rank or "data" in self._given)
-        wanted = self._instrument.options.probe_size if self._copies_examples else 0
+        wanted = self._instrument.options.most_examples if self._copies_examples else 0
         self._capture = Capture(network, probes, wanted, faults, self._on_call, self._on_result)
         assert self._instrument.study
         self._study = self._instrument.study
