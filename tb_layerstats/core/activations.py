@@ -1,8 +1,10 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
 import functools
+import itertools
 import math
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -36,6 +38,8 @@ class ProbeStatistics:
         self.size = probe.size
         self.labels = self._find_labels(options.task)
         self.network, self._options = network, options
+        self.extreme: set[Key] = set()
+        """The outputs that have been huge, tiny or not finite, and so need a careful reducer."""
         # Distances survive a sketch; bins and the user's functions need the values themselves.
         self._reads_sketch = isinstance(options.estimator, Adaptive | Kernel)
         self._wants_whole = bool(options.statistics) or not isinstance(options.estimator, Adaptive)
@@ -53,17 +57,18 @@ class ProbeStatistics:
         curves = CurveCollector()
         selects = self.network.selection.selects
         done: set[Key] = set()
-        while True:
-            this_pass = _Pass(self, done)
+        for is_repeat in map(bool, itertools.count()):
+            this_pass = _Pass(self, done, jobs)
             for batches in self.probe.run(this_pass.consume, values):
-                if not done and is_first:
+                if not is_repeat and is_first:
                     _keep(out, batches)
-                if not done:
+                if not is_repeat:
                     with out.faults.guard("precision-recall"):
                         pairs = zip(self.probe.heads, batches, strict=True)
                         curves.add((h, b) for h, b in pairs if selects(*h.output.key))
-            if not done:
+            if not is_repeat:
                 self._add_attention(out, this_pass)
+            this_pass.settle()
             done |= this_pass.reducers.keys()
             self._add_all(out, jobs, this_pass.reducers)
             if not this_pass.waiting:
@@ -89,8 +94,11 @@ class ProbeStatistics:
     def _add_attention(self, out: Measurement, this_pass: "_Pass") -> None:
         # A model that ends in one of its layers has no output of its own.
         known = {output.key: output.describe() for output in self.probe.outputs}
-        for key, reduced in this_pass.attention.items():
+        for key, sums in this_pass.attention.items():
             if self.network.selection.selects(*key):
+                reduced = ReducedAttention()
+                for fetch in sums:
+                    reduced.add(fetch())
                 tensor = known.get(key) or Tensor(*key, "activation")
                 out.add(tensor, catalog.evaluate(reduced, "attention"))
         if fault := this_pass.attention_fault:
@@ -176,12 +184,13 @@ class ProbeStatistics:
 class _Pass:
     """Gives a reducer to each output as it first comes, while memory lasts."""
 
-    def __init__(self, owner: ProbeStatistics, done: set[Key]) -> None:
+    def __init__(self, owner: ProbeStatistics, done: set[Key], jobs: Jobs) -> None:
         self.reducers: dict[Key, ReducedActivation] = {}
         self.waiting: set[Key] = set()
-        self.attention: dict[Key, ReducedAttention] = {}
+        self.attention: dict[Key, list[Callable[[], np.ndarray]]] = {}
         self.attention_fault = ""
-        self._owner, self._done = owner, done
+        self._owner, self._done, self._jobs = owner, done, jobs
+        self._reducer = owner.network.reducer
         self._memory = 0
         self._lock = threading.Lock()
 
@@ -193,22 +202,31 @@ class _Pass:
             if key in self._done or key in self.waiting:
                 return
             if key not in self.reducers:
-                width = value.nbytes // 4 // examples
+                width = (
+                    math.prod(value.shape) * max(self._reducer.itemsize(value) // 4, 1) // examples
+                )
                 whole = self._owner.keeps_whole(width)
                 memory = ReducedActivation.memory(whole, width, self._owner.size)
                 if self.reducers and self._memory + memory > MEMORY:
                     self.waiting.add(key)
                     return
                 self._memory += memory
-                self.reducers[key] = self._owner.network.reducer.activation(
-                    whole, RANGES.get(output.activation), output.unit_axis
+                bounds, is_careful = RANGES.get(output.activation), key in self._owner.extreme
+                self.reducers[key] = self._reducer.activation(
+                    value, whole, bounds, output.unit_axis, is_careful, self._jobs.pool
                 )
         self.reducers[key].add(value, examples)
 
+    def settle(self) -> None:
+        unsettled = {key for key, reducer in self.reducers.items() if not reducer.settle()}
+        self.reducers = {key: each for key, each in self.reducers.items() if key not in unsettled}
+        self.waiting |= unsettled
+        self._owner.extreme |= unsettled
+
     def _add_attention(self, output: Output, sums: Array) -> None:
         self.attention_fault = self.attention_fault or output.fault
-        values = np.full(3, np.nan) if output.fault else self._owner.network.reducer.to_numpy(sums)
-        self.attention.setdefault(output.key, ReducedAttention()).add(values)
+        fetch = self._reducer.read(np.full(3, np.nan) if output.fault else sums)
+        self.attention.setdefault(output.key, []).append(fetch)
 
 
 def _keep(out: Measurement, batches: list[Scored]) -> None:

@@ -48,8 +48,9 @@ class Instrument(Generic[_N]):
         out = Measurement(moment, self.faults, self._own, summaries)
         runs_user_code = options.statistics or not is_built_in(options.estimator)
         streams = network.own_random_streams() if runs_user_code else contextlib.nullcontext()
-        with np.errstate(all="ignore"), streams, running_jobs(self.faults) as jobs:
-            checksum = measure_variables(out, jobs, network, gradients, values)
+        device = contextlib.closing(network.reducer.queue)
+        with np.errstate(all="ignore"), streams, device, running_jobs(self.faults) as jobs:
+            measure_variables(out, jobs, network, gradients, values)
             self.probes.measure(out, jobs, values, gradients.sums)
         self._own.finish(out)
         scored, out.scored = out.scored, []
@@ -58,7 +59,7 @@ class Instrument(Generic[_N]):
                 task = self.study.describe(next(iter(self.probes.ready), None), scored, moment.step)
                 out.moment = dataclasses.replace(out.moment, task=task.encoded())
         name = estimator_name(options.estimator) if self.probes.ready else ""
-        out.moment = dataclasses.replace(out.moment, fingerprint=checksum, estimator=name)
+        out.moment = dataclasses.replace(out.moment, estimator=name)
         out.layers = self.layers()
         self._warn_of_idle_patterns()
         return out

@@ -15,6 +15,7 @@ from tb_layerstats.core.faults import Faults
 _MOST_HELPERS = 3  # More would only wait for the interpreter's lock.
 MEMORY = 16 << 20
 """The bytes that unfinished jobs may hold. A job with more runs alone."""
+_SMALL = 1 << 16
 _T = TypeVar("_T")
 
 
@@ -51,13 +52,16 @@ class Jobs:
     """Only pure NumPy work leaves the calling thread. Results are taken up on it, in order."""
 
     def __init__(self, faults: Faults, pool: ThreadPoolExecutor) -> None:
-        self._faults, self._pool = faults, pool
+        self._faults, self.pool = faults, pool
         self._waiting: collections.deque[_Job] = collections.deque()
 
     def start(
         self, part: str, compute: Callable[[], _T], take: Callable[[_T], Any], size: int
     ) -> None:
-        """Calls `take(compute())` in time. `size` is in bytes; `part` names a fault in either."""
+        """Calls `take(compute())` in time. `part` names a fault in either.
+
+        `size` is in bytes. A small job is not worth a thread, and waits here for its turn.
+        """
         while self._waiting and sum(job.size for job in self._waiting) + size > MEMORY:
             self._take_one()
         job = _Job(part, compute, take, size)
@@ -65,9 +69,11 @@ class Jobs:
         if size > MEMORY:
             self.finish()
             return
+        if size < _SMALL:
+            return
         # No thread starts at the system's limit, or once the main thread has ended.
         with contextlib.suppress(RuntimeError):
-            job.asked = self._pool.submit(job.run)
+            job.asked = self.pool.submit(job.run)
 
     def then(self, part: str, action: Callable[[], Any]) -> None:
         """Calls `action` once the jobs so far have been taken up."""

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tb_layerstats.core.protocols import Array, Reducer
+from tb_layerstats.core.protocols import Array
 from tb_layerstats.options import Observed, Statistics
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import Tensor
 
 if TYPE_CHECKING:

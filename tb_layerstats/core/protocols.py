@@ -19,16 +19,14 @@ if TYPE_CHECKING:
     from tb_layerstats.core.tracing import Steps
     from tb_layerstats.core.variables import Gradients
     from tb_layerstats.options import Options
-    from tb_layerstats.stats.activations import ReducedActivation
-    from tb_layerstats.stats.gradients import GradientSums, ReducedGradient
     from tb_layerstats.stats.moments import Moments
-    from tb_layerstats.stats.weights import ReducedWeight
+    from tb_layerstats.stats.reducer import Reducer
     from tb_layerstats.storage.record import Layer, Record, Tensor
     from tb_layerstats.storage.summaries import Value
     from tb_layerstats.storage.task import Loop
 
 Array: TypeAlias = Any
-"""A back end's own kind of array. The core only passes it to that back end's `Reducer`."""
+"""A back end's own kind of array. The core only passes it to the network's `Reducer`."""
 WeightValues: TypeAlias = dict[int, Array]
 """Values from `Weight.keep` to use in place of the present ones, by the weights' keys."""
 Consumer: TypeAlias = "Callable[[Output, Array, int], None]"
@@ -193,20 +191,6 @@ class TaskSource(Protocol):
     def loop(self, step: int) -> Loop: ...
 
     def masks(self) -> bool: ...
-
-
-class Reducer(Protocol):
-    """Turns a back end's arrays into the few numbers that the catalog's formulas need."""
-
-    def weight(self, value: Array, unit_axis: int) -> ReducedWeight: ...
-
-    def gradient(self, sums: GradientSums, weight: Array) -> ReducedGradient: ...
-
-    def activation(
-        self, whole: bool, bounds: tuple[float, float] | None, unit_axis: int
-    ) -> ReducedActivation: ...
-
-    def to_numpy(self, array: Array) -> np.ndarray: ...
 
 
 class Writer(Protocol):

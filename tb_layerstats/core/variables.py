@@ -12,9 +12,10 @@ from tb_layerstats.core.calls import Key
 from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
-from tb_layerstats.core.protocols import Array, Network, Reducer, Weight, WeightValues
+from tb_layerstats.core.protocols import Array, Network, Weight, WeightValues
 from tb_layerstats.stats import catalog
-from tb_layerstats.stats.gradients import GradientSums, Power
+from tb_layerstats.stats.gradients import AdamState, GradientSums, Power
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.record import RUN, Tensor
 
@@ -35,14 +36,14 @@ class Gradients:
     flows: dict[Key, tuple[float, np.ndarray]] = field(default_factory=dict)
     """The mean and the histogram of what passed through each `SummaryLayer`."""
     notes: list[str] = field(default_factory=list)
-    under_epsilon: Callable[[int], tuple[int, int]] = lambda key: (0, 0)
-    """Reads the optimizer's present state, for `GradientSums.under_epsilon`."""
+    adam: Callable[[int], AdamState | None] = lambda key: None
+    """Reads the optimizer's present state, for `GradientSums.adam`."""
 
     def fetch(self, key: int, is_selected: bool, faults: Faults) -> GradientSums:
         sums = self.sums[key]()
-        if is_selected and sums.under_epsilon is None:  # Shards bring their own.
+        if is_selected:
             with faults.guard("reading the optimizer's state"):
-                sums = dataclasses.replace(sums, under_epsilon=self.under_epsilon(key))
+                sums = dataclasses.replace(sums, adam=self.adam(key))
         return sums
 
 
@@ -52,31 +53,32 @@ def measure_variables(
     network: Network,
     gradients: Gradients,
     values: WeightValues | None,
-) -> int:
-    """Takes a few variables at a time, to bound memory. Returns the weights' fingerprint."""
+) -> None:
+    """On the host it takes a few variables at a time, to bound memory."""
     variables = _Variables(out, jobs, network.reducer)
-    checksum = 0
     for weight in network.weights():
         value = None
         selected = network.selection.selects(weight.layer, weight.name)
         if selected and (values is None or weight.key in values):
             with out.faults.guard(_WEIGHTS):
                 value = weight.read(values)
-                checksum = fingerprint(network.reducer, [value], checksum)
                 variables.add_weight(weight, value, weight.key in gradients.disconnected)
         if weight.key in gradients.sums:
             with out.faults.guard(_GRADIENTS):
                 sums = gradients.fetch(weight.key, selected, out.faults)
                 variables.add_gradient(weight, value, sums)
+    network.reducer.queue.launch()
+    jobs.then(_WEIGHTS, variables.add_fingerprint)
     jobs.then(_GRADIENTS, lambda: variables.finish(gradients))
-    return checksum
 
 
-def fingerprint(reducer: Reducer, arrays: Iterable[Array], checksum: int = 0) -> int:
+def fingerprint(reducer: Reducer, arrays: Iterable[Array]) -> int:
     """A checksum over a spread of each array's values."""
-    for flat in (array.reshape(-1) for array in arrays):
-        checksum = zlib.crc32(reducer.to_numpy(flat[:: len(flat) // 256 | 1]).tobytes(), checksum)
-    return checksum
+    return _checksum([reducer.sample(array) for array in arrays])
+
+
+def _checksum(samples: list[Callable[[], np.ndarray]]) -> int:
+    return zlib.crc32(b"".join(sample().tobytes() for sample in samples))
 
 
 class _Variables:
@@ -85,14 +87,17 @@ class _Variables:
         self._tensors: dict[int, Tensor] = {}
         self._powers: dict[Tensor, Power] = {}
         self._last_norms: dict[int, float] = {}
+        self._samples: list[Callable[[], np.ndarray]] = []
 
     def add_weight(self, weight: Weight, value: Array, disconnected: bool) -> None:
         out, tensor = self._out, weight.describe()
         tensor = dataclasses.replace(tensor, disconnected=tensor.trainable and disconnected)
         self._tensors[weight.key] = tensor
+        self._samples.append(self._reducer.sample(value))
+        reduce = self._reducer.weight(value, tensor.unit_axis, tensor.is_kernel)
 
         def compute() -> tuple[dict[str, float], np.ndarray | None, str]:
-            reduced = self._reducer.weight(value, tensor.unit_axis)
+            reduced = reduce()
             origin = "" if out.moment.step else weight.origin(reduced.moments)
             buckets = reduced.histogram() if out.wants_summaries else None
             kinds = ("weight", "matrix") if tensor.is_kernel else ("weight",)
@@ -104,17 +109,18 @@ class _Variables:
             out.add_histogram("weight", tensor, buckets)
             out.own.ask(out, tensor, "weight", value)
 
-        self._jobs.start(_WEIGHTS, compute, take, value.nbytes)
+        self._jobs.start(_WEIGHTS, compute, take, self._reducer.host_bytes(value))
 
     def add_gradient(self, weight: Weight, value: Array | None, sums: GradientSums) -> None:
         """A variable that is left out still counts in the global norm."""
         self._last_norms[weight.key] = sums.last_norm
-        if weight.key not in self._tensors or not sums.total.nbytes:
+        if weight.key not in self._tensors or self._reducer.is_empty(sums.total):
             return
         out, tensor = self._out, self._tensors[weight.key]
+        reduce = self._reducer.gradient(sums, value)
 
         def compute() -> tuple[dict[str, float], np.ndarray | None, Power]:
-            reduced = self._reducer.gradient(sums, value)
+            reduced = reduce()
             buckets = reduced.histogram() if out.wants_summaries and sums.last is not None else None
             return catalog.evaluate(reduced, "gradient", "update"), buckets, reduced.power
 
@@ -126,7 +132,11 @@ class _Variables:
                 out.add_histogram("gradient", tensor, buckets)
                 out.own.ask(out, tensor, "gradient", sums.last, value)
 
-        self._jobs.start(_GRADIENTS, compute, take, 3 * sums.total.nbytes)
+        self._jobs.start(_GRADIENTS, compute, take, 3 * self._reducer.host_bytes(sums.total))
+
+    def add_fingerprint(self) -> None:
+        out = self._out
+        out.moment = dataclasses.replace(out.moment, fingerprint=_checksum(self._samples))
 
     def finish(self, gradients: Gradients) -> None:
         """Adds what holds for all variables together."""

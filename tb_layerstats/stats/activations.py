@@ -1,6 +1,7 @@
 """Reduces one layer's output over the probe, batch by batch."""
 
 import math
+from concurrent.futures import Executor
 
 import numpy as np
 
@@ -29,13 +30,20 @@ class ReducedActivation:
 
     It keeps the values if `whole`, and otherwise a grid histogram and a sketch of them. `bounds`
     is the range of the activation function, and `unit_axis` counts the axes of one example.
+    A `helper` takes half of the work on a large batch.
     """
 
     def __init__(
-        self, whole: bool, bounds: tuple[float, float] | None = None, unit_axis: int = -1
+        self,
+        whole: bool,
+        bounds: tuple[float, float] | None = None,
+        unit_axis: int = -1,
+        helper: Executor | None = None,
     ) -> None:
-        self.whole = whole
-        self._bounds = bounds
+        self.whole, self._helper = whole, helper
+        margin = 0.01 * (bounds[1] - bounds[0]) if bounds else 0
+        self._ends = bounds and (bounds[0] + margin, bounds[1] - margin)
+        """A value is saturated unless it lies between them."""
         self._unit_axis = unit_axis + (unit_axis >= 0)
         self._widths: set[int] = set()
         self.moments = FourMoments()
@@ -55,21 +63,16 @@ class ReducedActivation:
 
     def add(self, batch: np.ndarray, examples: int) -> None:
         batch = np.atleast_1d(batch)
-        self._shapes.add(batch.shape[1:])
-        self._per_example &= len(batch) == examples and len(self._shapes) == 1 and batch.size > 0
-        self.moments.size += batch.size
+        self._note_shape(batch.shape, examples)
         for block in finite_blocks(batch):
             self.moments.add(block, quick=True)
             if not self.whole:
                 self._grid.add(block)
-            if self._bounds:
-                low, high = self._bounds
-                margin = 0.01 * (high - low)
-                self._saturated += int(np.count_nonzero(block.values <= low + margin))
-                self._saturated += int(np.count_nonzero(block.values >= high - margin))
-        units = np.moveaxis(batch, self._unit_axis, -1) if batch.ndim > 1 else batch[:, None]
-        self._widths.add(units.shape[-1])
+            if self._ends:
+                self._saturated += int(np.count_nonzero(block.values <= self._ends[0]))
+                self._saturated += int(np.count_nonzero(block.values >= self._ends[1]))
         if batch.size and len(self._widths) == 1:
+            units = np.moveaxis(batch, self._unit_axis, -1) if batch.ndim > 1 else batch[:, None]
             self._find_alive(units)
         if self._has_spread:
             self._spread.add(batch.reshape(examples, -1))
@@ -77,6 +80,10 @@ class ReducedActivation:
             self._batches.append(batch)
         elif self._per_example:
             self._sketch.add(batch.reshape(examples, -1))
+
+    def settle(self) -> bool:
+        """Call it after the last batch. On False, start again with a careful reducer."""
+        return True
 
     @property
     def dead_fraction(self) -> float:
@@ -86,7 +93,7 @@ class ReducedActivation:
 
     @property
     def saturated_fraction(self) -> float:
-        return self._saturated / (self.moments.finite or math.nan) if self._bounds else math.nan
+        return self._saturated / (self.moments.finite or math.nan) if self._ends else math.nan
 
     @property
     def spread(self) -> float:
@@ -116,6 +123,12 @@ class ReducedActivation:
         if self.whole:
             return self.value().reshape(-1, math.prod(next(iter(self._shapes))))
         return self._sketch.matrix()
+
+    def _note_shape(self, shape: tuple[int, ...], examples: int) -> None:
+        self._shapes.add(shape[1:])
+        self._per_example &= shape[0] == examples and len(self._shapes) == 1 and all(shape)
+        self.moments.size += math.prod(shape)
+        self._widths.add(shape[self._unit_axis] if len(shape) > 1 else 1)
 
     def _find_alive(self, values: np.ndarray) -> None:
         """`values` has the units on its last axis."""

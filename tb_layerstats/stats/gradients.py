@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,21 +13,29 @@ from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.weights import abs_mean
 
 
+class AdamState(NamedTuple):
+    """The arguments of `count_under_epsilon`."""
+
+    second: Any
+    first: Any
+    limit: float
+
+
 @dataclass
 class GradientSums:
-    """What a window leaves of one variable's gradients."""
+    """What a window leaves of one variable's gradients, in a back end's own kind of array."""
 
     count: int
-    total: np.ndarray
+    total: Any
     """Σ g. It is empty for a variable that is left out, which only counts in the global norm."""
     squares: float
     """Σ ‖g‖²."""
     last_norm: float = math.nan
-    last: np.ndarray | None = None
-    weight_before: np.ndarray | None = None
+    last: Any = None
+    weight_before: Any = None
     """The variable before the window's last update."""
-    under_epsilon: tuple[int, int] | None = None
-    """Adam's state after the window: see `count_under_epsilon`."""
+    adam: AdamState | None = None
+    """After the window."""
 
 
 class Power(NamedTuple):
@@ -105,7 +113,7 @@ class ReducedGradient:
 
     @property
     def epsilon_fraction(self) -> float:
-        under, used = self._sums.under_epsilon or (0, 0)
+        under, used = count_under_epsilon(*self._sums.adam) if self._sums.adam else (0, 0)
         return under / (used or math.nan)
 
 

@@ -83,9 +83,23 @@ class GridHistogram:
         for cell, count in enumerate(counts.tolist(), first):
             self._counts[cell] = self._counts.get(cell, 0) + count
 
+    def add_finer(
+        self, low: float, high: float, exponent: int, first: int, counts: np.ndarray
+    ) -> None:
+        """Takes the counts of cells of width 2^`exponent`, from cell `first` on."""
+        if low == high:
+            return self.add_counts(self.cover(low, high)[1], counts.sum(keepdims=True))
+        self._low, self._high = min(self._low, low), max(self._high, high)
+        self._widen(exponent)
+        shift = self._exponent - exponent
+        for cell, count in enumerate(counts.tolist(), first):
+            if count:
+                self._counts[cell >> shift] = self._counts.get(cell >> shift, 0) + count
+
     def merge(self, other: "GridHistogram") -> None:
         if other._counts:
-            self.cover(other._low, other._high)  # A wider range never has finer cells.
+            self._low, self._high = min(self._low, other._low), max(self._high, other._high)
+            self._widen(other._exponent)
         for cell, count in other._counts.items():
             self.add_counts(cell >> self._exponent - other._exponent, np.array([count]))
 
@@ -106,11 +120,13 @@ class GridHistogram:
     def _cell(self, value: float) -> int:
         return math.floor(math.ldexp(value, -self._exponent))
 
-    def _widen(self) -> None:
-        before = self._exponent
+    def _widen(self, least: int = -1000) -> None:
+        before, self._exponent = self._exponent, max(self._exponent, least)
         largest = max(-self._low, self._high)
         if largest:  # no finer than float64 can tell apart
-            self._exponent = max(before, math.frexp(largest)[1] - 52)
+            self._exponent = max(self._exponent, math.frexp(largest)[1] - 52)
+        if 0 < (span := self._high - self._low) < math.inf:  # This only shortens the search.
+            self._exponent = max(self._exponent, math.frexp(span)[1] - 7)
         while self._cell(self._high) - self._cell(self._low) >= self._MOST:
             self._exponent += 1
         if self._exponent != before:

@@ -18,11 +18,14 @@ class Sketch:
         self._pieces: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, rows: np.ndarray) -> None:
-        folded = fold(rows, COLUMNS)
+        self.add_folded(fold(rows, COLUMNS))
+
+    def add_folded(self, folded: np.ndarray) -> None:
+        """`folded` may lack the columns into which nothing was added."""
         if self._origin is None:
             self._origin = np.nan_to_num(folded[0], nan=0, posinf=0, neginf=0)
         # Shifted and scaled, int16 errs far less than the sketch does, in half the memory.
-        folded -= self._origin
+        folded = folded - self._origin
         scale = np.abs(folded).max(axis=1, keepdims=True)
         scale[scale == 0] = 1
         folded /= scale
@@ -57,6 +60,10 @@ def signs_for(width: int) -> np.ndarray:
 
 @functools.cache
 def _signs(size: int) -> np.ndarray:
+    return sign_bytes(size).astype(np.float32)
+
+
+def sign_bytes(size: int) -> np.ndarray:
     # A bit generator's raw stream is the same in every NumPy release.
     words = np.random.PCG64(0).random_raw(math.ceil(size / 64)).astype("<u8")
-    return 1 - 2 * np.unpackbits(words.view(np.uint8)).astype(np.float32)
+    return 1 - 2 * np.unpackbits(words.view(np.uint8)).view(np.int8)

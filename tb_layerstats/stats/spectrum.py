@@ -11,8 +11,10 @@ from tb_layerstats.stats.blocks import BLOCK, float_type
 GRAM = 128
 """Up to this many columns, one product of the matrix with itself costs less than the passes."""
 _EXACT = 48
-_MOST_STEPS = 32
+MOST_STEPS = 32
 """They find a value just above a dense bulk of others. One that stands out takes 8 or 12."""
+SQUARINGS = 9
+"""Of WᵀW, on an accelerator. They are about as exact as those steps."""
 
 
 def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
@@ -54,12 +56,9 @@ def top_of_gram(gram: np.ndarray) -> float:
 
 def lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
     """σ₁² of W, where `multiply(v)` is WᵀWv. The largest value needs no reorthogonalisation."""
-    # A bit generator's raw stream is the same in every NumPy release.
-    vector = np.random.PCG64(0).random_raw(size) / 2.0**63 - 1
-    vector /= math.sqrt(vector @ vector)
-    previous, length, top = np.zeros(size), 0.0, 0.0
-    tridiagonal = np.zeros((_MOST_STEPS + 1, _MOST_STEPS + 1))
-    for step in range(1, _MOST_STEPS + 1):
+    vector, previous, length, top = first_vector(size), np.zeros(size), 0.0, 0.0
+    tridiagonal = np.zeros((MOST_STEPS + 1, MOST_STEPS + 1))
+    for step in range(1, MOST_STEPS + 1):
         following = multiply(vector) - length * previous
         along = tridiagonal[step - 1, step - 1] = float(following @ vector)
         following -= along * vector
@@ -72,3 +71,27 @@ def lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
                 break
         previous, vector = vector, following / length
     return top
+
+
+def first_vector(size: int) -> np.ndarray:
+    # A bit generator's raw stream is the same in every NumPy release.
+    vector = np.random.PCG64(0).random_raw(size) / 2.0**63 - 1
+    return vector / math.sqrt(vector @ vector)
+
+
+def top_of_steps(alongs: np.ndarray, lengths: np.ndarray) -> float:
+    """What `lanczos` makes of its steps, where all were taken without a look at them."""
+    is_spent = ~(lengths > 1e-6 * alongs.max(where=np.isfinite(alongs), initial=0))
+    steps = int(is_spent.argmax()) + 1 if is_spent.any() else len(alongs)
+    tridiagonal = np.diag(alongs[:steps]) + np.diag(lengths[: steps - 1], -1)
+    return float(np.linalg.eigvalsh(tridiagonal.astype(np.float64))[-1])
+
+
+def top_of_squarings(traces: np.ndarray) -> float:
+    """σ₁², from the traces of G = WᵀW and of what repeating G ← (G / trace G)² makes of it.
+
+    The last trace stands for the largest value of the matrix before it. That is exact where the
+    values at the top are equal, or one stands out.
+    """
+    weights = 0.5 ** np.minimum(np.arange(len(traces)), len(traces) - 2)
+    return math.exp(float(weights @ np.log(traces.astype(np.float64))))

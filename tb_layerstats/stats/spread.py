@@ -1,7 +1,6 @@
 """How much the entries of an output vary from one example to the next."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,20 +17,20 @@ class Spread:
     def __init__(self) -> None:
         self.examples = 0
         self.deviations = 0.0
-        self._mean: Any = None
+        self._mean = np.empty(0)
 
-    def add(self, rows: Any) -> None:
-        """One row an example. A subclass may take another kind of array."""
-        rows = self._folded(rows) if rows.shape[1] > WIDEST else rows
-        if self._mean is None:
-            self._mean = rows[0] * 1
+    def add(self, rows: np.ndarray) -> None:
+        """One row an example."""
+        rows = sketch.fold(rows, WIDEST) if rows.shape[1] > WIDEST else rows
+        if not self.examples:
+            self._mean = rows[0].copy()
         self.examples += len(rows)
-        width = self._columns_at_once(len(rows))
+        width = max(BLOCK // len(rows) // 256, 1) * 256
         for start in range(0, rows.shape[1], width):
             mean = self._mean[start : start + width]
             gaps = rows[:, start : start + width] - mean
             total = gaps.sum(0)
-            self.deviations += self._squares(gaps) - self._squares(total) / self.examples
+            self.deviations += _squares(gaps) - _squares(total) / self.examples
             mean += total / self.examples
 
     def share_of(self, squares: float) -> float:
@@ -40,16 +39,11 @@ class Spread:
             return math.nan
         return min(max(self.deviations / squares, 0.0), 1.0) if squares else 0.0
 
-    def _columns_at_once(self, rows: int) -> int:
-        return max(BLOCK // rows // 256, 1) * 256
 
-    def _folded(self, rows: Any) -> Any:
-        return sketch.fold(rows, WIDEST)
-
-    def _squares(self, values: Any) -> float:
-        with np.errstate(over="ignore"):
-            squares = dot(values, values)
-        if not 1e-20 < squares < math.inf:
-            values = values.astype(np.float64)
-            squares = dot(values, values)
-        return squares
+def _squares(values: np.ndarray) -> float:
+    with np.errstate(over="ignore"):
+        squares = dot(values, values)
+    if not 1e-20 < squares < math.inf:
+        values = values.astype(np.float64)
+        squares = dot(values, values)
+    return squares

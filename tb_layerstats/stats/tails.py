@@ -20,8 +20,8 @@ class FourMoments(Moments):
     ) -> None:
         """Takes Σ (x − mean)ᵏ for k from 2 to 4. Call it before `add_sums` of the same values."""
         gap, share = mean - self._mean, count / (self.finite + count)
-        ours = _moved(self.finite, self._deviations, self._third, self._fourth, gap * share)
-        theirs = _moved(count, deviations, third, fourth, gap * (share - 1))
+        ours = moved(self.finite, self._deviations, self._third, self._fourth, gap * share)
+        theirs = moved(count, deviations, third, fourth, gap * (share - 1))
         self._third, self._fourth = ours[0] + theirs[0], ours[1] + theirs[1]
 
     @property
@@ -43,12 +43,12 @@ class FourMoments(Moments):
             squares = shifted * shifted
             gap = mean - float(origin)
             third = dot(squares, shifted) - gap * (3 * deviations + count * gap * gap)
-            fourth = dot(squares, squares) - _moved(count, deviations, third, 0.0, -gap)[1]
+            fourth = dot(squares, squares) - moved(count, deviations, third, 0.0, -gap)[1]
         self.add_higher(count, mean, deviations, third, fourth)
         super()._add_block(block, mean, deviations)
 
 
-def _moved(count: int, second: float, third: float, fourth: float, by: float) -> list[float]:
+def moved(count: int, second: float, third: float, fourth: float, by: float) -> list[float]:
     """The third and fourth sums about a point that lies `by` above the mean."""
     if not count:
         return [0.0, 0.0]

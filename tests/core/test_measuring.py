@@ -14,7 +14,7 @@ from tb_layerstats.core.variables import Gradients
 from tb_layerstats.options import Options
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.gradients import GradientSums
-from tb_layerstats.stats.reducer import NumpyReducer
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment, Tensor
 
@@ -30,7 +30,7 @@ def weight(key, name):
 def measured(gradient=(1.0, 2.0), **statistics):
     network = SimpleNamespace(
         framework="numpy",
-        reducer=NumpyReducer(),
+        reducer=Reducer(),
         selection=EVERYTHING,
         weights=lambda: [weight(key, name) for key, name in enumerate(VALUES)],
         nodes=list,

@@ -32,8 +32,8 @@ class _Parcel:
     def has_arrived(self) -> bool:
         return all(array.is_ready() for array in self._arrays)
 
-    def open(self) -> Callable[[Any], np.ndarray]:
-        return np.asarray
+    def open(self) -> list[np.ndarray]:
+        return [np.asarray(array) for array in self._arrays]
 
 
 class _Listener(ForwardListener):

@@ -1,4 +1,4 @@
-"""Reads from Adam and its kin how many of a variable's gradients lie under their ε."""
+"""Reads from Adam and its kin what shows how many of a variable's gradients lie under their ε."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import keras
 
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.variables import key_of, read
-from tb_layerstats.stats.gradients import count_under_epsilon
+from tb_layerstats.stats.gradients import AdamState
 
 _IS_CORRECTED = {
     keras.optimizers.Adam.update_step: False,
@@ -23,17 +23,16 @@ class OptimizerStates:
     def __init__(self, optimizers: Iterable[Any]) -> None:
         self._optimizers = set(optimizers)
 
-    def under_epsilon(self, key: int) -> tuple[int, int]:
-        """As `count_under_epsilon`, for the variable with that key."""
+    def state_of(self, key: int) -> AdamState | None:
         if key not in self._places:
-            return 0, 0
+            return None
         optimizer, index = self._places[key]
         limit = float(optimizer.epsilon)
         if _IS_CORRECTED[type(optimizer).update_step]:
             steps = int(keras.ops.convert_to_numpy(optimizer.iterations))
             limit *= math.sqrt(1 - float(optimizer.beta_2) ** steps)
         second, first = private.moments(optimizer, index)
-        return count_under_epsilon(read(second), read(first), limit)
+        return AdamState(read(second), read(first), limit)
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[Any, int]]:

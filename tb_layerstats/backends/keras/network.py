@@ -12,9 +12,9 @@ from tb_layerstats.backends.keras.stock import writing
 from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.faults import Faults
-from tb_layerstats.core.protocols import LoopTap, Probe, Reducer, Snapshots, Writer
+from tb_layerstats.core.protocols import LoopTap, Probe, Snapshots, Writer
 from tb_layerstats.options import Options
-from tb_layerstats.stats.reducer import NumpyReducer
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
 
 
@@ -22,7 +22,7 @@ class KerasNetwork(ModelTree):
     """Implements `core.protocols.Network`."""
 
     framework = FRAMEWORK
-    reducer: Reducer = NumpyReducer()
+    reducer = Reducer()
     feeding: Feeding | None = None
     """It is set during the `fit()` of a model with a traced `train_step` of its own."""
 

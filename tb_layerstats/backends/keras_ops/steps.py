@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -33,14 +33,14 @@ class Parcel(Protocol):
 
     def has_arrived(self) -> bool: ...
 
-    def open(self) -> Callable[[Any], np.ndarray]:
-        """Waits if need be. The function gives the values of one of the arrays."""
+    def open(self) -> list[np.ndarray]:
+        """Waits if need be."""
 
 
 class RowSteps:
     """Implements `core.protocols.StepSource`."""
 
-    def __init__(self, send: Callable[[Iterable[Any]], Parcel], unreached: Container[int]) -> None:
+    def __init__(self, send: Callable[[Sequence[Any]], Parcel], unreached: Container[int]) -> None:
         """The gradients of the `unreached` weights count as absent."""
         self._send, self._unreached = send, unreached
         self.restart()
@@ -67,21 +67,20 @@ class RowSteps:
         found = []
         while self._sent and (wait or self._sent[0][0].has_arrived()):
             parcel, ended = self._sent.popleft()
-            found += self._read(ended, parcel.open())
+            found += self._read(ended, iter(parcel.open()))
         return found
 
     def agree(self, step: int, has_leapt: bool) -> bool:
         return has_leapt  # Other processes take no part in a measurement.
 
-    def _read(self, ended: Sequence[Rows | int], values: Callable[[Any], Any]) -> list[Steps]:
+    def _read(self, ended: Sequence[Rows | int], values: Iterator[np.ndarray]) -> list[Steps]:
         """Consecutive rows of one layout become one `Steps`."""
         found = []
         for layout, group in itertools.groupby(ended, _layout):
             if layout is None:
                 found.append(Steps.blank(sum(each for each in group if isinstance(each, int))))
                 continue
-            rows = [each.values for each in group if isinstance(each, Rows)]
-            table = np.vstack([np.reshape(values(row), (-1, row.shape[-1])) for row in rows])
+            table = np.vstack([next(values) for _ in group])
             found.append(self._steps(*layout, table))
         return found
 

@@ -5,7 +5,7 @@ its row of the trace, which the host passes to `note_steps`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras import ops
@@ -42,7 +42,7 @@ class UpdateTap:
     """Implements `core.protocols.Tap`."""
 
     _listener: type[ForwardListener]
-    _parcel: Callable[[Iterable[Any]], Parcel]
+    _parcel: Callable[[Sequence[Any]], Parcel]
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         self.network, self.check_numerics = network, check_numerics
@@ -173,7 +173,7 @@ class UpdateTap:
     def collect(self, steps: int) -> Gradients:
         unreached = self.unreached | (self._offered - set(self._optimizers))
         found = Gradients(steps, disconnected=unreached, notes=list(self._notes))
-        found.under_epsilon = OptimizerStates(self._optimizers.values()).under_epsilon
+        found.adam = OptimizerStates(self._optimizers.values()).state_of
         found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
         if steps and self._window:
             found.sums = {k: v for k, v in self._window.collect().items() if k not in unreached}

@@ -162,7 +162,7 @@ class GraphTap:
 
     def collect(self, steps: int) -> Gradients:
         found = Gradients(steps, disconnected=self._offered - set(self._optimizers))
-        found.under_epsilon = OptimizerStates(self._optimizers.values()).under_epsilon
+        found.adam = OptimizerStates(self._optimizers.values()).state_of
         found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
         found.notes = list(self._notes)
         if steps and self._window.is_open:

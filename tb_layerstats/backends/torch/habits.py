@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.isolation import is_isolated
+from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.backends.torch.ranks import Ranks, world_size
-from tb_layerstats.backends.torch.reducer import to_numpy
 from tb_layerstats.storage.task import Loop
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.examples import Target
-from tb_layerstats.backends.torch.reducer import to_numpy
+from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.precision_recall import Head, Scored
 from tb_layerstats.stats.precision_recall import MAX_CLASSES

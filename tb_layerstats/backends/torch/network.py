@@ -9,8 +9,8 @@ from torch import nn
 
 from tb_layerstats.backends.torch import isolation, memory, private, ranks
 from tb_layerstats.backends.torch.examples import CallExamples
+from tb_layerstats.backends.torch.ops import TorchOps
 from tb_layerstats.backends.torch.probe import HookProbe
-from tb_layerstats.backends.torch.reducer import TorchReducer
 from tb_layerstats.backends.torch.tap import HookTap
 from tb_layerstats.backends.torch.task import TorchTask
 from tb_layerstats.backends.torch.walk import (
@@ -22,9 +22,10 @@ from tb_layerstats.backends.torch.walk import (
     weights_of,
 )
 from tb_layerstats.core.faults import Faults
-from tb_layerstats.core.protocols import Reducer, Writer
+from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.selection import Selection
 from tb_layerstats.options import Options
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.event_writer import EventWriter
 
 OLDEST = "2.6"
@@ -56,7 +57,7 @@ class TorchNetwork:
         """A forward pass has moved the buffers since training started."""
         for node in self.nodes():
             _refuse_unsupported(node.module)
-        self.reducer: Reducer = TorchReducer(self._is_on_host)
+        self.reducer = Reducer(TorchOps())
 
     def nodes(self) -> list[TorchNode]:
         return walk(self.models)
@@ -127,9 +128,6 @@ class TorchNetwork:
 
     def snapshots(self, log_dir: str, faults: Faults, expected: int) -> NoReturn:
         raise ValueError(NO_SNAPSHOTS)
-
-    def _is_on_host(self) -> bool:
-        return all(next(m.parameters(), torch.empty(0)).is_cpu for m in self.models.values())
 
 
 def _with_slashes(patterns: Iterable[str]) -> tuple[str, ...]:

@@ -1,36 +1,53 @@
-"""Brings many small tensors to the host in one transfer, which nothing waits for."""
+"""Brings many tensors to the host in one transfer for each device, which nothing waits for."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 
 class Parcel:
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._groups: dict[tuple, list[torch.Tensor]] = {}
-        for tensor in tensors:
-            self._groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-        self._copies: list[torch.Tensor] = []
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._shapes = [tensor.shape for tensor in tensors]
+        self._copies: list[tuple[list[int], torch.Tensor]] = []
+        """For each device and type, the tensors' places, and their values on the host."""
         self._events: list[torch.Event] = []
-        for (device, _), members in self._groups.items():
-            flat = torch.cat([each if each.ndim == 1 else each.reshape(-1) for each in members])
+        groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+        for place, tensor in enumerate(tensors):
+            groups.setdefault(tensor.device, {}).setdefault(tensor.dtype, []).append(place)
+        for device, by_type in groups.items():
+            # With the widest first, each type starts at a multiple of its size.
+            types = sorted(by_type, key=lambda dtype: -dtype.itemsize)
+            flats = [torch.cat([tensors[at].reshape(-1) for at in by_type[each]]) for each in types]
             can_overlap = device.type in ("cuda", "xpu")
-            self._copies.append(flat.to("cpu", non_blocking=can_overlap))
+            if device.type != "cpu":
+                joined = torch.cat([flat.view(torch.uint8) for flat in flats])
+                parts = joined.to("cpu", non_blocking=can_overlap).split([f.nbytes for f in flats])
+                flats = [part.view(dtype) for part, dtype in zip(parts, types, strict=True)]
+            self._copies += zip(map(by_type.__getitem__, types), flats, strict=True)
             if can_overlap:
                 self._events.append(torch.accelerator.current_stream(device).record_event())
 
     def has_arrived(self) -> bool:
         return all(event.query() for event in self._events)
 
-    def open(self) -> Callable[[Any], np.ndarray]:
-        """Waits if need be. The function gives the values of one of the tensors, or of a number."""
+    def open(self) -> list[np.ndarray]:
+        """Waits if need be. Narrow floats become float32."""
         for event in self._events:
-            event.synchronize()
+            if not event.query():
+                event.synchronize()
         values: dict[int, np.ndarray] = {}
-        for members, copy in zip(self._groups.values(), self._copies, strict=True):
-            flat, start = copy.double().numpy(), 0
-            for member in members:
-                values[id(member)] = flat[start : (start := start + member.numel())]
-        return lambda each: values[id(each)] if id(each) in values else np.asarray(each, float)
+        for places, copy in self._copies:
+            is_narrow = copy.is_floating_point() and copy.itemsize < 4
+            flat, start = (copy.float() if is_narrow else copy).numpy(force=True), 0
+            for place in places:
+                shape = self._shapes[place]
+                values[place] = flat[start : (start := start + shape.numel())].reshape(shape)
+        return [values[place] for place in range(len(values))]
+
+
+def numbers(values: Sequence[torch.Tensor | float]) -> list[float]:
+    """Those of single values, with one wait for each device that holds any."""
+    far = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
+    fetched = dict(zip(map(id, far), Parcel(far).open(), strict=True))
+    return [fetched[id(each)].item() if id(each) in fetched else float(each) for each in values]

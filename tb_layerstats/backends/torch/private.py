@@ -124,6 +124,11 @@ def is_redirected(module: nn.Module) -> bool:
     return getattr(module.forward, "__name__", "") == "wrapped_forward"
 
 
+def unheard() -> Any:
+    """A context whose operations no `TorchFunctionMode` hears, which also makes them quicker."""
+    return torch._C.DisableTorchFunction()
+
+
 def run_uncompiled() -> Any:
     """A context in which compiled parts run as plain Python, so that nothing is compiled anew."""
     return torch.compiler.set_stance("force_eager")

@@ -16,7 +16,7 @@ from tb_layerstats.backends.torch.calls import ForwardPass, Place
 from tb_layerstats.backends.torch.examples import BATCH_SIZE, Call, CallExamples, batch_axis
 from tb_layerstats.backends.torch.isolation import isolated
 from tb_layerstats.backends.torch.memory import HOST, as_float
-from tb_layerstats.backends.torch.reducer import to_numpy
+from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.backends.torch.walk import TorchNode
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Key, Output

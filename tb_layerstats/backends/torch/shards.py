@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
 
 from tb_layerstats.backends.torch.network import TorchNetwork
-from tb_layerstats.backends.torch.parts import GradientPart, WeightPart
 from tb_layerstats.backends.torch.ranks import Ranks
-from tb_layerstats.backends.torch.reducer import Joined
 from tb_layerstats.backends.torch.walk import TorchWeight, split_of
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.protocols import WeightValues
 from tb_layerstats.core.variables import Gradients
+from tb_layerstats.stats.device import requests
+from tb_layerstats.stats.device.parts import GradientPart, Joined, WeightPart
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.storage.record import Moment
 
@@ -88,8 +91,10 @@ class RankInstrument(Instrument[TorchNetwork]):
         ranks, own, topic = self.ranks, None, f"shards/{step}"
         if ranks and not ranks.all_watch() and step:
             return None
-        with self.faults.guard("reducing this rank's shards"):
-            own = [self._shard(weight, gradients, values) for weight in weights]
+        queue = contextlib.closing(self.network.reducer.queue)
+        with self.faults.guard("reducing this rank's shards"), np.errstate(all="ignore"), queue:
+            asked = [self._shard(weight, gradients, values) for weight in weights]
+            own = [fetch() for fetch in asked]
         if ranks and ranks.rank:
             ranks.send(topic, own)  # None tells the first rank not to wait.
             return None
@@ -102,19 +107,23 @@ class RankInstrument(Instrument[TorchNetwork]):
 
     def _shard(
         self, weight: TorchWeight, gradients: Gradients, values: WeightValues | None
-    ) -> _Shard:
-        tensor = weight.tensor
+    ) -> Callable[[], _Shard]:
+        tensor, queue = weight.tensor, self.network.reducer.queue
         coordinate = tensor.device_mesh.get_coordinate()[split_of(tensor)[0]]
         part = sums = gradient = None
         selected = self.network.selection.selects(weight.layer, weight.name)
         if selected and (values is None or weight.key in values):
-            part = WeightPart.of(weight.read(values), weight.describe().unit_axis, with_grid=True)
+            part = requests.weight(
+                queue, weight.read(values), weight.describe().unit_axis, False, "grid"
+            )
         if weight.key in gradients.sums:
             sums = gradients.fetch(weight.key, selected, self.faults)
-            gradient = GradientPart.of(sums, weight.read(), with_grid=True) if part else None
-            nothing: Any = Joined(None, 0)
-            sums = dataclasses.replace(sums, total=nothing, last=None, weight_before=None)
-        return _Shard(coordinate, weight.read().numel(), part, sums, gradient)
+            gradient = requests.gradient(queue, sums, weight.read(), "grid") if part else None
+            sums = GradientSums(sums.count, None, sums.squares, sums.last_norm)
+        size = weight.read().numel()
+        return lambda: _Shard(
+            coordinate, size, part() if part else None, sums, gradient() if gradient else None
+        )
 
 
 def _in_order(weight: TorchWeight, *shards: _Shard) -> list[_Shard]:
@@ -133,15 +142,12 @@ def _join(
         values[weight.key] = Joined(WeightPart.joined(parts, split_of(weight.tensor)[1]))
     if sums := [shard.sums for shard in shards if shard.sums]:
         reduced = [shard.gradient for shard in shards if shard.gradient]
-        whole = Joined(GradientPart.joined(reduced)) if reduced else Joined(None, 0)
-        counts = [each.under_epsilon for each in sums]
-        under, used = zip(*(each or (0, 0) for each in counts), strict=True)
+        whole = Joined(GradientPart.joined(reduced)) if reduced else np.empty(0)
         gradients.sums[weight.key] = functools.partial(
             GradientSums,
             sums[0].count,
-            whole,  # type: ignore[arg-type]
+            whole,
             sum(each.squares for each in sums),
             math.hypot(*(each.last_norm for each in sums)),
-            whole,  # type: ignore[arg-type]
-            under_epsilon=(sum(under), sum(used)) if all(counts) else (0, 0),
+            whole,
         )

@@ -133,7 +133,12 @@ class TorchSteps:
         return has_leapt
 
     def _unpack(self, steps: list[_Step], parcel: Parcel) -> Steps:
-        out, value = Steps.blank(len(steps), self.keys), parcel.open()
+        out = Steps.blank(len(steps), self.keys)
+        arrived = dict(zip(map(id, _tensors_in(steps)), parcel.open(), strict=True))
+
+        def value(held: Any) -> np.ndarray:
+            return np.asarray(arrived.get(id(held), held), np.float64)
+
         column = {key: i for i, key in enumerate(self.keys)}
         places: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}
         with np.errstate(all="ignore"):

@@ -180,13 +180,14 @@ class HookTap:
         ]
 
     def collect(self, steps: int) -> Gradients:
+        self._states.forget_counts()
         return Gradients(
             steps,
             self._window.collect() if steps and not self.withheld else {},
             self._unreached - self._trained,
             one_loss=len(self._optimizers) <= 1,
             notes=list(self.notes.values()),
-            under_epsilon=self._states.under_epsilon,
+            adam=self._states.state_of,
         )
 
     def learning_rates(self) -> dict[int, float]:

@@ -13,7 +13,7 @@ from tb_layerstats.backends.torch import heads
 from tb_layerstats.backends.torch.graph import LossCall, last_activation
 from tb_layerstats.backends.torch.habits import Habits
 from tb_layerstats.backends.torch.isolation import isolated
-from tb_layerstats.backends.torch.reducer import to_numpy
+from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.core.census import EXAMPLES
 from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
 from tb_layerstats.core.study import Objective

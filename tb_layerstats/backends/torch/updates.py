@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.adam import step_counts
 from tb_layerstats.backends.torch.hooks import is_capturing
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.core.faults import Faults
@@ -133,9 +134,7 @@ def innermost(optimizer: Any) -> Optimizer:
 
 def steps_of(optimizer: Optimizer | None) -> int:
     """The updates that its state remembers. Plain SGD keeps no count."""
-    states = [] if optimizer is None else optimizer.state.values()
-    counts = [state["step"] for state in states if isinstance(state, dict) and "step" in state]
-    return int(max(map(float, counts), default=0))
+    return int(max(step_counts(optimizer).values(), default=0)) if optimizer else 0
 
 
 def find_helpers(keys: set[int]) -> tuple[bool, bool]:

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from tb_layerstats.backends.torch import conventions, private
-from tb_layerstats.backends.torch.reducer import Joined
 from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.stats.device.parts import Joined
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage.record import Layer, Tensor
 

@@ -1,0 +1,1 @@
+"""Reduces arrays on an accelerator, so that only a few numbers reach the host."""

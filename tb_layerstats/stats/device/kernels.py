@@ -1,0 +1,128 @@
+"""The arithmetic that runs on the device. Nothing in it depends on a value, so nothing waits.
+
+A kernel returns a dict of small arrays. One for variables takes several of one shape at a time,
+since starting an operation costs more than most of them do, and gives each a row of its results.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats.histogram import BUCKETS
+
+BLOCK = 1 << 25
+"""The values that one operation takes at a time. Several copies of that size exist meanwhile."""
+CELLS = 132
+"""Those of a grid. A range covers 64 to 128, and the last is for what is not finite."""
+Sums = dict[str, Array]
+
+
+class Range(NamedTuple):
+    """Of each row of a matrix. Each field is a column."""
+
+    low: Array
+    high: Array
+    factor: Array | None
+    """A power of two that brings the largest value near 1, so that no power of it is lost."""
+
+
+def stacked(ops: Ops, arrays: Sequence[Array]) -> Array:
+    return ops.xp.stack(list(arrays)) if len(arrays) > 1 else arrays[0][None]
+
+
+def pieces(ops: Ops, stack: Array) -> Iterator[Array]:
+    """Slices along the second axis, in no fewer than 32 bits."""
+    length = piece_length(tuple(stack.shape))
+    for start in range(0, stack.shape[1], length):
+        yield as_float(ops, stack[:, start : start + length] if length < stack.shape[1] else stack)
+
+
+def piece_length(shape: tuple[int, ...]) -> int:
+    return max(BLOCK * shape[1] // max(math.prod(shape), 1), 1)
+
+
+def as_float(ops: Ops, array: Array) -> Array:
+    return ops.cast(array, 64 if ops.itemsize(array) == 8 else 32)
+
+
+def flat(ops: Ops, stack: Array) -> Array:
+    return ops.xp.reshape(stack, (stack.shape[0], -1))
+
+
+def is_finite(ops: Ops, array: Array) -> Array:
+    return ops.xp.abs(array) < math.inf
+
+
+def extremes(ops: Ops, rows: Array, finite: Array | None) -> tuple[Array, Array]:
+    """Without `finite`, a value that is not finite spoils them, and all that follows."""
+    low = ops.xp.amin(_masked(ops, rows, finite, math.inf), axis=1, keepdims=True)
+    return low, ops.xp.amax(_masked(ops, rows, finite, -math.inf), axis=1, keepdims=True)
+
+
+def range_of(ops: Ops, stack: Array, powers: Array) -> Range:
+    rows = (flat(ops, piece) for piece in pieces(ops, stack))
+    lows, highs = zip(*(extremes(ops, each, is_finite(ops, each)) for each in rows), strict=True)
+    low, high = functools.reduce(ops.xp.minimum, lows), functools.reduce(ops.xp.maximum, highs)
+    return Range(low, high, inverse_power(ops, ops.xp.maximum(-low, high), powers))
+
+
+def inverse_power(ops: Ops, size: Array, powers: Array) -> Array:
+    """About 2^−⌊log₂ size⌋. It comes from the table `powers`, as no device's `exp2` is exact."""
+    xp, middle = ops.xp, powers.shape[0] // 2
+    place = middle - xp.floor(xp.log2(xp.where(size > 0, size, 1.0)))
+    return ops.take(powers, xp.clip(place, 0, 2 * middle))
+
+
+def power_sums(ops: Ops, rows: Array, finite: Array | None, span: Range, order: int) -> Sums:
+    """Σ (factor × x − origin)ᵏ over each row's finite values, for k up to 2 or 4."""
+    xp, (low, high, factor) = ops.xp, span
+    sums = {"low": low, "high": high}
+    if factor is not None:
+        rows, low, high, sums["factor"] = rows * factor, low * factor, high * factor, factor
+    count = rows.shape[1]
+    if finite is not None:
+        sums["count"] = xp.sum(finite, axis=1, keepdims=True)
+        rows, count = xp.where(finite, rows, 0.0), ops.cast(sums["count"], 32)
+    # Held within the range, the origin leaves a constant no spread from rounding.
+    mean = xp.sum(rows, axis=1, keepdims=True) / count
+    sums["origin"] = xp.minimum(xp.maximum(mean, low), high)
+    gaps = _masked(ops, rows - sums["origin"], finite, 0.0)
+    squares = gaps * gaps
+    sums |= {"first": xp.sum(gaps, axis=1), "second": xp.sum(squares, axis=1)}
+    if order == 2:
+        return sums | {"absolute": xp.sum(xp.abs(rows), axis=1)}
+    third = xp.sum(squares * gaps, axis=1)
+    return sums | {"third": third, "fourth": xp.sum(squares * squares, axis=1)}
+
+
+def even_counts(ops: Ops, rows: Array, finite: Array, span: Range) -> Sums:
+    """Those of the buckets of `stats.histogram.histogram`, and then of what is not finite."""
+    xp = ops.xp
+    rows, low, high = (ops.cast(each * span.factor, 64) for each in (rows, span.low, span.high))
+    cells = (rows - low) / xp.where(high > low, (high - low) / BUCKETS, 1.0)
+    cells = xp.where(finite, xp.clip(cells, 0, BUCKETS - 1), float(BUCKETS))
+    return {"buckets": ops.count(cells, BUCKETS + 1)}
+
+
+def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers: Array) -> Sums:
+    """For a grid that is finer than any `GridHistogram` of these values, and so merges into it."""
+    xp, (low, high, _) = ops.xp, span
+    width = xp.maximum(high / 64 - low / 64, xp.maximum(-low, high) * 2.0**-60)
+    density = inverse_power(ops, width, powers)
+    first = xp.floor(low * density)
+    cells = _masked(ops, xp.floor(rows * density) - first, finite, CELLS - 1.0)
+    return {"density": density, "cell": first, "cells": ops.count(cells, CELLS)}
+
+
+def joined(ops: Ops, parts: Sequence[Sums], name: str) -> Sums:
+    """The sums of each piece, along a new second axis, with `name` before their own names."""
+    keys, stack = parts[0], ops.xp.stack
+    if len(parts) == 1:
+        return {f"{name}.{key}": parts[0][key][:, None] for key in keys}
+    return {f"{name}.{key}": stack([part[key] for part in parts], axis=1) for key in keys}
+
+
+def _masked(ops: Ops, values: Array, finite: Array | None, other: float) -> Array:
+    return values if finite is None else ops.xp.where(finite, values, other)

@@ -1,0 +1,77 @@
+"""Queues the kernels for a variable, so that those of one shape run together."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tb_layerstats.stats import spectrum
+from tb_layerstats.stats.device import variables
+from tb_layerstats.stats.device.kernels import Sums
+from tb_layerstats.stats.device.ops import Array
+from tb_layerstats.stats.device.parts import GradientPart, WeightPart
+from tb_layerstats.stats.device.queue import Queue
+from tb_layerstats.stats.gradients import GradientSums
+
+
+def weight(
+    queue: Queue, value: Array, unit_axis: int, is_matrix: bool, histogram: str
+) -> Callable[[], WeightPart]:
+    """`histogram` is "even", or "grid" for a part that has to merge with others."""
+    ops, (value,) = queue.ops, _with_an_axis(value)
+    shape = tuple(value.shape)
+    if not (size := math.prod(shape)):
+        return WeightPart
+    axis = unit_axis % len(shape)
+    settings = {"axis": axis, "is_matrix": is_matrix, "histogram": histogram}
+
+    def launch(values: list[Array]) -> Sums:
+        columns, start = min(shape[axis], size // shape[axis]), None
+        if is_matrix and columns > variables.GRAM:
+            dtype = np.float64 if ops.itemsize(value) == 8 else np.float32
+            start = ops.upload(spectrum.first_vector(columns).astype(dtype), value)
+        sums: Sums = ops.run(variables.weight, queue.powers(value), start, values, **settings)
+        return sums
+
+    ticket = queue.join((*_kinds(queue, value), *settings.values()), size, launch, value)
+    return lambda: WeightPart.of(ticket(), shape, axis)
+
+
+def gradient(
+    queue: Queue, sums: GradientSums, weight: Array, histogram: str
+) -> Callable[[], GradientPart]:
+    ops = queue.ops
+    arrays = _with_an_axis(sums.total, sums.last, sums.weight_before, weight)
+    if not (size := math.prod(arrays[0].shape)):
+        dtype = np.dtype(np.float64 if ops.itemsize(sums.total) == 8 else np.float32)
+        return lambda: GradientPart(dtype)
+
+    def launch(requests: list[list[Array]]) -> Sums:
+        lists = (None if each[0] is None else list(each) for each in zip(*requests, strict=True))
+        found: Sums = ops.run(
+            variables.gradient, queue.powers(arrays[0]), *lists, histogram=histogram
+        )
+        return found
+
+    def launch_epsilon(requests: list[Any]) -> Sums:
+        limits, seconds, firsts = map(list, zip(*requests, strict=True))
+        uploaded = ops.upload(np.array(limits, np.float32), seconds[0])
+        found: Sums = ops.run(variables.under_epsilon, uploaded, seconds, firsts)
+        return found
+
+    tickets = [queue.join((histogram, *_kinds(queue, *arrays)), size, launch, arrays)]
+    if sums.adam:
+        moments = _with_an_axis(sums.adam.second, sums.adam.first)
+        kind = "epsilon", *_kinds(queue, *moments)
+        tickets.append(queue.join(kind, size, launch_epsilon, (sums.adam.limit, *moments)))
+    return lambda: GradientPart.of({k: v for each in tickets for k, v in each().items()}, size)
+
+
+def _with_an_axis(*arrays: Array | None) -> list[Any]:
+    return [each if each is None or len(each.shape) else each[None] for each in arrays]
+
+
+def _kinds(queue: Queue, *arrays: Array | None) -> list[object]:
+    device_of = queue.ops.device_of
+    return [None if a is None else (tuple(a.shape), a.dtype, device_of(a)) for a in arrays]

@@ -1,0 +1,145 @@
+"""The kernels for weights and gradients. Each list holds arrays of one shape, with some axes."""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from tb_layerstats.stats import spectrum
+from tb_layerstats.stats.device import kernels
+from tb_layerstats.stats.device.kernels import Range, Sums, flat, is_finite, pieces, stacked
+from tb_layerstats.stats.device.ops import Array, Ops
+
+GRAM = 1024
+"""Up to this many columns, squaring WᵀW costs less than starting the many steps of Lanczos."""
+_Arrays = list[Array]
+
+
+def weight(
+    ops: Ops,
+    powers: Array,
+    start: Array | None,
+    values: _Arrays,
+    *,
+    axis: int,
+    is_matrix: bool,
+    histogram: str,
+) -> Sums:
+    """`axis` holds the units, and `start` is the first vector of Lanczos, where that is used."""
+    xp, stack = ops.xp, stacked(ops, values)
+    span = kernels.range_of(ops, stack, powers)
+    sums = _values(ops, stack, span, powers, "values", histogram)
+    if len(stack.shape) == 2:
+        return sums | {"zeros": xp.sum(stack == 0, axis=1)}
+    parts = [_rows(ops, piece, span, axis + 1) for piece in pieces(ops, stack)]
+    for key in parts[0]:
+        found = [part[key] for part in parts]
+        sums[key] = xp.concatenate(found, axis=1) if len(parts) > 1 else found[0]
+    return sums | (_spectrum(ops, stack, span, axis + 1, start) if is_matrix else {})
+
+
+def gradient(
+    ops: Ops,
+    powers: Array,
+    totals: _Arrays,
+    lasts: _Arrays | None,
+    befores: _Arrays | None,
+    weights: _Arrays,
+    *,
+    histogram: str,
+) -> Sums:
+    xp, total = ops.xp, stacked(ops, totals)
+    sums = _values(ops, total, kernels.range_of(ops, total, powers), powers, "total", "")
+    if lasts:
+        last = stacked(ops, lasts)
+        sums |= _values(ops, last, kernels.range_of(ops, last, powers), powers, "last", histogram)
+    if not befores:
+        return sums
+    counts_lost = bool(lasts) and ops.itemsize(weights[0]) < 4
+    stacks = [stacked(ops, befores), stacked(ops, weights), *([last] if counts_lost else [])]
+    parts = []
+    for old, new, *pushes in zip(*(pieces(ops, flat(ops, each)) for each in stacks), strict=True):
+        part = {}
+        if pushes:
+            pushed = xp.logical_and(is_finite(ops, pushes[0]), pushes[0] != 0)
+            lost = xp.logical_and(pushed, old == new)
+            part = {"pushed": xp.sum(pushed, axis=1), "lost": xp.sum(lost, axis=1)}
+        old = ops.cast(old, 64)
+        step = ops.cast(new, 64) - old
+        finite = is_finite(ops, step)
+        for name, each in (("change", step), ("size", old)):
+            part[name] = xp.sum(xp.where(finite, each * each, 0.0), axis=1)
+        parts.append(part)
+    return sums | kernels.joined(ops, parts, "update")
+
+
+def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) -> Sums:
+    """As `stats.gradients.count_under_epsilon`."""
+    xp, parts = ops.xp, []
+    stacks = (pieces(ops, flat(ops, stacked(ops, each))) for each in (seconds, firsts))
+    for second, first in zip(*stacks, strict=True):
+        used = xp.logical_or(second != 0, first != 0)
+        under = xp.logical_and(used, xp.sqrt(second) < limits[:, None])
+        parts.append({"under": xp.sum(under, axis=1), "used": xp.sum(used, axis=1)})
+    return kernels.joined(ops, parts, "epsilon")
+
+
+def _values(ops: Ops, stack: Array, span: Range, powers: Array, name: str, histogram: str) -> Sums:
+    parts = []
+    for rows in pieces(ops, flat(ops, stack)):
+        finite = is_finite(ops, rows)
+        parts.append(kernels.power_sums(ops, rows, finite, span, 2))
+        if histogram == "even":
+            parts[-1] |= kernels.even_counts(ops, rows, finite, span)
+        elif histogram == "grid":
+            parts[-1] |= kernels.grid_counts(ops, rows, finite, span, powers)
+    return kernels.joined(ops, parts, name)
+
+
+def _rows(ops: Ops, piece: Array, span: Range, axis: int) -> Sums:
+    """Sums about each row's first unit, so that equal units give exactly no spread."""
+    xp = ops.xp
+    factor = xp.reshape(span.factor, (-1,) + (1,) * (len(piece.shape) - 1))
+    scaled = xp.where(is_finite(ops, piece), piece * factor, 0.0)
+    origin = scaled[(slice(None),) * axis + (slice(1),)]
+    gaps = scaled - origin
+    return {
+        "rows.origin": origin + 0,  # A view would keep the whole piece alive.
+        "rows.first": xp.sum(gaps, axis=axis, keepdims=True),
+        "rows.second": xp.sum(gaps * gaps, axis=axis, keepdims=True),
+        "rows.used": xp.any(piece != 0, axis=axis, keepdims=True),
+    }
+
+
+def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | None) -> Sums:
+    """What `stats.spectrum` needs to find σ₁² of each matrix, times its factor squared."""
+    xp, count, units = ops.xp, stack.shape[0], stack.shape[axis]
+    if axis == 1:
+        matrix = xp.reshape(stack, (count, units, -1))
+    else:
+        matrix = xp.reshape(xp.moveaxis(stack, axis, -1), (count, -1, units))
+    tall = xp.swapaxes(matrix, 1, 2) if matrix.shape[1] < matrix.shape[2] else matrix
+
+    factor = xp.reshape(span.factor, (count, 1, 1))
+
+    def blocks() -> Iterator[Array]:
+        return (piece * factor for piece in pieces(ops, tall))
+
+    if start is None:
+        power = functools.reduce(xp.add, (xp.swapaxes(block, 1, 2) @ block for block in blocks()))
+        traces = [xp.sum(xp.diagonal(power, 0, 1, 2), axis=1)]
+        for _ in range(spectrum.SQUARINGS):
+            power = power / traces[-1][:, None, None]
+            power = power @ power
+            traces.append(xp.sum(xp.diagonal(power, 0, 1, 2), axis=1))
+        return {"traces": xp.stack(traces, axis=1)}
+    held = list(blocks()) if math.prod(tall.shape) <= kernels.BLOCK else None
+    vector, previous = xp.broadcast_to(start, (count, 1, start.shape[0])), 0.0
+    alongs, lengths = [], []
+    for _ in range(spectrum.MOST_STEPS):
+        products = (vector @ xp.swapaxes(block, 1, 2) @ block for block in held or blocks())
+        following = functools.reduce(xp.add, products) - previous
+        alongs.append(xp.sum(following * vector, axis=2, keepdims=True))
+        following = following - alongs[-1] * vector
+        lengths.append(xp.sqrt(xp.sum(following * following, axis=2, keepdims=True)))
+        previous, vector = lengths[-1] * vector, following / lengths[-1]
+    return {"alongs": xp.concatenate(alongs, axis=2), "lengths": xp.concatenate(lengths, axis=2)}
