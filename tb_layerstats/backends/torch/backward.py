@@ -9,7 +9,8 @@ import torch
 from tb_layerstats.backends.torch import nested
 from tb_layerstats.backends.torch.isolation import isolated
 from tb_layerstats.backends.torch.memory import HOST
-from tb_layerstats.backends.torch.window import Gradient, GradientWindow
+from tb_layerstats.backends.torch.norms import norms_of
+from tb_layerstats.backends.torch.window import GradientWindow, copied
 from tb_layerstats.core.variables import Gradients
 
 if TYPE_CHECKING:
@@ -39,9 +40,10 @@ class FixedBackward:
                 with torch.enable_grad():
                     loss = self._loss(probe.call(chunk))
                 found = torch.autograd.grad(loss, parameters, allow_unused=True)
-                for parameter, grad in zip(parameters, found, strict=True):
-                    if grad is not None:
-                        window.add(parameter, Gradient.copied(grad, None, grad.device), None)
+                grads = {id(p): g for p, g in zip(parameters, found, strict=True) if g is not None}
+                for norms in norms_of(grads, None):
+                    kept = copied(grads, norms, dict.fromkeys(norms.keys, norms.values.device))
+                    window.add([(p, kept[id(p)]) for p in parameters if id(p) in kept], {})
         sums = window.collect()
         return Gradients(sums=sums, disconnected=set(map(id, parameters)) - set(sums))
 

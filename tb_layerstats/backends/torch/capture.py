@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from tb_layerstats.backends.torch import heads, nested, private
 from tb_layerstats.backends.torch.examples import Call, CallExamples, Target, autocast_state
 from tb_layerstats.backends.torch.hooks import Listener
-from tb_layerstats.backends.torch.memory import HOST
+from tb_layerstats.backends.torch.memory import HOST, on_its_way
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.walk import TorchNode
 from tb_layerstats.core.faults import Faults, cause_of
@@ -93,7 +93,9 @@ class Capture:
             call.targets.clear()
             self._finished = [pair for pair in self._finished if pair[0] is not call]
         else:
-            call.targets.append(target._replace(values=target.values.detach().to(HOST, copy=True)))
+            call.targets.append(target._replace(values=on_its_way(target.values)))
+            for examples in self._examples.values():
+                examples.senders.add(targets.device)
 
     def take_targets_from(self, batch: object) -> None:
         """For a batch (x, y) whose x has just gone, as it is, into the only model called."""
@@ -101,6 +103,8 @@ class Capture:
         calls = [call for examples in self._examples.values() for call in examples.calls[-1:]]
         if len(parts) == 2 and len(calls) == 1 and not calls[0].targets:
             x, y = (part.detach().to(HOST, copy=True) for part in parts)
+            for examples in self._examples.values():
+                examples.wait()
             if torch.equal(x.flatten(), nested.tensors(calls[0].inputs)[0].flatten()):
                 calls[0].targets.append(Target(y))
 

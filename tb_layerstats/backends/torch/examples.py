@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.backends.torch import nested
-from tb_layerstats.backends.torch.memory import HOST
+from tb_layerstats.backends.torch.memory import HOST, on_its_way, wait_for
 from tb_layerstats.core.census import Census
 from tb_layerstats.core.examples import MAX_BYTES, Examples, room_for
 
@@ -54,7 +54,7 @@ class Call:
         def copied(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 devices.append(leaf.device)
-                return leaf.detach().to(HOST, copy=True)
+                return on_its_way(leaf)
             if leaf is None or isinstance(leaf, _UNCHANGING):
                 return leaf
             raise TypeError(f"the model takes a {type(leaf).__name__}, which cannot be copied")
@@ -118,13 +118,15 @@ class CallExamples(Examples):
         super().__init__(wanted)
         self.wanted = wanted
         self.calls: list[Call] = []
+        self.senders: set[torch.device] = set()
+        """The devices from which copies may still be on their way."""
 
     @classmethod
     def read(cls, data: object, wanted: int) -> "CallExamples":
         """Takes them from `data=`, and leaves every random generator as it was."""
         examples = cls(wanted)
         if _is_batch(data):
-            examples.add(_sample(_as_call(data), wanted))
+            examples.add(sampled(_as_call(data), wanted))
             examples.batch_size = 0
         elif isinstance(data, Iterable | Dataset) and not isinstance(data, str | bytes):
             with kept_random_states():
@@ -147,7 +149,16 @@ class CallExamples(Examples):
 
     def add(self, call: Call) -> None:
         if count := self.admit(call.size(), call.nbytes):
-            self.calls.append(call.take(range(count)) if call.nbytes > MAX_BYTES else call)
+            self.senders.update(call.devices or ())
+            if call.nbytes > MAX_BYTES:
+                self.wait()
+                call = call.take(range(count))
+            self.calls.append(call)
+
+    def wait(self) -> None:
+        """Call it before reading any of the calls' values."""
+        wait_for(self.senders)
+        self.senders.clear()
 
 
 def _is_batch(data: object) -> bool:
@@ -191,15 +202,16 @@ def _on_host(leaf: object) -> object:
     return leaf.detach().to(HOST, copy=True) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _sample(call: Call, wanted: int) -> Call:
+def sampled(call: Call, wanted: int, axis: int = 0) -> Call:
     """A fixed random subset, since the first rows may all be of one class."""
-    size = call.size()
+    size = call.size(axis)
     count = min(size, wanted, room_for(call.nbytes / max(size, 1)))
-    return call if count == size else call.take(_rows(size, count))
+    return call if count == size else call.take(sorted(_rows(size, count)), axis)
 
 
 def _rows(size: int, count: int) -> list[int]:
-    return sorted(np.random.default_rng(0).choice(size, min(count, size), replace=False).tolist())
+    """In a random order, so that the first few of them are a fair sample too."""
+    return list(np.random.default_rng(0).choice(size, min(count, size), replace=False).tolist())
 
 
 def _batches(data: Any, wanted: int) -> Iterator[object]:

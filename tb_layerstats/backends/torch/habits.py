@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.isolation import is_isolated
-from tb_layerstats.backends.torch.ops import to_numpy
+from tb_layerstats.backends.torch.parcel import Parcel, numbers
 from tb_layerstats.backends.torch.ranks import Ranks, world_size
 from tb_layerstats.storage.task import Loop
 
@@ -33,11 +33,11 @@ class Habits:
         self._held: set[int] = set()
         """The parameters of all optimizers that have updated the model."""
         self._backwards = self._updates = self._calls = self._most_calls = 0
-        self._first_sample: np.ndarray | None = None
+        self._first_sample: Parcel | None = None
         self._handle: RemovableHandle | None = None
         self._watched: torch.Tensor | None = None
         self._watched_updates = 0
-        self._leftovers: list[torch.Tensor | bool] = []
+        self._leftovers: list[torch.Tensor | float] = []
         """For each backward pass, whether it met a gradient that was not zero."""
         self._eval_steps: list[int] = []
         """The first and the latest step in inference mode, and their number."""
@@ -67,13 +67,13 @@ class Habits:
             self._eval_steps = [first, step, count + (step != latest)]
             if not count:
                 self._eval_layer = next(self._layers_with_modes(), "")
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
         if (
             self._updates == 1
             and not isinstance(optimizer, LBFGS)
             and not self._network.is_sharded()
         ):
-            self._watch(parameters)
+            self._watch(list(parameters))
         elif self._handle and any(each is self._watched for each in parameters):
             self._watched_updates += 1
             if self._watched_updates == _WATCHED_UPDATES or len(self._leftovers) > _MOST_PASSES:
@@ -86,9 +86,10 @@ class Habits:
 
     def describe(self, step: int) -> Loop:
         unoptimized, unregistered = self._unoptimized() if step and self._updates else ((), ())
-        is_idle = self._backwards and not self._updates
-        is_idle = is_idle and np.array_equal(self._first_sample, self._sample())  # type: ignore[arg-type]
-        is_stale = bool(self._leftovers) and all(map(bool, self._leftovers))
+        first_sample = None if self._updates else self._first_sample
+        is_idle = first_sample and np.array_equal(_values(first_sample), _values(self._sample()))
+        self._leftovers[:] = numbers(self._leftovers)
+        is_stale = bool(self._leftovers) and all(self._leftovers)
         first, _, count = self._eval_steps or (0, 0, 0)
         return Loop(
             is_seen=True,
@@ -155,17 +156,16 @@ class Habits:
             if (drops or normalizes) and not module.training:
                 yield node.name
 
-    def _sample(self) -> np.ndarray:
+    def _sample(self) -> Parcel:
         """A few values of each parameter."""
         learning = (w.tensor for w in self._network.weights() if w.tensor.requires_grad)
         flats = (private.local_part(each).reshape(-1) for each in learning)
-        parts = [to_numpy(flat[:: len(flat) // 16 | 1]) for flat in flats]
-        return np.concatenate([[], *parts])
+        return Parcel([flat[:: len(flat) // 16 | 1] for flat in flats])
 
     def _compare_ranks(self, step: int) -> float:
         if self.ranks is None or self._network.is_sharded():
             return math.nan
-        own, topic = self._sample(), f"weights/{step}"
+        own, topic = _values(self._sample()), f"weights/{step}"
         if self.ranks.rank:
             self.ranks.send(topic, own)
             return math.nan
@@ -174,3 +174,7 @@ class Habits:
         ]
         gaps = [np.linalg.norm(each - own) / np.linalg.norm(own) for each in others]
         return float(max(gaps, default=math.nan))
+
+
+def _values(sample: Parcel) -> np.ndarray:
+    return np.concatenate([[], *sample.open()])

@@ -1,16 +1,17 @@
 """Pairs a model's outputs with their targets, and reads each one's task from the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.examples import Target
-from tb_layerstats.backends.torch.ops import to_numpy
+from tb_layerstats.backends.torch.ops import TorchOps
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.precision_recall import Head, Scored
 from tb_layerstats.stats.precision_recall import MAX_CLASSES
+from tb_layerstats.stats.reducer import Reducer
 
 CATEGORICAL = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 """These take the classes on axis 1."""
@@ -26,15 +27,16 @@ class TorchHead(Head):
     class_axis: int | None
     """Of the result as the model returns it; None where each example has one score."""
 
-    def scored(self, scores: torch.Tensor, targets: torch.Tensor) -> Scored:
-        return scored(scores, targets, self.class_axis)
 
-
-def scored(scores: torch.Tensor, targets: torch.Tensor, class_axis: int | None) -> Scored:
+def scored(
+    reducer: Reducer, scores: torch.Tensor, targets: torch.Tensor, class_axis: int | None
+) -> Callable[[], Scored]:
+    """The function fetches a copy, together with all else that the reducer has been asked for."""
     if class_axis is not None:
         targets = targets.movedim(class_axis, -1) if targets.shape == scores.shape else targets
         scores = scores.movedim(class_axis, -1)
-    return Scored(to_numpy(targets).copy(), to_numpy(scores).copy(), None)
+    fetches = [reducer.read(TorchOps.kept(each)) for each in (targets, scores)]
+    return lambda: Scored(fetches[0](), fetches[1](), None)
 
 
 def takes_targets(loss: nn.Module) -> bool:
@@ -62,6 +64,19 @@ def find(
                 heads.append(TorchHead(output, *_read(loss, output, classes, task), *place))
                 break
     return heads
+
+
+def classes(
+    found: Sequence[TorchHead], results: Sequence[torch.Tensor], targets: Sequence[Target]
+) -> int:
+    """Those of the first head that has one label an example, or else 0."""
+    for head in found:
+        scores, labels = results[head.index], targets[head.target_index].values
+        count = 1 if head.class_axis is None else scores.shape[head.class_axis]
+        is_single = head.task in (None, "binary", "multiclass") and scores.ndim <= 2
+        if is_single and (head.task or not labels.is_floating_point()):
+            return max(count, 2)
+    return 0
 
 
 def paired(

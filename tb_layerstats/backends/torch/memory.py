@@ -28,6 +28,17 @@ def _room(device: torch.device) -> float:
     return float(min(_SHARE * total, free / 2))
 
 
+def on_its_way(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, which is not to be read before `wait_for` its device."""
+    return tensor.detach().to(HOST, copy=True, non_blocking=tensor.is_cuda)
+
+
+def wait_for(devices: Iterable[torch.device]) -> None:
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
 def as_float(tensor: torch.Tensor) -> torch.dtype:
     """The type to compute in: no narrower than float32."""
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32

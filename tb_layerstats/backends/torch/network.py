@@ -1,6 +1,7 @@
 """PyTorch modules, as the core meets them."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
@@ -33,8 +34,6 @@ NO_SNAPSHOTS = (
     "Snapshots and replay are for Keras models only. Leave snapshots=True out, and save "
     "checkpoints with torch.save."
 )
-MOST_OUTPUT_BYTES = 2 << 30
-"""Unless `probe_size` is given, the probe runs only as many examples as give this much output."""
 
 
 class TorchNetwork:
@@ -46,11 +45,11 @@ class TorchNetwork:
         if torch.__version__ < OLDEST:
             raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
         self.models = by_key(models)
+        self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
         self.rank = ranks.rank()
         self._shards: dict[tuple[int, str], torch.Tensor] = {}
         self.selection = Selection(*map(_with_slashes, selection))
         self.loss: nn.Module | None = None
-        self.most_output_bytes = MOST_OUTPUT_BYTES
         self.called: set[str] = set()
         """The modules whose calls have been copied."""
         self.has_run = False
@@ -60,9 +59,11 @@ class TorchNetwork:
         self.reducer = Reducer(TorchOps())
 
     def nodes(self) -> list[TorchNode]:
-        return walk(self.models)
+        return self._held[0] if self._held else walk(self.models)
 
     def weights(self) -> list[TorchWeight]:
+        if self._held:
+            return self._held[1]
         weights = list(weights_of(self.nodes(), self._shards))
         crowded = memory.crowded_devices((weight.tensor for weight in weights), 1)
         for weight in weights:
@@ -70,6 +71,15 @@ class TorchNetwork:
                 device = weight.tensor.device
                 weight.keep_on = memory.HOST if device in crowded else device
         return weights
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """While no code of the loop's runs, one walk through the model serves all who ask."""
+        outer, self._held = self._held, (self.nodes(), self.weights())
+        try:
+            yield
+        finally:
+            self._held = outer
 
     def is_built(self) -> bool:
         return all(map(_is_built, self.models.values()))
@@ -115,7 +125,7 @@ class TorchNetwork:
 
     def probe(self, root: TorchNode, examples: CallExamples, options: Options) -> HookProbe | None:
         is_ready = _is_built(root.module) and not self.obstacle_to_probing()
-        return HookProbe(self, root, examples, options.task) if is_ready else None
+        return HookProbe(self, root, examples, options) if is_ready else None
 
     def tap(self, check_numerics: bool, trace: bool) -> HookTap:
         return HookTap(self, check_numerics, trace)

@@ -67,7 +67,8 @@ class TorchOps:
         ):
             return kernel(self, *arrays, **settings)
 
-    def kept(self, array: torch.Tensor) -> torch.Tensor:
+    @staticmethod
+    def kept(array: torch.Tensor) -> torch.Tensor:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
     def fetch(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray]:

@@ -9,6 +9,7 @@ from torch import nn
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """What every module keeps for PyTorch's own use."""
+_SHORT, _LONG = 1 << 15, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -84,7 +85,36 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Each one's L2 norm, in at least 32 bits. For one device and type, a GPU needs one kernel."""
     wider = torch.float32 if tensors[0].itemsize < 4 else None
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
+    if not tensors[0].is_cpu:
+        return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
+    # On a CPU that adds in one long run, which is slow and errs by 5e-4 at 8 million values.
+    are_long = [each.numel() > _SHORT for each in tensors]
+    short = [each for each, is_long in zip(tensors, are_long, strict=True) if not is_long]
+    found = iter(torch._foreach_norm(short, 2, dtype=wider) if short else ())
+    pairs = zip(tensors, are_long, strict=True)
+    return torch.stack([_long_norm(each) if is_long else next(found) for each, is_long in pairs])
+
+
+def _long_norm(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.reshape(-1)
+    if flat.numel() > _LONG:
+        return torch.linalg.vector_norm(torch.stack([*map(_long_norm, flat.split(_LONG))]))
+    flat = flat.float() if flat.itemsize < 4 else flat
+    return torch.dot(flat, flat).sqrt_()
+
+
+def copy_each(
+    targets: list[torch.Tensor], sources: list[torch.Tensor], divisor: torch.Tensor | None = None
+) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+        if divisor is not None:
+            torch._foreach_div_(targets, divisor)
+
+
+def add_each(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> None:
+    if totals:
+        torch._foreach_add_(totals, terms)
 
 
 def has_weights(node: Any) -> bool:

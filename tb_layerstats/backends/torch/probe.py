@@ -1,6 +1,7 @@
 """Runs the probe's examples through a model, and hands over every module's output."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -13,21 +14,29 @@ from tb_layerstats.backends.torch import conventions, heads, nested
 from tb_layerstats.backends.torch.attending import Attending
 from tb_layerstats.backends.torch.backward import FixedBackward
 from tb_layerstats.backends.torch.calls import ForwardPass, Place
-from tb_layerstats.backends.torch.examples import BATCH_SIZE, Call, CallExamples, batch_axis
+from tb_layerstats.backends.torch.examples import (
+    BATCH_SIZE,
+    Call,
+    CallExamples,
+    batch_axis,
+    sampled,
+)
 from tb_layerstats.backends.torch.isolation import isolated
-from tb_layerstats.backends.torch.memory import HOST, as_float
+from tb_layerstats.backends.torch.memory import HOST
 from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.backends.torch.walk import TorchNode
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.examples import default_size
 from tb_layerstats.core.precision_recall import Head, Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.options import Options
 
 if TYPE_CHECKING:
     from tb_layerstats.backends.torch.network import TorchNetwork
 
-_FEWEST = 8
-"""The examples that are run however large their outputs are."""
+_DEVICE_CHUNK_BYTES = 128 << 20
+"""On an accelerator, starting each operation costs more than its work, unless chunks are large."""
 _MOST_SCORES = 1 << 24
 """Those that are held back until the model has been restored."""
 _Shapes = dict[Place, tuple[int, ...]]
@@ -37,7 +46,7 @@ class HookProbe:
     """Implements `core.protocols.Probe`. Raises, when made, if the model cannot run."""
 
     def __init__(
-        self, network: "TorchNetwork", root: TorchNode, examples: CallExamples, task: str | None
+        self, network: "TorchNetwork", root: TorchNode, examples: CallExamples, options: Options
     ) -> None:
         self.root, self.examples, self.network = root, examples, network
         self.outputs: list[Output] = []
@@ -51,10 +60,11 @@ class HookProbe:
         self._output_axes: dict[Place, int | None] | None = None
         """It stays None for a model whose calls cannot be divided."""
         self._largest = 1
-        self._most = examples.wanted
+        self._most, self._calls = examples.wanted, examples.calls
+        examples.wait()
         with isolated(root.module, network.weights()):
             self._find_axes()
-            self._describe(task)
+            self._describe(options)
 
     @property
     def size(self) -> int:
@@ -62,7 +72,8 @@ class HookProbe:
 
     def chunks(self, most: int = 0) -> Iterator[Call]:
         """The examples in order, at most `most` at a time where calls can be divided."""
-        most = most or min(max(self.chunk_bytes // self._largest, 1), 256)
+        self.examples.wait()
+        most = most or self._chunk_size()
         for call, size in self._shares():
             if self._output_axes is None or size == call.size(self._axis) <= most:
                 yield call
@@ -76,8 +87,7 @@ class HookProbe:
 
     def call(self, chunk: Call) -> object:
         """Call it only while the model is isolated."""
-        parameter = next(self.root.module.parameters(), None)
-        device = HOST if parameter is None else parameter.device
+        device = self._device
         args, kwargs = chunk.arguments(device)
         with contextlib.ExitStack() as stack:
             # A cast that was cached here would have no gradient when training met it.
@@ -94,10 +104,12 @@ class HookProbe:
             scores, held = [], 0
             with isolated(self.root.module, self.network.weights(), values):
                 while held < _MOST_SCORES and (chunk := next(chunks, None)):
-                    scores.append(self._run_chunk(chunk, consume))
-                    held += sum(batch.scores.size for batch in scores[-1])
+                    result = nested.tensors(self._run_chunk(chunk, consume))
+                    scores.append(self._scored(chunk, result))
+                    held += sum(result[head.index].numel() for head in self.heads)
+                    del result
             # The model is its own again whenever the caller's code runs.
-            yield from scores
+            yield from ([fetch() for fetch in each] for each in scores)
             if held < _MOST_SCORES:
                 return
 
@@ -117,38 +129,53 @@ class HookProbe:
             return None
         return FixedBackward(self, batch_size or self.examples.batch_size or BATCH_SIZE)
 
+    @property
+    def _device(self) -> torch.device:
+        parameter = next(self.root.module.parameters(), None)
+        return HOST if parameter is None else parameter.device
+
+    def _chunk_size(self) -> int:
+        if self._device == HOST:
+            return min(max(self.chunk_bytes // self._largest, 1), 256)
+        first = self._calls[0]
+        # Training has had room for a whole call, and for all of its outputs at once.
+        least = 1 if first.devices is None else self.size_of(first)
+        return max(_DEVICE_CHUNK_BYTES // self._largest, least)
+
     def _shares(self) -> Iterator[tuple[Call, int]]:
         """Each call, with how many of its examples are used."""
         left = self._most
-        for call in self.examples.calls:
+        for call in self._calls:
             size = self.size_of(call)
             if left > 0:
                 yield call, size if self._output_axes is None else min(size, left)
             left -= size
 
-    def _run_chunk(self, chunk: Call, consume: Consumer) -> list[Scored]:
+    def _run_chunk(self, chunk: Call, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), self._wanted()
 
         def hand_over(output: Output, tensor: torch.Tensor) -> None:
             if output.is_attention:
                 consume(output, tensor, size)
             elif known := waiting.pop(output.key, None):
-                consume(known, tensor.detach().to(as_float(tensor)), size)
+                consume(known, tensor.detach(), size)
 
         attending = Attending(lambda layer: self.network.selection.selects(layer, "output"))
         _, result = self._pass(chunk, hand_over, attending)
         for skipped in waiting.values():  # This says that it has no value for these examples.
-            consume(skipped, torch.empty((0,) * (len(skipped.shape) + 1), device=HOST), size)
-        return self._scored(chunk, result)
+            consume(
+                skipped, torch.empty((0,) * (len(skipped.shape) + 1), device=self._device), size
+            )
+        return result
 
     def scores_of(self, chunk: Call) -> list[Scored]:
         """Call it only while the model is isolated."""
-        return self._scored(chunk, self.call(chunk))
+        return [fetch() for fetch in self._scored(chunk, nested.tensors(self.call(chunk)))]
 
-    def _scored(self, chunk: Call, result: object) -> list[Scored]:
-        results = nested.tensors(result)
+    def _scored(self, chunk: Call, results: list[torch.Tensor]) -> list[Callable[[], Scored]]:
+        score, targets = functools.partial(heads.scored, self.network.reducer), chunk.targets
         return [
-            head.scored(results[head.index], chunk.targets[head.target_index].values)
+            score(results[head.index], targets[head.target_index].values, head.class_axis)
             for head in self.heads
         ]
 
@@ -206,7 +233,7 @@ class HookProbe:
             self.call(call.take((row % call.size(axis) for row in range(count)), axis))
         return shapes, forward.sequence_batches
 
-    def _describe(self, task: str | None) -> None:
+    def _describe(self, options: Options) -> None:
         sample = self.examples.calls[0]
         if self._output_axes is not None:
             rows = (row % self.size_of(sample) for row in range(3))
@@ -220,14 +247,23 @@ class HookProbe:
         self.outputs = forward.log.outputs
         self.example_bytes = [sizes[key] for key in self._wanted()]
         self._largest = max([1, *sizes.values()])
-        if limit := self.network.most_output_bytes:
-            self._most = min(self._most, max(limit // max(sum(self.example_bytes), 1), _FEWEST))
         results = [(tensor, forward.output_of(tensor)) for tensor in nested.tensors(result)]
-        self.heads = heads.find(results, self._common_targets(sample), self.network.loss, task)
+        targets = self._common_targets(sample)
+        self.heads = heads.find(results, targets, self.network.loss, options.task)
+        if options.probe_size is None:
+            values = sum(sizes[o.key] // 4 for o in self.outputs if o.same_as == o.key)
+            self._limit(values, heads.classes(self.heads, [each for each, _ in results], targets))
         # What a single layer returns to its parent is no output of the model.
         is_model = self.root.parent is None or len(self._nodes) > 1
         for output in [o for _, o in results if o and is_model] + [h.output for h in self.heads]:
             output.is_output = True
+
+    def _limit(self, values: int, classes: int) -> None:
+        first, examples = self._calls[0], self.examples
+        batch_size = self.size_of(first) if examples.batch_size else 0
+        self._most = min(self._most, default_size(values, batch_size, classes))
+        if not examples.batch_size and self._output_axes is not None and len(self._calls) == 1:
+            self._calls = [sampled(first, self._most, self._axis)]
 
     def _common_targets(self, sample: Call) -> list:
         """None count unless every call has the same kind."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from tb_layerstats.backends.torch.ranks import Ranks, world_size
 from tb_layerstats.backends.torch.steps import TorchSteps
-from tb_layerstats.backends.torch.walk import split_of
+from tb_layerstats.backends.torch.walk import TorchWeight, split_of
 from tb_layerstats.core.tracing import FETCH_STEPS, Steps
 from tb_layerstats.storage.trace import ABSENT
 
@@ -36,6 +36,8 @@ class RankSteps(TorchSteps):
         self.ranks: Ranks | None = None
         """None for a lone watcher, which sees its own loss and none of a sharded gradient."""
         self._network = network
+        self._sharded: tuple[object, dict[int, TorchWeight]] = None, {}
+        """With the `keys` for which they were found."""
         self._count = 0
         """The steps that have been sent, or on the first rank joined."""
         self._waiting: deque[Steps] = deque()
@@ -43,7 +45,9 @@ class RankSteps(TorchSteps):
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
         own = super().fetch(wait, is_last)
-        weights = {w.key: w for w in self._network.weights() if w.is_sharded}
+        if self._sharded[0] is not self.keys:
+            self._sharded = self.keys, {w.key: w for w in self._network.weights() if w.is_sharded}
+        weights = self._sharded[1]
         sharded = [i for i, key in enumerate(self.keys) if key in weights]
         if self.ranks is None:
             for steps in own if sharded else ():

@@ -55,7 +55,13 @@ class RankInstrument(Instrument[TorchNetwork]):
         values: WeightValues | None = None,
         summaries: bool = True,
     ) -> Measurement:
-        gradients, weights = gradients or Gradients(), self.network.weights()
+        with self.network.unchanging():
+            return self._measure(moment, gradients or Gradients(), values, summaries)
+
+    def _measure(
+        self, moment: Moment, gradients: Gradients, values: WeightValues | None, summaries: bool
+    ) -> Measurement:
+        weights = self.network.weights()
         sharded = [weight for weight in weights if weight.is_sharded]
         found = self._exchange(moment.step, sharded, gradients, values) if sharded else []
         if self.ranks and self.ranks.rank:

@@ -1,7 +1,7 @@
 """Notes each step's loss, gradient norms and rate where they arise, and fetches them in blocks."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.losses import Number
+from tb_layerstats.backends.torch.norms import Norms, norms_of
 from tb_layerstats.backends.torch.parcel import Parcel
 from tb_layerstats.core.measurement import Mean
 from tb_layerstats.core.tracing import Steps
@@ -20,18 +20,10 @@ _MOST_UPDATES = 256
 """In one step. Others may go on updating after the optimizer that makes the steps has stopped."""
 
 
-class _Pass(NamedTuple):
-    """The norms of some gradients of one device and type, as a backward pass has left them."""
-
-    keys: tuple[int, ...]
-    norms: torch.Tensor
-    scale: torch.Tensor | None
-
-
 class _Update(NamedTuple):
     optimizer: int
     rates: list[Any]
-    passes: list[tuple[_Pass, list[int]]]
+    passes: list[tuple[Norms, list[int]]]
     """With each, the keys for which the update has used it."""
     skipped: Any
     """A fused optimizer is called even for a step that the scaler skips."""
@@ -50,49 +42,40 @@ class TorchSteps:
     def __init__(self) -> None:
         self.keys: tuple[int, ...] = ()
         """Those of all parameters, in the model's order."""
-        self._latest: dict[int, tuple[_Pass, int]] = {}
+        self._latest: dict[int, tuple[Norms, int]] = {}
         """Each gradient that no update has used yet: its pass, and the id of that `.grad`."""
         self._first_only = self._has_other = False
         self._updates: deque[_Update] = deque(maxlen=_MOST_UPDATES)
         self._ended: list[_Step] = []
         self._travelling: deque[tuple[list[_Step], Parcel]] = deque()
 
-    def note_gradients(self, parameters: Iterable[torch.Tensor], scale: Any) -> None:
-        groups: dict[tuple, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for parameter in parameters:
-            if self._first_only and id(parameter) in self._latest:
-                continue
-            values = grad = parameter.grad
-            if type(grad) is not torch.Tensor or grad.is_complex() or grad.is_sparse:
-                values = private.local_part(grad)
-                values = values.coalesce().values() if values.is_sparse else values
-            members, gradients = groups.setdefault((values.device, values.dtype), ([], []))
-            members.append(parameter)
-            gradients.append(values)
-        scale = None if scale is None else scale.clone()  # The scaler changes it in place.
-        for members, gradients in groups.values():
-            made = _Pass(tuple(map(id, members)), private.norms(gradients), scale)
-            self._latest.update((id(each), (made, id(each.grad))) for each in members)
+    def note_gradients(self, grads: Mapping[int, torch.Tensor], found: list[Norms]) -> None:
+        for norms in found:
+            for key in norms.keys:
+                if not (self._first_only and key in self._latest):
+                    self._latest[key] = norms, id(grads[key])
 
     def begin_update(
         self, optimizer: Optimizer, parameters: list[torch.Tensor], has_closure: bool, first: bool
     ) -> None:
         """With `first`, only the first of the closure's backward passes counts."""
-        self._first_only, assigned = first, []
+        self._first_only, assigned = first, {}
         for parameter in parameters:
-            if first or (parameter.grad is None and not has_closure):
-                self._latest.pop(id(parameter), None)
-            elif not has_closure and self._latest.get(id(parameter), _UNSEEN)[1] != id(
-                parameter.grad
-            ):
-                assigned.append(parameter)  # The loop has set this `.grad` itself.
-        self.note_gradients(assigned, getattr(optimizer, "grad_scale", None))
+            key, grad = id(parameter), parameter.grad
+            if first or (grad is None and not has_closure):
+                self._latest.pop(key, None)
+            elif not has_closure and self._latest.get(key, _UNSEEN)[1] != id(grad):
+                assigned[key] = grad  # The loop has set this `.grad` itself.
+        if assigned:
+            self.note_gradients(
+                assigned, norms_of(assigned, getattr(optimizer, "grad_scale", None))
+            )
 
     def end_update(
         self, optimizer: Optimizer, parameters: list[torch.Tensor], withheld: bool
     ) -> None:
         self._first_only = False
-        passes: dict[int, tuple[_Pass, list[int]]] = {}
+        passes: dict[int, tuple[Norms, list[int]]] = {}
         for key in map(id, parameters):
             if (found := self._latest.pop(key, None)) and not withheld:
                 passes.setdefault(id(found[0]), (found[0], []))[1].append(key)
@@ -171,5 +154,5 @@ def _tensors_in(steps: list[_Step]) -> list[torch.Tensor]:
         held += step.losses
         for update in step.updates:
             held += [*update.rates, update.skipped]
-            held += [part for made, _ in update.passes for part in (made.norms, made.scale)]
+            held += [part for made, _ in update.passes for part in (made.values, made.scale)]
     return [each for each in held if isinstance(each, torch.Tensor)]

@@ -15,11 +15,13 @@ from torch.utils.hooks import RemovableHandle
 from tb_layerstats.backends.torch import memory, private, ranks
 from tb_layerstats.backends.torch.adam import OptimizerStates
 from tb_layerstats.backends.torch.hooks import is_capturing
+from tb_layerstats.backends.torch.norms import Norms, norms_of
 from tb_layerstats.backends.torch.numerics import NumericsCheck
+from tb_layerstats.backends.torch.parcel import numbers
 from tb_layerstats.backends.torch.rank_steps import RankSteps
 from tb_layerstats.backends.torch.steps import TorchSteps
 from tb_layerstats.backends.torch.walk import TorchWeight
-from tb_layerstats.backends.torch.window import COPIES, Gradient, GradientWindow
+from tb_layerstats.backends.torch.window import COPIES, Gradient, GradientWindow, copied
 from tb_layerstats.core import tracing
 from tb_layerstats.core.calls import Key
 from tb_layerstats.core.faults import Faults
@@ -69,7 +71,7 @@ class HookTap:
         self._numerics = NumericsCheck() if check_numerics else None
         self._on_sight: Callable[[bool], None] = lambda _: None
         self._weights: dict[int, TorchWeight] = {}
-        self._homes: dict[int, torch.device | None] = {}
+        self._homes: dict[int, torch.device] = {}
         self._handles: dict[int, RemovableHandle] = {}
         self._reached: set[int] = set()
         self._pending: dict[int, _Pending] = {}
@@ -136,9 +138,9 @@ class HookTap:
         elif not has_closure:
             self._take_assigned(optimizer, parameters)
         if self.mode >= Mode.KEEP or self.keeps_every_step or len(self._optimizers) > 1:
-            for parameter in filter(self._needs_a_copy, parameters):
-                home = self._homes[id(parameter)]
-                self._before[id(parameter)] = private.local_part(parameter).to(home, copy=True)
+            copies = list(filter(self._needs_a_copy, parameters))
+            is_certain = not (has_closure or hasattr(optimizer, "found_inf"))
+            self._before = self._window.weights_before(copies, self._homes, is_certain)
 
     def end_update(self, optimizer: Optimizer) -> None:
         before, self._before, self._first_only = self._before, {}, False
@@ -152,7 +154,8 @@ class HookTap:
                 self._trained.add(id(parameter))
             elif parameter.requires_grad:
                 self._unreached.add(id(parameter))
-        pending = [(p, self._pending.pop(id(p))) for p in parameters if id(p) in self._pending]
+        waiting = parameters if self._pending else ()
+        pending = [(p, self._pending.pop(id(p))) for p in waiting if id(p) in self._pending]
         self._trained.update(id(parameter) for parameter, _ in pending)
         self.may_have_missed = False
         if self.mode == Mode.CLOSED:
@@ -161,8 +164,7 @@ class HookTap:
         # A fused optimizer is called even for a step that the scaler skips.
         elif not self.withheld and not getattr(optimizer, "found_inf", False):
             try:
-                for parameter, (gradient, _) in pending:
-                    self._window.add(parameter, gradient, before.get(id(parameter)))
+                self._window.add([(p, each.gradient) for p, each in pending], before)
             except Exception:
                 self._window = GradientWindow()  # Half of a step would spoil its sums.
                 raise
@@ -192,9 +194,9 @@ class HookTap:
 
     def learning_rates(self) -> dict[int, float]:
         rates: dict[int, float] = {}
-        for groups in self._rates.values():
-            for parameters, rate in groups:
-                rates |= dict.fromkeys(self._weights.keys() & map(id, parameters), float(rate))
+        groups = [group for each in self._rates.values() for group in each]
+        for (parameters, _), rate in zip(groups, numbers([r for _, r in groups]), strict=True):
+            rates |= dict.fromkeys(self._weights.keys() & map(id, parameters), rate)
         return rates
 
     def optimizer_steps(self) -> int:
@@ -245,10 +247,10 @@ class HookTap:
                 parameter.requires_grad_(learns)
 
     def _reach(self, parameter: torch.Tensor) -> None:
-        if is_capturing():
-            return
         # A second visit shows that an exception has ended the earlier pass.
         if not self._reached or id(parameter) in self._reached:
+            if is_capturing():
+                return
             with self._faults.guard(PART):
                 private.after_backward(self._end_backward)
         self._reached.add(id(parameter))
@@ -261,33 +263,37 @@ class HookTap:
             self.on_backward()
             # Other ranks may have used a parameter that this one has not.
             shared = ranks.world_size() > 1
-            weights = [
-                weight
+            grads = {
+                key: grad
                 for key, weight in self._weights.items()
-                if (shared or key in reached) and weight.tensor.grad is not None
-            ]
+                if (shared or key in reached) and (grad := weight.tensor.grad) is not None
+            }
             scale = self.scaler and private.loss_scale(self.scaler)
             if self._numerics and not self.withheld:
-                self._numerics.check(weights, scale)
+                self._numerics.check([self._weights[key] for key in grads], scale)
+            found = None
             if self.steps and not self.withheld:
                 with self._faults.guard(tracing.PART):
-                    self.steps.note_gradients([weight.tensor for weight in weights], scale)
+                    self.steps.note_gradients(grads, found := norms_of(grads, scale))
             if (self.mode != Mode.CLOSED or self._is_tentative) and not self.withheld:
-                self._copy([weight.tensor for weight in weights], scale)
+                self._copy(grads, scale, found)
             else:
                 self._pending = {}
 
-    def _copy(self, parameters: list[torch.Tensor], scale: torch.Tensor | None) -> None:
+    def _copy(
+        self,
+        grads: dict[int, torch.Tensor],
+        scale: torch.Tensor | None,
+        found: list[Norms] | None = None,
+    ) -> None:
         if self._first_only:
-            parameters = [
-                parameter for parameter in parameters if id(parameter) not in self._pending
-            ]
-        for parameter in parameters:
-            self._pending.pop(id(parameter), None)
+            grads, found = {k: v for k, v in grads.items() if k not in self._pending}, None
+        for key in grads:
+            self._pending.pop(key, None)
         try:
-            for parameter in parameters:
-                gradient = Gradient.copied(parameter.grad, scale, self._homes.get(id(parameter)))
-                self._pending[id(parameter)] = _Pending(gradient, weakref.ref(parameter.grad))
+            for norms in found or norms_of(grads, scale):
+                for key, gradient in copied(grads, norms, self._homes).items():
+                    self._pending[key] = _Pending(gradient, weakref.ref(grads[key]))
         except Exception:
             self.withheld = True  # Most likely memory has run out, which training needs more.
             self._pending, self._window = {}, GradientWindow()
@@ -296,11 +302,12 @@ class HookTap:
 
     def _take_assigned(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
         """For a `.grad` that the loop has set itself, and one that it has cleared since."""
-        assigned = []
+        assigned = {}
         for parameter in parameters:
             pending = self._pending.get(id(parameter))
             if parameter.grad is None:
                 self._pending.pop(id(parameter), None)
             elif pending.source() is not parameter.grad if pending else not self.may_have_missed:
-                assigned.append(parameter)
-        self._copy(assigned, getattr(optimizer, "grad_scale", None))
+                assigned[id(parameter)] = parameter.grad
+        with torch.no_grad():
+            self._copy(assigned, getattr(optimizer, "grad_scale", None))

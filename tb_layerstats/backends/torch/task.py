@@ -79,11 +79,10 @@ class TorchTask:
                 self._moving = [
                     m for m in modules if getattr(m, "track_running_stats", 0) and m.training
                 ]
-            rows = max(MOST_VALUES // 4 // max(outputs[:1].numel(), 1), 1)
+            rows = max(MOST_VALUES // 4 // max(outputs.shape[1:].numel(), 1), 1)
             self._recent.append((self.copy(outputs[:rows]), self.copy(targets[:rows])))
             self._first = self._first or [self._recent[-1]]
-            while len(self._recent) > 1 and self._holds_enough(list(self._recent)[1:]):
-                self._recent.popleft()
+            self._forget_surplus()
         return targets
 
     def objectives(self, probe: Any, scored: list[list[Scored]], step: int) -> Iterator[Objective]:
@@ -94,7 +93,8 @@ class TorchTask:
             return
         if self._activation in ("softmax", "log_softmax") and _has_channels_first(*pairs[0]):
             self._class_axis = 1
-        batches = [heads.scored(*pair, self._class_axis) for pair in pairs]
+        asked = [heads.scored(self._network.reducer, *pair, self._class_axis) for pair in pairs]
+        batches = [fetch() for fetch in asked]
         loss = self._on_host(self._loss)
         outputs = [each for each in (probe.outputs if probe else ()) if each.is_output]
         layer = outputs[0].layer.name if len(outputs) == 1 else ""
@@ -140,10 +140,14 @@ class TorchTask:
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
         return not is_recurrent or any(getattr(m, "padding_idx", None) is not None for m in modules)
 
-    @staticmethod
-    def _holds_enough(pairs: list[_Pair]) -> bool:
-        rows = sum(len(outputs) for outputs, _ in pairs)
-        return rows >= EXAMPLES or sum(outputs.numel() for outputs, _ in pairs) >= MOST_VALUES
+    def _forget_surplus(self) -> None:
+        rows = values = 0
+        for count, (outputs, _) in enumerate(reversed(self._recent), 1):
+            rows, values = rows + outputs.shape[0], values + outputs.numel()
+            if rows >= EXAMPLES or values >= MOST_VALUES:
+                for _ in range(len(self._recent) - count):
+                    self._recent.popleft()
+                return
 
     @staticmethod
     def _on_host(loss: nn.Module) -> nn.Module:

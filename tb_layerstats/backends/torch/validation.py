@@ -11,6 +11,7 @@ from tb_layerstats.backends.torch.losses import OverRanks, held
 from tb_layerstats.backends.torch.ranks import Ranks
 from tb_layerstats.core.precision_recall import CurveCollector, Head
 from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import files
 
 
@@ -39,7 +40,8 @@ class ValidationPasses:
             timeline = self._training.timeline
             is_wanted = timeline.clock.measured == timeline.clock.step or timeline.epoch_is_due
             # One rank sees only its share of the examples.
-            self._present = _Pass(self._find_head() if is_wanted and not self._ranks else None)
+            head = self._find_head() if is_wanted and not self._ranks else None
+            self._present = _Pass(head, self._training.instrument.network.reducer)
         self._present.add(loss, arguments, value)
 
     def measure_if_far(self) -> None:
@@ -74,11 +76,11 @@ def _far_from(step: int) -> float:
 
 
 class _Pass:
-    def __init__(self, head: Head | None) -> None:
+    def __init__(self, head: Head | None, reducer: Reducer) -> None:
         """With a `head`, precision-recall is collected too."""
         self.curves = CurveCollector() if head else None
         self.count = 0
-        self._head = head
+        self._head, self._reducer = head, reducer
         self._total: torch.Tensor | float = 0.0
 
     def add(self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor) -> None:
@@ -93,7 +95,9 @@ class _Pass:
             axis = 1 if by_class else getattr(self._head, "class_axis", None)
             # The loss may have been given a flattened view.
             axis = None if axis is None or scores.ndim == 1 else min(axis, scores.ndim - 1)
-            self.curves.add([(self._head, heads.scored(scores, arguments[1], axis))])
+            self.curves.add(
+                [(self._head, heads.scored(self._reducer, scores, arguments[1], axis)())]
+            )
 
     def loss(self) -> object:
         return held(self._total / self.count)

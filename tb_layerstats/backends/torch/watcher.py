@@ -141,8 +141,6 @@ class Watcher(Recorder):
     def _instrument_for(self, models: object, options: Options) -> RankInstrument:
         network = self._network = TorchNetwork(models, options.selection)
         network.loss = self._loss_module
-        if "probe_size" in self._given:
-            network.most_output_bytes = 0
         check_against(network, options, self._optimizer)
         return RankInstrument(network, options, Faults())
 
