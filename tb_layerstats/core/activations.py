@@ -58,7 +58,7 @@ class ProbeStatistics:
         selects = self.network.selection.selects
         done: set[Key] = set()
         for is_repeat in map(bool, itertools.count()):
-            this_pass = _Pass(self, done, jobs)
+            this_pass = _Pass(self, done)
             for batches in self.probe.run(this_pass.consume, values):
                 if not is_repeat and is_first:
                     _keep(out, batches)
@@ -184,12 +184,12 @@ class ProbeStatistics:
 class _Pass:
     """Gives a reducer to each output as it first comes, while memory lasts."""
 
-    def __init__(self, owner: ProbeStatistics, done: set[Key], jobs: Jobs) -> None:
+    def __init__(self, owner: ProbeStatistics, done: set[Key]) -> None:
         self.reducers: dict[Key, ReducedActivation] = {}
         self.waiting: set[Key] = set()
         self.attention: dict[Key, list[Callable[[], np.ndarray]]] = {}
         self.attention_fault = ""
-        self._owner, self._done, self._jobs = owner, done, jobs
+        self._owner, self._done = owner, done
         self._reducer = owner.network.reducer
         self._memory = 0
         self._lock = threading.Lock()
@@ -213,7 +213,7 @@ class _Pass:
                 self._memory += memory
                 bounds, is_careful = RANGES.get(output.activation), key in self._owner.extreme
                 self.reducers[key] = self._reducer.activation(
-                    value, whole, bounds, output.unit_axis, is_careful, self._jobs.pool
+                    value, whole, bounds, output.unit_axis, is_careful
                 )
         self.reducers[key].add(value, examples)
 

@@ -52,7 +52,7 @@ class Jobs:
     """Only pure NumPy work leaves the calling thread. Results are taken up on it, in order."""
 
     def __init__(self, faults: Faults, pool: ThreadPoolExecutor) -> None:
-        self._faults, self.pool = faults, pool
+        self._faults, self._pool = faults, pool
         self._waiting: collections.deque[_Job] = collections.deque()
 
     def start(
@@ -73,7 +73,7 @@ class Jobs:
             return
         # No thread starts at the system's limit, or once the main thread has ended.
         with contextlib.suppress(RuntimeError):
-            job.asked = self.pool.submit(job.run)
+            job.asked = self._pool.submit(job.run)
 
     def then(self, part: str, action: Callable[[], Any]) -> None:
         """Calls `action` once the jobs so far have been taken up."""

@@ -1,7 +1,6 @@
 """Reduces one layer's output over the probe, batch by batch."""
 
 import math
-from concurrent.futures import Executor
 
 import numpy as np
 
@@ -30,17 +29,12 @@ class ReducedActivation:
 
     It keeps the values if `whole`, and otherwise a grid histogram and a sketch of them. `bounds`
     is the range of the activation function, and `unit_axis` counts the axes of one example.
-    A `helper` takes half of the work on a large batch.
     """
 
     def __init__(
-        self,
-        whole: bool,
-        bounds: tuple[float, float] | None = None,
-        unit_axis: int = -1,
-        helper: Executor | None = None,
+        self, whole: bool, bounds: tuple[float, float] | None = None, unit_axis: int = -1
     ) -> None:
-        self.whole, self._helper = whole, helper
+        self.whole = whole
         margin = 0.01 * (bounds[1] - bounds[0]) if bounds else 0
         self._ends = bounds and (bounds[0] + margin, bounds[1] - margin)
         """A value is saturated unless it lies between them."""
@@ -62,7 +56,7 @@ class ReducedActivation:
         return examples * (4 * width if whole else 2 * sketch.COLUMNS) + 4 * min(width, WIDEST)
 
     def add(self, batch: np.ndarray, examples: int) -> None:
-        batch = np.atleast_1d(batch)
+        batch = np.ascontiguousarray(batch)
         self._note_shape(batch.shape, examples)
         for block in finite_blocks(batch):
             self.moments.add(block, quick=True)

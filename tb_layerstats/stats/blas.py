@@ -7,12 +7,28 @@ from collections.abc import Iterator
 
 import threadpoolctl
 
-_libraries = functools.cache(threadpoolctl.ThreadpoolController)
-_limiting = threading.Lock()
+
+@functools.cache
+def _libraries() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(internal_api="openblas")
+
+
+_lock = threading.Lock()
+_callers: list[None] = []
+_limit = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    # The limit is the whole process's, so only one caller at a time may set it.
-    with _limiting, _libraries().select(internal_api="openblas").limit(limits=1):
+    # The limit is the whole process's, so the first caller sets it and the last one lifts it.
+    with _lock:
+        if not _callers:
+            _limit.enter_context(_libraries().limit(limits=1))
+        _callers.append(None)
+    try:
         yield
+    finally:
+        with _lock:
+            _callers.pop()
+            if not _callers:
+                _limit.close()

@@ -8,6 +8,8 @@ import numpy as np
 BLOCK = 1 << 18
 SMALL_BLOCK = 1 << 16
 """For work that makes several float64 copies."""
+LARGE = 1 << 19
+"""From this size on, a variable's sums too are made in runs of float32."""
 RUN = 256
 """The values that are summed in float32, before float64 takes over."""
 
@@ -57,6 +59,13 @@ def dot(one: np.ndarray, other: np.ndarray) -> float:
     whole = one.size - one.size % RUN
     runs = one[:whole].reshape(-1, 1, RUN) @ other[:whole].reshape(-1, RUN, 1)
     return float(runs.sum(dtype=np.float64)) + float(one[whole:] @ other[whole:])
+
+
+def sum_of(values: np.ndarray) -> float:
+    """Of flat values, as exactly as `dot`."""
+    whole = values.size - values.size % RUN
+    runs = np.einsum("ij->i", values[:whole].reshape(-1, RUN))
+    return float(runs.sum(dtype=np.float64)) + float(values[whole:].sum(dtype=np.float64))
 
 
 def sum_of_squares(values: np.ndarray) -> float:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tb_layerstats.stats.blocks import SMALL_BLOCK, raw_blocks, sum_of_squares
+from tb_layerstats.stats.blocks import LARGE, SMALL_BLOCK, dot, raw_blocks, sum_of_squares
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.stats.moments import Moments
+from tb_layerstats.stats.threads import in_parts
 from tb_layerstats.stats.weights import abs_mean
 
 
@@ -123,20 +124,38 @@ def count_under_epsilon(second: np.ndarray, first: np.ndarray, limit: float) -> 
     `first` and `second` are the optimizer's moments. The first shows a gradient whose square was
     too small for the number format.
     """
-    under = unused = 0
-    for squares, means in zip(raw_blocks(second), raw_blocks(first), strict=True):
-        if (lowest := float(squares.min())) > limit * limit:
-            continue
-        never = 0 if lowest > 0 else int(np.count_nonzero((squares == 0) & (means == 0)))
-        under += max(int(np.count_nonzero(np.sqrt(squares) < limit)) - never, 0)
-        unused += never
+
+    def of_part(seconds: np.ndarray, firsts: np.ndarray) -> tuple[int, int]:
+        under = unused = 0
+        for squares, means in zip(raw_blocks(seconds), raw_blocks(firsts), strict=True):
+            if (lowest := float(squares.min())) > limit * limit:
+                continue
+            never = 0 if lowest > 0 else int(np.count_nonzero((squares == 0) & (means == 0)))
+            # Roots are slow, and needed only where the limit's square would be lost.
+            below = squares < limit * limit if limit > 1e-15 else np.sqrt(squares) < limit
+            under += max(int(np.count_nonzero(below)) - never, 0)
+            unused += never
+        return under, unused
+
+    under, unused = map(sum, zip(*in_parts(of_part, second, first), strict=True))
     return under, second.size - unused
 
 
 def update_ratio(before: np.ndarray, after: np.ndarray) -> float:
     """‖after − before‖ / ‖before‖ over the entries finite in both; NaN if `before` is zero."""
+    change, size = map(sum, zip(*in_parts(_update_sums, before, after), strict=True))
+    return math.sqrt(change / size) if size else math.nan
+
+
+def _update_sums(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     change = size = 0.0
     for old, new in zip(*(raw_blocks(each, SMALL_BLOCK) for each in (before, after)), strict=True):
+        if before.size >= LARGE:
+            step = new - old
+            sums = dot(step, step), dot(old, old)
+            if 1e-20 < sums[1] < math.inf and (1e-20 < sums[0] < math.inf or not step.any()):
+                change, size = change + sums[0], size + sums[1]
+                continue
         old = old.astype(np.float64)
         step = new - old
         squares = sum_of_squares(step)
@@ -145,7 +164,7 @@ def update_ratio(before: np.ndarray, after: np.ndarray) -> float:
             old, squares = old[finite], sum_of_squares(step[finite])
         change += squares
         size += sum_of_squares(old)
-    return math.sqrt(change / size) if size else math.nan
+    return change, size
 
 
 def noise_scale(powers: Sequence[Power], batch_size: int, population: int) -> float:

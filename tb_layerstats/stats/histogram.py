@@ -6,6 +6,7 @@ import numpy as np
 
 from tb_layerstats.stats.blocks import Block, finite_blocks, raw_blocks
 from tb_layerstats.stats.moments import Moments
+from tb_layerstats.stats.threads import in_parts
 
 BUCKETS = 30
 _ROUNDING = 2.0**-21  # covers three float32 roundings, with room
@@ -29,9 +30,12 @@ def histogram(
     if not finite or not buckets or low == high:
         counts[buckets - 1] = finite
     else:
-        for values in raw_blocks(array):
-            values = values if finite == array.size else values[np.isfinite(values)]
-            counts += _count(values, low, high, buckets)
+
+        def of_part(part: np.ndarray) -> np.ndarray:
+            blocks = (b if finite == array.size else b[np.isfinite(b)] for b in raw_blocks(part))
+            return np.sum([_count(values, low, high, buckets) for values in blocks], axis=0)
+
+        counts += np.sum(in_parts(of_part, array), axis=0)
         counts[-2] += counts[-1]  # the last bucket is closed on the right
     return even_buckets(low, high, counts[:-1])
 

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from tb_layerstats.stats.blocks import RUN, Block, dot, finite_blocks, sum_of_squares
+from tb_layerstats.stats.blocks import LARGE, RUN, Block, dot, finite_blocks, sum_of, sum_of_squares
+from tb_layerstats.stats.threads import in_parts
 
 
 class Moments:
@@ -23,11 +24,17 @@ class Moments:
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Moments":
-        moments = cls()
-        moments.size = array.size
-        for block in finite_blocks(array):
-            moments.add(block)
-        return moments
+        def of_part(part: np.ndarray) -> Moments:
+            moments = cls()
+            moments.size = part.size
+            for block in finite_blocks(part):
+                moments.add(block, quick=array.size >= LARGE)
+            return moments
+
+        whole, *others = in_parts(of_part, array)
+        for other in others:
+            whole.merge(other)
+        return whole
 
     def add(self, block: Block, quick: bool = False) -> None:
         """Takes in finite values. The caller keeps `size`, which counts the others too.
@@ -88,7 +95,6 @@ def _in_float32(block: Block) -> tuple[float, float] | None:
     values, largest = block.values, max(-block.low, block.high)
     if values.dtype != np.float32 or values.size % RUN or not 1e-12 < largest < 1e12:
         return None
-    total = float(np.einsum("ij->i", values.reshape(-1, RUN)).sum(dtype=np.float64))
-    squares = dot(values, values)
+    total, squares = sum_of(values), dot(values, values)
     deviations = squares - total * total / values.size
     return (total / values.size, deviations) if deviations > 0.25 * squares else None

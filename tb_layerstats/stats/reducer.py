@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import Executor
 
 import numpy as np
 
@@ -90,14 +89,13 @@ class Reducer:
         bounds: tuple[float, float] | None,
         unit_axis: int,
         is_careful: bool = False,
-        helper: Executor | None = None,
     ) -> ReducedActivation:
         """Its `add` takes arrays of the kind of `like`. See `ReducedActivation.settle`."""
         if not self.is_on_host(like):
             return DeviceActivation(self.queue, whole, bounds, unit_axis, is_careful)
         if isinstance(like, np.ndarray) or not self._ops:
-            return ReducedActivation(whole, bounds, unit_axis, helper)
-        return _HostActivation(self._ops, whole, bounds, unit_axis, helper)
+            return ReducedActivation(whole, bounds, unit_axis)
+        return _HostActivation(self._ops, whole, bounds, unit_axis)
 
     def _gradient_on_host(self, sums: GradientSums, weight: Array) -> ReducedGradient:
         total, last, before = (

@@ -6,11 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tb_layerstats.stats import blas
-from tb_layerstats.stats.blocks import BLOCK, float_type
+from tb_layerstats.stats.blocks import float_type
+from tb_layerstats.stats.threads import in_parts
 
 GRAM = 128
 """Up to this many columns, one product of the matrix with itself costs less than the passes."""
 _EXACT = 48
+_BLOCK = 1 << 17
 MOST_STEPS = 32
 """They find a value just above a dense bulk of others. One that stands out takes 8 or 12."""
 SQUARINGS = 9
@@ -32,13 +34,20 @@ def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
     columns = tall.shape[1]
 
     def multiply(vector: np.ndarray) -> np.ndarray:
-        # A block is still in the cache for its second product.
-        vector, rows = vector.astype(tall.dtype), max(BLOCK // columns, 64)
-        blocks = (tall[start : start + rows] for start in range(0, len(tall), rows))
-        return sum((block @ vector @ block for block in blocks), np.zeros(columns))
+        narrow, rows = vector.astype(tall.dtype), max(_BLOCK // columns, 64)
+
+        def of_part(part: np.ndarray) -> np.ndarray:
+            # A block is still in the cache for its second product.
+            blocks = (part[start : start + rows] for start in range(0, len(part), rows))
+            return sum((block @ narrow @ block for block in blocks), np.zeros(columns))
+
+        return np.sum(in_parts(of_part, tall), axis=0)
 
     with blas.one_thread():
-        square = top_of_gram(tall.T @ tall) if columns <= GRAM else lanczos(multiply, columns)
+        if columns <= GRAM:
+            square = top_of_gram(np.sum(in_parts(lambda part: part.T @ part, tall), axis=0))
+        else:
+            square = lanczos(multiply, columns)
     return scale * math.sqrt(square)
 
 

@@ -5,10 +5,11 @@ import math
 
 import numpy as np
 
-from tb_layerstats.stats.blocks import raw_blocks, row_blocks, sum_of_squares
+from tb_layerstats.stats.blocks import LARGE, RUN, raw_blocks, row_blocks, sum_of, sum_of_squares
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.spectrum import spectral_norm
+from tb_layerstats.stats.threads import in_parts
 
 
 class ReducedWeight:
@@ -72,18 +73,45 @@ class ReducedWeight:
     def _row_sums(self) -> tuple[float, float]:
         """The mean norm of the rows of units, and their summed squared deviations."""
         matrix = self._oriented.reshape(math.prod(self._oriented.shape[:-1]), -1)
-        norms = spread = 0.0
-        for rows in row_blocks(matrix):
-            if self.moments.nonfinite:
-                rows[~np.isfinite(rows)] = 0
-            norms += float(np.sqrt(np.einsum("ij,ij->i", rows, rows)).sum())
-            rows -= rows.mean(axis=1, keepdims=True)
-            spread += sum_of_squares(rows)
-        return norms / len(matrix), spread
+        moments = self.moments
+        is_plain = matrix.dtype == np.float32 and not moments.nonfinite
+        is_quick = is_plain and matrix.size >= LARGE and 1e-12 < moments.abs_max < 1e12
+        norms, spread = np.sum(in_parts(_quick_row_sums if is_quick else _row_sums, matrix), axis=0)
+        return float(norms) / len(matrix), float(spread)
+
+
+def _row_sums(matrix: np.ndarray) -> tuple[float, float]:
+    norms = spread = 0.0
+    for rows in row_blocks(matrix):
+        squares = np.einsum("ij,ij->i", rows, rows)
+        if not np.isfinite(squares).all():
+            rows[~np.isfinite(rows)] = 0
+            squares = np.einsum("ij,ij->i", rows, rows)
+        norms += float(np.sqrt(squares).sum())
+        rows -= rows.mean(axis=1, keepdims=True)
+        spread += sum_of_squares(rows)
+    return norms, spread
+
+
+def _quick_row_sums(matrix: np.ndarray) -> tuple[float, float]:
+    """The same in float32, unless the rows' means would drown their spread."""
+    squares, sums = np.zeros((2, len(matrix)))
+    for start in range(0, matrix.shape[1], 4 * RUN):
+        part = matrix[:, start : start + 4 * RUN]
+        squares += np.einsum("ij,ij->i", part, part)
+        sums += np.einsum("ij->i", part)
+    total = float(squares.sum())
+    spread = total - sum_of_squares(sums) / matrix.shape[1]
+    return (float(np.sqrt(squares).sum()), spread) if spread > total / 4 else _row_sums(matrix)
 
 
 def abs_mean(value: np.ndarray, moments: Moments) -> float:
     """The mean absolute finite value."""
-    blocks = (b[np.isfinite(b)] if moments.nonfinite else b for b in raw_blocks(value))
-    total = sum(float(np.abs(block).sum(dtype=np.float64)) for block in blocks)
-    return total / moments.finite if moments.finite else math.nan
+
+    def of_part(part: np.ndarray) -> float:
+        blocks = (b[np.isfinite(b)] if moments.nonfinite else b for b in raw_blocks(part))
+        if value.size >= LARGE and moments.abs_max < 1e30:
+            return sum(sum_of(np.abs(block)) for block in blocks)
+        return sum(float(np.abs(block).sum(dtype=np.float64)) for block in blocks)
+
+    return sum(in_parts(of_part, value)) / moments.finite if moments.finite else math.nan

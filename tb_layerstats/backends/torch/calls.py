@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -128,7 +129,8 @@ class ForwardPass(TorchFunctionMode):
 
     def _leave(self, node: TorchNode, module: nn.Module, args: tuple, result: object) -> None:
         self._stack.pop()
-        self._visit(node, result, node.parent is None or isinstance(module, nn.Sequential))
+        with private.unheard():
+            self._visit(node, result, node.parent is None or isinstance(module, nn.Sequential))
 
     def _visit(self, node: TorchNode | _Function, result: object, is_container: bool) -> None:
         self._calls[node.name] += 1
@@ -154,8 +156,8 @@ class ForwardPass(TorchFunctionMode):
 
     def _unit_axis(self, output: Output) -> int:
         """Channels stay first when their number changes, as by `cat`, unless they went last."""
-        shape, earlier = output.shape, self.log.outputs[: self.log.outputs.index(output)]
-        before = next((o for o in reversed(earlier) if len(o.shape) == len(shape)), None)
+        shape, earlier = output.shape, self._before(output)
+        before = next((o for o in earlier if len(o.shape) == len(shape)), None)
         if before is None:
             return 0 if len(shape) > 2 else -1
         stays_first = before.unit_axis == 0 and shape[-1] != before.shape[0]
@@ -164,6 +166,11 @@ class ForwardPass(TorchFunctionMode):
             if stays_first or (before.unit_axis == 0 and shape[1:] == before.shape[1:])
             else output.unit_axis
         )
+
+    def _before(self, output: Output) -> Iterator[Output]:
+        """The earlier ones, from the latest back."""
+        outputs = itertools.dropwhile(lambda each: each is not output, reversed(self.log.outputs))
+        return itertools.islice(outputs, 1, None)
 
     def _value(self, tensor: torch.Tensor, arranged: torch.Tensor) -> _Value:
         version, value = private.version_of(tensor), self._values.get(tensor)

@@ -99,7 +99,8 @@ def _long_norm(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.reshape(-1)
     if flat.numel() > _LONG:
         return torch.linalg.vector_norm(torch.stack([*map(_long_norm, flat.split(_LONG))]))
-    flat = flat.float() if flat.itemsize < 4 else flat
+    if flat.itemsize < 4:  # With so few digits, the errors of `dot` would not cancel.
+        return flat.float().square_().sum().sqrt_()
     return torch.dot(flat, flat).sqrt_()
 
 

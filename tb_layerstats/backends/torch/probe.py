@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tb_layerstats.backends.torch import conventions, heads, nested
 from tb_layerstats.backends.torch.attending import Attending
+from tb_layerstats.backends.torch.backlog import Backlog
 from tb_layerstats.backends.torch.backward import FixedBackward
 from tb_layerstats.backends.torch.calls import ForwardPass, Place
 from tb_layerstats.backends.torch.examples import (
@@ -152,16 +153,18 @@ class HookProbe:
             left -= size
 
     def _run_chunk(self, chunk: Call, consume: Consumer) -> object:
-        size, waiting = self.size_of(chunk), self._wanted()
+        size, waiting = self.size_of(chunk), dict(self._wanted)
+        backlog = Backlog(lambda output, tensor: consume(output, tensor, size))
 
         def hand_over(output: Output, tensor: torch.Tensor) -> None:
             if output.is_attention:
                 consume(output, tensor, size)
             elif known := waiting.pop(output.key, None):
-                consume(known, tensor.detach(), size)
+                backlog.add(known, tensor.detach())
 
         attending = Attending(lambda layer: self.network.selection.selects(layer, "output"))
         _, result = self._pass(chunk, hand_over, attending)
+        backlog.finish()
         for skipped in waiting.values():  # This says that it has no value for these examples.
             consume(
                 skipped, torch.empty((0,) * (len(skipped.shape) + 1), device=self._device), size
@@ -179,6 +182,7 @@ class HookProbe:
             for head in self.heads
         ]
 
+    @functools.cached_property
     def _wanted(self) -> dict[Key, Output]:
         selects = self.network.selection.selects
         sources = {output.same_as for output in self.outputs if selects(*output.key)}
@@ -245,7 +249,7 @@ class HookProbe:
 
         forward, result = self._pass(sample, note)
         self.outputs = forward.log.outputs
-        self.example_bytes = [sizes[key] for key in self._wanted()]
+        self.example_bytes = [sizes[key] for key in self._wanted]
         self._largest = max([1, *sizes.values()])
         results = [(tensor, forward.output_of(tensor)) for tensor in nested.tensors(result)]
         targets = self._common_targets(sample)

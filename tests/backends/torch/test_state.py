@@ -157,3 +157,27 @@ def test_a_copy_compiles_whole(name, tmp_path):
     with ls.watch(model, tmp_path):
         twin = torch.compile(COPIES[name](model), fullgraph=True, backend="eager")
     assert torch.equal(twin(X), model(X))
+
+
+@pytest.mark.parametrize(
+    ("classes", "keywords", "expected"),
+    [(30, {}, 25), (3, {}, 30), (30, {"probe_size": 40}, 40), (30, {"include": "2"}, 25)],
+)
+def test_the_default_probe_follows_the_outputs_sizes(
+    classes, keywords, expected, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tb_layerstats.core.examples._VALUES", 25 * (200 + classes))
+    model = nn.Sequential(nn.Linear(6, 100), nn.ReLU(), nn.Linear(100, classes))
+    loss = nn.CrossEntropyLoss()
+    with ls.watch(model, tmp_path, loss=loss, **keywords):
+        loops.train(model, torch.optim.SGD(model.parameters(), 0.1), loss, loops.batches())
+    assert Table(tmp_path)[loops.STEPS, "", "", "probe_size"] == expected
+
+
+@pytest.mark.parametrize("kind", [tuple, lambda pair: torch.utils.data.TensorDataset(*pair)])
+def test_a_small_probe_is_spread_over_sorted_data(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("tb_layerstats.core.examples._VALUES", 1)
+    data = kind((torch.randn(600, 6), torch.arange(600) // 200))
+    ls.watch(loops.mlp(), tmp_path, loss=nn.CrossEntropyLoss(), data=data).close()
+    assert Table(tmp_path)[0, "", "", "probe_size"] == 32
+    assert Table(tmp_path)[0, "", "", "label_entropy"] > 1.4

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tb_layerstats as ls
+from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.steps import TorchSteps
 from tests.backends.torch.loops import batches, mlp, seeded, train
 from tests.support import Table, our_warnings, quiet, traced
@@ -106,3 +107,10 @@ def test_the_first_nan_is_found_between_measurements(tmp_path):
     [found] = ls.diagnose(tmp_path)
     assert (found.rule, found.step) == ("nonfinite", 45)
     assert np.isnan(traced(tmp_path, "grad_norm", "2")[45])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_norms_of_large_gradients_keep_their_digits(dtype):
+    grads = [torch.rand(size).to(dtype) for size in (7, 100_000, 5_000_000)]
+    expected = [each.double().norm().item() for each in grads]
+    assert private.norms(grads).tolist() == pytest.approx(expected, rel=1e-6)
