@@ -42,12 +42,8 @@ class Faults:
         self._said: set[str] = set()
         self._comfort = "; training goes on" if training else ""
 
-    @contextlib.contextmanager
-    def guard(self, part: str, outcome: str = "It is skipped") -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report(part, error, outcome)
+    def guard(self, part: str, outcome: str = "It is skipped") -> "_Guard":
+        return _Guard(self, part, outcome)
 
     def report(self, part: str, error: Exception, outcome: str = "It is skipped") -> None:
         if part not in self._said:
@@ -63,3 +59,19 @@ class Faults:
             warnings.warn(f"tb_layerstats: {message}", stacklevel=2)
         except UserWarning as raised:  # This happens under `-W error`.
             _logger.warning("%s", raised)
+
+
+class _Guard:
+    """Every step passes a dozen of these, and a generator would take thrice as long."""
+
+    def __init__(self, faults: Faults, part: str, outcome: str) -> None:
+        self._faults, self._part, self._outcome = faults, part, outcome
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self._faults.report(self._part, error, self._outcome)
+        return True

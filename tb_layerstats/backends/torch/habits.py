@@ -29,7 +29,7 @@ class Habits:
     def __init__(self, network: "TorchNetwork", count_steps: Callable[[], int]) -> None:
         self.ranks: Ranks | None = None
         self._network, self._count_steps = network, count_steps
-        self._roots = list(network.models.values())
+        self._roots = [private.unwrapped(root) for root in network.models.values()]
         self._held: set[int] = set()
         """The parameters of all optimizers that have updated the model."""
         self._backwards = self._updates = self._calls = self._most_calls = 0
@@ -54,7 +54,7 @@ class Habits:
         self._backwards += 1
         self._most_calls, self._calls = max(self._most_calls, self._calls), 0
         # With several models, one that only passes gradients on may well be in inference mode.
-        self._is_in_eval = not any(private.unwrapped(root).training for root in self._roots)
+        self._is_in_eval = not any(root.training for root in self._roots)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}

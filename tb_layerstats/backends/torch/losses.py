@@ -20,7 +20,8 @@ class Number:
 def held(value: object) -> object:
     """A tensor's mean. It is a copy, as loops divide their loss in place."""
     if isinstance(value, torch.Tensor):
-        return Number(value.detach().float().mean())
+        is_ready = value.dtype == torch.float32 and not value.ndim
+        return Number(value.detach().clone() if is_ready else value.detach().float().mean())
     return value
 
 

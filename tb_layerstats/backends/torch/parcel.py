@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from tb_layerstats.backends.torch import private
+
 
 class Parcel:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -18,7 +20,7 @@ class Parcel:
         for device, by_type in groups.items():
             # With the widest first, each type starts at a multiple of its size.
             types = sorted(by_type, key=lambda dtype: -dtype.itemsize)
-            flats = [torch.cat([tensors[at].reshape(-1) for at in by_type[each]]) for each in types]
+            flats = [private.flattened([tensors[at] for at in by_type[each]]) for each in types]
             can_overlap = device.type in ("cuda", "xpu")
             if device.type != "cpu":
                 joined = torch.cat([flat.view(torch.uint8) for flat in flats])

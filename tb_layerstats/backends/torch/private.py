@@ -9,7 +9,7 @@ from torch import nn
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """What every module keeps for PyTorch's own use."""
-_SHORT, _LONG = 1 << 15, 1 << 20
+_SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -85,10 +85,10 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Each one's L2 norm, in at least 32 bits. For one device and type, a GPU needs one kernel."""
     wider = torch.float32 if tensors[0].itemsize < 4 else None
-    if not tensors[0].is_cpu:
+    # On a CPU `_foreach_norm` adds in one run, which is slow and errs by 5e-4 at 8 million values.
+    are_long = [each.numel() > _SHORT for each in tensors] if tensors[0].is_cpu else []
+    if not any(are_long):
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
-    # On a CPU that adds in one long run, which is slow and errs by 5e-4 at 8 million values.
-    are_long = [each.numel() > _SHORT for each in tensors]
     short = [each for each, is_long in zip(tensors, are_long, strict=True) if not is_long]
     found = iter(torch._foreach_norm(short, 2, dtype=wider) if short else ())
     pairs = zip(tensors, are_long, strict=True)
@@ -102,6 +102,12 @@ def _long_norm(tensor: torch.Tensor) -> torch.Tensor:
     if flat.itemsize < 4:  # With so few digits, the errors of `dot` would not cancel.
         return flat.float().square_().sum().sqrt_()
     return torch.dot(flat, flat).sqrt_()
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A copy of them all in a row, without a call from Python for each."""
+    flat = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
 
 
 def copy_each(

@@ -109,7 +109,8 @@ class TorchSteps:
             self._travelling.append((steps, Parcel(_tensors_in(steps))))
         arrived = []
         while self._travelling and (wait or self._travelling[0][1].has_arrived()):
-            arrived.append(self._unpack(*self._travelling.popleft()))
+            with np.errstate(all="ignore"):
+                arrived.append(self._unpack(*self._travelling.popleft()))
         return arrived
 
     def agree(self, step: int, has_leapt: bool) -> bool:
@@ -119,28 +120,30 @@ class TorchSteps:
         out = Steps.blank(len(steps), self.keys)
         arrived = dict(zip(map(id, _tensors_in(steps)), parcel.open(), strict=True))
 
-        def value(held: Any) -> np.ndarray:
-            return np.asarray(arrived.get(id(held), held), np.float64)
+        def number(held: Any) -> float:
+            value = np.asarray(arrived.get(id(held), held))
+            return float(value.item() if value.size == 1 else value.mean(dtype=np.float64))
 
+        alike: dict[tuple, list[tuple[int, np.ndarray, float]]] = {}
+        for i, step in enumerate(steps):
+            if step.losses:
+                out.losses[i] = sum(map(number, step.losses)) / len(step.losses)
+                out.has_loss[i] = True
+            if rates := [number(rate) for update in step.updates for rate in update.rates]:
+                out.rates[i] = min(rates), max(rates)
+            out.optimizers[i] = len({u.optimizer for u in step.updates}) + step.has_other
+            for update in step.updates:
+                for norms, used in () if number(update.skipped) else update.passes:
+                    scale = 1.0 if norms.scale is None else number(norms.scale)
+                    row = i, arrived[id(norms.values)], scale
+                    alike.setdefault((norms.keys, tuple(used)), []).append(row)
         column = {key: i for i, key in enumerate(self.keys)}
-        places: dict[tuple, tuple[np.ndarray, np.ndarray]] = {}
-        with np.errstate(all="ignore"):
-            for i, step in enumerate(steps):
-                if step.losses:
-                    means = [value(loss).mean() for loss in step.losses]
-                    out.losses[i], out.has_loss[i] = sum(means) / len(means), True
-                if rates := [value(rate).item() for u in step.updates for rate in u.rates]:
-                    out.rates[i] = min(rates), max(rates)
-                out.optimizers[i] = len({u.optimizer for u in step.updates}) + step.has_other
-                applied = (update for update in step.updates if not value(update.skipped).any())
-                for (keys, norms, scale), used in (each for u in applied for each in u.passes):
-                    if (found := places.get(kind := (keys, *used))) is None:
-                        index = {key: at for at, key in enumerate(keys)}
-                        pairs = [(index[key], column[key]) for key in used if key in column]
-                        sources, targets = np.array(pairs, np.intp).reshape(-1, 2).T
-                        found = places[kind] = sources, targets
-                    unscaled = value(norms) if scale is None else value(norms) / value(scale)
-                    out.squares[i, found[1]] = unscaled[found[0]] ** 2
+        for (keys, updated), rows in alike.items():
+            index = {key: at for at, key in enumerate(keys)}
+            pairs = [(index[key], column[key]) for key in updated if key in column]
+            sources, targets = np.array(pairs, np.intp).reshape(-1, 2).T
+            places, values, scales = map(np.array, zip(*rows, strict=True))
+            out.squares[places[:, None], targets] = (values[:, sources] / scales[:, None]) ** 2
         return out
 
 

@@ -238,13 +238,17 @@ class Watcher(Recorder):
             self._tap.find_parameters()
 
     def _on_loss(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
-        loss, arguments = self._loss_module, nested.tensors((args, kwargs))
         value = next(iter(nested.tensors(result)), None)
         if value is None or private.in_backward():
             return
-        if torch.is_grad_enabled():
+        loss, keeps = self._loss_module, self._tap.mode != Mode.CLOSED
+        if is_training := torch.is_grad_enabled():
             self.log(loss=value)
-            self._count(self._task.hear(arguments, keeps=self._tap.mode != Mode.CLOSED))
+            if not (keeps or self._is_copying or self._study.training.wants_targets):
+                return self._habits.note_loss()
+        arguments = nested.tensors((args, kwargs))
+        if is_training:
+            self._count(self._task.hear(arguments, keeps))
             if self._is_copying and len(arguments) > 1 and heads.takes_targets(loss):
                 self._capture.pair(loss, *arguments[:2])
         elif self._validation:
