@@ -1,14 +1,12 @@
-"""Do `read` and `tb-layerstats check` grow faster than the data?
+"""The time and memory that `read`, `export` and `check` take on large logs.
 
-Each runs in a new process, on generated logs and on logs with ten times the records. The larger
-table that `read` returns takes 1.4 GB a run, so a machine with under 20 GB gets fewer than ten runs
-by default.
+Each runs in a new process, on generated logs. At the default size, the exported CSV takes 14 GB of
+the temporary folder, and "read-all", which is left out by default, 14 GB of memory.
 """
 
 import argparse
 import contextlib
 import io
-import os
 import tempfile
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from tensorboard.compat.proto import event_pb2
 from benchmarks import pairs
 from tb_layerstats import cli
 from tb_layerstats.storage import codec
+from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.metadata import RECORD_TAG
 from tb_layerstats.storage.record import RUN, Column, Layer, Moment, Record, Tensor
 from tb_layerstats.storage.table import read
@@ -36,8 +35,6 @@ ACTIVATION = {
 
 
 def write_logs(folder, runs, depth, records):
-    import tensorflow as tf
-
     layers = [Layer(f"block{i // 10}/dense_{i}", "Dense", "relu") for i in range(depth)]
     rows = {RUN: {"window": 32, "probe_size": 1024, "learning_rate": 1e-3, "logs/loss": 1.0}}
     for layer in layers:
@@ -47,7 +44,7 @@ def write_logs(folder, runs, depth, records):
     typical, rng = Record.build(Moment(0), layers, rows), np.random.default_rng(0)
     for run in range(runs):
         (folder / f"run{run}").mkdir(parents=True)
-        with tf.io.TFRecordWriter(str(folder / f"run{run}" / "events.out.tfevents.0")) as writer:
+        with (folder / f"run{run}" / "events.out.tfevents.0").open("wb") as file:
             for epoch in range(records):
                 columns = {
                     name: Column(rows, values * rng.uniform(0.8, 1.2, len(values)))
@@ -57,46 +54,67 @@ def write_logs(folder, runs, depth, records):
                 event = event_pb2.Event(step=record.moment.step)
                 value = event.summary.value.add(tag=RECORD_TAG)
                 value.tensor.string_val.append(codec.encode(record))
-                writer.write(event.SerializeToString())
+                file.write(frame(event.SerializeToString()))
 
 
-def check(folder):
-    with contextlib.redirect_stdout(io.StringIO()):
-        status = cli.main(["check", str(folder)])
+def command(*arguments):
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()) as err,
+    ):
+        status = cli.main(list(map(str, arguments)))
     if status != cli.CLEAN:
-        raise SystemExit(f"check ended with status {status} on healthy logs")
+        raise SystemExit(f"{arguments[0]} ended with status {status}: {err.getvalue()}")
 
 
-WORK = {"check": check, "read": read}
+def export(logs, suffix, *flags):
+    output = Path(logs).with_suffix(suffix)
+    command("export", logs, "-o", output, *flags)
+    size = output.stat().st_size
+    output.unlink()
+    return size
 
 
-def contestant(name, folder):
-    pairs.start()
-    _kept = WORK[name](folder)  # freeing it is no part of the work
-    pairs.finish()
+def table(logs, **patterns):
+    return sum(column.nbytes for column in read(logs, **patterns).values())
+
+
+WORK = {
+    "read-series": lambda logs: table(logs, layers="*/dense_0/kernel", statistics="grad_snr"),
+    "read-layer": lambda logs: table(logs, layers="*/dense_0"),
+    "read-statistic": lambda logs: table(logs, statistics="grad_snr"),
+    "read-run": lambda logs: table(logs, runs="run0"),
+    "read-all": table,
+    "export-statistic": lambda logs: export(logs, ".csv", "--statistics", "grad_snr"),
+    "export-json": lambda logs: export(logs, ".json", "--runs", "run0"),
+    "export-all": lambda logs: export(logs, ".csv"),
+    "check": lambda logs: command("check", logs),
+}
+"""Each returns the bytes of its result."""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    parser.add_argument("--runs", type=int, default=int(np.clip(memory // 2e9, 1, 10)))
+    parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--layers", type=int, default=200)
-    parser.add_argument("--records", type=int, default=300, help="in the smaller logs")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--records", type=int, default=3000)
+    default = [name for name in WORK if name != "read-all"]
+    parser.add_argument("--work", nargs="+", default=default, choices=WORK)
     parser.add_argument("--contestant", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contestant:
-        return contestant(*args.contestant)
+        name, logs = args.contestant
+        pairs.start()
+        return pairs.finish(size=WORK[name](logs))
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = Path(scratch, "small"), Path(scratch, "large")
-        write_logs(small, args.runs, args.layers, args.records)
-        write_logs(large, args.runs, args.layers, 10 * args.records)
-        print(f"{args.runs} runs × {args.layers} layers, ten times {args.records:,} records")
-        for name in WORK:
-            lines = [["--contestant", name, folder] for folder in (large, small)]
-            print(name)
-            rounds = [pairs.race(__spec__.name, *lines) for _ in range(args.rounds)]
-            pairs.print_ratios(rounds, seconds="s", extra="MB extra")
+        logs = Path(scratch, "logs")
+        write_logs(logs, args.runs, args.layers, args.records)
+        print(f"{args.runs} runs × {args.layers} layers × {args.records:,} records")
+        for name in args.work:
+            [result] = pairs.race(__spec__.name, ["--contestant", name, logs])
+            gives = f" for a result of {result['size'] / 1e6:,.0f} MB" if result["size"] else ""
+            peak = f"a peak of {result['peak']:,.0f} MB"
+            print(f"  {name}: {result['seconds']:.0f} s and {peak}{gives}", flush=True)
 
 
 if __name__ == "__main__":

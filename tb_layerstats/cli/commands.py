@@ -28,6 +28,7 @@ from tb_layerstats.storage import hparams
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs
 from tb_layerstats.storage.output_file import replacing
+from tb_layerstats.storage.subset import Subset
 from tb_layerstats.words import counted, listed
 
 CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
@@ -99,6 +100,13 @@ def _export_arguments(parser: argparse.ArgumentParser) -> None:
     _add_output(parser, ".csv or .json for every number; .h5 for deep-bottleneck's layout")
     trace = "write every step's loss, gradient norm and rate, in place of the measurements"
     parser.add_argument("--trace", action="store_true", help=trace)
+    for name, what in (
+        ("runs", "runs, or folders above them"),
+        ("layers", "layers or tensors, as include= matches them; '' is the whole model"),
+        ("statistics", "statistics"),
+    ):
+        text = f"write only these {what}. Glob patterns work, in quotes"
+        parser.add_argument(f"--{name}", metavar="PATTERN", nargs="+", action="extend", help=text)
 
 
 def _replay_arguments(parser: argparse.ArgumentParser) -> None:
@@ -173,7 +181,25 @@ def _report(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    return _write(_load(args.logdir), args.output, export.writers(args.trace))
+    writers = export.writers(args.trace)
+    output = _checked_output(args.output, writers)
+    if output.suffix.lower() == ".h5" and (args.layers or args.statistics):
+        raise ValueError(
+            "The layout of an .h5 file is fixed. Leave out --layers and --statistics, or export "
+            "to .csv or .json."
+        )
+    subset = Subset(args.runs, args.layers, args.statistics, args.trace, spelling="--{} ")
+    place = [0, 1]  # The number of the run that is being written, and of all runs.
+
+    def begin_run(number: int, total: int) -> None:
+        place[:] = number, total
+
+    runs = _told(subset.stream(args.logdir, begin_run))
+    with replacing(output) as partial, progress_line("Writing") as advance:
+        write = writers[output.suffix.lower()]
+        write(runs, partial, lambda share: advance((place[0] - 1 + share) / place[1]))
+    tell(f"wrote {output}")
+    return CLEAN
 
 
 def _write(runs: Iterator[History], output: Path, writers: Mapping[str, _Writer]) -> int:
@@ -223,10 +249,18 @@ def _checked_output(output: Path, suffixes: Collection[str]) -> Path:
 
 
 def _load(logdir: str, logged: dict[str, bytes] | None = None) -> Iterator[History]:
+    def with_progress() -> Iterator[History]:
+        with progress_line("Reading") as advance:
+            yield from load_runs(logdir, lambda done, total: advance(done / total), logged)
+
+    return _told(with_progress())
+
+
+def _told(runs: Iterator[History]) -> Iterator[History]:
+    """Passes the runs on, and then warns of what could not be read."""
     notices = []
-    with progress_line("Reading") as advance:
-        for history in load_runs(logdir, lambda done, total: advance(done / total), logged):
-            notices += [f"warning: {history.run}: {notice}" for notice in history.notices]
-            yield history
+    for history in runs:
+        notices += [f"warning: {history.run}: {notice}" for notice in history.notices]
+        yield history
     for notice in notices:
         tell(notice)

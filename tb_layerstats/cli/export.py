@@ -1,60 +1,67 @@
-"""Writes the recorded numbers as CSV, JSON or HDF5."""
+"""Writes the recorded numbers as CSV, JSON or HDF5, holding one run at a time."""
 
-import csv
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from tb_layerstats.cli.terminal import Advance
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.table import COLUMNS, nullable, to_table, trace_table
+from tb_layerstats.storage.table import COLUMNS, nullable, table_of, trace_table
 
-_RECORDS_AT_ONCE, _ROWS_AT_ONCE = 16, 1 << 16
+_ROWS_AT_ONCE = 1 << 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 _HDF5_NAMES = {
     "weights_norm": "weight_norm",
     "gradmean": "grad_mean_norm",
     "gradstd": "grad_std_norm",
 }
-_Pieces = Iterator[tuple[dict[str, np.ndarray], float]]
-"""Parts of a table, each with the share of the whole that is done after it."""
-_Splitter = Callable[[list[History]], _Pieces]
+_Pieces = Iterator[dict[str, np.ndarray]]
+_Splitter = Callable[[Iterable[History], Advance], _Pieces]
+"""Cuts the runs' table into pieces, and tells what share of the present run is done."""
+Writer = Callable[[Iterable[History], Path, Advance], None]
 
 
-def write_csv(pieces: _Splitter, histories: list[History], path: Path, advance: Advance) -> None:
+def write_csv(pieces: _Splitter, runs: Iterable[History], path: Path, advance: Advance) -> None:
     """Writes the table of `read`. Text that a spreadsheet would run gets a leading '."""
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(COLUMNS)
-        for table, done in pieces(histories):
-            columns = [column.tolist() for column in table.values()]
-            for i, kind in enumerate(COLUMNS.values()):
-                if kind is object:
-                    risky = {t: f"'{t}" for t in set(columns[i]) if t.startswith(_FORMULA_STARTS)}
-                    columns[i] = [risky.get(t, t) for t in columns[i]] if risky else columns[i]
-            writer.writerows(zip(*columns, strict=True))
-            advance(done)
+        file.write(",".join(COLUMNS) + "\r\n")
+        for table in pieces(runs, advance):
+            *labels, values = (column.tolist() for column in table.values())
+            # Labels repeat. Formatting each only once halves the time that the csv module takes.
+            cells = [map({x: _cell(x) for x in set(each)}.__getitem__, each) for each in labels]
+            file.write(
+                "\r\n".join([*map(",".join, zip(*cells, map(repr, values), strict=True)), ""])
+            )
 
 
-def write_json(pieces: _Splitter, histories: list[History], path: Path, advance: Advance) -> None:
-    """Writes the table of `read` as an object of columns, with null for NaN and Inf."""
-    with path.open("w", encoding="utf-8") as file:
-        for index, name in enumerate(COLUMNS):
-            file.write(f'{"," if index else "{"}\n"{name}": [')
-            comma = ""
-            for table, done in pieces(histories):
+def write_json(pieces: _Splitter, runs: Iterable[History], path: Path, advance: Advance) -> None:
+    """Writes the table of `read` as an object of columns, with null for NaN and Inf.
+
+    The columns grow in files beside the output, as the system's temporary folder may be in memory.
+    """
+    with contextlib.ExitStack() as stack, path.open("wb") as file:
+        parts = {c: stack.enter_context(tempfile.TemporaryFile(dir=path.parent)) for c in COLUMNS}
+        for table in pieces(runs, advance):
+            for name, part in parts.items():
                 if column := nullable(table[name]) if name == "value" else table[name].tolist():
-                    file.write(comma + json.dumps(column, separators=(",", ":"))[1:-1])
-                    comma = ","
-                advance((index + done) / len(COLUMNS))
-            file.write("]")
-        file.write("\n}\n")
+                    text = json.dumps(column, separators=(",", ":"))[1:-1]
+                    part.write(f"{',' if part.tell() else ''}{text}".encode())
+        for index, (name, part) in enumerate(parts.items()):
+            file.write(f'{"," if index else "{"}\n"{name}": ['.encode())
+            with part:
+                part.seek(0)
+                shutil.copyfileobj(part, file)
+            file.write(b"]")
+        file.write(b"\n}\n")
 
 
-def write_hdf5(histories: list[History], path: Path, advance: Advance) -> None:
+def write_hdf5(runs: Iterable[History], path: Path, advance: Advance) -> None:
     """Writes what deep-bottleneck's scripts read: a group for each epoch, counted from 0.
 
     They take every key of the root for an epoch, so all else goes into attributes. They count the
@@ -62,7 +69,7 @@ def write_hdf5(histories: list[History], path: Path, advance: Advance) -> None:
     """
     import h5py
 
-    history = _only(histories)
+    history = _only(runs)
     rows = [i for i, tensor in enumerate(history.tensors) if tensor.is_main]
     ends = [i for i, moment in enumerate(history.moments) if moment.epoch and not moment.epoch_step]
     if not rows or not ends:
@@ -81,7 +88,7 @@ def write_hdf5(histories: list[History], path: Path, advance: Advance) -> None:
             advance(done / len(by_epoch))
 
 
-def writers(trace: bool) -> dict[str, Callable[[list[History], Path, Advance], None]]:
+def writers(trace: bool) -> dict[str, Writer]:
     """By suffix. With `trace`, they write the trace in place of the measurements."""
     pieces = _traces if trace else _measurements
     return {
@@ -91,32 +98,41 @@ def writers(trace: bool) -> dict[str, Callable[[list[History], Path, Advance], N
     }
 
 
-def _only(histories: list[History]) -> History:
-    runs = [history for history in histories if history.records]
-    if len(runs) > 1:
+def _cell(label: str | int) -> str:
+    if not isinstance(label, str):
+        return str(label)
+    text = f"'{label}" if label.startswith(_FORMULA_STARTS) else label
+    return '"' + text.replace('"', '""') + '"' if set(text) & set(',"\r\n') else text
+
+
+def _only(runs: Iterable[History]) -> History:
+    recorded = (history for history in runs if history.records)
+    first = next(recorded)
+    if second := next(recorded, None):
         raise ValueError(
-            f"An .h5 file holds one run, and there are {len(runs)}. Pass the directory of one, "
-            f"such as LOGDIR/{runs[-1].run}, or export to .csv or .json."
+            "An .h5 file holds one run, and there are several. Pass the directory of one, "
+            f"such as LOGDIR/{second.run}, or export to .csv or .json."
         )
-    return runs[0]
+    return first
 
 
-def _measurements(histories: list[History]) -> _Pieces:
-    """Yields the table a few records at a time, since all of it at once can fill the memory."""
-    total, done = sum(len(history.records) for history in histories), 0
-    for history in histories:
-        for start in range(0, len(history.records), _RECORDS_AT_ONCE):
-            records = history.records[start : start + _RECORDS_AT_ONCE]
-            done += len(records)
-            yield to_table([History(history.run, records)]), done / total
+def _measurements(runs: Iterable[History], advance: Advance) -> _Pieces:
+    for history in runs:
+        sizes = (sum(len(c.rows) for c in record.columns.values()) for record in history.records)
+        count = max(_ROWS_AT_ONCE // max([1, *sizes]), 1)
+        for start in range(0, len(history.records), count):
+            yield table_of((history.run, r) for r in history.records[start : start + count])
+            advance(min((start + count) / len(history.records), 1))
 
 
-def _traces(histories: list[History]) -> _Pieces:
-    if not any(len(history.trace) for history in histories):
-        raise ValueError("No run has a trace. It is off under trace=False, and 0.1.0 kept none.")
-    for done, history in enumerate(histories):
+def _traces(runs: Iterable[History], advance: Advance) -> _Pieces:
+    has_trace = False
+    for history in runs:
+        has_trace = has_trace or len(history.trace) > 0
         table = trace_table([history])
         count = len(table["step"])
         for start in range(0, count, _ROWS_AT_ONCE):
-            piece = {name: column[start : start + _ROWS_AT_ONCE] for name, column in table.items()}
-            yield piece, (done + start / count) / len(histories)
+            yield {name: column[start : start + _ROWS_AT_ONCE] for name, column in table.items()}
+            advance(min((start + _ROWS_AT_ONCE) / count, 1))
+    if not has_trace:
+        raise ValueError("No run has a trace. It is off under trace=False, and 0.1.0 kept none.")

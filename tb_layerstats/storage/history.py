@@ -1,7 +1,7 @@
 """All the records of one run, as arrays over time."""
 
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 import numpy as np
@@ -62,9 +62,13 @@ class History:
         blobs: Iterable[bytes],
         notices: Iterable[str] = (),
         trace_blobs: Iterable[bytes] = (),
+        narrow: Callable[[Record], Record] = lambda record: record,
     ) -> "History":
-        """Takes records and blocks in the order written. Unreadable ones become a notice."""
-        records, of_records = codec.decode_all(codec.decode, blobs, "record")
+        """Takes records and blocks in the order written. Unreadable ones become a notice.
+
+        Of each record, only what `narrow` leaves is held.
+        """
+        records, of_records = codec.decode_all(lambda b: narrow(codec.decode(b)), blobs, "record")
         blocks, of_blocks = codec.decode_all(trace_codec.decode, trace_blobs, "trace block")
         return cls(run, records, [*notices, *of_records, *of_blocks], Trace(blocks))
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from tb_layerstats.storage import files
 from tb_layerstats.storage.event_file import EventFile
 from tb_layerstats.storage.history import History
+from tb_layerstats.storage.record import Record
+from tb_layerstats.words import listed
 
 Progress = Callable[[int, int], None]
 """Called with the number of runs done and their total."""
@@ -20,29 +22,38 @@ def load_runs(
     logdir: str | os.PathLike[str],
     progress: Progress | None = None,
     hparams: dict[str, bytes] | None = None,
+    choose: Callable[[list[str]], list[str]] = list,
+    narrow: Callable[[Record], Record] = lambda record: record,
 ) -> Iterator[History]:
     """Yields, one at a time, each run that has records or notices, named as TensorBoard does.
 
     Raises `FileNotFoundError` for a missing directory and `NoRecords` where none has a record.
-    It fills `hparams` with what TensorBoard's HParams logged in each folder.
+    It fills `hparams` with what TensorBoard's HParams logged in each folder. Only the runs that
+    `choose` picks are opened, and of each record only what `narrow` leaves is held.
     """
     top = os.path.expanduser(os.fspath(logdir))
     files.require_log_dir(top)
-    folders = [(folder, names) for folder, names in files.walk(top) if _event_files(names)]
+    folders = {
+        folder[len(top) :].replace(os.sep, "/").strip("/") or ".": (folder, names)
+        for folder, names in files.walk(top)
+        if _event_files(names)
+    }
     if not folders:
         raise NoRecords(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")
     found, notices = False, []
-    for done, (folder, names) in enumerate(folders, 1):
-        run = folder[len(top) :].replace(os.sep, "/").strip("/") or "."
-        history = _load(run, folder, names, {} if hparams is None else hparams)
+    runs = choose(list(folders))
+    for done, run in enumerate(runs, 1):
+        history = _load(run, *folders[run], {} if hparams is None else hparams, narrow)
         if progress:
-            progress(done, len(folders))
+            progress(done, len(runs))
         found = found or bool(history.records)
         notices += [f"{run}: {notice}" for notice in history.notices]
         if history.records or history.notices:
             yield history
     if notices and not found:
         raise NoRecords(f"{top} holds no readable Layer Stats record. {' '.join(notices)}")
+    if not found and len(runs) < len(folders):
+        raise NoRecords(f"There are no Layer Stats records in {listed(runs)}. Choose other runs.")
     if not found:
         raise NoRecords(
             f"{top} holds TensorBoard logs, but no Layer Stats records. Train with "
@@ -55,7 +66,13 @@ def load_folder(folder: str) -> History:
     return _load(".", folder, files.names_in(folder), {})
 
 
-def _load(run: str, folder: str, names: list[str], hparams: dict[str, bytes]) -> History:
+def _load(
+    run: str,
+    folder: str,
+    names: list[str],
+    hparams: dict[str, bytes],
+    narrow: Callable[[Record], Record] = lambda record: record,
+) -> History:
     notices: list[str] = []
     blocks: list[bytes] = []
 
@@ -75,7 +92,7 @@ def _load(run: str, folder: str, names: list[str], hparams: dict[str, bytes]) ->
                 )
 
     # `decode` exhausts the blobs before it looks at the blocks and the notices.
-    return History.decode(run, blobs(), notices, blocks)
+    return History.decode(run, blobs(), notices, blocks, narrow)
 
 
 def _event_files(names: list[str]) -> list[str]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.logdir import load_runs
-from tb_layerstats.storage.record import Layout
+from tb_layerstats.storage.record import Layout, Record
+from tb_layerstats.storage.subset import Patterns, Subset
 from tb_layerstats.storage.trace import ABSENT, STATISTICS
 
 COLUMNS: dict[str, type] = {
@@ -21,11 +21,23 @@ COLUMNS: dict[str, type] = {
 }
 
 
-def read(logdir: str | os.PathLike[str], *, trace: bool = False) -> dict[str, np.ndarray]:
-    """Reads every statistic under `logdir`. Damaged data is skipped with a warning.
+def read(
+    logdir: str | os.PathLike[str],
+    *,
+    runs: Patterns = None,
+    layers: Patterns = None,
+    statistics: Patterns = None,
+    trace: bool = False,
+) -> dict[str, np.ndarray]:
+    """Reads the statistics under `logdir`. Damaged data is skipped with a warning.
+
+    A row takes 56 bytes, and what is not asked for takes no memory.
 
     Args:
         logdir: The `log_dir` of one run, or a folder above several.
+        runs: Glob patterns on the runs' names, or on folders above them. By default, all runs.
+        layers: Patterns on "layer" or "layer/tensor", as for `include=`. "" is the whole model.
+        statistics: Patterns on their names, such as `["grad_snr", "logs/*"]`.
         trace: Gives the trace in place of the measurements: every step's `loss`,
             `grad_global_norm` and `learning_rate`, and each layer's `grad_norm` around a leap.
 
@@ -33,7 +45,7 @@ def read(logdir: str | os.PathLike[str], *, trace: bool = False) -> dict[str, np
         Columns of equal length, which `pandas.DataFrame` accepts: `run`, `step`, `epoch`, `layer`,
         `tensor`, `statistic` and `value`. Rows are ordered by run, step and forward order.
     """
-    histories = list(load_runs(logdir))
+    histories = list(Subset(runs, layers, statistics, trace).load(logdir))
     for history in histories:
         history.warn_of_notices(stacklevel=2)
     return trace_table(histories) if trace else to_table(histories)
@@ -45,7 +57,12 @@ def nullable(values: np.ndarray) -> list[float | None]:
 
 
 def to_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
-    records = [(h.run, record) for h in histories for record in h.records if record.columns]
+    return table_of([(history.run, record) for history in histories for record in history.records])
+
+
+def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
+    """Takes each record with the name of its run."""
+    records = [(run, record) for run, record in records if record.columns]
     total = sum(len(column.rows) for _, record in records for column in record.columns.values())
     # Text columns hold references, because fixed-width strings would take ten times the memory.
     table: dict[str, np.ndarray] = {name: np.empty(total, kind) for name, kind in COLUMNS.items()}

@@ -1,7 +1,7 @@
 """The trace in memory: a row for every step, and each layer's gradient norm around a leap."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +45,10 @@ class LayerNorms(NamedTuple):
         chosen = (first <= self.steps) & (self.steps <= last)
         return LayerNorms(self.steps[chosen], self.layers, self.norms[chosen])
 
+    def of(self, layers: Collection[str]) -> "LayerNorms":
+        chosen = [i for i, layer in enumerate(self.layers) if layer in layers]
+        return LayerNorms(self.steps, tuple(self.layers[i] for i in chosen), self.norms[:, chosen])
+
 
 NO_NORMS = LayerNorms(np.empty(0, np.int64), (), np.empty((0, 0), np.float32))
 
@@ -76,6 +80,20 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def layers(self) -> list[str]:
+        """Those that have norms."""
+        return list(dict.fromkeys(layer for detail in self._details for layer in detail.layers))
+
+    def only(self, statistics: Collection[str], layers: Collection[str]) -> "Trace":
+        """A copy in which all other statistics, and all other layers' norms, are absent."""
+        rows, wanted = self.rows.copy(), set(layers)
+        for name in set(STATISTICS).difference(statistics):
+            rows[name] = np.nan
+            rows["flags"] &= ~np.uint32(_PRESENCE[name])
+        detail = joined(detail.of(wanted) for detail in self._details if wanted)
+        return Trace([Block(0, rows, detail)])
 
     def flagged(self, flags: int) -> np.ndarray:
         """Whether each row has any of these."""

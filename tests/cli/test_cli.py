@@ -108,7 +108,7 @@ def test_an_interrupted_export_leaves_the_old_file(call, monkeypatch):
 
     Run().write(Path("logs"))
     Path("out.csv").write_text("old")
-    monkeypatch.setattr(export, "to_table", interrupt)
+    monkeypatch.setattr(export, "table_of", interrupt)
     assert call("export", "logs", "-o", "out.csv")[0] == 130
     assert Path("out.csv").read_text() == "old"
     assert sorted(os.listdir()) == ["logs", "out.csv"]
@@ -126,8 +126,9 @@ def test_long_work_shows_progress(call, monkeypatch):
     Run().write(Path("logs/b"))
     slow_clock = types.SimpleNamespace(monotonic=itertools.count(step=10).__next__)
     monkeypatch.setattr(terminal, "time", slow_clock)
+    assert call("check", "logs")[2].splitlines() == ["Reading: 50%", "Reading: 100%"]
     lines = call("export", "logs", "-o", "out.csv")[2].splitlines()
-    assert lines[:-1] == ["Reading: 50%", "Reading: 100%", "Writing: 50%", "Writing: 100%"]
+    assert lines[:-1] == ["Writing: 50%", "Writing: 100%"]
 
 
 @pytest.mark.parametrize("command", ["check", "report", "export"])

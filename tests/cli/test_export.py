@@ -1,5 +1,6 @@
 import csv
 import json
+import weakref
 
 import h5py
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.cli import main
+from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment
 from tests.diagnosis.synthetic import AWKWARD_NAMES, Run, in_torch, write_records
 from tests.plugin.logs import write_run, write_spike
@@ -47,6 +49,62 @@ def test_the_trace_is_that_of_read(logs, tmp_path, capsys):
     assert len(table) == 3 * 200 + 2 * 88
     for name, column in ls.read(logs, trace=True).items():
         np.testing.assert_array_equal(table[name].to_numpy(column.dtype), column)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".json"])
+def test_flags_choose_as_the_keywords_of_read_do(logs, tmp_path, suffix):
+    path = tmp_path / f"out{suffix}"
+    flags = [
+        "--runs",
+        "one",
+        "two",
+        "--layers",
+        "x",
+        "--layers",
+        "",
+        "--statistics",
+        "*_norm",
+        "l*",
+    ]
+    assert main(["export", str(logs), "-o", str(path), *flags]) == 0
+    if suffix == ".csv":
+        table = pd.read_csv(path, keep_default_na=False, converters={"value": float}).to_dict(
+            "list"
+        )
+    else:
+        table = json.loads(path.read_text())
+    expected = ls.read(logs, layers=["x", ""], statistics=["*_norm", "l*"])
+    assert table == {name: column.tolist() for name, column in expected.items()}
+    assert set(table["layer"]) == {"x", ""}
+
+
+@pytest.mark.parametrize(
+    ("output", "flags", "message"),
+    [
+        ("o.csv", ["--runs", "three"], "--runs 'three' matches nothing. Choose from 'one/train',"),
+        ("o.csv", ["--layers", "a", "y"], "--layers 'y' matches nothing. Choose from '', 'a',"),
+        ("o.json", ["--statistics", "snr"], "'grad_snr'"),
+        ("o.h5", ["--statistics", "grad_snr"], "Leave out --layers and --statistics"),
+    ],
+)
+def test_wrong_flags_fail_before_anything_is_written(logs, capsys, output, flags, message):
+    assert main(["export", str(logs), "-o", str(logs / "new" / output), *flags]) == 2
+    assert message in capsys.readouterr().err and not (logs / "new").exists()
+
+
+def test_export_does_not_hold_all_runs(tmp_path, monkeypatch):
+    for run in range(5):
+        Run(records=1).write(tmp_path / f"logs/{run}")
+    alive, counts, real = weakref.WeakSet(), [], History.decode
+
+    def decode(*arguments):
+        alive.add(history := real(*arguments))
+        counts.append(len(alive))
+        return history
+
+    monkeypatch.setattr(History, "decode", decode)
+    export(tmp_path / "logs", tmp_path / "out.json")
+    assert counts == [1, 2, 2, 2, 2]
 
 
 def test_a_loss_that_is_not_finite_is_null_in_json_and_itself_in_csv(tmp_path):
