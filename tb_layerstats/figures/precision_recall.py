@@ -1,29 +1,28 @@
 """The precision-recall image.
 
-It is drawn at every measurement, and a matplotlib figure would take as long as all the rest of a
-small model's. So matplotlib's renderer draws just the lines, and Pillow the text.
+One is drawn and stored at every measurement. Importing matplotlib alone would take as long as all
+of a small model's measurements, so Pillow draws it, in the 16 colours that make the smallest file.
 """
 
 import functools
-import os
+import importlib.util
+from pathlib import Path
 
-import matplotlib
 import numpy as np
-from matplotlib.backends.backend_agg import RendererAgg
-from matplotlib.path import Path
-from matplotlib.transforms import Affine2D
 from numpy.typing import ArrayLike
-from PIL import Image, ImageColor, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
-from tb_layerstats.figures.png import image_png
+from tb_layerstats.figures.png import drawing_png
 from tb_layerstats.stats.precision_recall import RECALLS, Curve, macro_average
 
 MOST_CLASSES = 10
 WORST = 5
+_GREYS = ("ffffff", "e8e8e8", "aaaaaa", "555555", "000000")
+_GRID, _LIGHT, _DARK, _BLACK = range(1, len(_GREYS))
 # Paul Tol's "muted" scheme and an orange: safe for colour-blind readers.
 _COLOURS = (
-    *("#cc6677", "#332288", "#ddcc77", "#117733", "#88ccee"),
-    *("#882255", "#44aa99", "#999933", "#aa4499", "#ee7733"),
+    *("cc6677", "332288", "ddcc77", "117733", "88ccee"),
+    *("882255", "44aa99", "999933", "aa4499", "ee7733"),
 )
 _DPI = 100
 _WIDTH, _HEIGHT = 640, 400
@@ -50,46 +49,39 @@ def legend_rows(curves: list[Curve]) -> list[tuple[str, float, np.ndarray]]:
 def precision_recall_png(curves: list[Curve], title: str) -> bytes:
     if len(curves) > MOST_CLASSES:
         title += f"; worst {WORST} of {len(curves):,} classes"
+    rows = legend_rows(curves)
     base_rate = float(np.mean([curve.base_rate for curve in curves]))
-    rows = [*legend_rows(curves), ("base rate", base_rate, np.full(len(RECALLS), base_rate))]
-    styles = [
-        ("#212121", 2.4, False),
-        *((colour, 1.3, False) for colour in _COLOURS[: len(rows) - 2]),
-        ("#777777", 1.1, True),
-    ]
-    renderer = RendererAgg(_WIDTH, _HEIGHT, _DPI)
-    np.asarray(renderer.buffer_rgba())[:] = _axes()
+    image = _axes().copy()
+    _dashes(image, _LEFT, _RIGHT, _y(base_rate))
+    _dashes(image, 466, 488, _legend_y(len(rows)) - 4)
     for row in reversed(range(len(rows))):
-        _line(renderer, _x(RECALLS), _y(rows[row][2]), *styles[row])
-        _line(renderer, [466, 488], [_legend_y(row) - 4] * 2, *styles[row])
-    image = _image(renderer)
+        ink, width = (len(_GREYS) + row - 1, 2) if row else (_BLACK, 3)
+        _line(image, _x(RECALLS), _y(rows[row][2]), ink, width)
+        _line(image, [466, 488], [_legend_y(row) - 4] * 2, ink, width)
     _write(image, _LEFT, 26, title, 10.5)
-    for row, (name, value, _) in enumerate(rows):
+    for row, (name, value, *_) in enumerate([*rows, ("base rate", base_rate)]):
         _write(image, 494, _legend_y(row), name, 9)
         _write(image, 586, _legend_y(row), f"{value:.3f}", 9)
-    # With a palette, the file takes a quarter of the time to make, and under half the space.
-    return image_png(image.quantize(palette=_palette(), dither=Image.Dither.NONE))
+    return drawing_png(np.asarray(image), bytes.fromhex("".join(_GREYS + _COLOURS)))
 
 
 @functools.cache
-def _axes() -> np.ndarray:
-    """The RGBA pixels that all images share."""
-    renderer = RendererAgg(_WIDTH, _HEIGHT, _DPI)
-    np.asarray(renderer.buffer_rgba())[:] = 255
-    for x, y in zip(_x(_TICKS), _y(_TICKS), strict=True):
-        _line(renderer, [x, x, np.nan, _LEFT, _RIGHT], [_BOTTOM, _TOP, np.nan, y, y], "#e8e8e8")
-        _line(renderer, [x, x], [_BOTTOM, _BOTTOM + 5], "black")
-        _line(renderer, [_LEFT - 5, _LEFT], [y, y], "black")
-    _line(renderer, [_LEFT, _LEFT, _RIGHT], [_TOP, _BOTTOM, _BOTTOM], "black")
-    image = _image(renderer).transpose(Image.Transpose.ROTATE_270)
-    _write(image, _HEIGHT - _y(0.5), 20, "Precision", anchor="ms")
+def _axes() -> Image.Image:
+    """What all images share. A pixel is an index into the greys and colours."""
+    image = Image.new("L", (_HEIGHT, _WIDTH))
+    _write(image, _HEIGHT - _y(0.5), 20, "Precision", align=0.5)
     image = image.transpose(Image.Transpose.ROTATE_90)
-    _write(image, _x(0.5), 390, "Recall", anchor="ms")
-    _write(image, 624, 52, "average precision", 9, "rs", "#555555")
-    for tick in _TICKS:
-        _write(image, _x(tick), _BOTTOM + 20, f"{tick:.1f}", anchor="ms")
-        _write(image, _LEFT - 10, _y(tick), f"{tick:.1f}", anchor="rm")
-    return np.asarray(image.convert("RGBA"))
+    for tick, x, y in zip(_TICKS, _x(_TICKS), _y(_TICKS), strict=True):
+        _line(image, [x, x], [_BOTTOM, _TOP], _GRID)
+        _line(image, [_LEFT, _RIGHT], [y, y], _GRID)
+        _line(image, [x, x], [_BOTTOM, _BOTTOM + 5])
+        _line(image, [_LEFT - 5, _LEFT], [y, y])
+        _write(image, x, _BOTTOM + 20, f"{tick:.1f}", align=0.5)
+        _write(image, _LEFT - 10, y + 5, f"{tick:.1f}", align=1)
+    _line(image, [_LEFT, _LEFT, _RIGHT], [_TOP, _BOTTOM, _BOTTOM])
+    _write(image, _x(0.5), 390, "Recall", align=0.5)
+    _write(image, 624, 52, "average precision", 9, align=1)
+    return image
 
 
 def _x(recall: ArrayLike) -> np.ndarray:
@@ -105,49 +97,43 @@ def _legend_y(row: int) -> int:
 
 
 def _line(
-    renderer: RendererAgg,
-    x: ArrayLike,
-    y: ArrayLike,
-    colour: str,
-    points: float = 0.8,
-    dashed: bool = False,
+    image: Image.Image, x: ArrayLike, y: ArrayLike, ink: int = _BLACK, width: int = 1
 ) -> None:
-    pen = renderer.new_gc()
-    pen.set_foreground(colour)
-    pen.set_linewidth(points)
-    pen.set_dashes(0, [4, 1.8] if dashed else None)
-    renderer.draw_path(pen, Path(np.column_stack([x, np.subtract(_HEIGHT, y)])), Affine2D())
+    ImageDraw.Draw(image).line(np.column_stack([x, y]).round().ravel().tolist(), ink, width)
 
 
-def _image(renderer: RendererAgg) -> Image.Image:
-    return Image.fromarray(np.asarray(renderer.buffer_rgba())).convert("RGB")
+def _dashes(image: Image.Image, left: int, right: int, y: ArrayLike) -> None:
+    pen, level = ImageDraw.Draw(image), round(np.asarray(y).item())
+    for x in range(left, right, 8):
+        pen.line([x, level, min(x + 4, right), level], _DARK)
 
 
 def _write(
-    image: Image.Image,
-    x: ArrayLike,
-    y: ArrayLike,
-    text: str,
-    points: float = 10,
-    anchor: str = "ls",
-    colour: str = "black",
+    image: Image.Image, x: ArrayLike, y: ArrayLike, text: str, points: float = 10, align: float = 0
 ) -> None:
-    place = tuple(np.round([x, y]).tolist())
-    ImageDraw.Draw(image).text(place, text, colour, _font(points), anchor=anchor)
+    """`y` is the baseline, and `align` the share of the text that lies to the left of `x`."""
+    letters = [_letter(character, points) for character in text]
+    left = round(np.asarray(x).item() - align * sum(letter.width for letter, _ in letters))
+    top = round(np.asarray(y).item()) - _font(points).getmetrics()[0]
+    for letter, mask in letters:
+        image.paste(letter, (left, top), mask)
+        left += letter.width
 
 
 @functools.cache
-def _palette() -> Image.Image:
-    """White, and the shades between it and each ink. Pillow would take a fainter one for white."""
-    inks = np.array([ImageColor.getrgb(colour) for colour in (*_COLOURS, "black")])
-    shades = 255 + (inks[:, None] - 255) * np.linspace(0.125, 1, 16)[:, None]
-    greys = np.arange(0, 240, 8).repeat(3)
-    image = Image.new("P", (1, 1))
-    image.putpalette(np.r_[[255] * 3, shades.round().ravel(), greys].astype(np.uint8).tobytes())
-    return image
+def _letter(character: str, points: float) -> tuple[Image.Image, Image.Image]:
+    """Its pixels in the palette's greys, and which of them have ink."""
+    font = _font(points)
+    cover = Image.new("L", (round(font.getlength(character)), sum(font.getmetrics())))
+    ImageDraw.Draw(cover).text((0, 0), character, 255, font)
+    inks = np.uint8([0, _LIGHT, _DARK, _BLACK])[np.rint(np.asarray(cover) / 85).astype(int)]
+    return Image.fromarray(inks), Image.fromarray(inks > 0)
 
 
 @functools.cache
 def _font(points: float) -> ImageFont.FreeTypeFont:
-    path = os.path.join(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
-    return ImageFont.truetype(path, points * _DPI / 72, layout_engine=ImageFont.Layout.BASIC)
+    """The font of the other figures, found without importing matplotlib."""
+    size, package = points * _DPI / 72, importlib.util.find_spec("matplotlib")
+    path = Path((package and package.origin) or "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    # Where a system keeps its fonts apart, Pillow looks for the same name there.
+    return ImageFont.truetype(str(path), size, layout_engine=ImageFont.Layout.BASIC)

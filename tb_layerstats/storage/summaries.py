@@ -15,6 +15,7 @@ from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block
 
 Value: TypeAlias = summary_pb2.Summary.Value
+_FLOATS = {2: types_pb2.DT_HALF, 4: types_pb2.DT_FLOAT, 8: types_pb2.DT_DOUBLE}
 
 
 @functools.lru_cache(maxsize=64)
@@ -33,33 +34,39 @@ def scalar(tag: str, value: float) -> Value:
 
 
 def histogram(tag: str, buckets: np.ndarray) -> Value:
+    """In float32, unless that would round a count, or move an edge visibly."""
+    low, high = buckets.item(0), buckets.item(-2)
+    size = max(-low, high)
+    edges_fit = not size or (1e-30 < size < 1e30 and high - low > size / 100)
+    fits = edges_fit and max(buckets[:, 2].tolist()) <= 2**24
+    return _numbers(tag, "histograms", buckets.astype("<f4" if fits else "<f8"))
+
+
+def stock_histogram(tag: str, buckets: np.ndarray) -> Value:
     return _numbers(tag, "histograms", buckets.astype("<f8"))
 
 
 def pr_curve(tag: str, rows: np.ndarray) -> Value:
-    return _numbers(tag, "pr_curves", rows.astype("<f4"))
+    """In float16 where that holds every count exactly. The two ratios then keep three digits."""
+    return _numbers(tag, "pr_curves", rows.astype("<f2" if rows[:4, 0].sum() <= 2048 else "<f4"))
 
 
 def image(tag: str, png: bytes) -> Value:
-    return _value(tag, "images", (3,), dtype=types_pb2.DT_STRING, string_val=image_strings(png))
+    return _strings(tag, "images", (3,), image_strings(png))
 
 
 def record(measured: Record) -> Value:
-    encoded = [codec.encode(measured)]
-    return _value(RECORD_TAG, PLUGIN_NAME, (), dtype=types_pb2.DT_STRING, string_val=encoded)
+    return _strings(RECORD_TAG, PLUGIN_NAME, (), [codec.encode(measured)])
 
 
 def trace(block: Block) -> Value:
     """Write it at the step `block.first`, so that TensorBoard drops only what it replaces."""
-    encoded = [trace_codec.encode(block)]
-    return _value(TRACE_TAG, PLUGIN_NAME, (), dtype=types_pb2.DT_STRING, string_val=encoded)
+    return _strings(TRACE_TAG, PLUGIN_NAME, (), [trace_codec.encode(block)])
 
 
 def keras_model(config: str) -> Value:
     """A model's JSON, as the graph dashboard reads it."""
-    value = _value(
-        "keras", "graph_keras_model", (), dtype=types_pb2.DT_STRING, string_val=[config.encode()]
-    )
+    value = _strings("keras", "graph_keras_model", (), [config.encode()])
     value.metadata.plugin_data.content = b"1"
     return value
 
@@ -70,10 +77,25 @@ def image_strings(png: bytes) -> list[bytes]:
 
 
 def _numbers(tag: str, plugin: str, array: np.ndarray) -> Value:
-    dtype = types_pb2.DT_DOUBLE if array.itemsize == 8 else types_pb2.DT_FLOAT
-    return _value(tag, plugin, array.shape, dtype=dtype, tensor_content=array.tobytes())
+    value = _value(tag, plugin, array.shape, _FLOATS[array.itemsize])
+    value.tensor.tensor_content = array.tobytes()
+    return value
 
 
-def _value(tag: str, plugin: str, shape: tuple[int, ...], **content: object) -> Value:
-    tensor = tensor_pb2.TensorProto(tensor_shape={"dim": [{"size": n} for n in shape]}, **content)
-    return Value(tag=tag, metadata=metadata(plugin), tensor=tensor)
+def _strings(tag: str, plugin: str, shape: tuple[int, ...], strings: list[bytes]) -> Value:
+    value = _value(tag, plugin, shape, types_pb2.DT_STRING)
+    value.tensor.string_val.extend(strings)
+    return value
+
+
+def _value(tag: str, plugin: str, shape: tuple[int, ...], dtype: int) -> Value:
+    value = Value.FromString(_blank(plugin, shape, dtype))
+    value.tag = tag
+    return value
+
+
+@functools.lru_cache(maxsize=256)
+def _blank(plugin: str, shape: tuple[int, ...], dtype: int) -> bytes:
+    """Parsing these bytes is several times as fast as building the nested messages."""
+    tensor = tensor_pb2.TensorProto(dtype=dtype, tensor_shape={"dim": [{"size": n} for n in shape]})
+    return Value(metadata=metadata(plugin), tensor=tensor).SerializeToString()

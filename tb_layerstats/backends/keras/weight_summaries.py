@@ -20,7 +20,7 @@ def weight_summaries(model: Any, images: bool) -> list[summaries.Value]:
     values = []
     for weight in (w for layer in model.layers for w in layer.weights if is_real(w)):
         name, value = weight.path.replace(":", "_"), read(weight)
-        values.append(summaries.histogram(f"{name}/histogram", histogram(value)))
+        values.append(summaries.stock_histogram(f"{name}/histogram", histogram(value)))
         if images and value.size > 1:
             png = image_png(Image.fromarray(weight_image(value)))
             values.append(summaries.image(f"{name}/image", png))
