@@ -18,7 +18,7 @@ from tb_layerstats.core.study import TaskStudy
 from tb_layerstats.core.training import TrainingRun
 from tb_layerstats.diagnosis import Finding
 from tb_layerstats.options import Estimator, Options, Patterns, ScheduleLike, Statistics
-from tb_layerstats.storage.logdir import load_folder
+from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
 
 _PATIENCE = 16
@@ -166,7 +166,7 @@ class Recorder:
 
     def _earlier_records(self) -> Sequence[Record]:
         with self._instrument.faults.guard(READING, "Epochs count from 0"):
-            return load_folder(self._path).records
+            return read_back(self._path).records
         return []
 
     def _start(self, start: Start, recorded: Sequence[Record], epoch_length: int = 0) -> None:

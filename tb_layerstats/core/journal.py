@@ -7,8 +7,8 @@ from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
 from tb_layerstats.core.protocols import Snapshots, WeightValues, Writer
 from tb_layerstats.core.reporter import Reporter
-from tb_layerstats.storage import summaries
-from tb_layerstats.storage.logdir import load_folder
+from tb_layerstats.storage import codec, summaries
+from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
 
 READING = "reading the records"
@@ -25,15 +25,15 @@ class Journal:
         self, out: Measurement, examples: Mapping[str, object], weights: WeightValues | None = None
     ) -> None:
         # The record goes last, so a reader that has it has the whole measurement.
-        record = out.record()
-        self.writer.write(out.moment.step, [*out.summaries, summaries.record(record)])
+        encoded = codec.encode(out.record())
+        self.writer.write(out.moment.step, [*out.summaries, summaries.encoded_record(encoded)])
         out.summaries, self.last = [], out
         self.save_snapshot(out, examples, weights)
         if not self.nonfinite_said and (where := out.first_nonfinite()):
             self.nonfinite_said = True
             print(f"\ntb_layerstats: NaN or Inf in {where} at step {out.moment.step}.", flush=True)
         if self.writer.directory:
-            self.reporter.add_record(record)
+            self.reporter.add_record(encoded)
 
     def save_snapshot(
         self, out: Measurement, examples: Mapping[str, object], weights: WeightValues | None = None
@@ -60,4 +60,4 @@ class Journal:
     def conclude(self) -> None:
         """Reads the run back, so that training need not hold all of its records."""
         with self._faults.guard(READING, "There is no diagnosis"):
-            self.reporter.conclude(load_folder(self.writer.directory))
+            self.reporter.conclude(read_back(self.writer.directory))

@@ -37,14 +37,15 @@ class Reporter:
         self._count = 0
         self._undecided_until = 0
 
-    def add_record(self, record: Record) -> None:
+    def add_record(self, encoded: bytes) -> None:
         if not self._on_finding and self._count >= _EARLY:
             self._records = []
             return
+        # Decoded records share their layout, which is most of one.
+        record = codec.decode(encoded)
         kept = [each for each in self._records if each.moment.step < record.moment.step]
         self._count += len(kept) == len(self._records)
-        # Decoded records share their layout, which is most of one.
-        kept.append(codec.decode(codec.encode(record)))
+        kept.append(record)
         self._records = kept[:_FIRST] + kept[_FIRST:][-_LATEST:]
         self._judge()
 

@@ -15,7 +15,7 @@ from tb_layerstats.core.ring import Ring
 from tb_layerstats.core.schedules import Clock
 from tb_layerstats.stats.leaps import LOSS, NORM, LeapDetector
 from tb_layerstats.storage import summaries
-from tb_layerstats.storage.logdir import load_folder
+from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.trace import ABSENT, ROW, Block, Flag
 
 PART = "the trace"
@@ -108,7 +108,7 @@ class Tracer:
         if (self._source and not step) or not self._writer.directory:
             return
         with self._faults.guard(READING, "Earlier steps are ignored"):
-            past = load_folder(self._writer.directory).trace
+            past = read_back(self._writer.directory).trace
             earlier = past.rows[past.steps <= step]
             for detector, name in zip(self._detectors, ("loss", "grad_global_norm"), strict=True):
                 detector.learn(earlier[name])

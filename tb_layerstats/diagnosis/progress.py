@@ -30,13 +30,16 @@ class Progress:
 
     def fits(self) -> list[tuple[int, Fit]]:
         """Those of the present loss, with their steps, earliest first."""
-        found = [(step, fit) for step, task in self.tasks for fit in task.fits]
-        latest = {(fit.layer, fit.loss_name) for step, fit in found if step == found[-1][0]}
-        return [(step, fit) for step, fit in found if (fit.layer, fit.loss_name) in latest]
+        return self._fits
 
     def latest_fits(self) -> list[Fit]:
-        fits = self.fits()
-        return [fit for step, fit in fits if step == fits[-1][0]]
+        return next((list(task.fits) for _, task in reversed(self.tasks) if task.fits), [])
+
+    @functools.cached_property
+    def _fits(self) -> list[tuple[int, Fit]]:
+        latest = {(fit.layer, fit.loss_name) for fit in self.latest_fits()}
+        found = ((step, fit) for step, task in self.tasks for fit in task.fits)
+        return [(step, fit) for step, fit in found if (fit.layer, fit.loss_name) in latest]
 
     @functools.cached_property
     def first_loss(self) -> float:

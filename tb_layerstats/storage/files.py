@@ -52,9 +52,31 @@ def require_log_dir(path: str) -> None:
 
 def names_in(folder: str) -> list[str]:
     """The sorted names of a folder's entries. A folder that is missing has none."""
+    if kind(folder) != "directory":
+        return []
+    if not is_remote(folder):  # fsspec would look at every file.
+        return sorted(os.listdir(folder))
     system, name = locate(folder)
-    entries = system.ls(name, detail=False) if kind(folder) == "directory" else []
-    return sorted(posixpath.basename(entry.rstrip("/")) for entry in entries)
+    return sorted(posixpath.basename(entry.rstrip("/")) for entry in system.ls(name, detail=False))
+
+
+def sizes_in(folder: str) -> dict[str, int]:
+    """The size of each file in a folder, by its name. A folder that is missing has none."""
+    if kind(folder) != "directory":
+        return {}
+    if is_remote(folder):
+        system, name = locate(folder)
+        entries = [entry for entry in system.ls(name, detail=True) if entry["type"] == "file"]
+        return {posixpath.basename(entry["name"]): int(entry["size"]) for entry in entries}
+    sizes = {}
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            try:
+                if entry.is_file():
+                    sizes[entry.name] = entry.stat().st_size
+            except FileNotFoundError:  # It has gone since the listing.
+                continue
+    return sizes
 
 
 def size(path: str) -> int:

@@ -1,7 +1,10 @@
 """All the records of one run, as arrays over time."""
 
+import math
+import operator
 import warnings
 from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
 from typing import TypeVar
 
 import numpy as np
@@ -39,7 +42,7 @@ class History:
         self.moments = [record.moment for record in self.records]
         self.steps = np.array([moment.step for moment in self.moments], np.int64)
         self.epochs = np.array([moment.epoch for moment in self.moments], np.int64)
-        self.statistics = list(dict.fromkeys(s for record in self.records for s in record.columns))
+        self.statistics = list(dict.fromkeys(chain.from_iterable(r.columns for r in self.records)))
         self.own_statistics = {name for moment in self.moments for name in moment.own_statistics}
         self.estimators = list(dict.fromkeys(m.estimator for m in self.moments if m.estimator))
         latest = self.moments[-1] if self.moments else Moment(0)
@@ -54,6 +57,7 @@ class History:
             for layout in newest_first
         }
         self._values: dict[str, np.ndarray] = {}
+        self._inherited: dict[str, np.ndarray] = {}
 
     @classmethod
     def decode(
@@ -72,9 +76,16 @@ class History:
         blocks, of_blocks = codec.decode_all(trace_codec.decode, trace_blobs, "trace block")
         return cls(run, records, [*notices, *of_records, *of_blocks], Trace(blocks))
 
+    def inherit(self, earlier: "History") -> None:
+        """Saves the work that `earlier` has done on the records with which both begin."""
+        if earlier._row == self._row:
+            is_same = [*map(operator.is_, earlier.records, self.records), False]
+            tables, shared = earlier._inherited | earlier._values, is_same.index(False)
+            self._inherited = {name: table[:, :shared] for name, table in tables.items()}
+
     def tasks(self) -> list[tuple[Moment, task.Task]]:
         """For each record that says something of the task."""
-        return [(moment, task.decoded(moment.task)) for moment in self.moments if moment.task]
+        return [(record.moment, record.task) for record in self.records if record.moment.task]
 
     def warn_of_notices(self, stacklevel: int) -> None:
         """`stacklevel` is what the caller would pass to `warnings.warn` itself."""
@@ -87,9 +98,11 @@ class History:
             return np.broadcast_to(np.nan, (len(self.tensors), len(self.records)))
         if statistic not in self._values:
             table = np.full((len(self.records), len(self.tensors)), np.nan)
+            known = self._inherited.pop(statistic, table[:0].T).T
+            table[: len(known)] = known
             # Most records have the same rows, and those are filled in at once.
             alike: dict[tuple[Layout, int], list[int]] = {}
-            for i, record in enumerate(self.records):
+            for i, record in enumerate(self.records[len(known) :], len(known)):
                 if (column := record.columns.get(statistic)) is not None:
                     alike.setdefault((record.layout, id(column.rows)), []).append(i)
             for (layout, _), lines in alike.items():
@@ -120,7 +133,8 @@ class History:
     def logged_nonfinite(self, statistic: str) -> np.ndarray:
         """Whether a log was NaN or Inf at each step. In `values`, a NaN looks like no value."""
         columns = (record.columns.get(statistic) for record in self.records)
-        return np.array([c is not None and not np.isfinite(c.values).all() for c in columns], bool)
+        values = (() if column is None else column.values.tolist() for column in columns)
+        return np.array([not all(map(math.isfinite, each)) for each in values], bool)
 
     def noise_floor(self, layer: str = "", tensor: str = "") -> np.ndarray:
         """The gradient SNR that pure noise would show."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from tb_layerstats.storage import files
 from tb_layerstats.storage.event_file import EventFile
@@ -36,7 +36,7 @@ def load_runs(
     folders = {
         folder[len(top) :].replace(os.sep, "/").strip("/") or ".": (folder, names)
         for folder, names in files.walk(top)
-        if _event_files(names)
+        if event_files(names)
     }
     if not folders:
         raise NoRecords(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")
@@ -77,7 +77,7 @@ def _load(
     blocks: list[bytes] = []
 
     def blobs() -> Iterator[bytes]:
-        for name in _event_files(names):
+        for name in event_files(names):
             file = EventFile(files.join(folder, name))
             try:
                 yield from file
@@ -95,7 +95,7 @@ def _load(
     return History.decode(run, blobs(), notices, blocks, narrow)
 
 
-def _event_files(names: list[str]) -> list[str]:
+def event_files(names: Iterable[str]) -> list[str]:
     """In the order written: names hold a time and a counter, which must compare as numbers."""
     return sorted(
         (name for name in names if "tfevents" in name and not name.endswith(".profile-empty")),

@@ -1,10 +1,13 @@
 """A record in memory."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from tb_layerstats.storage.task import Task, decoded
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,10 @@ class Record:
     moment: Moment
     layout: Layout
     columns: Mapping[str, Column]
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return decoded(self.moment.task)
 
     @classmethod
     def build(

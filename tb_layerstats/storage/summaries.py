@@ -56,7 +56,11 @@ def image(tag: str, png: bytes) -> Value:
 
 
 def record(measured: Record) -> Value:
-    return _strings(RECORD_TAG, PLUGIN_NAME, (), [codec.encode(measured)])
+    return encoded_record(codec.encode(measured))
+
+
+def encoded_record(data: bytes) -> Value:
+    return _strings(RECORD_TAG, PLUGIN_NAME, (), [data])
 
 
 def trace(block: Block) -> Value:

@@ -22,7 +22,7 @@ from tb_layerstats.core.protocols import Tap, Writer
 from tb_layerstats.core.study import TaskStudy
 from tb_layerstats.core.training import TrainingRun
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.logdir import load_folder
+from tb_layerstats.storage.read_back import read_back
 
 
 class FitAdapter:
@@ -55,7 +55,7 @@ class FitAdapter:
         self.bookmark.fit_params = params
         history = History("", [])
         with self._faults.guard(READING, "Earlier records are ignored"):
-            history = load_folder(writer.directory) if network.is_chief() else history
+            history = read_back(writer.directory) if network.is_chief() else history
         start, self._recorded = self.bookmark.find_start(
             network, self._optimizer, history, epoch, self._length
         )
