@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ THRESHOLDS = 201
 RECALLS = np.linspace(0, 1, 201)
 _SAMPLED_SCORES = 1 << 23
 _LARGEST_SAMPLE = 1 << 16
+_COLUMNS_AT_ONCE = 24
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,20 @@ class Curve:
     positives: np.ndarray
     negatives: np.ndarray
     """This and `positives` count examples by probability, in `THRESHOLDS` bins."""
+
+
+class _Tally(NamedTuple):
+    scores: np.ndarray
+    """In rising order."""
+    counts: np.ndarray | None = None
+    """How many examples each stands for, unless that is one."""
+
+    def from_each(self, thresholds: np.ndarray) -> np.ndarray:
+        """How many examples have at least that score."""
+        below = self.scores.searchsorted(thresholds)
+        if self.counts is None:
+            return len(self.scores) - below
+        return np.append(self.counts[::-1].cumsum()[::-1], 0)[below]
 
 
 class PrecisionRecall:
@@ -82,11 +98,7 @@ class PrecisionRecall:
 
     def curves(self) -> list[Curve]:
         """One for each class that has a positive example. If there are none, `notes` says why."""
-        curves = [
-            _curve(label, self._probabilities(scores), positives, negatives)
-            for label, (scores, positives, negatives) in enumerate(self._tallies())
-            if positives.any()
-        ]
+        curves = [self._curve(*each) for each in self._tallies()]
         if self._usable and not curves:
             self._give_up("no example has both a positive label and finite scores")
         return curves
@@ -153,17 +165,42 @@ class PrecisionRecall:
         if self._exact:
             self._exact = [tuple(map(np.concatenate, zip(*self._exact, strict=True)))]
             truth, scores = self._exact[0]
-            for answers, column in zip(truth.T, scores.T, strict=True):
-                yield column[answers == 1], column[answers == 0]
+            # One column at a time would fetch a line of the cache for every score.
+            for start in range(0, scores.shape[1], _COLUMNS_AT_ONCE):
+                part = slice(start, start + _COLUMNS_AT_ONCE)
+                answers, columns = (each[:, part].copy().T.copy() for each in (truth, scores))
+                for column, yes, no in zip(columns, answers == 1, answers == 0, strict=True):
+                    yield column[yes], column[no]
 
-    def _tallies(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each class: rising distinct scores, and the positives and negatives at each."""
+    def _tallies(self) -> Iterator[tuple[int, _Tally, _Tally]]:
+        """Each class that has a positive example, with its positives and its negatives."""
         if self._samples and self._exact:
             self._summarise()
-        for positives, negatives in self._samples:
-            yield _tally(positives.scores, positives.counts, negatives.scores, negatives.counts)
-        for yes, no in self._columns():
-            yield _tally(*np.unique(yes, return_counts=True), *np.unique(no, return_counts=True))
+        for label, (positives, negatives) in enumerate(self._samples):
+            if len(positives.scores):
+                yield label, positives.tally(), negatives.tally()
+        for label, (yes, no) in enumerate(self._columns()):
+            if len(yes):
+                yield label, _Tally(np.sort(yes)), _Tally(np.sort(no))
+
+    def _curve(self, label: int, yes: _Tally, no: _Tally) -> Curve:
+        """Average precision is Σ (R_n − R_n−1) P_n over the distinct scores, as in scikit-learn.
+
+        Tied positives share one precision, so that is the mean of each positive's precision.
+        """
+        true = yes.from_each(yes.scores)
+        precision, total = true / (true + no.from_each(yes.scores)), true.item(0)
+        positives = threshold_counts(self._probabilities(yes.scores), yes.counts)
+        negatives = threshold_counts(self._probabilities(no.scores), no.counts)
+        summed = precision if yes.counts is None else precision * yes.counts
+        return Curve(
+            label,
+            average_precision=float(summed.sum() / total),
+            base_rate=float(total / (total + negatives.sum())),
+            precisions=precision[::-1][(true[::-1] / total).searchsorted(RECALLS)],
+            positives=positives,
+            negatives=negatives,
+        )
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:
         return 0.5 + 0.5 * np.tanh(scores / 2) if self._raw_logits else scores
@@ -188,6 +225,9 @@ class _Sample:
     def counts(self) -> np.ndarray:
         """How many scores each of `scores` stands for."""
         return self._runs(self._total)
+
+    def tally(self) -> _Tally:
+        return _Tally(self.scores[::-1], self.counts[::-1])
 
     def add(self, scores: np.ndarray, random: np.random.Generator) -> None:
         runs = self._runs(len(scores))
@@ -217,9 +257,10 @@ def macro_average(curves: list[Curve]) -> float:
     return float(np.mean([curve.average_precision for curve in curves]))
 
 
-def threshold_counts(probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    bins = (probabilities.astype(np.float64).clip(0, 1) * (THRESHOLDS - 1)).astype(np.intp)
-    return np.bincount(bins, weights, THRESHOLDS)
+def threshold_counts(probabilities: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    bins = np.multiply(probabilities, THRESHOLDS - 1, dtype=np.float64)
+    np.minimum(np.maximum(bins, 0, out=bins), THRESHOLDS - 1, out=bins)
+    return np.bincount(bins.astype(np.intp), weights, THRESHOLDS)
 
 
 def dashboard_curve(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
@@ -233,29 +274,3 @@ def pooled(curves: list[Curve]) -> np.ndarray:
     """The dashboard's rows for these classes' examples taken together."""
     positives = np.sum([curve.positives for curve in curves], axis=0)
     return dashboard_curve(positives, np.sum([curve.negatives for curve in curves], axis=0))
-
-
-def _tally(
-    yes: np.ndarray, yes_counts: np.ndarray, no: np.ndarray, no_counts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    distinct = np.union1d(yes, no)
-    positives = np.bincount(np.searchsorted(distinct, yes), yes_counts, len(distinct))
-    negatives = np.bincount(np.searchsorted(distinct, no), no_counts, len(distinct))
-    return distinct, positives, negatives
-
-
-def _curve(
-    label: int, probabilities: np.ndarray, positives: np.ndarray, negatives: np.ndarray
-) -> Curve:
-    """Average precision is Σ (R_n − R_n−1) P_n over the distinct scores, as in scikit-learn."""
-    gains = np.flatnonzero(positives[::-1])
-    true = positives[::-1][gains].cumsum()
-    precision = true / (true + negatives[::-1].cumsum()[gains])
-    return Curve(
-        label,
-        average_precision=float((positives[::-1][gains] * precision).sum() / true[-1]),
-        base_rate=float(true[-1] / (true[-1] + negatives.sum())),
-        precisions=precision[np.searchsorted(true / true[-1], RECALLS)],
-        positives=threshold_counts(probabilities, positives),
-        negatives=threshold_counts(probabilities, negatives),
-    )
