@@ -59,7 +59,7 @@ def precision_recall_png(curves: list[Curve], title: str) -> bytes:
         _line(image, _x(RECALLS), _y(rows[row][2]), ink, width)
         _line(image, [466, 488], [_legend_y(row) - 4] * 2, ink, width)
     _write(image, _LEFT, 26, title, 10.5)
-    for row, (name, value, *_) in enumerate([*rows, ("base rate", base_rate)]):
+    for row, (name, value) in enumerate([*(each[:2] for each in rows), ("base rate", base_rate)]):
         _write(image, 494, _legend_y(row), name, 9)
         _write(image, 586, _legend_y(row), f"{value:.3f}", 9)
     return drawing_png(np.asarray(image), bytes.fromhex("".join(_GREYS + _COLOURS)))
@@ -112,22 +112,20 @@ def _write(
     image: Image.Image, x: ArrayLike, y: ArrayLike, text: str, points: float = 10, align: float = 0
 ) -> None:
     """`y` is the baseline, and `align` the share of the text that lies to the left of `x`."""
-    letters = [_letter(character, points) for character in text]
-    left = round(np.asarray(x).item() - align * sum(letter.width for letter, _ in letters))
+    inks = np.hstack([_letter(character, points) for character in text])
+    left = round(np.asarray(x).item() - align * inks.shape[1])
     top = round(np.asarray(y).item()) - _font(points).getmetrics()[0]
-    for letter, mask in letters:
-        image.paste(letter, (left, top), mask)
-        left += letter.width
+    image.paste(Image.fromarray(inks), (left, top))
 
 
 @functools.cache
-def _letter(character: str, points: float) -> tuple[Image.Image, Image.Image]:
-    """Its pixels in the palette's greys, and which of them have ink."""
+def _letter(character: str, points: float) -> np.ndarray:
+    """Its pixels, in the palette's greys."""
     font = _font(points)
     cover = Image.new("L", (round(font.getlength(character)), sum(font.getmetrics())))
     ImageDraw.Draw(cover).text((0, 0), character, 255, font)
-    inks = np.uint8([0, _LIGHT, _DARK, _BLACK])[np.rint(np.asarray(cover) / 85).astype(int)]
-    return Image.fromarray(inks), Image.fromarray(inks > 0)
+    greys = np.array([0, _LIGHT, _DARK, _BLACK], np.uint8)
+    return greys[np.rint(np.asarray(cover) / 85).astype(int)]
 
 
 @functools.cache

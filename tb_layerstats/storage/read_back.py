@@ -42,7 +42,7 @@ def read_back(folder: str) -> History:
     """The records and the trace that `load_folder` gives, without its notices."""
     key = folder if files.is_remote(folder) else os.path.abspath(folder)
     # While it is out of the dict, another thread cannot change it.
-    run = _updated(_recent.pop(key, None) or _Run({}, History(".", []), 0), folder)
+    run = _updated(_recent.pop(key, _Run({}, History(".", []), 0)), folder)
     _recent[key], held = run, 0
     for count, (name, each) in enumerate(reversed(list(_recent.items())), 1):
         held += each.held

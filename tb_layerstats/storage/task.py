@@ -131,11 +131,16 @@ def decoded(text: str) -> Task:
 def _without_defaults(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         pairs = ((name, _without_defaults(each)) for name, each in vars(value).items())
-        usual = vars(type(value)())  # type: ignore[misc]
+        usual = _defaults(value.__class__)
         return {k: v for k, v in pairs if v == v and v not in ({}, []) and v != usual[k]}
     if isinstance(value, float):
         return float(f"{value:.6g}")
     return [_without_defaults(each) for each in value] if isinstance(value, tuple) else value
+
+
+@functools.cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return vars(kind())
 
 
 def _built(kind: Any, value: Any) -> Any:
