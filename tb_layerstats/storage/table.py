@@ -1,7 +1,8 @@
 """Every recorded number, as one long table."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,10 +46,17 @@ def read(
         Columns of equal length, which `pandas.DataFrame` accepts: `run`, `step`, `epoch`, `layer`,
         `tensor`, `statistic` and `value`. Rows are ordered by run, step and forward order.
     """
-    histories = list(Subset(runs, layers, statistics, trace).load(logdir))
-    for history in histories:
+    damaged = []
+
+    def histories() -> Iterator[History]:
+        for history in Subset(runs, layers, statistics, trace).load(logdir):
+            damaged.append(History(history.run, [], history.notices))
+            yield history
+
+    table = trace_table(histories()) if trace else to_table(histories())
+    for history in damaged:
         history.warn_of_notices(stacklevel=2)
-    return trace_table(histories) if trace else to_table(histories)
+    return table
 
 
 def nullable(values: np.ndarray) -> list[float | None]:
@@ -57,34 +65,51 @@ def nullable(values: np.ndarray) -> list[float | None]:
 
 
 def to_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
-    return table_of([(history.run, record) for history in histories for record in history.records])
+    return table_of((history.run, record) for history in histories for record in history.records)
 
 
 def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
     """Takes each record with the name of its run."""
-    records = [(run, record) for run, record in records if record.columns]
-    total = sum(len(column.rows) for _, record in records for column in record.columns.values())
+    packed = list(_packed(records))
+    total = sum(len(each.values) for each in packed)
     # Text columns hold references, because fixed-width strings would take ten times the memory.
     table: dict[str, np.ndarray] = {name: np.empty(total, kind) for name, kind in COLUMNS.items()}
     names: dict[Layout, np.ndarray] = {}
     start = 0
-    for run, record in records:
-        if record.layout not in names:
-            pairs = [tensor.key for tensor in record.layout.tensors]
-            names[record.layout] = np.array(pairs, object).reshape(-1, 2)
-        columns = record.columns.values()
-        rows = np.concatenate([column.rows for column in columns])
+    for run, step, epoch, layout, rows_of, values in packed:
+        if layout not in names:
+            names[layout] = np.array([x.key for x in layout.tensors], object).reshape(-1, 2)
+        rows = np.concatenate(list(rows_of.values()))
         order = np.argsort(rows, kind="stable")
-        statistics = np.array(list(record.columns), object)
+        statistics = np.array(list(rows_of), object).repeat([len(x) for x in rows_of.values()])
         span = slice(start, start + len(rows))
         table["run"][span].fill(run)
-        table["step"][span] = record.moment.step
-        table["epoch"][span] = record.moment.epoch
-        table["layer"][span], table["tensor"][span] = names[record.layout][rows[order]].T
-        table["statistic"][span] = statistics.repeat([len(c.rows) for c in columns])[order]
-        table["value"][span] = np.concatenate([column.values for column in columns])[order]
+        table["step"][span], table["epoch"][span] = step, epoch
+        table["layer"][span], table["tensor"][span] = names[layout][rows[order]].T
+        table["statistic"][span], table["value"][span] = statistics[order], values[order]
         start = span.stop
     return table
+
+
+class _Packed(NamedTuple):
+    """A record in one array. With an array for each statistic, it could outweigh its rows."""
+
+    run: str
+    step: int
+    epoch: int
+    layout: Layout
+    rows_of: dict[str, np.ndarray]
+    values: np.ndarray
+
+
+def _packed(records: Iterable[tuple[str, Record]]) -> Iterator[_Packed]:
+    shared: dict[tuple, dict[str, np.ndarray]] = {}
+    for run, record in records:
+        if rows_of := {name: column.rows for name, column in record.columns.items()}:
+            rows_of = shared.setdefault((*rows_of, *map(id, rows_of.values())), rows_of)
+            values = np.concatenate([column.values for column in record.columns.values()])
+            moment = record.moment
+            yield _Packed(run, moment.step, moment.epoch, record.layout, rows_of, values)
 
 
 def trace_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
