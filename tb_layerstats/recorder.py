@@ -80,6 +80,8 @@ class Recorder:
         self._instrument.study = TaskStudy(network.task())
         if data is not None:
             self._instrument.probes.read(data)
+            for examples in self._instrument.probes.examples.values():
+                examples.batch_size = self._batch_size or examples.batch_size
         self._writer = network.writer(self._path, self._instrument.faults)
         self._losses: list[object] = []
         self._closed = False

@@ -24,6 +24,8 @@ class Scored(NamedTuple):
     targets: np.ndarray
     scores: np.ndarray
     keep: np.ndarray | None
+    is_partial: bool = False
+    """Scores were left out, as there are too many to rank. The rest serve the study of the task."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class CurveCollector:
     def __init__(self) -> None:
         self._heads: dict[tuple[str, str], Head] = {}
         self._collectors: dict[tuple[str, str], PrecisionRecall | None] = {}
+        self._has_left_out = False
+
+    def wants(self, head: Head) -> bool:
+        """False once the head's scores have proved to be of no use."""
+        collector = self._collectors.get(head.output.key)
+        return not collector.notes if collector else head.output.key not in self._heads
+
+    def leave_out(self) -> None:
+        """Notes that a head has too many scores to be added."""
+        self._has_left_out = True
 
     def add(self, batches: Iterable[tuple[Head, Scored]]) -> None:
         for head, batch in batches:
@@ -62,12 +74,20 @@ class CurveCollector:
                     if task == "regression"
                     else PrecisionRecall(task, head.logits, head.ignored_class)
                 )
-            if collector := self._collectors.get(key):
-                collector.add(*batch)
+            if self._collectors[key] and batch.is_partial:
+                self._collectors[key] = None
+                self.leave_out()
+            if collector := self._collectors[key]:
+                collector.add(batch.targets, batch.scores, batch.keep)
 
     def finish(self, out: Measurement, statistic: str, source: str) -> list[summaries.Value]:
         """Adds the statistic to `out`, and returns the summaries."""
         values = []
+        if self._has_left_out:
+            out.note(
+                f"Precision-recall is absent: beyond {precision_recall.EXACT_SCORES:,} scores, it "
+                f"can follow at most {precision_recall.MAX_CLASSES:,} classes."
+            )
         for (layer, name), collector in self._collectors.items():
             curves = collector.curves() if collector else []
             for note in collector.notes if collector else ():

@@ -13,18 +13,22 @@ from tb_layerstats.options import Options
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.words import listed
 
+_TELLING = 8
+"""Fewer examples may well be of one class by chance."""
+
 
 class ProbeSet:
     def __init__(self, network: Network, options: Options) -> None:
         self.examples: dict[str, Examples] = {}
         """By the name of the model to run them through. The name "" offers them to every model."""
         self._network, self._options = network, options
+        self._probes: dict[str, Probe] = {}
         self._statistics: dict[str, ProbeStatistics] = {}
         self._failures: dict[str, str] = {}
 
     @property
     def ready(self) -> list[Probe]:
-        return [each.probe for each in self._statistics.values()]
+        return list(self._probes.values())
 
     @property
     def outputs(self) -> list[Output]:
@@ -61,7 +65,7 @@ class ProbeSet:
                     failed.append(node.name)
                     self._failures[node.name] = cause_of(error)
             # Examples that are offered to several models need to fit just one.
-            if errors and not ("" in self.examples and self._statistics):
+            if errors and not ("" in self.examples and self._probes):
                 raise ValueError(
                     f"{failed[0]!r} cannot run on the probe's examples. Pass examples that it "
                     f"takes, as data=(x, y). It raised {type(errors[0]).__name__}: {errors[0]}"
@@ -74,21 +78,29 @@ class ProbeSet:
         with out.faults.guard(PART, "They are left out"):
             self.prepare()
         if values is None or all(weight.key in values for weight in self._network.weights()):
-            for index, each in enumerate(self._statistics.values()):
+            for index, name in enumerate(self._probes):
                 with out.faults.guard(PART):
+                    each = self._statistics_of(name)
+                    self._warn_of_one_class(out, each)
                     each.measure(out, jobs, values, is_first=not index)
-                self._warn_of_one_class(out, each)
-        if self._statistics:
+        if self._probes:
             self._name_the_unseen(out, trained)
+
+    def _statistics_of(self, name: str) -> ProbeStatistics:
+        """It asks for the probe's size, which may depend on that of training's batches."""
+        if name not in self._statistics:
+            probe = self._probes[name]
+            self._statistics[name] = ProbeStatistics(probe, self._network, self._options)
+        return self._statistics[name]
 
     def _prepare(self, node: Node) -> bool:
         """Returns False if the model has to be tried again later."""
         examples = self.examples.get(node.name) or self.examples.get("")
-        if not examples or node.name in self._statistics or node.name in self._failures:
+        if not examples or node.name in self._probes or node.name in self._failures:
             return True
         probe = self._network.probe(node, examples, self._options) if examples.size else None
         if probe:
-            self._statistics[node.name] = ProbeStatistics(probe, self._network, self._options)
+            self._probes[node.name] = probe
         return probe is not None
 
     def _name_the_unseen(self, out: Measurement, trained: Container[int]) -> None:
@@ -113,7 +125,7 @@ class ProbeSet:
         node: Node | None = layer
         while node and node.name not in roots:
             node = node.parent
-        if node is None or self._is_covered(node) or node.name in self._statistics:
+        if node is None or self._is_covered(node) or node.name in self._probes:
             return "the probe's pass does not call them, or only inside a loop or a branch"
         # Where the parent failed too, that is the deeper cause.
         failure = self._failures.get(node.parent.name if node.parent else "")
@@ -122,12 +134,13 @@ class ProbeSet:
         return f"{node.name!r} {why}. Give it its own, as in data={{{node.name!r}: inputs}}"
 
     def _is_covered(self, root: Node) -> bool:
-        return root.parent is not None and root.parent.name in self._statistics
+        return root.parent is not None and root.parent.name in self._probes
 
     @staticmethod
     def _warn_of_one_class(out: Measurement, each: ProbeStatistics) -> None:
         classifies = any(head.task != "regression" for head in each.probe.heads)
-        if classifies and each.labels is not None and len(set(each.labels) - {UNKNOWN}) == 1:
+        labels = each.labels if classifies and each.size >= _TELLING else None
+        if labels is not None and len(set(labels) - {UNKNOWN}) == 1:
             out.faults.warn(
                 "the probe holds examples of one class only, so I(T;Y) and precision-recall "
                 "say nothing. Pass examples of every class as data=(x, y), or shuffle the "

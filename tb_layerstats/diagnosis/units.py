@@ -1,15 +1,20 @@
 """Units that carry no signal: dead, saturated, or copies of each other."""
 
+import math
+
 import numpy as np
 
 from tb_layerstats.diagnosis.finding import Severity, Trouble
-from tb_layerstats.diagnosis.model import Model, first, last, number
+from tb_layerstats.diagnosis.model import Model, first, known, last, number
 
 DEAD = 0.9
 SATURATED_FROM_THE_START, SATURATED_LATER = 0.6, 0.95
 SATURATING_DRIVE = 20
 SAME_WEIGHTS = 1e-4
 _RECTIFIERS = ("relu", "relu6")
+_SPARSE = 1e-3
+"""A healthy layer may use no more than this share of its units at a time."""
+_FEWEST_CHANCES = 8
 _BATCH_NORM_STEPS = 1000
 """Until batch normalization's moving statistics settle, a unit may be dead only in the probe."""
 
@@ -46,7 +51,9 @@ def dead_units(model: Model) -> Trouble | None:
 
 def _dead_limit(model: Model, row: int) -> float:
     """The share of dead units from which this output is in trouble."""
-    learns = model.follows_a_kernel(row)
+    learns, chances = model.follows_a_kernel(row), _chances(model, row)
+    if chances < _FEWEST_CHANCES:
+        return np.inf
     if model.has_batch_norm and learns:
         feeding = max((i for i in model.kernels if i < row), default=model.kernels[0])
         if last(model.values("grad_norm", feeding)) > 0 and model.steps[-1] < _BATCH_NORM_STEPS:
@@ -57,7 +64,17 @@ def _dead_limit(model: Model, row: int) -> float:
     # Sparse outputs, and sparse features of a model trained elsewhere, are no fault.
     dead_before = not model.from_scratch and first(model.values("dead_fraction", row)) >= DEAD
     inherited = dead_before or not learns
-    return 1 if inherited or model.tensors[row].is_output else DEAD
+    if inherited or model.tensors[row].is_output:
+        return 1
+    return max(DEAD, (1 - _SPARSE) ** chances)  # A small probe wakes few units of a sparse layer.
+
+
+def _chances(model: Model, row: int) -> float:
+    """How many values each unit gives on the probe; infinite if that is unknown."""
+    sizes = model.values("probe_size", row), model.overall("probe_size"), np.array([np.inf])
+    tensor = model.tensors[row]
+    positions = abs(math.prod(tensor.shape) / (tensor.units or 1))
+    return float(next(last(each) for each in sizes if len(known(each))) * positions)
 
 
 def saturated_units(model: Model) -> Trouble | None:

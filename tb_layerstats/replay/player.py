@@ -15,7 +15,7 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import TensorExamples, check_data
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.core.arguments import directory, whole_number
-from tb_layerstats.core.examples import Examples
+from tb_layerstats.core.examples import MOST_BY_DEFAULT, Examples
 from tb_layerstats.figures.selection import thin
 from tb_layerstats.options import Estimator, Options, Patterns, Statistics
 from tb_layerstats.replay import movie
@@ -127,7 +127,7 @@ class Replay:
             data: Examples to use in place of the run's probe, in any form that `fit()` takes.
             estimator: The estimator of I(X;T) and I(T;Y), as for `LayerStats`.
             statistics: Your own statistics by name, as for `LayerStats`.
-            probe_size: The most examples to use.
+            probe_size: The most examples to use. By default, those that training measured.
             gradient_window: The most batches to take gradients from.
             include: Glob patterns on "layer" or "layer/tensor". By default, the run's own.
             exclude: Patterns to leave out. By default, the run's own.
@@ -221,7 +221,8 @@ class Replay:
     ) -> Composition:
         requests = parse_views(views)
         columns = None if columns is None else whole_number("columns", columns)
-        with self._stage(Options(), None) as stage:
+        # A picture shows all the examples, also those that a large model's probe leaves out.
+        with self._stage(Options(MOST_BY_DEFAULT), None) as stage:
             return Composition(stage, requests, steps or self.steps[-1:], columns, report)
 
     @functools.cached_property
@@ -254,6 +255,10 @@ class Replay:
                     self._examples = probes.examples
             elif self._reader:
                 self._examples = probes.examples = dict(self._reader.examples())
+            trained_with = max(snapshot.batch_size for snapshot in stage.snapshots.values())
+            if trained_with and (data is not None or self._data is not None):
+                for examples in probes.examples.values():  # The probe's size depends on it.
+                    examples.batch_size = trained_with
             yield stage
 
     def _checked(self, step: object) -> int:

@@ -90,7 +90,7 @@ class Predictions:
     def _batches(self) -> list[Scored]:
         # A probe without a trace makes its heads anew in every pass.
         index = [head.index for head in self.probe.heads].index(self.head.index)
-        return [batches[index] for batches in self.probe.run(lambda *_: None)]
+        return [batches[index] for batches in self.probe.run(lambda *_: None, all_scores=True)]
 
     def _truth(self, batch: Scored) -> np.ndarray:
         """Returns the class of each row of `probabilities`, or -1 where the row does not count."""

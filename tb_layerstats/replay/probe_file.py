@@ -19,7 +19,8 @@ def save(path: Path, examples: Mapping[str, TensorExamples]) -> None:
         index = []
         for name, each in examples.items():
             batches = [_encode(tuple(batch), file) for batch in each.chunks(each.size)]
-            index.append({"model": name, "batch_size": each.batch_size, "batches": batches})
+            entry = {"model": name, "batch_size": each.batch_size, "batches": batches}
+            index.append(entry | {"is_given": each.is_given, "default_sizes": each.default_sizes})
         file["index"] = json.dumps(index)
     path.write_bytes(content.getvalue())
 
@@ -33,6 +34,9 @@ def load(path: Path) -> dict[str, TensorExamples]:
                 examples.add(_decode(batch, file))
             examples.close()
             examples.batch_size = entry["batch_size"]
+            examples.is_given = entry.get("is_given", False)
+            # A run that settled on no size, as under `probe_size=`, ran all that it saved.
+            examples.default_sizes = entry.get("default_sizes") or None
     return found
 
 

@@ -100,6 +100,16 @@ def test_zeros_by_design_are_not_dead_units():
     assert found(untrained().set("b", "output", dead_fraction=1)) == [("dead_units", "b", 0)]
 
 
+def test_a_small_probe_does_not_make_a_sparse_layer_dead():
+    def silent(share, examples, shape=(8,)):
+        run = Run().set("", "", probe_size=examples).set("b", "output", dead_fraction=share)
+        run.add(Tensor("b", "output", "activation", shape))
+        return found(run)
+
+    assert silent(0.95, 16) == silent(1, 2) == []
+    assert silent(0.95, 1024) == silent(0.95, 2, (64, 8)) == silent(1, 16) != []
+
+
 def test_saturation_is_a_fault_from_the_start_or_without_progress():
     def saturated(during, activation="tanh", layer="b"):
         run = with_activation(Run(), activation).set(layer, "output", saturated_fraction=0.1)

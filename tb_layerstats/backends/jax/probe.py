@@ -12,8 +12,8 @@ from tb_layerstats.backends.jax import traces
 from tb_layerstats.backends.jax.stateless import Arrays, StatelessFunction, variables_of
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.probe import Way
-from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe, Run
+from tb_layerstats.backends.keras.probe import Run, Way
+from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.protocols import Consumer, WeightValues
 
@@ -70,6 +70,15 @@ class JaxProbe(OpsProbe):
         self.example_bytes = [
             int(np.prod(value.shape)) * value.dtype.itemsize // chunk.size for value in values
         ]
+        self._example_values = self._chunk_values // chunk.size
+
+    def _chunk_size(self) -> int:
+        """Where it can, it leaves no remainder, for which the probe would be compiled again."""
+        most = super()._chunk_size()
+        if not self.example_bytes:  # The probe is still being tried.
+            return most
+        even = (size for size in range(most, most // 2, -1) if self._chosen.size % size == 0)
+        return next(even, most)
 
     @contextlib.contextmanager
     def _using(self, values: WeightValues | None) -> Iterator[Run]:

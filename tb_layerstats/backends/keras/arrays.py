@@ -43,7 +43,8 @@ def on_host(leaf: Any) -> Any:
 
 def widened(tensor: Any) -> Any:
     """The engine's tensor in float32, unless it is in float64."""
-    return tensor if "float64" in str(tensor.dtype) else keras.ops.cast(tensor, "float32")
+    is_wide = any(name in str(tensor.dtype) for name in ("float32", "float64"))
+    return tensor if is_wide else keras.ops.cast(tensor, "float32")
 
 
 def rows_of(leaf: Any, rows: np.ndarray) -> Any:

@@ -34,7 +34,8 @@ class LayerStats(StockOutput):
     Args:
         data: Examples to probe activations with, in any form that `fit()` takes, such as
             `(x, y)`. By default, the first training batches.
-        probe_size: How many examples; fewer if they would pass 256 MB.
+        probe_size: How many examples; fewer if they would pass 256 MB. By default up to 1,024,
+            and fewer for a model with large outputs.
         schedule: When to measure: one of `tb_layerstats.schedule`, or a function `epoch -> bool`.
         gradient_window: The steps before a measurement that gradient statistics cover, or "epoch".
         include: Glob patterns on "layer" or "layer/tensor". By default, everything.

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tb_layerstats.backends.keras.probe import ChunkedProbe
     from tb_layerstats.backends.keras.walk import KerasNode, KerasWeight
     from tb_layerstats.core.protocols import LoopTap, WeightValues
+    from tb_layerstats.options import Options
 
 _MODULES = {
     "tensorflow": "tb_layerstats.backends.tensorflow.engine",
@@ -46,8 +47,8 @@ class Engine:
     """It has `flatten` and `map_structure`, for the structures that the framework passes on."""
     end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
     fit_adapter: type[FitAdapter]
-    call_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, str | None], ChunkedProbe]
-    step_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Any], ChunkedProbe]
+    call_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options], ChunkedProbe]
+    step_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options, Any], ChunkedProbe]
     """For a traced `train_step` that feeds inner models. It is also given the call probe."""
 
     def is_dense(self, value: object) -> bool:

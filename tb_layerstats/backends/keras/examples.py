@@ -43,11 +43,24 @@ class TensorExamples(Examples):
         """As they were given. The last one may hold more examples than were wanted."""
         self.in_tuple = False
         """Whether inputs without targets came as `(x,)`, which a `train_step` can tell from `x`."""
+        self.is_given = False
+        """Whether they came from `data=`, which may be sorted, and not from training."""
+        self.default_sizes: dict[str, int] | None = {}
+        """By the model's name, how many its probe has settled on. With None it runs them all."""
+
+    @classmethod
+    def of(cls, batches: Iterable[Batch]) -> "TensorExamples":
+        """Holds the batches as they are, with no copy."""
+        examples = cls(0)
+        examples.batches = list(batches)
+        examples.size = sum(batch.size for batch in examples.batches)
+        return examples
 
     @classmethod
     def read(cls, data: Any, wanted: int, inputs: int = 1) -> "TensorExamples":
         """Takes them from anything that `fit()` takes, for a model with that many `inputs`."""
         examples = cls(wanted)
+        examples.is_given = True
         if is_stream(data):
             with kept_random_states(), engine().own_random_streams():
                 # The bound is for a stream of empty batches.
@@ -103,6 +116,21 @@ class TensorExamples(Examples):
                         pieces, held = [], 0
             if pieces:
                 yield map_leaves(arrays.joined, *pieces)
+
+    def pick(self, count: int, among: int) -> list[int]:
+        """The places of the first so many of training's, or of some from all over `data=`."""
+        if count >= among or not self.is_given:
+            return list(range(min(count, among)))
+        # One comes from each stretch. Even steps would miss classes that take turns.
+        edges = np.arange(count + 1) * among // count
+        offsets = np.diff(edges) * np.random.default_rng(0).random(count)
+        return list(edges[:-1] + offsets.astype(np.intp))
+
+    def subset(self, size: int) -> "TensorExamples":
+        """The same ones each time. Every array must have a row for each example."""
+        rows = [(batch, row) for batch in self.batches for row in range(batch.size)]
+        chosen = (rows[place] for place in self.pick(size, self.size))
+        return self.of(self.of(batch.take(row, row + 1) for batch, row in chosen).chunks(size))
 
     def count_in(self, census: Census) -> None:
         for batch in self.chunks(128):

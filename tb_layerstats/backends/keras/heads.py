@@ -1,6 +1,7 @@
 """Pairs a model's outputs with their targets, and reads each one's task from its loss."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.private import class_axis, mask_of
 from tb_layerstats.core.calls import CallLog, Output
 from tb_layerstats.core.precision_recall import Head, Scored
+from tb_layerstats.stats.precision_recall import EXACT_SCORES, MAX_CLASSES
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,29 @@ class KerasHead(Head):
         scores = keras.tree.flatten(result)[self.index]
         return widened(scores), mask_of(scores)
 
-    def scored(self, y: Any, sample_weight: Any, scores: Any, mask: Any) -> Scored:
-        return self.as_scored(self.targets(y), self.weights(sample_weight), scores, mask)
+    @property
+    def width(self) -> int:
+        """The size of its axis of classes; 1 if it has none, and -1 if that varies."""
+        return (1, *self.output.shape)[self.class_axis]
 
-    def as_scored(self, targets: Any, weights: Any, scores: Any, mask: Any) -> Scored:
+    @property
+    def has_positions(self) -> bool:
+        return math.prod(map(abs, self.output.shape)) != self.width or -1 in self.output.shape
+
+    def is_ranked(self, scores: float) -> bool:
+        """Whether so many scores in all could give precision-recall."""
+        return self.task != "regression" and (self.width <= MAX_CLASSES or scores <= EXACT_SCORES)
+
+    def first_scored(self, values: int, *parts: Any) -> Scored:
+        """As `scored`, but only the first examples, up to about so many scores, are fetched."""
+        if values <= 0:
+            return Scored(np.empty(0), np.empty(0), None, is_partial=True)
+        shape = parts[2].shape
+        if shape and (rows := math.ceil(values / max(math.prod(shape[1:]), 1))) < shape[0]:
+            parts = tuple(None if part is None else part[:rows] for part in parts)
+        return self.scored(*parts)._replace(is_partial=True)
+
+    def scored(self, targets: Any, weights: Any, scores: Any, mask: Any) -> Scored:
         """Masked positions, and those with a sample weight of zero, are not kept."""
         scores, keep = on_host(scores), None
 
@@ -82,6 +103,12 @@ def find(model: Any, y: Any, result: Any, log: CallLog, task: str | None) -> lis
         )
         if output and at is not None and _is_dense(targets[at]) and _is_dense(leaves[index])
     ]
+
+
+def classes(heads: Sequence[KerasHead]) -> int:
+    """Those of the first head that may give each example one class, or 0."""
+    single = (h for h in heads if h.task not in ("regression", "multilabel"))
+    return next((max(head.width, 2) for head in single if not head.has_positions), 0)
 
 
 def may_classify(model: Any, task: str | None) -> bool:

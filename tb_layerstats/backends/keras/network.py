@@ -51,14 +51,12 @@ class KerasNetwork(ModelTree):
         is_own = self.feeding.is_own if self.feeding and root.parent is None else False
         if not is_own:
             is_ready = _can_call(root) and is_own is False
-            return engine().call_probe(self, root, examples, options.task) if is_ready else None
+            return engine().call_probe(self, root, examples, options) if is_ready else None
         plain = None
         with contextlib.suppress(Exception):
-            plain = (
-                engine().call_probe(self, root, examples, options.task) if _can_call(root) else None
-            )
+            plain = engine().call_probe(self, root, examples, options) if _can_call(root) else None
         try:
-            return engine().step_probe(self, root, examples, plain)
+            return engine().step_probe(self, root, examples, options, plain)
         except Exception:
             if plain is None:
                 raise

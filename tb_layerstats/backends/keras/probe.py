@@ -1,8 +1,9 @@
 """What every engine's probe does alike: find a way to run the model, and cut the examples."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -14,14 +15,22 @@ from tb_layerstats.backends.keras.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Output
+from tb_layerstats.core.examples import default_size
 from tb_layerstats.core.faults import caught
-from tb_layerstats.core.precision_recall import Scored
+from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.options import Options
 
 BATCH_SIZE = 32
 """Stands in where nothing tells the size of training's batches."""
 SEEDS_A_CHUNK = 4096
+_ALIVE = 128 << 20
+"""The bytes of a chunk's outputs that may exist together."""
+_ALIVE_IN_A_BATCH = 512 << 20
+"""The same within one batch of training's, whose step keeps them for its backward pass too."""
 
+Run = Callable[[Batch, int, Consumer], list[Any]]
+"""Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
 Size = Literal["any", "fixed", "as given"]
 
 
@@ -38,16 +47,19 @@ class ChunkedProbe:
     _backward: type[KerasBackward]
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, task: str | None
+        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
-        self.root, self.examples = root, examples
+        self.root, self.options = root, options
+        self.examples = examples
+        """All that were gathered. `chunks` gives those that are run."""
         self.outputs: list[Output] = []
         self.heads: list[heads.KerasHead] = []
         self.fixed_size: int | None = None
         """The batch size, for a model that takes no other."""
         self.example_bytes: list[int] = []
         self.chunk_bytes = CHUNK_BYTES
-        self._network, self._task = network, task
+        self._network = network
+        self._example_values = 0
         self._nodes = network.nodes()
         with caught() as errors:
             for way in self._ways():
@@ -62,13 +74,15 @@ class ChunkedProbe:
                 raise ValueError("data= yields single values, not batches. Call .batch(n) on it.")
             raise errors[0]
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The examples that are run: a model with a fixed batch size leaves the remainder out."""
+        if self._is_cut_freely:
+            return self._chosen.size
         return sum(chunk.size for chunk in self.chunks())
 
     def chunks(self) -> Iterator[Batch]:
-        return self._chunks(self._chunk_size())
+        return self._chunks(self._chosen, self._chunk_size())
 
     def targets(self, head: Any) -> list[object]:
         return [head.targets(chunk.y) if head else chunk.y for chunk in self.chunks()]
@@ -80,32 +94,77 @@ class ChunkedProbe:
         size = self.fixed_size or batch_size or self.examples.batch_size or BATCH_SIZE
         return self._backward(self._network, model, self.examples, size)
 
-    def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
+    def run(
+        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
+    ) -> Iterator[list[Scored]]:
+        """Where there is no precision-recall, only the scores that the study reads are fetched."""
+        wanted = [MOST_VALUES] * len(self.heads)
+        with self._using(values) as run:
+            for index, chunk in enumerate(self.chunks()):
+                pairs, batches = run(chunk, index, consume), []
+                for at, (head, (scores, mask)) in enumerate(zip(self.heads, pairs, strict=False)):
+                    each = math.prod(scores.shape) // chunk.size
+                    parts = head.targets(chunk.y), head.weights(chunk.sample_weight), scores, mask
+                    if all_scores or head.is_ranked(each * self.size):
+                        batches.append(head.scored(*parts))
+                    else:
+                        batches.append(head.first_scored(wanted[at], *parts))
+                        wanted[at] -= batches[-1].scores.size
+                yield batches
+
+    @functools.cached_property
+    def _chosen(self) -> TensorExamples:
+        """It is settled at the first measurement, as only then is training's batch size known."""
+        examples, sizes = self.examples, self.examples.default_sizes
+        if self.options.probe_size or sizes is None:
+            return examples
+        by_rule = default_size(self._example_values, examples.batch_size, heads.classes(self.heads))
+        size = sizes.setdefault(self.root.name, by_rule)
+        if size >= examples.size:
+            return examples
+        if self._is_cut_freely:
+            return examples.subset(size)
+        whole = list(self._chunks(examples, examples.size))
+        places = examples.pick(math.ceil(size / whole[0].size), len(whole))
+        return TensorExamples.of(whole[place] for place in places)
+
+    @property
+    def _is_cut_freely(self) -> bool:
+        return self._way.size == "any" and self.examples.has_rows
+
+    def _using(self, values: WeightValues | None) -> contextlib.AbstractContextManager[Run]:
         raise NotImplementedError
 
     def _ways(self) -> list[Way]:
         raise NotImplementedError
 
     def _try(self, way: Way) -> None:
-        """Sets `outputs`, `heads` and `example_bytes`, or raises."""
+        """Sets `outputs`, `heads`, `example_bytes` and `_example_values`, or raises."""
         raise NotImplementedError
 
     def _chunk_size(self) -> int:
         raise NotImplementedError
+
+    def _fitting(self, harmless: int, alive: int) -> int:
+        """A chunk's size, up to `harmless`. The outputs that exist together take `alive` bytes an
+        example."""
+        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // max(alive, 1))
+        together = max(in_a_batch, _ALIVE // max(alive, 1))
+        return max(min(harmless, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
 
     def _sizes(self) -> list[Size]:
         """Those that may suit the model and the examples, with the best first."""
         sizes: list[Size] = ["any", "fixed", "as given"]
         return sizes[2 if not self.examples.has_rows else bool(_fixed_batch_size(self._nodes)) :]
 
-    def _chunks(self, size: int) -> Iterator[Batch]:
+    def _chunks(self, examples: TensorExamples, size: int) -> Iterator[Batch]:
         if self._way.size == "as given":
-            return iter(self.examples.batches)
-        chunks = self.examples.chunks(self.fixed_size or size)
+            return iter(examples.batches)
+        chunks = examples.chunks(self.fixed_size or size)
         return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
 
     def _first_chunk(self, most: int) -> Batch:
-        for chunk in self._chunks(min(self._chunk_size(), most)):
+        for chunk in self._chunks(self.examples, min(self._chunk_size(), most)):
             return chunk
         size = self._own_size()
         raise ValueError(f"the model takes batches of {size}, and the probe holds fewer")

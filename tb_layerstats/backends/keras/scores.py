@@ -1,5 +1,6 @@
 """Takes the scores and targets of the validation pass, for precision-recall."""
 
+import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,6 +29,7 @@ class ScoreWatcher:
         """Scores are collected while this is set."""
         self._network, self._task = network, task
         self._heads: list[heads.KerasHead] = []
+        self._leaves_out = False
 
     def watch(self, step: Callable[[], Any], data: Any) -> tuple[Any, Tensors]:
         """Runs or traces a test step on `data`. Returns its result, and what `add` takes."""
@@ -49,21 +51,23 @@ class ScoreWatcher:
         if len(results) == 1 and isinstance(data, tuple | list) and data[1:]:
             with self.faults.guard(PART), self._own_ops():
                 found = heads.find(model, data[1], results[0], log, self._task)
-                self._heads = [
-                    head
-                    for head in found
-                    if head.task != "regression"
-                    and self._network.selection.selects(*head.output.key)
-                ]
+                selects = self._network.selection.selects
+                found = [h for h in found if h.task != "regression" and selects(*h.output.key)]
+                # The number of examples is not known here, but a few sequences are too many.
+                self._heads = [h for h in found if h.is_ranked(math.inf) or not h.has_positions]
+                self._leaves_out = len(self._heads) < len(found)
                 weights = data[2] if data[2:] else None
                 return logs, tuple(_tensors(h, data[1], weights, results[0]) for h in self._heads)
         return logs, ()
 
     def add(self, tensors: Tensors) -> None:
+        if self.curves and self._leaves_out:
+            self.curves.leave_out()
         if tensors and self.curves:
             with self.faults.guard(PART), np.errstate(all="ignore"):
                 pairs = zip(self._heads, tensors, strict=True)
-                self.curves.add((h, h.as_scored(*map(parts.get, _NAMES))) for h, parts in pairs)
+                wanted = [(head, parts) for head, parts in pairs if self.curves.wants(head)]
+                self.curves.add((h, h.scored(*map(parts.get, _NAMES))) for h, parts in wanted)
 
     def _own_ops(self) -> AbstractContextManager[object]:
         """Marks the ops made inside it as ours, for an engine that compares traces."""

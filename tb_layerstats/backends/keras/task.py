@@ -17,7 +17,7 @@ from tb_layerstats.backends.keras.intercept import layer_calls
 from tb_layerstats.backends.keras.probe import kept_attributes
 from tb_layerstats.backends.keras.variables import on_tensorflow
 from tb_layerstats.core.census import Census
-from tb_layerstats.core.precision_recall import Scored
+from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
 from tb_layerstats.core.study import Objective
 from tb_layerstats.storage.task import Loop
 
@@ -102,9 +102,16 @@ class KerasTask:
         with layer_calls(listener):
             if self._second_probe is None:
                 self._second_probe = engine().call_probe(
-                    self._network, probe.root, probe.examples, None
+                    self._network, probe.root, probe.examples, probe.options
                 )
-            return iter(list(self._second_probe.run(lambda *_: None)))
+            batches: list[list[Scored]] = []
+            with contextlib.closing(self._second_probe.run(lambda *_: None)) as run:
+                for heads in run:
+                    batches.append(heads)
+                    kept = (sum(b.scores.size for b in each) for each in zip(*batches, strict=True))
+                    if min(kept) >= MOST_VALUES:  # The study reads no more.
+                        break
+            return iter(batches)
 
     def loop(self, step: int) -> Loop:
         return Loop()

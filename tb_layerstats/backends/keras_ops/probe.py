@@ -1,7 +1,7 @@
 """Runs the probe's examples through a model, and hands over every layer's output."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,32 +16,18 @@ from tb_layerstats.backends.keras.intercept import Listener, layer_calls
 from tb_layerstats.backends.keras.private import seed_states, spare_loss
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe
 from tb_layerstats.core.calls import Key, Output
-from tb_layerstats.core.precision_recall import Scored
-from tb_layerstats.core.protocols import Consumer, WeightValues
-
-Run = Callable[[Batch, int, Consumer], list[Any]]
-"""Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
 
 
 class OpsProbe(ChunkedProbe):
-    def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
-        with self._using(values) as run:
-            for index, chunk in enumerate(self.chunks()):
-                scores = run(chunk, index, consume)
-                yield [
-                    head.scored(chunk.y, chunk.sample_weight, *pair)
-                    for head, pair in zip(self.heads, scores, strict=False)
-                ]
-
-    def _using(self, values: WeightValues | None) -> AbstractContextManager[Run]:
-        raise NotImplementedError
+    _chunk_values = 0
+    """Those in all distinct outputs of the latest pass."""
 
     def _chunk_size(self) -> int:
         """A chunk passes training's batch size only where no layer has positions, since attention
         and convolutions make far larger tensors than their outputs."""
-        fitting = max(self.chunk_bytes // sum([1, *self.example_bytes]), 1)
         is_flat = self.outputs and all(len(output.shape) < 2 for output in self.outputs)
-        return fitting if is_flat else min(fitting, self._training_size() or BATCH_SIZE)
+        harmless = self.examples.size if is_flat else self._training_size() or BATCH_SIZE
+        return self._fitting(harmless, max(sum(self.example_bytes), 4 * self._example_values))
 
     def _forward(self, inputs: Any, index: Any, hand_over: Callable[[Output, Any], None]) -> Any:
         """Call it in a stateless scope."""
@@ -50,17 +36,20 @@ class OpsProbe(ChunkedProbe):
             state.assign(state.value + offset * ops.cast(index, state.dtype))
         log = LayerCalls(self._nodes)
         handed: set[Key] = set()
+        sizes: dict[Key, int] = {}
 
         def listener(layer: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
             result = log.run(layer, call, self._network.selection)
             for output, tensor in log.visit(layer, result):
+                if not output.is_attention:
+                    sizes[output.same_as] = math.prod(tensor.shape)
                 if output.same_as not in handed and self._network.selection.selects(*output.key):
                     handed.add(output.same_as)
                     hand_over(output, widened(tensor))
             return result
 
         scores = self._pass(inputs, log, listener)
-        self.outputs = log.outputs
+        self.outputs, self._chunk_values = log.outputs, sum(sizes.values())
         return scores
 
     def _pass(self, x: Any, log: LayerCalls, listener: Listener) -> list[Any]:
@@ -68,7 +57,7 @@ class OpsProbe(ChunkedProbe):
         model = self.root.module
         with layer_calls(listener):
             result = model(x, training=False)
-        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self._task)
+        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
         return [head.tensors(result) for head in self.heads]
 
 

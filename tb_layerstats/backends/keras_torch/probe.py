@@ -10,8 +10,8 @@ import torch
 from tb_layerstats.backends.keras.arrays import on_host
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.probe import Way
-from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe, Run
+from tb_layerstats.backends.keras.probe import Run, Way
+from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe
 from tb_layerstats.backends.keras_torch.stateless import shielded
 from tb_layerstats.core.protocols import Consumer, WeightValues
 
@@ -42,9 +42,10 @@ class TorchProbe(OpsProbe):
 
     def _try(self, way: Way) -> None:
         sizes: list[int] = []
+        chunk = self._first_chunk(2)
         with self._using(None) as run:
-            run(self._first_chunk(2), 0, lambda _, value, n: sizes.append(value.nbytes // n))
-        self.example_bytes = sizes
+            run(chunk, 0, lambda _, value, n: sizes.append(value.nbytes // n))
+        self.example_bytes, self._example_values = sizes, self._chunk_values // chunk.size
 
     @contextlib.contextmanager
     def _using(self, values: WeightValues | None) -> Iterator[Run]:

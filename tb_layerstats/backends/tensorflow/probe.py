@@ -1,6 +1,7 @@
 """Runs the probe's examples through a model, and hands over every layer's output."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras import heads
-from tb_layerstats.backends.keras.arrays import leaves
+from tb_layerstats.backends.keras.arrays import leaves, widened
 from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.intercept import Listener, layer_calls
 from tb_layerstats.backends.keras.private import seed_states
-from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe, Way
+from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe, Run, Way
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.backends.tensorflow.backward import TapeBackward
 from tb_layerstats.backends.tensorflow.calls import values_of
@@ -24,8 +25,9 @@ from tb_layerstats.backends.tensorflow.traces import largest_per_example
 from tb_layerstats.backends.tensorflow.variables import local_copy
 from tb_layerstats.core.calls import Key, Output
 from tb_layerstats.core.faults import caught
-from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.options import Options
+from tb_layerstats.stats.activations import NARROW
 
 _SMALL = 1 << 18
 """With a tensor of more bytes for one example, no chunk passes training's batch size."""
@@ -37,22 +39,22 @@ class CallProbe(ChunkedProbe):
     _backward = TapeBackward
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, task: str | None
+        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
-        self._handed: list[Output] = []
+        self._returned: list[Output] = []
+        """Those that the function returns. It calls the host with each of the others."""
+        self._returned_bytes = 0
         self._consume: Consumer = lambda *_: None
         self._size = 0
+        self._other_sizes: list[tf.Tensor] = []
+        """Those of the latest chunk's outputs that are not selected."""
         self._errors: list[Exception] = []
-        super().__init__(network, root, examples, task)
+        super().__init__(network, root, examples, options)
 
-    def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
+    @contextlib.contextmanager
+    def _using(self, values: WeightValues | None) -> Iterator[Run]:
         with self._function.using(values) as function:
-            for index, chunk in enumerate(self.chunks()):
-                scores = self._call(function, chunk, index, consume)
-                yield [
-                    head.scored(chunk.y, chunk.sample_weight, *pair)
-                    for head, pair in zip(self.heads, scores, strict=False)
-                ]
+            yield functools.partial(self._call, function)
 
     def _ways(self) -> list[Way]:
         ways = [Way(size, "trace") for size in self._sizes()]
@@ -79,28 +81,36 @@ class CallProbe(ChunkedProbe):
         longest = max([1, *(size or 1 for leaf in leaves(inputs) for size in leaf.shape[1:])])
         self._largest = function.trace and largest_per_example(function.trace, longest)
         first = self._first_chunk(3 if self._largest else 2)
-        sizes: list[int] = []
-        with function.using() as run:
-            self._call(run, first, 0, lambda _, value, n: sizes.append(value.nbytes // n))
-        self.example_bytes = sizes
+        sizes: dict[Key, int] = {}
+        counts: list[int] = []
+
+        def note(output: Output, value: np.ndarray, examples: int) -> None:
+            sizes[output.same_as] = value.nbytes // examples
+            counts.append(0 if output.is_attention else value.size)
+
+        with self._using(None) as run:
+            run(first, 0, note)
+        self.example_bytes = list(sizes.values())
+        self._returned_bytes = sum(sizes[output.same_as] for output in self._returned)
+        self._example_values = sum([*counts, *map(int, self._other_sizes)]) // first.size
 
     def _chunk_size(self) -> int:
         """A chunk passes training's batch size only where every tensor is known to stay small."""
-        # In a plain trace only a few outputs of a chunk are alive at a time, and otherwise all.
-        each = (max if self._way.engine == "trace" else sum)([1, *self.example_bytes])
         harmless = self._training_size() or (1 if self._largest else BATCH_SIZE)
         if self._largest and (self._largest <= _SMALL or not self._training_size()):
             harmless = max(harmless, self.chunk_bytes // self._largest)
-        return max(min(self.chunk_bytes // each, harmless), 1)
+        # In a plain trace, only a few of the outputs that call the host are alive at a time.
+        alive = self._returned_bytes if self._way.engine == "trace" else sum(self.example_bytes)
+        return self._fitting(harmless, alive)
 
     def _call(self, run: Callable[[Any], Any], chunk: Batch, index: int, consume: Consumer) -> Any:
         self._consume, self._size = consume, chunk.size
         with caught() as self._errors:
             try:
-                scores, values = run((self._inputs(chunk), np.array(index, np.int32)))
-                if self._way.engine == "xla":
-                    for output, value in zip(self._handed, values, strict=True):
-                        self._receive(output, np.asarray(value))
+                inputs = self._inputs(chunk), np.array(index, np.int32)
+                scores, values, self._other_sizes, _ = run(inputs)
+                for output, value in zip(self._returned, values, strict=True):
+                    self._receive(output, np.asarray(value))
             finally:
                 self._consume = lambda *_: None
             if self._errors:
@@ -115,22 +125,34 @@ class CallProbe(ChunkedProbe):
         for state in seed_states(self.root.module):  # Each chunk must meet other random numbers.
             state.assign(state.value + tf.cast([0, index * SEEDS_A_CHUNK], state.dtype))
         log = LayerCalls(self._nodes)
-        handed: dict[Key, tuple[Output, Any]] = {}
+        handed: set[Key] = set()
+        returned: dict[Output, Any] = {}
+        sent: list[Any] = []
+        others: dict[Key, Any] = {}
 
         def listener(layer: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
             # Layers wait for all but the latest outputs to be consumed, or those would pile up.
-            waits = self._way.engine == "trace" and log.is_at_top()
-            earlier = [done for _, done in list(handed.values())[-3:-2]]
-            with tf.control_dependencies(earlier) if waits else contextlib.nullcontext():
+            waits = len(sent) > 2 and log.is_at_top()
+            with tf.control_dependencies([sent[-3]]) if waits else contextlib.nullcontext():
                 result = log.run(layer, call, self._network.selection)
             for output, tensor in log.visit(layer, result):
-                if output.same_as not in handed and self._network.selection.selects(*output.key):
-                    handed[output.same_as] = output, self._hand_over(output, tensor)
+                if output.same_as in handed:
+                    continue
+                if not self._network.selection.selects(*output.key):
+                    others[output.same_as] = values_of(tensor)
+                    continue
+                handed.add(output.same_as)
+                value = widened(values_of(tensor))
+                if self._is_returned(value):
+                    returned[output] = value
+                else:
+                    sent.append(self._send(output, value))
             return result
 
         scores = self._pass(inputs, log, listener)
-        self.outputs, self._handed = log.outputs, [output for output, _ in handed.values()]
-        return scores, [done for _, done in handed.values()]
+        self.outputs, self._returned = log.outputs, list(returned)
+        sizes = [tf.size(value, tf.int64) for key, value in others.items() if key not in handed]
+        return scores, list(returned.values()), sizes, sent
 
     def _pass(self, x: Any, log: LayerCalls, listener: Listener) -> list[Any]:
         """Runs the model with `listener` around each layer, and returns the heads' tensors."""
@@ -140,16 +162,17 @@ class CallProbe(ChunkedProbe):
                 result = model(x, training=False)
             else:
                 result = listener(model, (), {}, lambda: model(x))
-        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self._task)
+        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
         return [head.tensors(result) for head in self.heads]
 
-    def _hand_over(self, output: Output, tensor: Any) -> Any:
-        value = values_of(tensor)
-        value = value if value.dtype == tf.float64 else tf.cast(value, tf.float32)
-        if self._way.engine == "xla":
-            return value
-        if tf.executing_eagerly():
-            return self._receive(output, np.asarray(value))
+    def _is_returned(self, value: tf.Tensor) -> bool:
+        """A narrow output is kept whole anyway, and a call of the host is slow to trace."""
+        if self._way.engine != "trace":
+            return True
+        each = value.shape[1:].num_elements()
+        return each is not None and each <= NARROW
+
+    def _send(self, output: Output, value: tf.Tensor) -> tf.Tensor:
         # TensorFlow's global graph keeps this function, which must not keep the model.
         probe = weakref.proxy(self)
         return tf.numpy_function(lambda v: probe._receive(output, v), [value], tf.bool, False)

@@ -19,23 +19,31 @@ from tb_layerstats.backends.tensorflow.intercept import gradient_calls, watch_ca
 from tb_layerstats.backends.tensorflow.probe import CallProbe
 from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.options import Options
 
 
 class StepProbe(CallProbe):
     """`plain` calls the model as `predict` does, if it can be, and gives precision-recall."""
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, plain: CallProbe | None
+        self,
+        network: ModelTree,
+        root: KerasNode,
+        examples: TensorExamples,
+        options: Options,
+        plain: CallProbe | None,
     ) -> None:
-        super().__init__(network, root, examples, None)
+        super().__init__(network, root, examples, options)
         self._plain = plain if plain and plain.heads else None
         self.heads = plain.heads if plain else []
 
-    def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
+    def run(
+        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
+    ) -> Iterator[list[Scored]]:
         for _ in super().run(consume, values):
             pass
         if self._plain:
-            yield from self._plain.run(lambda *_: None, values)
+            yield from self._plain.run(lambda *_: None, values, all_scores)
 
     def _ways(self) -> list[Way]:
         """Run eagerly, the step's Python would have its effects at each measurement."""

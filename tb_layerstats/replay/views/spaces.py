@@ -17,6 +17,7 @@ from tb_layerstats.backends.keras.examples import TensorExamples
 from tb_layerstats.backends.keras.probe import ChunkedProbe
 from tb_layerstats.core.calls import Output
 from tb_layerstats.figures import style
+from tb_layerstats.options import Options
 from tb_layerstats.replay.predictions import Predictions, all_predictions, named_predictions
 from tb_layerstats.replay.projection import Projection
 from tb_layerstats.replay.stage import Stage, Unfit, gather, output_name, quoted
@@ -57,7 +58,7 @@ class _InputGrid:
         ]
         grid = TensorExamples(SIDE**2)
         grid.add((engine().nest.pack_sequence_as(probe.examples.batches[0].x, parts),))
-        self.probe = engine().call_probe(stage.network, probe.root, grid, None)
+        self.probe = engine().call_probe(stage.network, probe.root, grid, Options(SIDE**2))
         if self.probe.size != SIDE**2:
             raise Unfit(f"the model takes only batches of {self.probe.fixed_size}")
 

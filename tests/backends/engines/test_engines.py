@@ -34,7 +34,7 @@ def assert_same_trace(one, other, *statistics):
 def test_without_tensorflow_the_tests_pass_and_the_numbers_are_the_same(backend, tmp_path, request):
     files = [
         HERE / f"test_{name}.py"
-        for name in ("models", "features", "private", "trace", "statistics", "bugs")
+        for name in ("models", "features", "private", "trace", "statistics", "bugs", "probe_size")
     ]
     options = ["-q", "-m", request.config.option.markexpr, "--basetemp", tmp_path / "temp"]
     env = environment(backend) | {"ENGINE_RUN": str(tmp_path / backend)}
