@@ -1,6 +1,7 @@
 """PyTorch modules, as the core meets them."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
@@ -9,8 +10,8 @@ from torch import nn
 
 from tb_layerstats.backends.torch import isolation, memory, private, ranks
 from tb_layerstats.backends.torch.examples import CallExamples
+from tb_layerstats.backends.torch.ops import TorchOps
 from tb_layerstats.backends.torch.probe import HookProbe
-from tb_layerstats.backends.torch.reducer import TorchReducer
 from tb_layerstats.backends.torch.tap import HookTap
 from tb_layerstats.backends.torch.task import TorchTask
 from tb_layerstats.backends.torch.walk import (
@@ -22,9 +23,10 @@ from tb_layerstats.backends.torch.walk import (
     weights_of,
 )
 from tb_layerstats.core.faults import Faults
-from tb_layerstats.core.protocols import Reducer, Writer
+from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.selection import Selection
 from tb_layerstats.options import Options
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.event_writer import EventWriter
 
 OLDEST = "2.6"
@@ -32,8 +34,6 @@ NO_SNAPSHOTS = (
     "Snapshots and replay are for Keras models only. Leave snapshots=True out, and save "
     "checkpoints with torch.save."
 )
-MOST_OUTPUT_BYTES = 2 << 30
-"""Unless `probe_size` is given, the probe runs only as many examples as give this much output."""
 
 
 class TorchNetwork:
@@ -45,23 +45,25 @@ class TorchNetwork:
         if torch.__version__ < OLDEST:
             raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
         self.models = by_key(models)
+        self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
         self.rank = ranks.rank()
         self._shards: dict[tuple[int, str], torch.Tensor] = {}
         self.selection = Selection(*map(_with_slashes, selection))
         self.loss: nn.Module | None = None
-        self.most_output_bytes = MOST_OUTPUT_BYTES
         self.called: set[str] = set()
         """The modules whose calls have been copied."""
         self.has_run = False
         """A forward pass has moved the buffers since training started."""
         for node in self.nodes():
             _refuse_unsupported(node.module)
-        self.reducer: Reducer = TorchReducer(self._is_on_host)
+        self.reducer = Reducer(TorchOps())
 
     def nodes(self) -> list[TorchNode]:
-        return walk(self.models)
+        return self._held[0] if self._held else walk(self.models)
 
     def weights(self) -> list[TorchWeight]:
+        if self._held:
+            return self._held[1]
         weights = list(weights_of(self.nodes(), self._shards))
         crowded = memory.crowded_devices((weight.tensor for weight in weights), 1)
         for weight in weights:
@@ -69,6 +71,15 @@ class TorchNetwork:
                 device = weight.tensor.device
                 weight.keep_on = memory.HOST if device in crowded else device
         return weights
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """While no code of the loop's runs, one walk through the model serves all who ask."""
+        outer, self._held = self._held, (self.nodes(), self.weights())
+        try:
+            yield
+        finally:
+            self._held = outer
 
     def is_built(self) -> bool:
         return all(map(_is_built, self.models.values()))
@@ -114,7 +125,7 @@ class TorchNetwork:
 
     def probe(self, root: TorchNode, examples: CallExamples, options: Options) -> HookProbe | None:
         is_ready = _is_built(root.module) and not self.obstacle_to_probing()
-        return HookProbe(self, root, examples, options.task) if is_ready else None
+        return HookProbe(self, root, examples, options) if is_ready else None
 
     def tap(self, check_numerics: bool, trace: bool) -> HookTap:
         return HookTap(self, check_numerics, trace)
@@ -127,9 +138,6 @@ class TorchNetwork:
 
     def snapshots(self, log_dir: str, faults: Faults, expected: int) -> NoReturn:
         raise ValueError(NO_SNAPSHOTS)
-
-    def _is_on_host(self) -> bool:
-        return all(next(m.parameters(), torch.empty(0)).is_cpu for m in self.models.values())
 
 
 def _with_slashes(patterns: Iterable[str]) -> tuple[str, ...]:
