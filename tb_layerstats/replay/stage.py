@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from tb_layerstats.backends.keras.arrays import on_host
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.probe import ChunkedProbe
 from tb_layerstats.backends.keras.walk import KerasNode
@@ -156,9 +157,9 @@ def gather(
     keys = [output.same_as for output in outputs]
     pieces: dict[Key, list[np.ndarray]] = {key: [] for key in keys}
 
-    def consume(output: Output, value: np.ndarray, _examples: int) -> None:
+    def consume(output: Output, value: object, _examples: int) -> None:
         if output.key in pieces:
-            pieces[output.key].append(reduce(value))
+            pieces[output.key].append(reduce(on_host(value)))
 
     for _ in probe.run(consume):
         pass

@@ -8,6 +8,7 @@ import jax.extend
 import keras
 
 from tb_layerstats.backends.jax.fit import JaxFit
+from tb_layerstats.backends.jax.ops import JaxOps
 from tb_layerstats.backends.jax.probe import JaxProbe
 from tb_layerstats.backends.jax.stateless import StatelessFunction
 from tb_layerstats.backends.jax.step_probe import StepProbe
@@ -18,6 +19,7 @@ _CORE: Any = jax.extend.core if hasattr(jax.extend.core, "get_opaque_trace_state
 
 
 class JaxEngine(Engine):
+    ops = JaxOps()
     fit_adapter = JaxFit
     call_probe, step_probe = JaxProbe, StepProbe
 

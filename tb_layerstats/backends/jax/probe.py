@@ -10,6 +10,7 @@ import numpy as np
 
 from tb_layerstats.backends.jax import traces
 from tb_layerstats.backends.jax.stateless import Arrays, StatelessFunction, variables_of
+from tb_layerstats.backends.keras.arrays import reducible
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.probe import Run, Way
@@ -87,7 +88,7 @@ class JaxProbe(OpsProbe):
     def _call(self, arrays: Arrays, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
         scores, values = self._function((self._inputs(chunk), np.int32(index)), arrays)
         for output, value in zip(self._handed, values, strict=True):
-            consume(output, np.asarray(value), chunk.size)
+            consume(output, reducible(value), chunk.size)
         return list(scores)
 
     def _variables(self) -> list[Any]:

@@ -16,8 +16,9 @@ from tb_layerstats.backends.jax.stateless import Arrays
 from tb_layerstats.backends.keras import intercept
 from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, Way, kept_attributes, kept_weights
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
@@ -29,7 +30,7 @@ class StepProbe(JaxProbe):
 
     def __init__(
         self,
-        network: ModelTree,
+        network: KerasNetwork,
         root: KerasNode,
         examples: TensorExamples,
         options: Options,

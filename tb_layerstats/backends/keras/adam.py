@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from tb_layerstats.backends.keras import private
-from tb_layerstats.backends.keras.variables import key_of, read
+from tb_layerstats.backends.keras.variables import key_of, read_in_place
 from tb_layerstats.stats.gradients import AdamState
 
 _IS_CORRECTED = {
@@ -22,17 +22,14 @@ _IS_CORRECTED = {
 class OptimizerStates:
     def __init__(self, optimizers: Iterable[Any]) -> None:
         self._optimizers = set(optimizers)
+        self._limit_of = functools.cache(_limit_of)  # It may wait for the device.
 
     def state_of(self, key: int) -> AdamState | None:
         if key not in self._places:
             return None
         optimizer, index = self._places[key]
-        limit = float(optimizer.epsilon)
-        if _IS_CORRECTED[type(optimizer).update_step]:
-            steps = int(keras.ops.convert_to_numpy(optimizer.iterations))
-            limit *= math.sqrt(1 - float(optimizer.beta_2) ** steps)
         second, first = private.moments(optimizer, index)
-        return AdamState(read(second), read(first), limit)
+        return AdamState(read_in_place(second), read_in_place(first), self._limit_of(optimizer))
 
     @functools.cached_property
     def _places(self) -> dict[int, tuple[Any, int]]:
@@ -42,6 +39,13 @@ class OptimizerStates:
             if getattr(type(optimizer), "update_step", None) in _IS_CORRECTED and optimizer.built
             for index, variable in enumerate(private.optimizer_variables(optimizer))
         }
+
+
+def _limit_of(optimizer: Any) -> float:
+    if not _IS_CORRECTED[type(optimizer).update_step]:
+        return float(optimizer.epsilon)
+    steps = int(keras.ops.convert_to_numpy(optimizer.iterations))
+    return float(optimizer.epsilon) * math.sqrt(1 - float(optimizer.beta_2) ** steps)
 
 
 def _innermost(optimizers: Iterable[Any]) -> Iterator[Any]:

@@ -41,6 +41,11 @@ def on_host(leaf: Any) -> Any:
     return array.astype(object) if array.dtype.kind in "SU" else array
 
 
+def reducible(tensor: Any) -> Any:
+    """It stays on an accelerator. On a CPU it becomes a NumPy array, if possible as a view."""
+    return tensor if engine().is_on_accelerator(tensor) else on_host(tensor)
+
+
 def widened(tensor: Any) -> Any:
     """The engine's tensor in float32, unless it is in float64."""
     is_wide = any(name in str(tensor.dtype) for name in ("float32", "float64"))

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tb_layerstats.backends.keras.walk import KerasNode, KerasWeight
     from tb_layerstats.core.protocols import LoopTap, WeightValues
     from tb_layerstats.options import Options
+    from tb_layerstats.stats.device.ops import Ops
 
 _MODULES = {
     "tensorflow": "tb_layerstats.backends.tensorflow.engine",
@@ -46,6 +47,8 @@ class Engine:
     nest: Any = keras.tree
     """It has `flatten` and `map_structure`, for the structures that the framework passes on."""
     end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    ops: Ops | None = None
+    """They reduce the tensors that are on an accelerator."""
     fit_adapter: type[FitAdapter]
     call_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options], ChunkedProbe]
     step_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options, Any], ChunkedProbe]
@@ -53,6 +56,9 @@ class Engine:
 
     def is_dense(self, value: object) -> bool:
         return bool(keras.ops.is_tensor(value))
+
+    def is_on_accelerator(self, value: object) -> bool:
+        return bool(self.ops and self.is_dense(value) and self.ops.device_of(value) is not None)
 
     def is_float(self, value: Any) -> bool:
         return self.is_dense(value) and "float" in str(value.dtype)

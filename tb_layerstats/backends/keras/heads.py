@@ -51,15 +51,6 @@ class KerasHead(Head):
         """Whether so many scores in all could give precision-recall."""
         return self.task != "regression" and (self.width <= MAX_CLASSES or scores <= EXACT_SCORES)
 
-    def first_scored(self, values: int, *parts: Any) -> Scored:
-        """As `scored`, but only the first examples, up to about so many scores, are fetched."""
-        if values <= 0:
-            return Scored(np.empty(0), np.empty(0), None, is_partial=True)
-        shape = parts[2].shape
-        if shape and (rows := math.ceil(values / max(math.prod(shape[1:]), 1))) < shape[0]:
-            parts = tuple(None if part is None else part[:rows] for part in parts)
-        return self.scored(*parts)._replace(is_partial=True)
-
     def scored(self, targets: Any, weights: Any, scores: Any, mask: Any) -> Scored:
         """Masked positions, and those with a sample weight of zero, are not kept."""
         scores, keep = on_host(scores), None

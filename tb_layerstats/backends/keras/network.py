@@ -13,6 +13,7 @@ from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.protocols import LoopTap, Probe, Snapshots, Writer
+from tb_layerstats.core.selection import EVERYTHING, Selection
 from tb_layerstats.options import Options
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
@@ -22,9 +23,12 @@ class KerasNetwork(ModelTree):
     """Implements `core.protocols.Network`."""
 
     framework = FRAMEWORK
-    reducer = Reducer()
     feeding: Feeding | None = None
     """It is set during the `fit()` of a model with a traced `train_step` of its own."""
+
+    def __init__(self, models: object, selection: Selection = EVERYTHING) -> None:
+        super().__init__(models, selection)
+        self.reducer = Reducer(engine().ops)
 
     def is_chief(self) -> bool:
         return engine().is_chief(self.weights())

@@ -4,22 +4,28 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import keras
 
 from tb_layerstats.backends.keras import heads
 from tb_layerstats.backends.keras.arrays import leaves
 from tb_layerstats.backends.keras.backward import KerasBackward
+from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.probe_scores import ProbeScores
+from tb_layerstats.backends.keras.variables import size_of
+from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import default_size
 from tb_layerstats.core.faults import caught
-from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
+from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
 from tb_layerstats.options import Options
+
+if TYPE_CHECKING:
+    from tb_layerstats.backends.keras.network import KerasNetwork
 
 BATCH_SIZE = 32
 """Stands in where nothing tells the size of training's batches."""
@@ -28,6 +34,10 @@ _ALIVE = 128 << 20
 """The bytes of a chunk's outputs that may exist together."""
 _ALIVE_IN_A_BATCH = 512 << 20
 """The same within one batch of training's, whose step keeps them for its backward pass too."""
+_ALIVE_ON_AN_ACCELERATOR = 2 << 30
+"""There, starting each operation costs more than its work, unless chunks are large."""
+_MOST_SCORES = 1 << 24
+"""Those that wait on an accelerator."""
 
 Run = Callable[[Batch, int, Consumer], list[Any]]
 """Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
@@ -47,7 +57,7 @@ class ChunkedProbe:
     _backward: type[KerasBackward]
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
+        self, network: "KerasNetwork", root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
         self.root, self.options = root, options
         self.examples = examples
@@ -97,20 +107,25 @@ class ChunkedProbe:
     def run(
         self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
     ) -> Iterator[list[Scored]]:
-        """Where there is no precision-recall, only the scores that the study reads are fetched."""
-        wanted = [MOST_VALUES] * len(self.heads)
+        """Scores on an accelerator wait for the last chunk, so that one transfer brings all."""
+        scores = ProbeScores(self._network.reducer, self.size, all_scores)
+        held: list[list[Callable[[], Scored]]] = []
         with self._using(values) as run:
             for index, chunk in enumerate(self.chunks()):
-                pairs, batches = run(chunk, index, consume), []
-                for at, (head, (scores, mask)) in enumerate(zip(self.heads, pairs, strict=False)):
-                    each = math.prod(scores.shape) // chunk.size
-                    parts = head.targets(chunk.y), head.weights(chunk.sample_weight), scores, mask
-                    if all_scores or head.is_ranked(each * self.size):
-                        batches.append(head.scored(*parts))
-                    else:
-                        batches.append(head.first_scored(wanted[at], *parts))
-                        wanted[at] -= batches[-1].scores.size
-                yield batches
+                pairs = zip(run(chunk, index, consume), self.heads, strict=False)
+                held.append([scores.ask(head, chunk, *tensors) for tensors, head in pairs])
+                if not 0 < scores.asked < _MOST_SCORES:
+                    yield from ([fetch() for fetch in each] for each in held)
+                    held, scores.asked = [], 0
+        yield from ([fetch() for fetch in each] for each in held)
+
+    @functools.cached_property
+    def _is_on_accelerator(self) -> bool:
+        """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
+        weights = [weight for node in self._nodes for weight in node.weights]
+        weights = [weight for weight in weights if weight.variable.trainable] or weights
+        smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
+        return smallest is not None and engine().is_on_accelerator(smallest.read())
 
     @functools.cached_property
     def _chosen(self) -> TensorExamples:
@@ -148,8 +163,12 @@ class ChunkedProbe:
     def _fitting(self, harmless: int, alive: int) -> int:
         """A chunk's size, up to `harmless`. The outputs that exist together take `alive` bytes an
         example."""
-        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // max(alive, 1))
-        together = max(in_a_batch, _ALIVE // max(alive, 1))
+        alive = max(alive, 1)
+        if self._is_on_accelerator:  # Training may hold its outputs in half as many bits.
+            in_a_batch = min(self._training_size() // 2, _ALIVE_ON_AN_ACCELERATOR // alive)
+            return max(min(harmless, max(in_a_batch, _ALIVE // alive)), 1)
+        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
+        together = max(in_a_batch, _ALIVE // alive)
         return max(min(harmless, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
 
     def _sizes(self) -> list[Size]:

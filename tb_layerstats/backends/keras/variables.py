@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras.engine import is_tensorflows
+from tb_layerstats.backends.keras.engine import engine, is_tensorflows
 from tb_layerstats.backends.keras.private import batch_counter
 
 
@@ -46,6 +46,18 @@ def read(variable: Any) -> np.ndarray:
     from tb_layerstats.backends.tensorflow import variables
 
     return variables.read(variable)
+
+
+def read_in_place(variable: Any) -> Any:
+    """As `read`, but on an accelerator the value stays there, as the engine's tensor."""
+    if isinstance(variable, keras.Variable) and not on_tensorflow():
+        value = variable.value
+        value = value.detach() if hasattr(value, "detach") else value
+    else:
+        from tb_layerstats.backends.tensorflow import variables
+
+        value = variables.tensor_of(variable)
+    return value if engine().is_on_accelerator(value) else read(variable)
 
 
 def keep(variable: Any) -> np.ndarray | None:

@@ -40,8 +40,10 @@ class KerasWeight:
         tensor = Tensor(self.layer, self.name, "weight", shape, bool(self.variable.trainable))
         return keras_conventions.described_weight(tensor, self.kind)
 
-    def read(self, values: WeightValues | None = None) -> np.ndarray:
-        return variables.read(self.variable) if values is None else np.asarray(values[self.key])
+    def read(self, values: WeightValues | None = None) -> Any:
+        if values is None:
+            return variables.read_in_place(self.variable)
+        return np.asarray(values[self.key])
 
     def keep(self) -> np.ndarray | None:
         return variables.keep(self.variable)

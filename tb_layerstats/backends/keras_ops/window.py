@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import on_host
+from tb_layerstats.backends.keras.arrays import on_host, reducible
 from tb_layerstats.core.calls import Key
 from tb_layerstats.stats.gradients import GradientSums
 
@@ -91,6 +91,6 @@ def _divided(gradients: Arrays, scale: Any) -> Arrays:
 
 
 def _sums(count: int, squares: float, last_squares: float, *arrays: Any) -> GradientSums:
-    total, last, before = (None if array is None else on_host(array) for array in arrays)
+    total, last, before = (None if array is None else reducible(array) for array in arrays)
     total = np.empty(0) if total is None else total
     return GradientSums(count, total, squares, math.sqrt(last_squares), last, before)

@@ -10,6 +10,7 @@ import torch
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.backends.keras_torch.fit import TorchFit
+from tb_layerstats.backends.keras_torch.ops import KerasTorchOps
 from tb_layerstats.backends.keras_torch.probe import TorchProbe
 from tb_layerstats.backends.keras_torch.stateless import StatelessFunction, shielded
 from tb_layerstats.backends.torch import isolation
@@ -17,6 +18,7 @@ from tb_layerstats.core.protocols import WeightValues
 
 
 class TorchEngine(Engine):
+    ops = KerasTorchOps()
     fit_adapter = TorchFit
     call_probe = TorchProbe
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import torch
 
-from tb_layerstats.backends.keras.arrays import on_host
+from tb_layerstats.backends.keras.arrays import reducible
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.probe import Run, Way
@@ -57,5 +57,5 @@ class TorchProbe(OpsProbe):
             return self._forward(
                 engine().as_tensors(chunk.x),
                 index,
-                lambda output, tensor: consume(output, on_host(tensor), chunk.size),
+                lambda output, tensor: consume(output, reducible(tensor), chunk.size),
             )

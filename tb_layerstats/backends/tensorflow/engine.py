@@ -11,6 +11,7 @@ from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.backends.tensorflow import replicas
 from tb_layerstats.backends.tensorflow.fit import GraphFit
 from tb_layerstats.backends.tensorflow.loop import RecorderTap
+from tb_layerstats.backends.tensorflow.ops import TensorFlowOps
 from tb_layerstats.backends.tensorflow.probe import CallProbe
 from tb_layerstats.backends.tensorflow.stateless import StatelessFunction, as_tensors, input_spec
 from tb_layerstats.backends.tensorflow.step_probe import StepProbe
@@ -20,6 +21,7 @@ from tb_layerstats.backends.tensorflow.steps import GraphSteps
 class TensorFlowEngine(Engine):
     nest = tf.nest
     end_of_data = (StopIteration, tf.errors.OutOfRangeError)
+    ops = TensorFlowOps()
     fit_adapter = GraphFit
     call_probe, step_probe = CallProbe, StepProbe
 

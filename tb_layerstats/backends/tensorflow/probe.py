@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,13 +12,14 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras import heads
-from tb_layerstats.backends.keras.arrays import leaves, widened
+from tb_layerstats.backends.keras.arrays import leaves, reducible, widened
 from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.intercept import Listener, layer_calls
+from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.private import seed_states
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe, Run, Way
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.backends.tensorflow.backward import TapeBackward
 from tb_layerstats.backends.tensorflow.calls import values_of
 from tb_layerstats.backends.tensorflow.stateless import StatelessFunction, input_spec
@@ -39,7 +41,7 @@ class CallProbe(ChunkedProbe):
     _backward = TapeBackward
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
+        self, network: KerasNetwork, root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
         self._returned: list[Output] = []
         """Those that the function returns. It calls the host with each of the others."""
@@ -84,9 +86,10 @@ class CallProbe(ChunkedProbe):
         sizes: dict[Key, int] = {}
         counts: list[int] = []
 
-        def note(output: Output, value: np.ndarray, examples: int) -> None:
-            sizes[output.same_as] = value.nbytes // examples
-            counts.append(0 if output.is_attention else value.size)
+        def note(output: Output, value: Any, examples: int) -> None:
+            count = math.prod(value.shape)
+            sizes[output.same_as] = count * self._network.reducer.itemsize(value) // examples
+            counts.append(0 if output.is_attention else count)
 
         with self._using(None) as run:
             run(first, 0, note)
@@ -110,7 +113,7 @@ class CallProbe(ChunkedProbe):
                 inputs = self._inputs(chunk), np.array(index, np.int32)
                 scores, values, self._other_sizes, _ = run(inputs)
                 for output, value in zip(self._returned, values, strict=True):
-                    self._receive(output, np.asarray(value))
+                    self._receive(output, reducible(value))
             finally:
                 self._consume = lambda *_: None
             if self._errors:
@@ -167,7 +170,7 @@ class CallProbe(ChunkedProbe):
 
     def _is_returned(self, value: tf.Tensor) -> bool:
         """A narrow output is kept whole anyway, and a call of the host is slow to trace."""
-        if self._way.engine != "trace":
+        if self._way.engine != "trace" or self._is_on_accelerator:
             return True
         each = value.shape[1:].num_elements()
         return each is not None and each <= NARROW
@@ -177,7 +180,7 @@ class CallProbe(ChunkedProbe):
         probe = weakref.proxy(self)
         return tf.numpy_function(lambda v: probe._receive(output, v), [value], tf.bool, False)
 
-    def _receive(self, output: Output, value: np.ndarray) -> np.bool_:
+    def _receive(self, output: Output, value: Any) -> np.bool_:
         try:
             with np.errstate(all="ignore"):
                 self._consume(output, value, self._size)

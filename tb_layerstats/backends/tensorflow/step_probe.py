@@ -12,8 +12,9 @@ import tensorflow as tf
 from tb_layerstats.backends.keras import intercept
 from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, Way, kept_attributes, kept_weights
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.backends.tensorflow import traces
 from tb_layerstats.backends.tensorflow.intercept import gradient_calls, watch_calls
 from tb_layerstats.backends.tensorflow.probe import CallProbe
@@ -27,7 +28,7 @@ class StepProbe(CallProbe):
 
     def __init__(
         self,
-        network: ModelTree,
+        network: KerasNetwork,
         root: KerasNode,
         examples: TensorExamples,
         options: Options,

@@ -13,8 +13,12 @@ def local_copy(variable: Any) -> tf.Variable:
     return value.values[0] if isinstance(value, tf.distribute.DistributedValues) else value
 
 
+def tensor_of(variable: Any) -> tf.Tensor:
+    return tf.convert_to_tensor(local_copy(variable))
+
+
 def read(variable: Any) -> np.ndarray:
-    return np.asarray(tf.convert_to_tensor(local_copy(variable)))
+    return np.asarray(tensor_of(variable))
 
 
 def keep(variable: Any) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tb_layerstats.backends.keras.arrays import reducible
 from tb_layerstats.backends.keras.variables import size_of
 from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.backends.tensorflow.branch import when
@@ -143,7 +144,7 @@ class GradientWindow:
         before = slot.before.read() if slot and has_before.all() else None
         return lambda: GradientSums(
             int(count.sum()),
-            np.asarray(total),
+            reducible(total),
             float(squares.sum()),
             math.sqrt(latest[-1]),
             _array(last),
@@ -204,5 +205,5 @@ def without_duplicates(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     return tf.IndexedSlices(rows, distinct)
 
 
-def _array(tensor: tf.Tensor | None) -> np.ndarray | None:
-    return None if tensor is None else np.asarray(tensor)
+def _array(tensor: tf.Tensor | None) -> Any:
+    return None if tensor is None else reducible(tensor)

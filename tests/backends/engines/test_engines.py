@@ -32,10 +32,8 @@ def assert_same_trace(one, other, *statistics):
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_without_tensorflow_the_tests_pass_and_the_numbers_are_the_same(backend, tmp_path, request):
-    files = [
-        HERE / f"test_{name}.py"
-        for name in ("models", "features", "private", "trace", "statistics", "bugs", "probe_size")
-    ]
+    names = "models features private trace statistics bugs probe_size on_device"
+    files = [HERE / f"test_{name}.py" for name in names.split()]
     options = ["-q", "-m", request.config.option.markexpr, "--basetemp", tmp_path / "temp"]
     env = environment(backend) | {"ENGINE_RUN": str(tmp_path / backend)}
     env["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path / "compiled")  # Many tests share a model.

@@ -63,7 +63,7 @@ def test_replay_measures_the_examples_that_training_did(tmp_path, monkeypatch):
 def test_scores_that_are_too_many_to_rank_stay_where_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(heads, "MAX_CLASSES", 10)
     monkeypatch.setattr(heads, "EXACT_SCORES", 1000)
-    monkeypatch.setattr("tb_layerstats.backends.keras.probe.MOST_VALUES", 200)
+    monkeypatch.setattr("tb_layerstats.backends.keras.probe_scores.MOST_VALUES", 200)
     fetched, scored = [], heads.KerasHead.scored
     monkeypatch.setattr(
         heads.KerasHead,

@@ -1,0 +1,146 @@
+"""On an accelerator, a measurement leaves it in one small transfer, and has NumPy's numbers.
+
+Without a GPU, the CPU is taken for one.
+"""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import tb_layerstats as ls
+from tb_layerstats.backends.keras import compiled_ops
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.core.variables import fingerprint
+from tb_layerstats.stats import catalog
+from tb_layerstats.stats.activations import ReducedActivation
+from tb_layerstats.stats.device import variables
+from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.stats.weights import ReducedWeight
+from tests.backends.engines.cases import (
+    BACKEND,
+    IDS,
+    N,
+    Y,
+    assert_same_state,
+    fit,
+    rare,
+    reset,
+    stack,
+    usual,
+)
+from tests.support import Table, quiet
+
+WIDE = 7 * 1024
+
+
+def drawn(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def spoilt(array):
+    array.flat[[1, 7, 8]] = np.nan, np.inf, -np.inf
+    return array
+
+
+@contextlib.contextmanager
+def reduced_on_the_device(is_on_device):
+    with pytest.MonkeyPatch.context() as patch:
+        if BACKEND == "torch":
+            patch.setattr(engine().ops, "device_of", lambda a: a.device if is_on_device else None)
+        else:
+            name = f"tb_layerstats.backends.{BACKEND}.ops.is_accelerator"
+            patch.setattr(name, lambda _: is_on_device)
+        yield patch
+
+
+@pytest.fixture
+def reducer():
+    with reduced_on_the_device(True), np.errstate(all="ignore"):
+        yield Reducer(engine().ops)
+
+
+def assert_alike(ours, reference, *kinds):
+    expected = catalog.evaluate(reference, *kinds)
+    assert catalog.evaluate(ours, *kinds) == pytest.approx(expected, 1e-4, 0, nan_ok=True)
+    np.testing.assert_allclose(ours.histogram(), reference.histogram())
+
+
+@pytest.mark.parametrize("dtype", ["float32", rare("bfloat16"), rare("int8")])
+def test_weights(dtype, reducer):
+    matrix = drawn(9, 5)
+    cases = [matrix * 9, matrix * 0, matrix * 0 + 3]
+    if dtype != "int8":
+        cases += [spoilt(drawn(9, 5)), matrix * np.nan, matrix + 100, matrix * 1e37, matrix * 1e-30]
+    cases = [each.astype(dtype) for each in cases]
+    tensors = [ops.cast(ops.convert_to_tensor(each.astype("float32")), dtype) for each in cases]
+    asked = [reducer.weight(tensor, -1, True) for tensor in tensors]
+    for case, fetch in zip(cases, asked, strict=True):
+        assert_alike(fetch(), ReducedWeight(case, -1), "weight", "matrix")
+    assert fingerprint(reducer, tensors[:3]) == fingerprint(Reducer(), cases[:3])
+
+
+@rare
+def test_the_spectrum_of_a_large_kernel(reducer, monkeypatch):
+    monkeypatch.setattr(variables, "GRAM", 0)
+    kernel = drawn(2, 2, 2, 40, 260) + 0.1
+    found = reducer.weight(ops.convert_to_tensor(kernel), -1, True)().spectral_norm
+    assert found == pytest.approx(np.linalg.norm(kernel.reshape(-1, 260), 2), rel=1e-3)
+
+
+@rare
+@pytest.mark.parametrize("spoil", [spoilt, lambda values: values * 1e15, np.zeros_like])
+def test_an_unusual_output(spoil, reducer):
+    values, reference = spoil(np.tanh(3 * drawn(8, 4, 300))), ReducedActivation(False, (-1, 1), 0)
+    for is_careful in (False, True):
+        ours = reducer.activation(ops.convert_to_tensor(values), False, (-1, 1), 0, is_careful)
+        for batch in np.split(values, 2):
+            ours.add(ops.convert_to_tensor(batch), 4)
+        if ours.settle():
+            break
+    for batch in np.split(values, 2):
+        reference.add(batch, 4)
+    assert reference.settle()
+    assert_alike(ours, reference, "activation")
+
+
+def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):
+    monkeypatch.setattr(compiled_ops, "_MOST_JOINED", 2)
+    arrays = [drawn(3) > 0, drawn(2, 3), np.array(7, np.int32), drawn(0, 2), np.float16([1, 2])]
+    fetched = engine().ops.fetch(list(map(ops.convert_to_tensor, arrays)))
+    for array, values in zip(arrays, fetched, strict=True):
+        np.testing.assert_array_equal(values, array, strict=True)
+
+
+def trained(*callbacks):
+    reset()
+    hidden = [layers.Embedding(20, 1024, name="table"), layers.GlobalAveragePooling1D(name="pool")]
+    model = stack(*hidden, shape=(7,), dtype="int32", optimizer="adam")
+    fit(model, *callbacks, x=IDS, y=Y, epochs=1)
+    return model
+
+
+@usual
+def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
+    callback = functools.partial(ls.LayerStats, write_graph=False, exclude="pool")
+    with reduced_on_the_device(False), quiet():
+        model = trained(callback(tmp_path / "host"))
+    transfers, fetch = [], engine().ops.fetch
+
+    def counted(arrays):
+        found = fetch(arrays)
+        transfers.append(sum(each.nbytes for each in found))
+        return found
+
+    with reduced_on_the_device(True) as patch, quiet():
+        patch.setattr(engine().ops, "fetch", counted)
+        patch.setattr(Reducer, "_gradient_on_host", None)
+        other = trained(callback(tmp_path / "device"))
+    assert_same_state(model, other, 0 if engine().ops.device_of(ops.ones(1)) is None else 1e-5)
+    expected = Table(tmp_path / "host").cells
+    assert {"epsilon_fraction", "info_ty", "average_precision"} <= {key[3] for key in expected}
+    assert Table(tmp_path / "device").cells == pytest.approx(expected, 2e-3, 1e-6)
+    # The wide output alone has 4 × N × WIDE bytes. Most of what comes back is its sketch.
+    assert len(transfers) == 2 and 4 * N * 500 < max(transfers) < 4 * N * WIDE / 10
