@@ -71,6 +71,7 @@ class ChunkedProbe:
         self._network = network
         self._example_values = 0
         self._nodes = network.nodes()
+        self._is_on_accelerator = _is_on_accelerator(self._nodes)
         with caught() as errors:
             for way in self._ways():
                 try:
@@ -118,14 +119,6 @@ class ChunkedProbe:
                     yield from ([fetch() for fetch in each] for each in held)
                     held, scores.asked = [], 0
         yield from ([fetch() for fetch in each] for each in held)
-
-    @functools.cached_property
-    def _is_on_accelerator(self) -> bool:
-        """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
-        weights = [weight for node in self._nodes for weight in node.weights]
-        weights = [weight for weight in weights if weight.variable.trainable] or weights
-        smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
-        return smallest is not None and engine().is_on_accelerator(smallest.read())
 
     @functools.cached_property
     def _chosen(self) -> TensorExamples:
@@ -195,6 +188,14 @@ class ChunkedProbe:
         """The examples that one device takes in a step, or 0 if that is unknown."""
         strategy = getattr(self._nodes[0].module, "distribute_strategy", None)
         return math.ceil(self.examples.batch_size / getattr(strategy, "num_replicas_in_sync", 1))
+
+
+def _is_on_accelerator(nodes: list[KerasNode]) -> bool:
+    """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
+    weights = [weight for node in nodes for weight in node.weights]
+    weights = [weight for weight in weights if weight.variable.trainable] or weights
+    smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
+    return smallest is not None and engine().is_on_accelerator(smallest.read())
 
 
 def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:

@@ -13,7 +13,9 @@ from keras import layers, ops
 import tb_layerstats as ls
 from tb_layerstats.backends.keras import compiled_ops
 from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.core.variables import fingerprint
+from tb_layerstats.options import Options
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import variables
@@ -23,9 +25,11 @@ from tests.backends.engines.cases import (
     BACKEND,
     IDS,
     N,
+    X,
     Y,
     assert_same_state,
     fit,
+    only_on,
     rare,
     reset,
     stack,
@@ -112,6 +116,16 @@ def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):
     fetched = engine().ops.fetch(list(map(ops.convert_to_tensor, arrays)))
     for array, values in zip(arrays, fetched, strict=True):
         np.testing.assert_array_equal(values, array, strict=True)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("is_on_device", [False, True])
+def test_a_wide_output_calls_the_host_only_on_a_cpu(is_on_device):
+    network = KerasNetwork(stack(layers.Dense(2000)))
+    with reduced_on_the_device(is_on_device):
+        probe = network.probe(network.nodes()[0], network.read_examples(X, 8), Options())
+    kinds = {op.type for op in probe._function.trace.graph.get_operations()}
+    assert any("PyFunc" in kind for kind in kinds) != is_on_device
 
 
 def trained(*callbacks):
