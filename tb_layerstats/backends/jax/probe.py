@@ -10,10 +10,11 @@ import numpy as np
 
 from tb_layerstats.backends.jax import traces
 from tb_layerstats.backends.jax.stateless import Arrays, StatelessFunction, variables_of
+from tb_layerstats.backends.keras.arrays import reducible
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.probe import Way
-from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe, Run
+from tb_layerstats.backends.keras.probe import Run, Way
+from tb_layerstats.backends.keras_ops.probe import OpsBackward, OpsProbe
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.protocols import Consumer, WeightValues
 
@@ -70,6 +71,15 @@ class JaxProbe(OpsProbe):
         self.example_bytes = [
             int(np.prod(value.shape)) * value.dtype.itemsize // chunk.size for value in values
         ]
+        self._example_values = self._chunk_values // chunk.size
+
+    def _chunk_size(self) -> int:
+        """Where it can, it leaves no remainder, for which the probe would be compiled again."""
+        most = super()._chunk_size()
+        if not self.example_bytes:  # The probe is still being tried.
+            return most
+        even = (size for size in range(most, most // 2, -1) if self._chosen.size % size == 0)
+        return next(even, most)
 
     @contextlib.contextmanager
     def _using(self, values: WeightValues | None) -> Iterator[Run]:
@@ -78,7 +88,7 @@ class JaxProbe(OpsProbe):
     def _call(self, arrays: Arrays, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
         scores, values = self._function((self._inputs(chunk), np.int32(index)), arrays)
         for output, value in zip(self._handed, values, strict=True):
-            consume(output, np.asarray(value), chunk.size)
+            consume(output, reducible(value), chunk.size)
         return list(scores)
 
     def _variables(self) -> list[Any]:

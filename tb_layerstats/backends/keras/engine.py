@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tb_layerstats.backends.keras.probe import ChunkedProbe
     from tb_layerstats.backends.keras.walk import KerasNode, KerasWeight
     from tb_layerstats.core.protocols import LoopTap, WeightValues
+    from tb_layerstats.options import Options
+    from tb_layerstats.stats.device.ops import Ops
 
 _MODULES = {
     "tensorflow": "tb_layerstats.backends.tensorflow.engine",
@@ -45,13 +47,18 @@ class Engine:
     nest: Any = keras.tree
     """It has `flatten` and `map_structure`, for the structures that the framework passes on."""
     end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    ops: Ops | None = None
+    """They reduce the tensors that are on an accelerator."""
     fit_adapter: type[FitAdapter]
-    call_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, str | None], ChunkedProbe]
-    step_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Any], ChunkedProbe]
+    call_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options], ChunkedProbe]
+    step_probe: Callable[[KerasNetwork, KerasNode, TensorExamples, Options, Any], ChunkedProbe]
     """For a traced `train_step` that feeds inner models. It is also given the call probe."""
 
     def is_dense(self, value: object) -> bool:
         return bool(keras.ops.is_tensor(value))
+
+    def is_on_accelerator(self, value: object) -> bool:
+        return bool(self.ops and self.is_dense(value) and self.ops.device_of(value) is not None)
 
     def is_float(self, value: Any) -> bool:
         return self.is_dense(value) and "float" in str(value.dtype)

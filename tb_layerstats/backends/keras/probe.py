@@ -1,27 +1,46 @@
 """What every engine's probe does alike: find a way to run the model, and cut the examples."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import keras
 
 from tb_layerstats.backends.keras import heads
 from tb_layerstats.backends.keras.arrays import leaves
 from tb_layerstats.backends.keras.backward import KerasBackward
+from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.probe_scores import ProbeScores
+from tb_layerstats.backends.keras.variables import size_of
+from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Output
+from tb_layerstats.core.examples import default_size
 from tb_layerstats.core.faults import caught
 from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.options import Options
+
+if TYPE_CHECKING:
+    from tb_layerstats.backends.keras.network import KerasNetwork
 
 BATCH_SIZE = 32
 """Stands in where nothing tells the size of training's batches."""
 SEEDS_A_CHUNK = 4096
+_ALIVE = 128 << 20
+"""The bytes of a chunk's outputs that may exist together."""
+_ALIVE_IN_A_BATCH = 512 << 20
+"""The same within one batch of training's, whose step keeps them for its backward pass too."""
+_ALIVE_ON_AN_ACCELERATOR = 2 << 30
+"""There, starting each operation costs more than its work, unless chunks are large."""
+_MOST_SCORES = 1 << 24
+"""Those that wait on an accelerator."""
 
+Run = Callable[[Batch, int, Consumer], list[Any]]
+"""Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
 Size = Literal["any", "fixed", "as given"]
 
 
@@ -38,17 +57,21 @@ class ChunkedProbe:
     _backward: type[KerasBackward]
 
     def __init__(
-        self, network: ModelTree, root: KerasNode, examples: TensorExamples, task: str | None
+        self, network: "KerasNetwork", root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
-        self.root, self.examples = root, examples
+        self.root, self.options = root, options
+        self.examples = examples
+        """All that were gathered. `chunks` gives those that are run."""
         self.outputs: list[Output] = []
         self.heads: list[heads.KerasHead] = []
         self.fixed_size: int | None = None
         """The batch size, for a model that takes no other."""
         self.example_bytes: list[int] = []
         self.chunk_bytes = CHUNK_BYTES
-        self._network, self._task = network, task
+        self._network = network
+        self._example_values = 0
         self._nodes = network.nodes()
+        self._is_on_accelerator = _is_on_accelerator(self._nodes)
         with caught() as errors:
             for way in self._ways():
                 try:
@@ -62,13 +85,15 @@ class ChunkedProbe:
                 raise ValueError("data= yields single values, not batches. Call .batch(n) on it.")
             raise errors[0]
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The examples that are run: a model with a fixed batch size leaves the remainder out."""
+        if self._is_cut_freely:
+            return self._chosen.size
         return sum(chunk.size for chunk in self.chunks())
 
     def chunks(self) -> Iterator[Batch]:
-        return self._chunks(self._chunk_size())
+        return self._chunks(self._chosen, self._chunk_size())
 
     def targets(self, head: Any) -> list[object]:
         return [head.targets(chunk.y) if head else chunk.y for chunk in self.chunks()]
@@ -80,32 +105,78 @@ class ChunkedProbe:
         size = self.fixed_size or batch_size or self.examples.batch_size or BATCH_SIZE
         return self._backward(self._network, model, self.examples, size)
 
-    def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
+    def run(
+        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
+    ) -> Iterator[list[Scored]]:
+        """Scores on an accelerator wait for the last chunk, so that one transfer brings all."""
+        scores = ProbeScores(self._network.reducer, self.size, all_scores)
+        held: list[list[Callable[[], Scored]]] = []
+        with self._using(values) as run:
+            for index, chunk in enumerate(self.chunks()):
+                pairs = zip(run(chunk, index, consume), self.heads, strict=False)
+                held.append([scores.ask(head, chunk, *tensors) for tensors, head in pairs])
+                if not 0 < scores.asked < _MOST_SCORES:
+                    yield from ([fetch() for fetch in each] for each in held)
+                    held, scores.asked = [], 0
+        yield from ([fetch() for fetch in each] for each in held)
+
+    @functools.cached_property
+    def _chosen(self) -> TensorExamples:
+        """It is settled at the first measurement, as only then is training's batch size known."""
+        examples, sizes = self.examples, self.examples.default_sizes
+        if self.options.probe_size or sizes is None:
+            return examples
+        by_rule = default_size(self._example_values, examples.batch_size, heads.classes(self.heads))
+        size = sizes.setdefault(self.root.name, by_rule)
+        if size >= examples.size:
+            return examples
+        if self._is_cut_freely:
+            return examples.subset(size)
+        whole = list(self._chunks(examples, examples.size))
+        places = examples.pick(math.ceil(size / whole[0].size), len(whole))
+        return TensorExamples.of(whole[place] for place in places)
+
+    @property
+    def _is_cut_freely(self) -> bool:
+        return self._way.size == "any" and self.examples.has_rows
+
+    def _using(self, values: WeightValues | None) -> contextlib.AbstractContextManager[Run]:
         raise NotImplementedError
 
     def _ways(self) -> list[Way]:
         raise NotImplementedError
 
     def _try(self, way: Way) -> None:
-        """Sets `outputs`, `heads` and `example_bytes`, or raises."""
+        """Sets `outputs`, `heads`, `example_bytes` and `_example_values`, or raises."""
         raise NotImplementedError
 
     def _chunk_size(self) -> int:
         raise NotImplementedError
+
+    def _fitting(self, harmless: int, alive: int) -> int:
+        """A chunk's size, up to `harmless`. The outputs that exist together take `alive` bytes an
+        example."""
+        alive = max(alive, 1)
+        if self._is_on_accelerator:  # Training may hold its outputs in half as many bits.
+            in_a_batch = min(self._training_size() // 2, _ALIVE_ON_AN_ACCELERATOR // alive)
+            return max(min(harmless, max(in_a_batch, _ALIVE // alive)), 1)
+        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
+        together = max(in_a_batch, _ALIVE // alive)
+        return max(min(harmless, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
 
     def _sizes(self) -> list[Size]:
         """Those that may suit the model and the examples, with the best first."""
         sizes: list[Size] = ["any", "fixed", "as given"]
         return sizes[2 if not self.examples.has_rows else bool(_fixed_batch_size(self._nodes)) :]
 
-    def _chunks(self, size: int) -> Iterator[Batch]:
+    def _chunks(self, examples: TensorExamples, size: int) -> Iterator[Batch]:
         if self._way.size == "as given":
-            return iter(self.examples.batches)
-        chunks = self.examples.chunks(self.fixed_size or size)
+            return iter(examples.batches)
+        chunks = examples.chunks(self.fixed_size or size)
         return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
 
     def _first_chunk(self, most: int) -> Batch:
-        for chunk in self._chunks(min(self._chunk_size(), most)):
+        for chunk in self._chunks(self.examples, min(self._chunk_size(), most)):
             return chunk
         size = self._own_size()
         raise ValueError(f"the model takes batches of {size}, and the probe holds fewer")
@@ -117,6 +188,14 @@ class ChunkedProbe:
         """The examples that one device takes in a step, or 0 if that is unknown."""
         strategy = getattr(self._nodes[0].module, "distribute_strategy", None)
         return math.ceil(self.examples.batch_size / getattr(strategy, "num_replicas_in_sync", 1))
+
+
+def _is_on_accelerator(nodes: list[KerasNode]) -> bool:
+    """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
+    weights = [weight for node in nodes for weight in node.weights]
+    weights = [weight for weight in weights if weight.variable.trainable] or weights
+    smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
+    return smallest is not None and engine().is_on_accelerator(smallest.read())
 
 
 def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:
