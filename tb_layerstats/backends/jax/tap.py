@@ -64,11 +64,7 @@ class JaxTap(UpdateTap):
             needed = 4 * COPIES * sum(size_of(weight.variable) for weight in self.recorded())
             if needed > _room():
                 self.is_blind = True
-                self.note(
-                    "Gradient statistics are absent: the device has no room for their "
-                    f"{needed / 1e6:,.0f} MB of buffers. Choose fewer layers with include= or "
-                    "exclude=, or lower the batch size."
-                )
+                self._note_no_room(needed)
         return super().set_mode(mode, restart)
 
     def _logs_in(self, result: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finds a train step's own loss. What the step returns is usually the epoch's running mean."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.intercept import mean_results, mean_updates
 
 _NAMES = ("loss", "total_loss")
+_Update = tuple[Any, Any, bool]
+"""What a metric was given: the values, their weight, and whether they are in the step's scope."""
 
 
 class StepLoss:
@@ -18,8 +21,7 @@ class StepLoss:
 
     def __init__(self) -> None:
         self._scope = engine().scope()
-        self._updates: dict[int, list[tuple[Any, Any, bool]]] = {}
-        """For each metric: the values, their weight, and whether they are in the step's scope."""
+        self._updates: dict[int, list[_Update]] = {}
         self._metrics: dict[int, Any] = {}
         self._results: list[tuple[Any, Any]] = []
 
@@ -43,22 +45,34 @@ class StepLoss:
         with mean_updates(on_update), mean_results(on_result):
             yield
 
-    def weighted(self, logs: Any) -> tuple[Any, Any] | None:
-        """The loss times its weight, and that weight, which add up over replicas.
+    def mean(self, logs: Any) -> Any:
+        """It is None if the step reports no one loss, as a GAN's does not."""
+        updates = self._usable(logs)
+        if len(updates) == 1:
+            return _mean(updates[0][0])
+        return operator.truediv(*_summed(updates)) if updates else None
 
-        It is None if the step reports no one loss, as a GAN's does not.
-        """
+    def weighted(self, logs: Any) -> tuple[Any, Any] | None:
+        """The loss times its weight, and that weight, which add up over replicas."""
+        return _summed(updates) if (updates := self._usable(logs)) else None
+
+    def _usable(self, logs: Any) -> list[_Update]:
+        updates = self._reported(logs)
+        fit = all(is_in_scope and _is_scalar(weight) for _, weight, is_in_scope in updates)
+        return updates if fit else []
+
+    def _reported(self, logs: Any) -> list[_Update]:
         logs = logs if isinstance(logs, Mapping) else {}
         for name in _NAMES:
             reported = (metric for metric, result in self._results if result is logs.get(name))
             named = (metric for metric in self._metrics.values() if metric.name == name)
             if (metric := next(reported, None) or next(named, None)) is not None:
-                return _summed(self._updates.get(id(metric), []))
+                return self._updates.get(id(metric), [])
             if name in logs:
                 # It could have been put together from running means.
                 tracked = any("loss" in metric.name for metric, _ in self._results)
-                return None if tracked else _summed([(logs[name], None, True)])
-        return None
+                return [] if tracked else [(logs[name], None, True)]
+        return []
 
 
 class TrackedLoss(StepLoss):
@@ -70,7 +84,7 @@ class TrackedLoss(StepLoss):
 
     def __init__(self, model: Any) -> None:
         means = [metric for metric in model.metrics if isinstance(metric, keras.metrics.Mean)]
-        self._given: dict[str, list[tuple[Any, Any, bool]]] = {name: [] for name in _NAMES}
+        self._given: dict[str, list[_Update]] = {name: [] for name in _NAMES}
         self.methods = [(each, self._noting(each)) for each in means if each.name in _NAMES]
 
     @contextlib.contextmanager
@@ -79,8 +93,8 @@ class TrackedLoss(StepLoss):
             updates.clear()
         yield
 
-    def weighted(self, logs: Any) -> tuple[Any, Any] | None:
-        return _summed(next(filter(None, self._given.values()), []))
+    def _reported(self, logs: Any) -> list[_Update]:
+        return next(filter(None, self._given.values()), [])
 
     def _noting(self, metric: Any) -> Callable[..., Any]:
         original, updates = metric.update_state, self._given[metric.name]
@@ -92,17 +106,23 @@ class TrackedLoss(StepLoss):
         return update_state
 
 
-def _summed(updates: list[tuple[Any, Any, bool]]) -> tuple[Any, Any] | None:
-    if not updates or not all(is_usable for _, _, is_usable in updates):
-        return None
+def _is_scalar(weight: Any) -> bool:
+    return not isinstance(weight, list | tuple) and not len(getattr(weight, "shape", ()))
+
+
+def _summed(updates: list[_Update]) -> tuple[Any, Any]:
     total = count = 0.0
     for values, weight, _ in updates:
-        weight = _as_float(1.0 if weight is None else weight)
-        if len(weight.shape):
-            return None
-        total, count = total + weight * ops.mean(_as_float(values)), count + weight
+        weight = _mean(1.0 if weight is None else weight)
+        total, count = total + weight * _mean(values), count + weight
     return total, count
 
 
-def _as_float(value: Any) -> Any:
-    return ops.cast(ops.stop_gradient(ops.convert_to_tensor(value)), "float32")
+def _mean(values: Any) -> Any:
+    """As float32. It skips what is not needed, as each of Keras's ops takes a while."""
+    values = ops.stop_gradient(
+        values if engine().is_dense(values) else ops.convert_to_tensor(values)
+    )
+    if keras.backend.standardize_dtype(values.dtype) != "float32":
+        values = ops.cast(values, "float32")
+    return values if values.shape == () else ops.mean(values)

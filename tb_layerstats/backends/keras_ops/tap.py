@@ -10,22 +10,19 @@ from typing import Any
 
 from keras import ops
 
-from tb_layerstats.backends.keras.adam import OptimizerStates
 from tb_layerstats.backends.keras.arrays import on_host, widened
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.intercept import Observer, model_calls, optimizer_updates
 from tb_layerstats.backends.keras.optimizers import (
     accumulated_steps,
     backward_order,
-    learning_rates,
-    names_of,
     present_rate,
     scales_loss,
     skips_steps,
 )
 from tb_layerstats.backends.keras.private import batch_counter
 from tb_layerstats.backends.keras.step_loss import StepLoss
-from tb_layerstats.backends.keras.variables import key_of, steps_of
+from tb_layerstats.backends.keras.tap import KerasTap
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
 from tb_layerstats.backends.keras_ops.forward import ForwardListener, has_nonfinite
 from tb_layerstats.backends.keras_ops.steps import Parcel, Part, Rows, RowSteps
@@ -38,30 +35,20 @@ from tb_layerstats.core.variables import Gradients
 from tb_layerstats.core.windows import PART
 
 
-class UpdateTap:
+class UpdateTap(KerasTap):
     """Implements `core.protocols.Tap`."""
 
     _listener: type[ForwardListener]
     _parcel: Callable[[Sequence[Any]], Parcel]
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
-        self.network, self.check_numerics = network, check_numerics
-        self.faults = Faults()
-        self.mode = Mode.CLOSED
-        self.optimizer: Any = None
-        """The one that the model was compiled with, if any."""
+        super().__init__(network, check_numerics)
         self.is_blind = False
         """It will be shown no more steps."""
         self.forward = self._listener(network, check_numerics)
         self.unreached: set[int] = set()
         """The keys of the variables whose gradient is only a stand-in of zeros."""
         self.steps = RowSteps(self._parcel, self.unreached) if trace else None
-        self._on_sight: Callable[[bool], None] | None = None
-        self._optimizers: dict[int, Any] = {}
-        """By the key of each variable that had a gradient."""
-        self._offered: set[int] = set()
-        self._notes: dict[str, None] = {}
-        self._weights: dict[int, KerasWeight | None] = {}
         self._window: GradientWindow | None = None
         self._blamed: Key | None = None
 
@@ -93,10 +80,6 @@ class UpdateTap:
         self.is_blind = True
         self.set_mode(Mode.CLOSED)
 
-    def note(self, sentence: str) -> None:
-        self._notes[sentence] = None
-        self.faults.warn(sentence)
-
     def watch(
         self, step: Callable[[], Any], keeps: bool, forward: bool
     ) -> tuple[Any, list[Update], Rows | None]:
@@ -115,7 +98,8 @@ class UpdateTap:
                 self.note("Gradients are absent where the step updates inside a loop or a branch.")
                 return
             with self.faults.guard(PART):
-                if given := self._ours(gradients, variables, optimizer):
+                if ours := self._ours(gradients, variables, optimizer):
+                    given = {weight: self._plain(gradient) for weight, gradient in ours.items()}
                     scale = _loss_scale(optimizer)
                     squares = self._squares(list(given.values()), scale, keeps)
                     if self.steps:
@@ -140,13 +124,13 @@ class UpdateTap:
             loss.listening() if loss else contextlib.nullcontext(),
         ):
             result = step()
-        weighted = rows = None
+        mean = rows = None
         with self.faults.guard("following the loss"):
-            weighted = loss and loss.weighted(self._logs_in(result))
+            mean = loss.mean(self._logs_in(result)) if loss else None
         with self.faults.guard(tracing.PART):
-            values = [weighted[0] / weighted[1]] if weighted else []
+            values = [mean] if (has_loss := mean is not None) else []
             if values := values + [array for _, arrays in parts for array in arrays]:
-                rows = Rows(bool(weighted), tuple(part for part, _ in parts), self._joined(values))
+                rows = Rows(has_loss, tuple(part for part, _ in parts), self._joined(values))
         return result, updates, rows
 
     def note_steps(self, rows: Rows | None) -> None:
@@ -171,23 +155,12 @@ class UpdateTap:
             self.faults.report(PART, error)
 
     def collect(self, steps: int) -> Gradients:
-        unreached = self.unreached | (self._offered - set(self._optimizers))
-        found = Gradients(steps, disconnected=unreached, notes=list(self._notes))
-        found.adam = OptimizerStates(self._optimizers.values()).state_of
-        found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
+        found = self._without_sums(steps)
+        unreached = found.disconnected = found.disconnected | self.unreached
         if steps and self._window:
             found.sums = {k: v for k, v in self._window.collect().items() if k not in unreached}
             found.flows = self.forward.flows()
         return found
-
-    def learning_rates(self) -> dict[int, float]:
-        return learning_rates(self._optimizers if self._offered else {0: self.optimizer})
-
-    def optimizer_steps(self) -> int:
-        return steps_of(self.optimizer)
-
-    def optimizer_names(self) -> set[str]:
-        return names_of(self._optimizers.values() if self._offered else [self.optimizer])
 
     def first_nonfinite(self) -> Key | None:
         return self._blamed
@@ -197,21 +170,6 @@ class UpdateTap:
         selects = self.network.selection.selects
         weights = self.network.weights()
         return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
-
-    def _ours(
-        self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
-    ) -> dict[KerasWeight, Any]:
-        """The gradient of each of the model's variables that has one."""
-        given: dict[KerasWeight, Any] = {}
-        for gradient, variable in zip(gradients, variables, strict=True):
-            weight = self._weight(variable)
-            # Float8 training passes new scales off as gradients.
-            if weight and not variable.overwrite_with_gradient:
-                self._offered.add(weight.key)
-                if gradient is not None:
-                    self._optimizers[weight.key] = optimizer
-                    given[weight] = self._plain(gradient)
-        return given
 
     def _update_of(
         self, given: dict[KerasWeight, Any], optimizer: Any, scale: Any, squares: Any
@@ -274,13 +232,6 @@ class UpdateTap:
         weights = [weight for key in update.keys if (weight := self._weights[key])]
         first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])
         return forward[0] if forward else (first.layer, first.name)
-
-    def _weight(self, variable: Any) -> KerasWeight | None:
-        key = key_of(variable)
-        if key not in self._weights:
-            self._weights[key] = None
-            self._weights |= {weight.key: weight for weight in self.network.weights()}
-        return self._weights[key]
 
 
 def _loss_scale(optimizer: Any) -> Any:

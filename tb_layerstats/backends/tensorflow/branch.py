@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_layerstats.backends.tensorflow.private import tracing_for_xla
+
 SCOPE = "layerstats"
 """In the name of every op and function that the tap adds."""
 _by_name = contextvars.ContextVar("by_name", default=False)
@@ -23,6 +25,14 @@ def when(condition: Any, action: Callable[[], None]) -> None:
         tf.cond(condition, branch, lambda: ())
     elif condition:
         action()
+
+
+def reaches(mode: Any, level: int) -> Any:
+    """Compares on the host, where a branch is chosen. From a GPU the answer would come late."""
+    if not tf.is_symbolic_tensor(mode) or tracing_for_xla() or finds_buffers_by_name():
+        return mode >= int(level)
+    with tf.device("CPU:0"):
+        return mode >= int(level)
 
 
 class SharedBranch:

@@ -1,5 +1,6 @@
 """What is added to the traces of Keras's train and test steps."""
 
+import operator
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -40,18 +41,21 @@ class TrainHook(Hook):
         tap, steps = self.tap, self.tap.steps
         if steps is None or replicas.are_hidden():
             return step(data)
-        loss, weighted = StepLoss(), None
+        loss, found, is_spread = StepLoss(), None, tf.distribute.has_strategy()
         with loss.listening():
             logs = step(data)
 
-        def merged(weighted: Any) -> None:
+        def merged(found: Any) -> None:
             with tap.faults.guard(tracing.PART), tf.name_scope(SCOPE):
-                steps.end_step(list(tap.network.weights()), weighted)
+                if is_spread and found:
+                    found = operator.truediv(*replicas.summed(list(found)))
+                steps.end_step(found, weights)
 
         with tap.faults.guard("following the loss"), tf.name_scope(SCOPE):
-            weighted = loss.weighted(logs)
-        if tap.network.weights():
-            replicas.across_replicas(merged, weighted)
+            found = loss.weighted(logs) if is_spread else loss.mean(logs)
+        weights = [] if steps.has_clock else tap.network.weights()
+        if steps.has_clock or weights:
+            replicas.across_replicas(merged, found)
         return logs
 
     def is_in_the_way(self, model: Any) -> bool:

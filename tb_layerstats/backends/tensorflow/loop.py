@@ -32,7 +32,7 @@ class RecorderTap(GraphTap):
                 f"Received {len(gradients)} gradients and {len(variables)} values, of which "
                 f"{sum(map(is_variable, variables))} are variables."
             )
-        if variables and not any(map(self._weight, variables)):
+        if variables and not any(self._weights_of(variables)):
             self.faults.warn(
                 "observe() was given only variables that belong to none of the Recorder's models, "
                 "and ignores them. Pass their model to Recorder too."

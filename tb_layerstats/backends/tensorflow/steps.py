@@ -1,5 +1,9 @@
 """Notes each step's loss, gradient norms and rate in rings on the device, for the trace."""
 
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,10 +11,9 @@ import tensorflow as tf
 
 from tb_layerstats.backends.keras.optimizers import present_rate, skips_steps
 from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.backends.tensorflow import replicas
 from tb_layerstats.backends.tensorflow.buffer import Buffer
+from tb_layerstats.backends.tensorflow.bundles import Share
 from tb_layerstats.backends.tensorflow.variables import local_copy
-from tb_layerstats.backends.tensorflow.window import without_duplicates
 from tb_layerstats.core.tracing import FETCH_STEPS, Steps
 
 _STAMPS = 1 << 22
@@ -26,6 +29,15 @@ class _Ring(NamedTuple):
     skips: bool
 
 
+class _Block(NamedTuple):
+    """Steps on their way to the host."""
+
+    size: int
+    rings: list[_Ring]
+    arrays: Callable[[], list[Any]]
+    """Waits for each step's logged loss, the clock, the ring of losses, and each of `rings`."""
+
+
 class GraphSteps:
     """Implements `core.protocols.StepSource`."""
 
@@ -38,102 +50,133 @@ class GraphSteps:
         self._rings: dict[tuple, _Ring] = {}
         self._given: list[object] = []
         """What `Recorder.log` was given, for each step that has not been fetched."""
+        self._sent: deque[_Block] = deque()
         self._fetched = 0
         self._device = ""
+
+    @property
+    def has_clock(self) -> bool:
+        return self._clock is not None
 
     def restart(self) -> None:
         """The step may have run since the last fetch, without anyone to count it."""
         self._given, self._fetched = [], int(self._clock.read()) if self._clock else 0
+        self._sent.clear()
 
     def add_update(
-        self, weights: list[KerasWeight], gradients: list[Any], optimizer: Any, scale: Any
+        self, shares: Sequence[Share], squares: tf.Tensor, optimizer: Any, scale: Any
     ) -> None:
         """Call it once for all replicas."""
-        keys = tuple(weight.key for weight in weights)
-        self._place(weights)
+        keys = tuple(key for share in shares for key in share.keys)
+        clock = self._clock or self._new_clock(shares[0].bundle.device)
         if (ring := self._rings.get((keys, id(optimizer)))) is None:
             ring = _Ring(self._new_ring(len(keys) + 1), keys, id(optimizer), skips_steps(optimizer))
             self._rings[keys, id(optimizer)] = ring
-        halves = tf.stack([_half_square(gradient) for gradient in replicas.summed(gradients)])
-        squares = (
-            2 * halves if scale is None else halves * (2 / tf.square(tf.cast(scale, "float32")))
-        )
-        rate = tf.cast(tf.convert_to_tensor(present_rate(optimizer)), "float32")
-        self._put(ring.buffer, tf.reshape(rate, [1]), squares)
+        squares = tf.cast(squares, tf.float32)
+        if scale is not None:
+            squares /= tf.square(tf.cast(scale, tf.float32))
+        rate = tf.cast(tf.convert_to_tensor(present_rate(optimizer)), tf.float32)
+        place, stamp = self._place_and_stamp(clock)
+        ring.buffer.set_rows(place, tf.concat([[stamp, tf.reshape(rate, [])], squares], 0))
 
-    def end_step(self, weights: list[KerasWeight], weighted_loss: tuple[Any, Any] | None) -> None:
-        """Call it once for all replicas."""
-        clock = self._place(weights)
-        if weighted_loss:
-            total, weight = replicas.summed(list(weighted_loss))
+    def end_step(self, loss: Any, weights: Sequence[KerasWeight]) -> None:
+        """Call it once for all replicas. If there is no clock yet, it goes beside the weights."""
+        clock = self._clock or self._new_clock(local_copy(weights[0].variable).device)
+        if loss is not None:
             self._losses = self._losses or self._new_ring(1)
-            self._put(self._losses, [total / weight])
+            place, stamp = self._place_and_stamp(clock)
+            self._losses.set_rows(place, tf.stack([stamp, loss]))
         clock.add(tf.constant(1, tf.int64))
 
     def end_steps(self, count: int, loss: object) -> None:
         self._given += [None] * (count - 1) + [loss]
         if self._clock and not self._counts_itself:
-            self._clock.assign(tf.constant(self._fetched + len(self._given), tf.int64))
+            self._clock.assign(tf.constant(self._ended(), tf.int64))
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
-        given, self._given = self._given, []
-        if not given:
-            return []
-        counts = self._fetched + np.arange(len(given))
-        keys = tuple(dict.fromkeys(key for ring in self._rings.values() for key in ring.keys))
-        out = Steps.blank(len(given), keys)
+        """Reading an accelerator waits for all that it has been given, so another thread does it.
+
+        Those steps are returned by the next call, however soon they arrive.
+        """
+        is_late = bool(self._given) and not wait and is_accelerator(self._device)
+        if self._given:
+            self._send(is_late)
+        found = []
+        while len(self._sent) > is_late:
+            found.append(self._steps(self._sent.popleft(), is_last and not self._sent))
+        return found
+
+    def agree(self, step: int, has_leapt: bool) -> bool:
+        return has_leapt  # Other workers follow the chief's windows.
+
+    def _send(self, in_a_thread: bool) -> None:
+        given, self._given, rings = self._given, [], list(self._rings.values())
+        clock = self._clock if self._counts_itself else None
+        buffers = clock, self._losses, *(ring.buffer for ring in rings)
+        tensors = [*given, *(buffer and buffer.read() for buffer in buffers)]
+        if in_a_thread:
+            reader = ThreadPoolExecutor(1, "layerstats-trace")
+            arrays = reader.submit(_on_host, tensors).result
+            reader.shutdown(wait=False)
+        else:
+            arrays = functools.partial(_on_host, tensors)
+        self._sent.append(_Block(len(given), rings, arrays))
+
+    def _steps(self, block: _Block, is_last: bool) -> Steps:
+        arrays, size = block.arrays(), block.size
+        given, (clock, losses, *tables) = arrays[:size], arrays[size:]
+        counts = self._fetched + np.arange(size)
+        keys = tuple(dict.fromkeys(key for ring in block.rings for key in ring.keys))
+        out = Steps.blank(size, keys)
         for i, loss in enumerate(given):
             if loss is not None:
-                out.losses[i], out.has_loss[i] = np.asarray(loss), True
-        self._fetched += len(given)
-        if self._clock and self._counts_itself:
-            expected, self._fetched = self._fetched, int(self._clock.read())
+                out.losses[i], out.has_loss[i] = loss, True
+        self._fetched += size
+        if clock is not None:
+            expected, self._fetched = self._fetched, int(clock)
             # An interrupted call may have run more steps. Otherwise no row's step is certain.
             if self._fetched != expected and not (is_last and self._fetched > expected):
-                return [out]
-        if self._losses:
-            found, rows = self._read(self._losses, counts)
+                return out
+        if losses is not None:
+            found, rows = _rows_of(losses, counts)
             out.losses[found], out.has_loss[found] = rows[:, 0], True
         column = {key: i for i, key in enumerate(keys)}
         seen: dict[int, np.ndarray] = {}
-        for ring in self._rings.values():
-            found, rows = self._read(ring.buffer, counts)
-            seen.setdefault(ring.optimizer, np.zeros(len(given), bool))[found] = True
+        for ring, table in zip(block.rings, tables, strict=True):
+            found, rows = _rows_of(table, counts)
+            seen.setdefault(ring.optimizer, np.zeros(size, bool))[found] = True
             out.rates[found, 0] = np.fmin(out.rates[found, 0], rows[:, 0])
             out.rates[found, 1] = np.fmax(out.rates[found, 1], rows[:, 0])
             applied = np.isfinite(rows[:, 1:]).all(axis=1) | (not ring.skips)
             out.squares[found[applied, None], [column[k] for k in ring.keys]] = rows[applied, 1:]
         out.optimizers[:] = sum(seen.values())
-        return [out]
+        return out
 
-    def agree(self, step: int, has_leapt: bool) -> bool:
-        return has_leapt  # Other workers follow the chief's windows.
+    def _ended(self) -> int:
+        return self._fetched + sum(block.size for block in self._sent) + len(self._given)
 
-    def _place(self, weights: list[KerasWeight]) -> Buffer:
-        if self._clock is None:
-            self._device = local_copy(weights[0].variable).device
-            self._clock = Buffer(np.int64(self._fetched + len(self._given)), self._device)
+    def _new_clock(self, device: str) -> Buffer:
+        self._device, self._clock = device, Buffer(np.int64(self._ended()), device)
         return self._clock
 
     def _new_ring(self, width: int) -> Buffer:
         return Buffer(np.full((self._rows, 1 + width), -1, np.float32), self._device)
 
-    def _put(self, ring: Buffer, *parts: Any) -> None:
-        assert self._clock
-        count = tf.reshape(self._clock.read(), [1])
-        row = tf.concat([tf.cast(count % _STAMPS, tf.float32), *parts], 0)
-        ring.set_rows(count % self._rows, tf.expand_dims(row, 0))
-
-    def _read(self, ring: Buffer, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places in `counts` of the steps that have a row, and those rows."""
-        rows = np.array(ring.read())[counts % self._rows]
-        found = np.flatnonzero(rows[:, 0] == counts % _STAMPS)
-        return found, rows[found, 1:]
+    def _place_and_stamp(self, clock: Buffer) -> tuple[tf.Tensor, tf.Tensor]:
+        count = clock.read()
+        return count % self._rows, tf.cast(count % _STAMPS, tf.float32)
 
 
-def _half_square(gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        gradient = without_duplicates(gradient).values
-    if gradient.dtype.size < 4:
-        gradient = tf.cast(gradient, tf.float32)
-    return tf.cast(tf.nn.l2_loss(gradient), tf.float32)
+def is_accelerator(device: str) -> bool:
+    return bool(device) and "CPU" not in device
+
+
+def _on_host(tensors: list[Any]) -> list[Any]:
+    return [None if tensor is None else np.asarray(tensor) for tensor in tensors]
+
+
+def _rows_of(ring: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places in `counts` of the steps that have a row, and those rows."""
+    rows = ring[counts % len(ring)]
+    found = np.flatnonzero(rows[:, 0] == counts % _STAMPS)
+    return found, rows[found, 1:]

@@ -13,21 +13,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.adam import OptimizerStates
 from tb_layerstats.backends.keras.intercept import layer_calls
 from tb_layerstats.backends.keras.optimizers import (
     accumulated_steps,
     backward_order,
-    learning_rates,
-    names_of,
     scales_loss,
     skips_steps,
 )
 from tb_layerstats.backends.keras.private import batch_counter
-from tb_layerstats.backends.keras.variables import key_of, size_of, steps_of
+from tb_layerstats.backends.keras.tap import KerasTap
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
 from tb_layerstats.backends.tensorflow import private, replicas
-from tb_layerstats.backends.tensorflow.branch import SCOPE, SharedBranch, when
+from tb_layerstats.backends.tensorflow.branch import SCOPE, SharedBranch, reaches, when
+from tb_layerstats.backends.tensorflow.bundles import Bundles, Share, joined, squared_norms
 from tb_layerstats.backends.tensorflow.forward import (
     FirstNonfinite,
     Flows,
@@ -48,31 +46,23 @@ GROUP_VALUES = 1 << 23
 """Variables share a branch until they have this many values."""
 
 
-class GraphTap:
+class GraphTap(KerasTap):
     """Implements `core.protocols.Tap`."""
 
     _owns_its_traces = True
 
     def __init__(self, network: ModelTree, check_numerics: bool, steps: GraphSteps | None) -> None:
-        self.network, self.check_numerics, self.steps = network, check_numerics, steps
-        self.faults = Faults()
-        self.mode = Mode.CLOSED
+        super().__init__(network, check_numerics)
+        self.steps = steps
         self.uneven = False
         """Some variables skip steps, so that any step may bring their last gradient."""
-        self.optimizer: Any = None
-        """The one that the model was compiled with, if any."""
-        self._on_sight: Callable[[bool], None] | None = None
-        self._optimizers: dict[int, Any] = {}
-        """By the key of each variable that had a gradient."""
-        self._offered: set[int] = set()
         self.has_no_room = self._follows_chief = False
-        self._notes: dict[str, None] = {}
         self._first_nonfinite = FirstNonfinite()
+        self._bundles = Bundles(network.selection)
         self._window, self._flows = GradientWindow(), Flows()
         self._watch = ForwardListener(network, check_numerics)
         self._switches: dict[str, tf.Variable] = {}
         self._branches: dict[tuple, SharedBranch] = {}
-        self._weights: dict[int, KerasWeight | None] = {}
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
         self.faults, self._on_sight = faults, on_sight
@@ -102,26 +92,21 @@ class GraphTap:
         if self._on_sight:
             # Outside a trace, the forward pass has already run.
             self._on_sight(tf.inside_function())
-        self.trace(gradients, variables, optimizer)
         idle = self.mode == Mode.CLOSED and not self.check_numerics
         if idle and tf.executing_eagerly() and not tf.distribute.has_strategy():
+            self.trace(gradients, variables, optimizer)
             return
         with self.faults.guard(_PART), tf.name_scope(SCOPE):
-            self._observe(gradients, variables, optimizer)
+            self._observe(self._tensors(gradients, variables, optimizer), optimizer)
 
     def trace(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
         """The part of `observe` that every step needs."""
-        if not (steps := self.steps) or replicas.are_hidden():
+        if not self.steps or replicas.are_hidden():
             return
-
-        def merged(given: list[Any]) -> None:
-            with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
-                steps.add_update(weights, given, optimizer, _loss_scale(optimizer))
-
         with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
-            weights, given = self._ours(gradients, variables, optimizer)
-            if weights:
-                replicas.across_replicas(merged, given)
+            if ours := self._tensors(gradients, variables, optimizer):
+                shares, given = self._bundles.share_out(ours)
+                replicas.across_replicas(functools.partial(self._trace, shares, optimizer), given)
 
     @property
     def is_heavy(self) -> bool:
@@ -142,11 +127,7 @@ class GraphTap:
     def give_up_buffers(self) -> None:
         self.has_no_room = True
         self._switch(Mode.CLOSED)
-        self._note(
-            f"Gradient statistics are absent: the device has no room for their "
-            f"{3 * self._window.bytes / 1e6:,.0f} MB of buffers. Choose fewer layers with "
-            "include= or exclude=, or lower the batch size."
-        )
+        self._note_no_room(3 * self._window.bytes)
 
     def _switch(self, mode: Mode) -> None:
         with tf.init_scope():
@@ -156,82 +137,72 @@ class GraphTap:
             if mode == Mode.CLOSED and not self._follows_chief:
                 self._window.release()
 
-    def _note(self, sentence: str) -> None:
-        self._notes[sentence] = None
-        self.faults.warn(sentence)
-
     def collect(self, steps: int) -> Gradients:
-        found = Gradients(steps, disconnected=self._offered - set(self._optimizers))
-        found.adam = OptimizerStates(self._optimizers.values()).state_of
-        found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
-        found.notes = list(self._notes)
+        found = self._without_sums(steps)
         if steps and self._window.is_open:
             found.sums, fewest = self._window.collect()
             found.flows = self._flows.collect()
             self.uneven = fewest < steps if steps > 1 else self.uneven
         return found
 
-    def learning_rates(self) -> dict[int, float]:
-        return learning_rates(self._optimizers if self._offered else {0: self.optimizer})
-
-    def optimizer_steps(self) -> int:
-        return steps_of(self.optimizer)
-
-    def optimizer_names(self) -> set[str]:
-        return names_of(self._optimizers.values() if self._offered else [self.optimizer])
-
     def first_nonfinite(self) -> Key | None:
         return self._first_nonfinite.poll()
 
-    def _ours(
+    def _tensors(
         self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
-    ) -> tuple[list[KerasWeight], list[Any]]:
-        """The model's variables that have a gradient, and those gradients."""
-        weights, given = [], []
-        for gradient, variable in zip(gradients, variables, strict=True):
-            weight = self._weight(variable)
-            # Float8 training passes new scales off as gradients.
-            if weight and not getattr(variable, "overwrite_with_gradient", False):
-                self._offered.add(weight.key)
-                if gradient is not None:
-                    self._optimizers[weight.key] = optimizer
-                    weights.append(weight)
-                    given.append(_as_tensor(gradient))
-        return weights, given
+    ) -> dict[KerasWeight, Any]:
+        ours = self._ours(gradients, variables, optimizer)
+        return {weight: _as_tensor(gradient) for weight, gradient in ours.items()}
 
-    def _observe(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
-        weights, given = self._ours(gradients, variables, optimizer)
-        if weights and replicas.are_hidden():
-            self._note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
-        if not weights or replicas.are_hidden():
+    def _trace(
+        self, shares: tuple[Share, ...], optimizer: Any, given: list[list[Any]]
+    ) -> tuple[list[Any], Any]:
+        """Returns the joined gradients and their squared norms, which a window needs too.
+
+        Without a trace it returns what it was given, and None.
+        """
+        if self.steps:
+            with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
+                gradients = joined(shares, given)
+                squares = squared_norms(shares, gradients)
+                self.steps.add_update(shares, squares, optimizer, _loss_scale(optimizer))
+                return gradients, squares
+        return given, None
+
+    def _observe(self, ours: dict[KerasWeight, Any], optimizer: Any) -> None:
+        if ours and replicas.are_hidden():
+            self.note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
+        if not ours or replicas.are_hidden():
             return
-        suspects = self._suspects(weights, given) if self.check_numerics else {}
+        weights, (shares, given) = list(ours), self._bundles.share_out(ours)
+        suspects = self._suspects(weights, [*ours.values()]) if self.check_numerics else {}
 
-        def merged(given: list[Any], flowing: dict[Key, Any], flags: Any) -> None:
+        def merged(given: list[list[Any]], flowing: dict[Key, Any], flags: Any) -> None:
+            gradients, squares = self._trace(shares, optimizer, given)
             # An exception must not leave here: under a strategy it would end the whole step.
             with self.faults.guard(_PART), tf.name_scope(SCOPE):
                 if suspects:
                     self._check(list(suspects), flags, weights, optimizer)
-                self._accumulate(weights, given, flowing, optimizer)
+                self._accumulate(shares, gradients, squares, flowing, optimizer)
 
         flags = tf.cast(list(suspects.values()), tf.float32) if suspects else None
         replicas.across_replicas(merged, given, self._watch.flowing(), flags)
 
     def _accumulate(
-        self, weights: list[KerasWeight], given: list[Any], flowing: dict[Key, Any], optimizer: Any
+        self,
+        shares: tuple[Share, ...],
+        given: list[Any],
+        squares: Any,
+        flowing: dict[Key, Any],
+        optimizer: Any,
     ) -> None:
-        device = local_copy(weights[0].variable).device
+        device = shares[0].bundle.device
         shared = replicas.spans_workers(tf.distribute.get_strategy())
-        recorded = [
-            (weight, isinstance(replicas.local_parts(gradient)[0], tf.IndexedSlices))
-            for weight, gradient in zip(weights, given, strict=True)
-            if self.network.selection.selects(weight.layer, weight.name)
-        ]
         try:
             if shared and not self._follows_chief:
                 self._follows_chief = True  # Its windows may open at any step, so buffers stay.
                 self._window.is_open = True
-            self._window.prepare(recorded)
+            self._window.prepare(shares)
         except tf.errors.ResourceExhaustedError:
             self.give_up_buffers()
         mode = self._read_mode(device if private.tracing_for_xla() else "CPU:0")
@@ -245,42 +216,51 @@ class GraphTap:
             mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
         skips = skips_steps(optimizer)
         state = mode, _loss_scale(optimizer), _changes_weights(optimizer)
-        on_one_cpu = _runs_on_one_cpu(weights)
-        for group in _groups(weights) if on_one_cpu and not skips else [slice(None)]:
-            add = functools.partial(self._add, weights[group], skips, tuple(flowing), device)
-            step = given[group], [*flowing.values()], *state
+        # Passing many variables into a branch costs more than stacking them at every step.
+        values = [
+            s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in shares
+        ]
+        on_one_cpu, is_open, start = _runs_on_one_cpu(shares), reaches(mode, Mode.SUM), 0
+        for group in _groups(shares) if on_one_cpu and not skips else [slice(None)]:
+            key = shares[group], start, skips, tuple(flowing), device
+            add = functools.partial(self._add, *key)
+            step = given[group], values[group], squares, [*flowing.values()], *state
             if on_one_cpu:
-                key = (*(weight.key for weight in weights[group]), skips, *flowing)
+                if key not in self._branches:
+                    self._branches[key] = SharedBranch(add, self._owns_its_traces)
                 with tf.device(device):
-                    self._branches.setdefault(key, SharedBranch(add, self._owns_its_traces)).when(
-                        mode > 0, *step
-                    )
+                    self._branches[key].when(is_open, *step)
             else:
-                when(mode > 0, functools.partial(add, *step))
-            flowing = {}
+                when(is_open, functools.partial(add, *step))
+            flowing, start = {}, start + _count(shares[group])
 
     def _add(
         self,
-        weights: list[KerasWeight],
+        shares: tuple[Share, ...],
+        start: int,
         skips: bool,
         places: tuple[Key, ...],
         device: str,
         *step: Any,
     ) -> None:
-        """What a step inside a window does."""
-        given, flowing, mode, scale, changes = step
-        pairs = zip(replicas.summed(given), weights, strict=True)
-        gradients = [_unscaled(gradient, weight, scale) for gradient, weight in pairs]
+        """What a step inside a window does. The shares' `squares` begin at `start`."""
+        given, values, squares, flowing, mode, scale, changes = step
+        pairs = zip(joined(shares, given) if squares is None else given, shares, strict=True)
+        gradients = [_unscaled(gradient, share.bundle.dtype, scale) for gradient, share in pairs]
+        if squares is None or scale is not None:  # With their scale, squares may overflow.
+            squares = squared_norms(shares, gradients)
+        else:
+            squares = squares[start : start + _count(shares)]
         level = tf.maximum(mode, int(Mode.KEEP)) if skips or changes is not True else mode
         counts = ~tf.reduce_any([*map(has_nonfinite, gradients)]) if skips else True
-        when(counts, lambda: self._window.add(weights, gradients, level, changes))
+        when(counts, lambda: self._window.add(shares, gradients, values, squares, level, changes))
 
         def reduce_flows() -> None:
             for key, value in zip(places, flowing, strict=True):
                 self._flows.add(key, replicas.local_parts(value), device)
 
         if flowing:
-            when(mode >= int(Mode.KEEP), reduce_flows)
+            when(reaches(mode, Mode.KEEP), reduce_flows)
 
     def _suspects(self, weights: list[KerasWeight], given: list[Any]) -> dict[Key, Any]:
         """In the order of blame: the forward pass from its start, then the backward pass."""
@@ -310,27 +290,24 @@ class GraphTap:
             weakref.finalize(handle, lambda *_: None, self._window, self.steps)
         return self._switches[device].value()
 
-    def _weight(self, variable: Any) -> KerasWeight | None:
-        key = key_of(variable)
-        if key not in self._weights:
-            self._weights[key] = None
-            self._weights |= {weight.key: weight for weight in self.network.weights()}
-        return self._weights[key]
 
-
-def _runs_on_one_cpu(weights: list[KerasWeight]) -> bool:
+def _runs_on_one_cpu(shares: tuple[Share, ...]) -> bool:
     """Whether the step that is being traced runs on one CPU device, without XLA."""
-    device, *others = {local_copy(weight.variable).device for weight in weights}
+    device, *others = {share.bundle.device for share in shares}
     plain = not (tf.distribute.has_strategy() or private.tracing_for_xla())
     return tf.inside_function() and plain and "CPU" in device and not others
 
 
-def _groups(weights: list[KerasWeight]) -> Iterator[slice]:
+def _count(shares: tuple[Share, ...]) -> int:
+    return sum(len(share.rows) for share in shares)
+
+
+def _groups(shares: tuple[Share, ...]) -> Iterator[slice]:
     """A branch holds all its gradients until the last is there, so a large model has several."""
     start = held = 0
-    for stop, weight in enumerate(weights, 1):
-        held += size_of(weight.variable)
-        if held >= GROUP_VALUES or stop == len(weights):
+    for stop, share in enumerate(shares, 1):
+        held += share.bundle.size
+        if held >= GROUP_VALUES or stop == len(shares):
             yield slice(start, stop)
             start, held = stop, 0
 
@@ -338,7 +315,7 @@ def _groups(weights: list[KerasWeight]) -> Iterator[slice]:
 def _as_tensor(gradient: Any) -> Any:
     if isinstance(gradient, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(gradient))
-    keep = isinstance(gradient, tf.IndexedSlices | tf.distribute.DistributedValues)
+    keep = isinstance(gradient, tf.Tensor | tf.IndexedSlices | tf.distribute.DistributedValues)
     return gradient if keep else tf.convert_to_tensor(gradient)
 
 
@@ -346,10 +323,9 @@ def _loss_scale(optimizer: Any) -> Any:
     return optimizer.scale_loss(tf.constant(1.0)) if scales_loss(optimizer) else None
 
 
-def _unscaled(gradient: Any, weight: KerasWeight, scale: Any) -> Any:
+def _unscaled(gradient: Any, dtype: tf.DType, scale: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(_unscaled(gradient.values, weight, scale), gradient.indices)
-    dtype = tf.float64 if weight.variable.dtype == "float64" else tf.float32
+        return tf.IndexedSlices(_unscaled(gradient.values, dtype, scale), gradient.indices)
     gradient = tf.cast(gradient, dtype)
     return gradient if scale is None else gradient / tf.cast(scale, dtype)
 

@@ -3,17 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.variables import size_of
-from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.backends.tensorflow.branch import when
+from tb_layerstats.backends.tensorflow.branch import reaches, when
 from tb_layerstats.backends.tensorflow.buffer import Buffer
-from tb_layerstats.backends.tensorflow.variables import local_copy
+from tb_layerstats.backends.tensorflow.bundles import Bundle, Share
 from tb_layerstats.core.timeline import Mode
 from tb_layerstats.stats.gradients import GradientSums
 
@@ -27,37 +24,59 @@ Collected = dict[int, Callable[[], GradientSums]]
 
 
 class _Slot:
-    """One variable's buffers. They have at most one row while no window is open."""
+    """One bundle's buffers. They have at most one row while no window is open."""
 
-    def __init__(self, weight: KerasWeight, is_sparse: bool) -> None:
-        self.variable = local_copy(weight.variable)
-        self.dtype = tf.float64 if self.variable.dtype == tf.float64 else tf.float32
-        self.bytes = size_of(self.variable) * self.dtype.size
+    def __init__(self, bundle: Bundle, is_sparse: bool) -> None:
+        self.bundle, self.bytes = bundle, bundle.size * bundle.dtype.size
         # XLA cannot compile a sparse addition to nothing, even in a branch that is not taken.
-        shape = (int(is_sparse), *self.variable.shape[1:]) if self.variable.shape.rank else ()
-        empty = np.zeros([size or 0 for size in shape], self.dtype.as_numpy_dtype)
-        self.buffers = [Buffer(empty, self.variable.device) for _ in range(3)]
+        shape = (int(is_sparse), *bundle.shape[1:]) if bundle.shape.rank else ()
+        empty = np.zeros([size or 0 for size in shape], bundle.dtype.as_numpy_dtype)
+        self.buffers = [Buffer(empty, bundle.device) for _ in range(3)]
         self.total, self.last, self.before = self.buffers
 
     def allocate(self) -> None:
-        with tf.device(self.variable.device):
-            for buffer in self.buffers:
-                buffer.assign(tf.zeros(self.variable.shape, self.dtype))
+        with tf.device(self.bundle.device):
+            self.total.assign(tf.zeros(self.bundle.shape, self.bundle.dtype))
+        self.last.assign(self.room())
+        self.before.assign(self.room())
+
+    def room(self) -> tf.Tensor:
+        """Memory that nothing has touched costs a CPU neither time nor pages."""
+        with tf.device(self.bundle.device):
+            return tf.raw_ops.Empty(shape=self.bundle.shape, dtype=self.bundle.dtype)
+
+    def add(self, share: Share, gradient: Any) -> None:
+        self.total.add(gradient if share.is_sparse else self.total.fitted(_whole(share, gradient)))
+
+    def keep(self, buffer: Buffer, share: Share, value: Any) -> None:
+        """The rows that are not in the share stay as they were."""
+        value = buffer.fitted(_whole(share, value))
+        if len(share.rows) < (count := len(self.bundle.keys)):
+            shape = (count, *[1] * (self.bundle.shape.rank - 1))
+            is_new = tf.constant(np.isin(range(count), share.rows).reshape(shape))
+            value = tf.where(buffer.fitted(is_new), value, buffer.read())
+        buffer.assign(value)
 
 
-@dataclass
-class _Update:
-    """The variables that one `apply` updates together, and their scalars."""
+class _Update(NamedTuple):
+    """The scalars of the variables that one `apply` updates together."""
 
-    keys: tuple[int, ...]
-    levels: tuple[Mode, ...]
-    """The mode from which each variable's last gradient is kept."""
     sums: Buffer
     """The count of steps, then Σ ‖g‖² of each variable."""
     latest: Buffer
     """The latest step's mode, then its ‖g‖² of each variable."""
     changed: Buffer
     """The mode of the latest step that changed the weights."""
+
+
+class _Seen(NamedTuple):
+    """What one kind of update has left of one variable."""
+
+    steps: int
+    squares: float
+    last_square: float
+    has_last: bool
+    has_before: bool
 
 
 class GradientWindow:
@@ -67,12 +86,16 @@ class GradientWindow:
         self.is_open = False
         self.bytes = 0
         """What the variables take whose gradients it keeps. Its buffers take three times that."""
-        self._slots: dict[int, _Slot] = {}
-        self._updates: dict[tuple, _Update] = {}
+        self._slots: dict[Bundle, _Slot] = {}
+        self._updates: dict[tuple[Share, ...], _Update] = {}
 
-    def prepare(self, recorded: Sequence[tuple[KerasWeight, bool]]) -> None:
-        """Takes weights, with whether their gradients are sparse. Call it outside any branch."""
-        missing = {w.key: _Slot(w, sparse) for w, sparse in recorded if w.key not in self._slots}
+    def prepare(self, shares: Sequence[Share]) -> None:
+        """Call it outside any branch."""
+        missing = {
+            bundle: _Slot(bundle, is_sparse)
+            for bundle, _, is_sparse in shares
+            if bundle.is_recorded and bundle not in self._slots
+        }
         self._slots |= missing
         self.bytes += sum(slot.bytes for slot in missing.values())
         if self.is_open and missing:
@@ -81,29 +104,30 @@ class GradientWindow:
                 self._allocate(list(missing.values()), spare_copies=4)
 
     def add(
-        self, weights: Sequence[KerasWeight], gradients: list[Any], mode: Any, changes: Any
+        self,
+        shares: tuple[Share, ...],
+        gradients: list[Any],
+        values: list[Any],
+        squares: tf.Tensor,
+        mode: Any,
+        changes: Any,
     ) -> None:
-        """Adds one step. `changes` is false where the optimizer only accumulates it."""
-        update = self._update_for(weights, gradients)
-        halves, kept = [], []
-        for weight, gradient, level in zip(weights, gradients, update.levels, strict=True):
-            slot = self._slots.get(weight.key)
-            sparse = isinstance(gradient, tf.IndexedSlices)
-            gradient = without_duplicates(gradient) if sparse else gradient
-            halves.append(tf.nn.l2_loss(gradient.values if sparse else gradient))
-            if slot:
-                slot.total.add(gradient if sparse else slot.total.fitted(gradient))
-                kept.append((level, slot, gradient))
-        if len({half.dtype for half in halves}) > 1:
-            halves = [tf.cast(half, tf.float64) for half in halves]
-        squared = 2 * tf.cast(tf.stack(halves), tf.float64)
-        level = tf.cast(mode, tf.float64)
-        update.sums.add(tf.concat([[1], squared], 0))
-        update.latest.assign(tf.concat([[level], squared], 0))
+        """Adds one step. `changes` is false where the optimizer only accumulates it.
+
+        Where `values` has None in place of a share's weights, they are read here if need be.
+        """
+        update = self._update_for(shares)
+        kept: dict[Mode, list[tuple[_Slot, Share, Any, Any]]] = {}
+        for share, gradient, value in zip(shares, gradients, values, strict=True):
+            if slot := self._slots.get(share.bundle):
+                slot.add(share, gradient)
+                kept.setdefault(_level(share), []).append((slot, share, gradient, value))
+        squares, level = tf.cast(squares, tf.float64), tf.cast(mode, tf.float64)
+        update.sums.add(tf.concat([[1], squares], 0))
+        update.latest.assign(tf.concat([[level], squares], 0))
         update.changed.assign(tf.where(changes, level, update.changed.read()))
-        for needed in sorted(set(update.levels)):
-            chosen = [(slot, gradient) for level, slot, gradient in kept if level == needed]
-            when(mode >= int(needed), functools.partial(_keep, chosen, changes))
+        for needed, chosen in kept.items():
+            when(reaches(mode, needed), functools.partial(_keep, chosen, changes))
 
     def restart(self) -> None:
         self.release()
@@ -121,34 +145,25 @@ class GradientWindow:
 
     def collect(self) -> tuple[Collected, int]:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
-        parts: dict[int, list[tuple]] = {}
+        seen: dict[Bundle, dict[int, list[_Seen]]] = {}
         counts = []
-        for update in self._updates.values():
-            sums, latest, changed = (
-                np.asarray(buffer.read()) for buffer in (update.sums, update.latest, update.changed)
-            )
-            counts.append(int(sums[0]))
-            for at, (key, level) in enumerate(zip(update.keys, update.levels, strict=True), 1):
-                if sums[0]:
-                    part = (sums[0], sums[at], latest[at], latest[0] >= level, changed >= level)
-                    parts.setdefault(key, []).append(part)
-        fewest = min(counts, default=0)
-        return {key: self._sums(key, np.array(rows)) for key, rows in parts.items()}, fewest
-
-    def _sums(self, key: int, parts: np.ndarray) -> Callable[[], GradientSums]:
-        count, squares, latest, has_last, has_before = parts.T
-        slot = self._slots.get(key)
-        total = slot.total.read() if slot else ()
-        last = slot.last.read() if slot and has_last.all() else None
-        before = slot.before.read() if slot and has_before.all() else None
-        return lambda: GradientSums(
-            int(count.sum()),
-            np.asarray(total),
-            float(squares.sum()),
-            math.sqrt(latest[-1]),
-            _array(last),
-            _array(before),
-        )
+        for shares, update in self._updates.items():
+            scalars = tf.concat([buffer.read() for buffer in update], 0)
+            *table, changed = _on_host(scalars).tolist()
+            pairs = zip(table, table[len(table) // 2 :], strict=False)
+            count, mode = next(pairs)
+            counts.append(int(count))
+            for share in shares if count else ():
+                rows, level = seen.setdefault(share.bundle, {}), _level(share)
+                for row in share.rows:
+                    part = _Seen(int(count), *next(pairs), mode >= level, changed >= level)
+                    rows.setdefault(row, []).append(part)
+        sums: Collected = {}
+        for bundle, rows in seen.items():
+            array = _reader(self._slots.get(bundle))
+            for row, parts in rows.items():
+                sums[bundle.keys[row]] = functools.partial(_sums, array, row, parts)
+        return sums, min(counts, default=0)
 
     def _allocate(self, slots: list[_Slot], spare_copies: int) -> None:
         """Also makes sure that there is room for the update, which cannot be tried twice."""
@@ -159,50 +174,66 @@ class GradientWindow:
             ballast = []
             try:
                 for slot in [*slots * spare_copies, *[largest] * _TEMPORARIES]:
-                    with tf.device(slot.variable.device):
-                        ballast += [tf.raw_ops.Empty(shape=slot.variable.shape, dtype=slot.dtype)]
+                    ballast += [slot.room()]
             finally:
                 ballast.clear()  # An exception's traceback would hold on to it.
 
-    def _update_for(self, weights: Sequence[KerasWeight], gradients: list[Any]) -> _Update:
-        keys = tuple(weight.key for weight in weights)
-        levels = tuple(
-            Mode.LAST
-            if isinstance(g, tf.IndexedSlices) and math.prod(w.variable.shape) > _SMALL
-            else Mode.KEEP
-            for w, g in zip(weights, gradients, strict=True)
-        )
-        if (keys, levels) not in self._updates:
-            device = local_copy(weights[0].variable).device
-            shapes = (len(keys) + 1, len(keys) + 1, ())
-            scalars = (Buffer(np.zeros(shape), device) for shape in shapes)
-            self._updates[keys, levels] = _Update(keys, levels, *scalars)
-        return self._updates[keys, levels]
+    def _update_for(self, shares: tuple[Share, ...]) -> _Update:
+        if shares not in self._updates:
+            size = 1 + sum(len(share.rows) for share in shares)
+            buffers = (Buffer(np.zeros(each), shares[0].bundle.device) for each in (size, size, 1))
+            self._updates[shares] = _Update(*buffers)
+        return self._updates[shares]
 
 
-def _keep(chosen: list[tuple[_Slot, Any]], changes: Any) -> None:
+def _level(share: Share) -> Mode:
+    """The mode from which its last gradient is kept."""
+    return Mode.LAST if share.is_sparse and share.bundle.size > _SMALL else Mode.KEEP
+
+
+def _whole(share: Share, value: Any) -> tf.Tensor:
+    """As a dense tensor of the bundle's shape."""
+    if isinstance(value, tf.IndexedSlices):
+        return tf.scatter_nd(value.indices[:, None], value.values, share.bundle.shape)
+    if len(share.rows) < len(share.bundle.keys):
+        return tf.scatter_nd([[row] for row in share.rows], value, share.bundle.shape)
+    return value
+
+
+def _keep(chosen: list[tuple[_Slot, Share, Any, Any]], changes: Any) -> None:
     def keep_weights() -> None:
-        for slot, _ in chosen:
-            slot.before.assign(slot.before.fitted(tf.cast(slot.variable.value(), slot.dtype)))
+        for slot, share, _, value in chosen:
+            slot.keep(slot.before, share, share.values() if value is None else value)
 
-    for slot, gradient in chosen:
-        if isinstance(gradient, tf.IndexedSlices):
-            gradient = tf.scatter_nd(
-                gradient.indices[:, None], gradient.values, slot.variable.shape
-            )
-        slot.last.assign(slot.last.fitted(gradient))
+    for slot, share, gradient, _ in chosen:
+        slot.keep(slot.last, share, gradient)
     when(changes, keep_weights)
 
 
-def without_duplicates(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Sums the rows of repeated ids, and pads with zero rows: XLA needs the shapes to stay."""
-    order = tf.argsort(gradient.indices)
-    ids = tf.cast(tf.gather(gradient.indices, order), tf.int32)
-    group = tf.cumsum(tf.cast(tf.not_equal(ids, tf.concat([ids[:1], ids[:-1]], 0)), tf.int32))
-    rows = tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), group, tf.size(ids))
-    distinct = tf.maximum(tf.math.unsorted_segment_max(ids, group, tf.size(ids)), 0)
-    return tf.IndexedSlices(rows, distinct)
+def _reader(slot: _Slot | None) -> Callable[[int, int], np.ndarray] | None:
+    """Gives one variable's part of one of the slot's buffers, as they are now."""
+    if slot is None:
+        return None
+    tensors = [buffer.read() for buffer in slot.buffers]
+    if not slot.bundle.is_stack:
+        return lambda buffer, _: _on_host(tensors[buffer])
+    stack = functools.cache(lambda buffer: _on_host(tensors[buffer]))
+    return lambda buffer, row: stack(buffer)[row, ...]
 
 
-def _array(tensor: tf.Tensor | None) -> np.ndarray | None:
-    return None if tensor is None else np.asarray(tensor)
+def _sums(
+    array: Callable[[int, int], np.ndarray] | None, row: int, parts: list[_Seen]
+) -> GradientSums:
+    return GradientSums(
+        sum(part.steps for part in parts),
+        array(0, row) if array else np.empty(0),
+        sum(part.squares for part in parts),
+        math.sqrt(parts[-1].last_square),
+        array(1, row) if array and all(part.has_last for part in parts) else None,
+        array(2, row) if array and all(part.has_before for part in parts) else None,
+    )
+
+
+def _on_host(tensor: tf.Tensor) -> np.ndarray:
+    """All of a window leaves its device here. On a CPU nothing is copied."""
+    return np.asarray(tensor)
