@@ -1,21 +1,35 @@
 """JAX's part of the tap."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tb_layerstats.backends.keras.variables import size_of
 from tb_layerstats.backends.keras_ops.forward import ForwardListener
 from tb_layerstats.backends.keras_ops.steps import Rows
 from tb_layerstats.backends.keras_ops.tap import UpdateTap
-from tb_layerstats.backends.keras_ops.window import COPIES, GradientWindow, Update
+from tb_layerstats.backends.keras_ops.window import COPIES, Arithmetic, GradientWindow, Update
 from tb_layerstats.core.timeline import Mode
 
 _SHARE = 0.25
 """The most of an accelerator's memory that a window may take."""
+
+
+def _unscaled(gradients: list[Any], scale: Any, counts: Any) -> list[Any]:
+    return [jnp.where(True if counts is None else counts, each / scale, 0) for each in gradients]
+
+
+_ARITHMETIC = Arithmetic(
+    unscaled=jax.jit(_unscaled),
+    copied=list,
+    added=jax.jit(lambda totals, terms: jax.tree.map(jnp.add, totals, terms)),
+    chosen=jax.jit(lambda flag, *both: jax.tree.map(functools.partial(jnp.where, flag), *both)),
+)
 for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "parts"])):
     _arrays = [each.name for each in dataclasses.fields(_kind) if each.name not in _static]
     jax.tree_util.register_dataclass(_kind, _arrays, _static)
@@ -71,7 +85,7 @@ class JaxTap(UpdateTap):
         return result[0]
 
     def _new_window(self) -> GradientWindow:
-        return GradientWindow(jax.jit)
+        return GradientWindow(_ARITHMETIC, _Parcel)
 
 
 def _room() -> float:

@@ -24,12 +24,12 @@ Observer = Callable[[Sequence[Any], Sequence[Any], Any], None]
 class Method:
     def __init__(self, name: str, classes: Callable[[], list[type]]) -> None:
         self._listeners: list[tuple[Listener, int | None]] = []
-        self._patch = SharedPatch(lambda: [(cls, name, self._wrap) for cls in classes()])
+        self.patch = SharedPatch(lambda: [(cls, name, self._wrap) for cls in classes()])
 
     @contextlib.contextmanager
     def listen(self, listener: Listener, all_threads: bool = False) -> Iterator[None]:
         entry = (listener, None if all_threads else threading.get_ident())
-        with self._patch.applied():
+        with self.patch.applied():
             self._listeners.append(entry)
             try:
                 yield
@@ -59,12 +59,24 @@ def _defining(name: str, base: type) -> list[type]:
 
 layer_calls = Method("__call__", lambda: [keras.layers.Layer]).listen
 stateless_calls = Method("stateless_call", lambda: [keras.layers.Layer]).listen
-apply_calls = Method("apply", lambda: _defining("apply", keras.optimizers.Optimizer)).listen
-mean_updates = Method("update_state", lambda: [keras.metrics.Mean]).listen
-mean_results = Method("result", lambda: [keras.metrics.Mean]).listen
+_IN_STEPS = (
+    Method("apply", lambda: _defining("apply", keras.optimizers.Optimizer)),
+    Method("update_state", lambda: [keras.metrics.Mean]),
+    Method("result", lambda: [keras.metrics.Mean]),
+)
+apply_calls, mean_updates, mean_results = (method.listen for method in _IN_STEPS)
 stateless_apply_calls = Method(
     "stateless_apply", lambda: _defining("stateless_apply", keras.optimizers.Optimizer)
 ).listen
+
+
+@contextlib.contextmanager
+def wrapped_for_steps() -> Iterator[None]:
+    """Inside, listening to optimizers and metrics is cheap enough to do anew at every step."""
+    with contextlib.ExitStack() as stack:
+        for method in _IN_STEPS:
+            stack.enter_context(method.patch.applied())
+        yield
 
 
 @contextlib.contextmanager

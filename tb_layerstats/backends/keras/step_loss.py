@@ -49,12 +49,27 @@ class StepLoss:
         """It is None if the step reports no one loss, as a GAN's does not."""
         updates = self._usable(logs)
         if len(updates) == 1:
-            return _mean(updates[0][0])
-        return operator.truediv(*_summed(updates)) if updates else None
+            return self._mean(updates[0][0])
+        return operator.truediv(*self._summed(updates)) if updates else None
 
     def weighted(self, logs: Any) -> tuple[Any, Any] | None:
         """The loss times its weight, and that weight, which add up over replicas."""
-        return _summed(updates) if (updates := self._usable(logs)) else None
+        return self._summed(updates) if (updates := self._usable(logs)) else None
+
+    def _summed(self, updates: list[_Update]) -> tuple[Any, Any]:
+        total = count = 0.0
+        for values, weight, _ in updates:
+            weight = self._mean(1.0 if weight is None else weight)
+            total, count = total + weight * self._mean(values), count + weight
+        return total, count
+
+    def _mean(self, values: Any) -> Any:
+        """As float32, with no more ops than it takes."""
+        is_tensor = engine().is_dense(values)
+        values = ops.stop_gradient(values if is_tensor else ops.convert_to_tensor(values))
+        if keras.backend.standardize_dtype(values.dtype) != "float32":
+            values = ops.cast(values, "float32")
+        return values if values.shape == () else ops.mean(values)
 
     def _usable(self, logs: Any) -> list[_Update]:
         updates = self._reported(logs)
@@ -108,21 +123,3 @@ class TrackedLoss(StepLoss):
 
 def _is_scalar(weight: Any) -> bool:
     return not isinstance(weight, list | tuple) and not len(getattr(weight, "shape", ()))
-
-
-def _summed(updates: list[_Update]) -> tuple[Any, Any]:
-    total = count = 0.0
-    for values, weight, _ in updates:
-        weight = _mean(1.0 if weight is None else weight)
-        total, count = total + weight * _mean(values), count + weight
-    return total, count
-
-
-def _mean(values: Any) -> Any:
-    """As float32. It skips what is not needed, as each of Keras's ops takes a while."""
-    values = ops.stop_gradient(
-        values if engine().is_dense(values) else ops.convert_to_tensor(values)
-    )
-    if keras.backend.standardize_dtype(values.dtype) != "float32":
-        values = ops.cast(values, "float32")
-    return values if values.shape == () else ops.mean(values)

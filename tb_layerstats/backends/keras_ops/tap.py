@@ -101,12 +101,11 @@ class UpdateTap(KerasTap):
                 if ours := self._ours(gradients, variables, optimizer):
                     given = {weight: self._plain(gradient) for weight, gradient in ours.items()}
                     scale = _loss_scale(optimizer)
-                    squares = self._squares(list(given.values()), scale, keeps)
+                    squares = self._squares(list(given.values()), scale)
                     if self.steps:
-                        rate = ops.convert_to_tensor(present_rate(optimizer), "float32")
                         keys = tuple(weight.key for weight in given)
                         part = Part(keys, id(optimizer), skips_steps(optimizer))
-                        parts.append((part, [self._plain(rate), squares]))
+                        parts.append((part, [self._rate(optimizer), squares]))
                     if keeps:
                         updates.append(self._update_of(given, optimizer, scale, squares))
 
@@ -147,8 +146,7 @@ class UpdateTap(KerasTap):
             self.forward.flags.clear()
         try:
             for update in updates:
-                skips = skips_steps(self._optimizers[update.keys[0]])
-                if self._window and not (skips and on_host(update.nonfinite).any()):
+                if self._window:
                     self._window.add(update)
         except Exception as error:
             self.set_mode(Mode.CLOSED)  # The sums would lack this step.
@@ -174,27 +172,34 @@ class UpdateTap(KerasTap):
     def _update_of(
         self, given: dict[KerasWeight, Any], optimizer: Any, scale: Any, squares: Any
     ) -> Update:
-        nonfinite = changes = None
+        nonfinite = counts = changes = None
         if self.check_numerics or skips_steps(optimizer):
             nonfinite = ops.stack([has_nonfinite(gradient) for gradient in given.values()])
+        if skips_steps(optimizer):
+            counts = changes = ops.logical_not(ops.any(nonfinite))
         if steps := accumulated_steps(optimizer):
             changes = (batch_counter(optimizer).value + 1) % steps == 0
+            changes = changes if counts is None else changes & counts
         kept = [w for w in given if self.network.selection.selects(w.layer, w.name)]
         return Update(
             keys=tuple(weight.key for weight in given),
             suspects=self.forward.suspects(),
             squares=squares,
-            nonfinite=nonfinite,
+            nonfinite=nonfinite if self.check_numerics else None,
             scale=scale,
+            counts=counts,
             changes_weights=changes,
             gradients={w.key: self._kept(given[w]) for w in kept},
             before={w.key: self._kept(self._plain(w.variable.value)) for w in kept},
         )
 
-    def _squares(self, gradients: list[Any], scale: Any, is_exact: bool) -> Any:
-        """Each ‖g‖² without the loss scale. The trace can do with a faster, less exact sum."""
+    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+        """Each ‖g‖² without the loss scale."""
         unscaled = (gradient if scale is None else gradient / scale for gradient in gradients)
         return ops.stack([(gradient * gradient).sum() for gradient in unscaled])
+
+    def _rate(self, optimizer: Any) -> Any:
+        return self._plain(ops.convert_to_tensor(present_rate(optimizer), "float32"))
 
     def _joined(self, values: list[Any]) -> Any:
         return ops.concatenate([ops.cast(value, "float32").reshape(-1) for value in values])

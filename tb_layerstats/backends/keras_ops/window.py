@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import on_host
+from tb_layerstats.backends.keras_ops.steps import Parcel
 from tb_layerstats.core.calls import Key
 from tb_layerstats.stats.gradients import GradientSums
 
@@ -29,68 +30,101 @@ class Update:
     squares: Any
     """‖g‖² for each of `keys`, without the loss scale."""
     nonfinite: Any
-    """Whether each gradient holds NaN or Inf. None unless that matters."""
+    """Under `check_numerics`, whether each gradient holds NaN or Inf."""
     scale: Any
     """The loss scale, if there is one."""
+    counts: Any
+    """False where a loss scaler skips the update. None if there is no scaler."""
     changes_weights: Any
-    """False where gradient accumulation holds the update back. None if it never does."""
+    """False also where gradient accumulation holds the update back. None if it never is."""
     gradients: Arrays
     """Those of the variables that are recorded, with the loss scale."""
     before: Arrays
 
 
-class GradientWindow:
-    """`compiled` may turn a function of arrays into a faster one."""
+class Arithmetic(NamedTuple):
+    """An engine's functions of lists of arrays. None of them waits for the device."""
 
-    def __init__(self, compiled: Callable[[Any], Any]) -> None:
-        self._added, self._divided = compiled(_added), compiled(_divided)
+    unscaled: Callable[[list[Any], Any, Any], list[Any]]
+    """Takes an update's gradients, `scale` and `counts`. It gives zeros unless they count."""
+    copied: Callable[[list[Any]], list[Any]]
+    added: Callable[[list[Any], list[Any]], list[Any]]
+    """It may use up the first list's arrays."""
+    chosen: Callable[[Any, list[Any], list[Any]], list[Any]]
+    """The first list if the flag is true, and otherwise the second."""
+
+
+class _Numbers(NamedTuple):
+    keys: tuple[int, ...]
+    arrays: tuple[Any, Any, Any]
+    """An update's `squares`, `counts` and `changes_weights`."""
+
+
+class GradientWindow:
+    def __init__(self, arithmetic: Arithmetic, send: Callable[[Sequence[Any]], Parcel]) -> None:
+        self._arithmetic, self._send = arithmetic, send
         self._totals: Arrays = {}
         self._last: Arrays = {}
         self._before: Arrays = {}
-        self._pending: list[tuple[tuple[int, ...], Any]] = []
+        self._pending: list[_Numbers] = []
+        self._sent: deque[tuple[Parcel, list[_Numbers]]] = deque()
         self._squares: dict[int, tuple[int, float, float]] = {}
         """The count of updates, Σ ‖g‖², and the last ‖g‖²."""
+        self._changed: set[int] = set()
 
     def add(self, update: Update) -> None:
-        gradients = update.gradients
+        gradients, totals = update.gradients, self._totals
         if update.scale is not None:
-            gradients = self._divided(gradients, update.scale)
-        earlier = {key: self._totals[key] for key in gradients if key in self._totals}
-        self._totals |= gradients | (self._added(earlier, gradients) if earlier else {})
-        self._last |= gradients
-        if update.changes_weights is None or update.changes_weights:
-            self._before |= update.before
-        self._pending.append((update.keys, update.squares))
+            unscaled = self._arithmetic.unscaled([*gradients.values()], update.scale, update.counts)
+            gradients = dict(zip(gradients, unscaled, strict=True))
+        if known := [key for key in gradients if key in totals]:
+            sums = self._arithmetic.added(_of(totals, known), _of(gradients, known))
+            totals.update(zip(known, sums, strict=True))
+        if new := [key for key in gradients if key not in totals]:
+            totals.update(zip(new, self._arithmetic.copied(_of(gradients, new)), strict=True))
+        self._replace(self._last, gradients, update.counts)
+        self._replace(self._before, update.before, update.changes_weights)
+        numbers = update.squares, update.counts, update.changes_weights
+        self._pending.append(_Numbers(update.keys, numbers))
         if len(self._pending) >= _MOST_PENDING:
-            self._fetch_squares()
+            self._fetch(wait=False)
 
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
-        """Each function brings one variable's sums to the host."""
-        self._fetch_squares()
-        arrays = self._totals, self._last, self._before
-        return {
-            key: functools.partial(_sums, *squares, *(each.get(key) for each in arrays))
-            for key, squares in self._squares.items()
-        }
+        """Each function gives one variable's sums, on their device. They hold until an `add`."""
+        self._fetch(wait=True)
+        return {key: functools.partial(self._sums, key) for key in self._squares}
 
-    def _fetch_squares(self) -> None:
-        """They are summed on the host, since not every device has float64."""
-        pending, self._pending = self._pending, []
-        for keys, squares in pending:
-            for key, last in zip(keys, on_host(squares).tolist(), strict=True):
-                count, total, _ = self._squares.get(key, (0, 0.0, 0.0))
-                self._squares[key] = count + 1, total + last, last
+    def _sums(self, key: int) -> GradientSums:
+        count, squares, last_square = self._squares[key]
+        total, last = self._totals.get(key, np.empty(0)), self._last.get(key)
+        before = self._before.get(key) if key in self._changed else None
+        return GradientSums(count, total, squares, math.sqrt(last_square), last, before)
+
+    def _replace(self, kept: Arrays, given: Arrays, flag: Any) -> None:
+        """The device decides, as the host would have to wait for the flag."""
+        if flag is not None and (keys := [key for key in given if key in kept]):
+            chosen = self._arithmetic.chosen(flag, _of(given, keys), _of(kept, keys))
+            given = given | dict(zip(keys, chosen, strict=True))
+        kept |= given
+
+    def _fetch(self, wait: bool) -> None:
+        """The squares are summed on the host, since not every device has float64."""
+        if self._pending:
+            pending, self._pending = self._pending, []
+            arrays = [array for each in pending for array in each.arrays if array is not None]
+            self._sent.append((self._send(arrays), pending))
+        while self._sent and (wait or self._sent[0][0].has_arrived()):
+            parcel, sent = self._sent.popleft()
+            values = iter(parcel.open())
+            for keys, numbers in sent:
+                self._count(keys, *(True if each is None else next(values) for each in numbers))
+
+    def _count(self, keys: tuple[int, ...], squares: Any, counts: Any, changes: Any) -> None:
+        for key, last in zip(keys, squares.tolist(), strict=True) if counts else ():
+            count, total, _ = self._squares.get(key, (0, 0.0, 0.0))
+            self._squares[key] = count + 1, total + last, last
+        self._changed.update(keys if changes else ())
 
 
-def _added(totals: Arrays, gradients: Arrays) -> Arrays:
-    return {key: total + gradients[key] for key, total in totals.items()}
-
-
-def _divided(gradients: Arrays, scale: Any) -> Arrays:
-    return {key: gradient / scale for key, gradient in gradients.items()}
-
-
-def _sums(count: int, squares: float, last_squares: float, *arrays: Any) -> GradientSums:
-    total, last, before = (None if array is None else on_host(array) for array in arrays)
-    total = np.empty(0) if total is None else total
-    return GradientSums(count, total, squares, math.sqrt(last_squares), last, before)
+def _of(arrays: Arrays, keys: list[int]) -> list[Any]:
+    return [arrays[key] for key in keys]

@@ -9,6 +9,10 @@ from tb_layerstats.backends.tensorflow.branch import SCOPE, finds_buffers_by_nam
 from tb_layerstats.backends.tensorflow.private import resource_deleter
 
 
+def is_accelerator(device: str) -> bool:
+    return bool(device) and "CPU" not in device
+
+
 class Buffer:
     """Unlike a variable it has a name, by which a `SharedBranch` finds it when it runs.
 

@@ -11,8 +11,9 @@ import tensorflow as tf
 
 from tb_layerstats.backends.keras.optimizers import present_rate, skips_steps
 from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.backends.tensorflow.buffer import Buffer
+from tb_layerstats.backends.tensorflow.buffer import Buffer, is_accelerator
 from tb_layerstats.backends.tensorflow.bundles import Share
+from tb_layerstats.backends.tensorflow.calls import in_current_graph
 from tb_layerstats.backends.tensorflow.variables import local_copy
 from tb_layerstats.core.tracing import FETCH_STEPS, Steps
 
@@ -51,6 +52,8 @@ class GraphSteps:
         self._given: list[object] = []
         """What `Recorder.log` was given, for each step that has not been fetched."""
         self._sent: deque[_Block] = deque()
+        self._stamped: tuple[tf.Tensor, tf.Tensor] | None = None
+        """The place and the stamp of this step's update, which serve its loss too."""
         self._fetched = 0
         self._device = ""
 
@@ -77,14 +80,20 @@ class GraphSteps:
             squares /= tf.square(tf.cast(scale, tf.float32))
         rate = tf.cast(tf.convert_to_tensor(present_rate(optimizer)), tf.float32)
         place, stamp = self._place_and_stamp(clock)
+        self._stamped = (place, stamp) if self._counts_itself else None
         ring.buffer.set_rows(place, tf.concat([[stamp, tf.reshape(rate, [])], squares], 0))
 
     def end_step(self, loss: Any, weights: Sequence[KerasWeight]) -> None:
         """Call it once for all replicas. If there is no clock yet, it goes beside the weights."""
         clock = self._clock or self._new_clock(local_copy(weights[0].variable).device)
+        stamped, self._stamped = self._stamped, None
         if loss is not None:
             self._losses = self._losses or self._new_ring(1)
-            place, stamp = self._place_and_stamp(clock)
+            place, stamp = (
+                stamped
+                if stamped and in_current_graph(stamped[0])
+                else self._place_and_stamp(clock)
+            )
             self._losses.set_rows(place, tf.stack([stamp, loss]))
         clock.add(tf.constant(1, tf.int64))
 
@@ -165,10 +174,6 @@ class GraphSteps:
     def _place_and_stamp(self, clock: Buffer) -> tuple[tf.Tensor, tf.Tensor]:
         count = clock.read()
         return count % self._rows, tf.cast(count % _STAMPS, tf.float32)
-
-
-def is_accelerator(device: str) -> bool:
-    return bool(device) and "CPU" not in device
 
 
 def _on_host(tensors: list[Any]) -> list[Any]:

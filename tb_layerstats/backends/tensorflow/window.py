@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.tensorflow.branch import reaches, when
-from tb_layerstats.backends.tensorflow.buffer import Buffer
+from tb_layerstats.backends.tensorflow.buffer import Buffer, is_accelerator
 from tb_layerstats.backends.tensorflow.bundles import Bundle, Share
 from tb_layerstats.core.timeline import Mode
 from tb_layerstats.stats.gradients import GradientSums
@@ -20,7 +20,7 @@ HEAVY = 8 << 20
 _TEMPORARIES = 3  # An optimizer such as Adam makes this many arrays of a variable's size.
 
 Collected = dict[int, Callable[[], GradientSums]]
-"""By the variables' keys. Each function brings one variable's sums to the host."""
+"""By the variables' keys. Each function gives one variable's sums, which stay on their device."""
 
 
 class _Slot:
@@ -149,7 +149,7 @@ class GradientWindow:
         counts = []
         for shares, update in self._updates.items():
             scalars = tf.concat([buffer.read() for buffer in update], 0)
-            *table, changed = _on_host(scalars).tolist()
+            *table, changed = scalars.numpy().tolist()
             pairs = zip(table, table[len(table) // 2 :], strict=False)
             count, mode = next(pairs)
             counts.append(int(count))
@@ -210,20 +210,23 @@ def _keep(chosen: list[tuple[_Slot, Share, Any, Any]], changes: Any) -> None:
     when(changes, keep_weights)
 
 
-def _reader(slot: _Slot | None) -> Callable[[int, int], np.ndarray] | None:
+def _reader(slot: _Slot | None) -> Callable[[int, int], Any] | None:
     """Gives one variable's part of one of the slot's buffers, as they are now."""
     if slot is None:
         return None
-    tensors = [buffer.read() for buffer in slot.buffers]
-    if not slot.bundle.is_stack:
-        return lambda buffer, _: _on_host(tensors[buffer])
-    stack = functools.cache(lambda buffer: _on_host(tensors[buffer]))
-    return lambda buffer, row: stack(buffer)[row, ...]
+    tensors, is_stack = [buffer.read() for buffer in slot.buffers], slot.bundle.is_stack
+
+    @functools.cache
+    def rows(buffer: int) -> Sequence[Any]:
+        if is_accelerator(slot.bundle.device):
+            return tf.unstack(tensors[buffer]) if is_stack else [tensors[buffer]]
+        array = np.asarray(tensors[buffer])  # This copies nothing.
+        return [array[row, ...] for row in range(len(array))] if is_stack else [array]
+
+    return lambda buffer, row: rows(buffer)[row]
 
 
-def _sums(
-    array: Callable[[int, int], np.ndarray] | None, row: int, parts: list[_Seen]
-) -> GradientSums:
+def _sums(array: Callable[[int, int], Any] | None, row: int, parts: list[_Seen]) -> GradientSums:
     return GradientSums(
         sum(part.steps for part in parts),
         array(0, row) if array else np.empty(0),
@@ -232,8 +235,3 @@ def _sums(
         array(1, row) if array and all(part.has_last for part in parts) else None,
         array(2, row) if array and all(part.has_before for part in parts) else None,
     )
-
-
-def _on_host(tensor: tf.Tensor) -> np.ndarray:
-    """All of a window leaves its device here. On a CPU nothing is copied."""
-    return np.asarray(tensor)
