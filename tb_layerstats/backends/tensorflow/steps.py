@@ -89,11 +89,9 @@ class GraphSteps:
         stamped, self._stamped = self._stamped, None
         if loss is not None:
             self._losses = self._losses or self._new_ring(1)
-            place, stamp = (
-                stamped
-                if stamped and in_current_graph(stamped[0])
-                else self._place_and_stamp(clock)
-            )
+            if stamped is None or not in_current_graph(stamped[0]):
+                stamped = self._place_and_stamp(clock)
+            place, stamp = stamped
             self._losses.set_rows(place, tf.stack([stamp, loss]))
         clock.add(tf.constant(1, tf.int64))
 
