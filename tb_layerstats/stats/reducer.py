@@ -41,8 +41,9 @@ class Reducer:
         return np.asarray(array) if is_numpy or not self._ops else self._ops.to_numpy(array)
 
     def itemsize(self, array: Array) -> int:
-        is_numpy = isinstance(array, np.ndarray | np.generic)
-        return int(array.itemsize if is_numpy or not self._ops else self._ops.itemsize(array))
+        if isinstance(array, np.ndarray | np.generic) or not self._ops:
+            return np.asarray(array).itemsize
+        return int(self._ops.itemsize(array))
 
     def host_bytes(self, array: Array) -> int:
         """Those that the host has to work through."""

@@ -315,7 +315,8 @@ def test_a_generator_of_unknown_length_with_several_steps_a_call(tmp_path):
 
 
 @only_on("jax", "torch")
-def test_steps_outside_a_window_bring_nothing_to_the_host(tmp_path, monkeypatch):
+@pytest.mark.parametrize("may_skip", [rare(False), True])
+def test_only_measurements_bring_anything_to_the_host(may_skip, tmp_path, monkeypatch):
     """Counts the conversions to Python and NumPy in our code, step by step."""
     steps, fetched = [], set()
 
@@ -345,11 +346,15 @@ def test_steps_outside_a_window_bring_nothing_to_the_host(tmp_path, monkeypatch)
     counter = keras.callbacks.LambdaCallback(
         on_train_batch_begin=lambda *_, **__: steps.append(None)
     )
-    options = {"schedule": ls.schedule.steps(8), "gradient_window": 2, "probe_size": 4}
+    options = {"schedule": ls.schedule.steps(8), "gradient_window": 4, "probe_size": 4}
     data = {"x": np.tile(X, (48, 1)), "y": np.tile(Y, 48), "batch_size": 128}
-    fit(known(), counter, ls.LayerStats(tmp_path, **options), **data, epochs=1)
+    optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2 if may_skip else None)
+    model = stack(
+        optimizer=keras.optimizers.LossScaleOptimizer(optimizer) if may_skip else optimizer
+    )
+    fit(model, counter, ls.LayerStats(tmp_path, **options), **data, epochs=1)
     # The first eight batches are looked at, to learn what the data is like.
-    assert {16, 24} <= fetched - set(range(9)) <= {15, 16, 23, 24}
+    assert fetched - set(range(9)) == {16, 24}
 
 
 @only_on("jax")
