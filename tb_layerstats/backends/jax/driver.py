@@ -94,6 +94,6 @@ class JaxDriver(BatchDriver):
         self._has_read_trace = True
         with self._training.faults.guard(PART):
             _, updates, _ = traces.constant_zeros(traced)
-            zeros = [pair for update in updates for pair in update.gradients.items()]
+            zeros = [(key, zero) for each in updates for [key], zero in each.gradients.items()]
             reached = {key for key, is_zero in zeros if not is_zero}
             self._tap.unreached |= {key for key, _ in zeros} - reached

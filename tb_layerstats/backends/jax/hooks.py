@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any
 
+from tb_layerstats.backends.jax.bundles import bundled
 from tb_layerstats.backends.jax.step_function import Hook
 from tb_layerstats.backends.jax.tap import JaxTap
 from tb_layerstats.backends.keras.feeding import Feeding, has_own_step
@@ -27,6 +28,9 @@ class TrainHook(Hook):
     def briefly(self, step: Callable[[], Any]) -> tuple[Any, Any]:
         result, _, rows = self.tap.watch(step, keeps=False, forward=False)
         return result, rows
+
+    def packed(self, detail: Any) -> Any:
+        return bundled(detail)
 
 
 class TestHook(ScoreWatcher, Hook):

@@ -35,6 +35,10 @@ class Hook:
         """Leaves the detail out, in an eager step. In a trace, the compiler drops it."""
         return step(), None
 
+    def packed(self, detail: Any) -> Any:
+        """The detail as it leaves a compiled step."""
+        return detail
+
 
 class StepFunction:
     def __init__(self, model: Any, kind: str, hook: Hook, original: Any) -> None:
@@ -62,7 +66,7 @@ class StepFunction:
 
         def seeing(state: State, data: Any) -> Any:
             (logs, state), detail, brief = self._hooked(state, data, hook.calls_host)
-            return (logs, detail, brief), state
+            return (logs, hook.packed(detail) if is_traced else detail, brief), state
 
         self._hooked: Any = jax.jit(hooked, static_argnums=2) if is_traced else hooked
         self._steps = model.steps_per_execution

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tb_layerstats.backends.jax import bundles
 from tb_layerstats.backends.keras.variables import size_of
 from tb_layerstats.backends.keras_ops.forward import ForwardListener
 from tb_layerstats.backends.keras_ops.steps import Rows
@@ -29,6 +30,7 @@ _ARITHMETIC = Arithmetic(
     copied=list,
     added=jax.jit(lambda totals, terms: jax.tree.map(jnp.add, totals, terms)),
     chosen=jax.jit(lambda flag, *both: jax.tree.map(functools.partial(jnp.where, flag), *both)),
+    unstacked=bundles.unstacked,
 )
 for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "parts"])):
     _arrays = [each.name for each in dataclasses.fields(_kind) if each.name not in _static]
@@ -80,6 +82,9 @@ class JaxTap(UpdateTap):
                 self.is_blind = True
                 self._note_no_room(needed)
         return super().set_mode(mode, restart)
+
+    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+        return bundles.squared_norms(gradients if scale is None else [g / scale for g in gradients])
 
     def _logs_in(self, result: Any) -> Any:
         return result[0]

@@ -189,14 +189,13 @@ class UpdateTap(KerasTap):
             scale=scale,
             counts=counts,
             changes_weights=changes,
-            gradients={w.key: self._kept(given[w]) for w in kept},
-            before={w.key: self._kept(self._plain(w.variable.value)) for w in kept},
+            gradients={(w.key,): self._kept(given[w]) for w in kept},
+            before={(w.key,): self._kept(self._plain(w.variable.value)) for w in kept},
         )
 
     def _squares(self, gradients: list[Any], scale: Any) -> Any:
         """Each ‖g‖² without the loss scale."""
-        unscaled = (gradient if scale is None else gradient / scale for gradient in gradients)
-        return ops.stack([(gradient * gradient).sum() for gradient in unscaled])
+        raise NotImplementedError
 
     def _rate(self, optimizer: Any) -> Any:
         return self._plain(ops.convert_to_tensor(present_rate(optimizer), "float32"))

@@ -16,8 +16,8 @@ from tb_layerstats.stats.gradients import GradientSums
 COPIES = 6
 """Of each variable: the sum, the last gradient and the weight before it, both old and new."""
 _MOST_PENDING = 64
-Arrays = dict[int, Any]
-"""By the weights' keys."""
+Arrays = dict[tuple[int, ...], Any]
+"""By the weights' keys. An array for several weights is a stack, with a row for each."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Update:
 
 
 class Arithmetic(NamedTuple):
-    """An engine's functions of lists of arrays. None of them waits for the device."""
+    """An engine's functions of arrays. None of them waits for an accelerator."""
 
     unscaled: Callable[[list[Any], Any, Any], list[Any]]
     """Takes an update's gradients, `scale` and `counts`. It gives zeros unless they count."""
@@ -52,6 +52,7 @@ class Arithmetic(NamedTuple):
     """It may use up the first list's arrays."""
     chosen: Callable[[Any, list[Any], list[Any]], list[Any]]
     """The first list if the flag is true, and otherwise the second."""
+    unstacked: Callable[[Any], Sequence[Any]]
 
 
 class _Numbers(NamedTuple):
@@ -66,6 +67,8 @@ class GradientWindow:
         self._totals: Arrays = {}
         self._last: Arrays = {}
         self._before: Arrays = {}
+        self._places: dict[int, tuple[tuple[int, ...], int]] = {}
+        """The keys of each weight's arrays, and its row in them."""
         self._pending: list[_Numbers] = []
         self._sent: deque[tuple[Parcel, list[_Numbers]]] = deque()
         self._squares: dict[int, tuple[int, float, float]] = {}
@@ -77,10 +80,14 @@ class GradientWindow:
         if update.scale is not None:
             unscaled = self._arithmetic.unscaled([*gradients.values()], update.scale, update.counts)
             gradients = dict(zip(gradients, unscaled, strict=True))
-        if known := [key for key in gradients if key in totals]:
+        if known := [keys for keys in gradients if keys in totals]:
             sums = self._arithmetic.added(_of(totals, known), _of(gradients, known))
             totals.update(zip(known, sums, strict=True))
-        if new := [key for key in gradients if key not in totals]:
+        if new := [keys for keys in gradients if keys not in totals]:
+            places = {key: (keys, row) for keys in new for row, key in enumerate(keys)}
+            if not self._places.keys().isdisjoint(places):
+                raise ValueError("two traces of the step update different sets of variables")
+            self._places |= places
             totals.update(zip(new, self._arithmetic.copied(_of(gradients, new)), strict=True))
         self._replace(self._last, gradients, update.counts)
         self._replace(self._before, update.before, update.changes_weights)
@@ -92,19 +99,29 @@ class GradientWindow:
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
         """Each function gives one variable's sums, on their device. They hold until an `add`."""
         self._fetch(wait=True)
-        return {key: functools.partial(self._sums, key) for key in self._squares}
+        kinds = self._totals, self._last, self._before
 
-    def _sums(self, key: int) -> GradientSums:
-        count, squares, last_square = self._squares[key]
-        total, last = self._totals.get(key, np.empty(0)), self._last.get(key)
-        before = self._before.get(key) if key in self._changed else None
-        return GradientSums(count, total, squares, math.sqrt(last_square), last, before)
+        @functools.cache
+        def rows(kind: int, keys: tuple[int, ...]) -> Sequence[Any]:
+            array = kinds[kind][keys]
+            return self._arithmetic.unstacked(array) if len(keys) > 1 else [array]
+
+        def sums(key: int) -> GradientSums:
+            count, squares, last_square = self._squares[key]
+            found = GradientSums(count, np.empty(0), squares, math.sqrt(last_square))
+            if key in self._places:
+                keys, row = self._places[key]
+                found.total, found.last = rows(0, keys)[row], rows(1, keys)[row]
+                found.weight_before = rows(2, keys)[row] if key in self._changed else None
+            return found
+
+        return {key: functools.partial(sums, key) for key in self._squares}
 
     def _replace(self, kept: Arrays, given: Arrays, flag: Any) -> None:
         """The device decides, as the host would have to wait for the flag."""
-        if flag is not None and (keys := [key for key in given if key in kept]):
-            chosen = self._arithmetic.chosen(flag, _of(given, keys), _of(kept, keys))
-            given = given | dict(zip(keys, chosen, strict=True))
+        if flag is not None and (known := [keys for keys in given if keys in kept]):
+            chosen = self._arithmetic.chosen(flag, _of(given, known), _of(kept, known))
+            given = given | dict(zip(known, chosen, strict=True))
         kept |= given
 
     def _fetch(self, wait: bool) -> None:
@@ -126,5 +143,5 @@ class GradientWindow:
         self._changed.update(keys if changes else ())
 
 
-def _of(arrays: Arrays, keys: list[int]) -> list[Any]:
-    return [arrays[key] for key in keys]
+def _of(arrays: Arrays, wanted: list[tuple[int, ...]]) -> list[Any]:
+    return [arrays[keys] for keys in wanted]

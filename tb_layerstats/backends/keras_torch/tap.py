@@ -82,7 +82,7 @@ class TorchTap(UpdateTap):
     def _new_window(self) -> GradientWindow:
         tensors = [weight.variable.value for weight in self.recorded()]
         self._crowded = frozenset(memory.crowded_devices(tensors, COPIES))
-        return GradientWindow(Arithmetic(_unscaled, _copied, _added, _chosen), Parcel)
+        return GradientWindow(Arithmetic(_unscaled, _copied, _added, _chosen, torch.unbind), Parcel)
 
     def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
         # Each call of PyTorch's takes microseconds, even when it has nothing to do.

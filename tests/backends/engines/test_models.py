@@ -56,6 +56,17 @@ def noisy(**options):
     return stack(*hidden, layers.Dropout(0.3), optimizer="adam", **options)
 
 
+def deep(**options):
+    """Its small variables of one shape are summed as stacks."""
+    hidden = (layers.Dense(6, "tanh", name=name) for name in ("hidden", "b", "c", "d"))
+    return stack(*hidden, **{"optimizer": "adam"} | options)
+
+
+def deep_and_held_back():
+    inner = SGD(0.1, gradient_accumulation_steps=2)
+    return deep(optimizer=keras.optimizers.LossScaleOptimizer(inner))
+
+
 def subclassed():
     model = Subclassed()
     model.compile("sgd", LOSS)
@@ -126,6 +137,8 @@ CASES = {
     "dropout and batch normalisation": Case(noisy, ("hidden", "norm", "out")),
     "subclassed and unbuilt": Case(subclassed, ("first", "twice", "out")),
     "nested and frozen": Case(nested_and_frozen, ("inner/frozen", "inner/free", "joined", "out")),
+    "stacks": Case(deep),
+    "stacks, scaled and accumulated": Case(deep_and_held_back),
     "attention": Case(attention, ("embed", "pool", "out"), **arrays(IDS)),
     "recurrent": Case(recurrent, ("embed", "out"), **arrays(IDS)),
     "stateful": Case(stateful, (), **arrays(X.reshape(-1, 3, 2))),
@@ -151,6 +164,7 @@ CASES = {
 USUAL = (
     "dropout and batch normalisation",
     "subclassed and unbuilt",
+    "stacks",
     "stateful",
     "steps_per_execution",
     "loss scaling",
