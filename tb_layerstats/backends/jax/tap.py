@@ -1,21 +1,37 @@
 """JAX's part of the tap."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from tb_layerstats.backends.jax import bundles
 from tb_layerstats.backends.keras.variables import size_of
 from tb_layerstats.backends.keras_ops.forward import ForwardListener
 from tb_layerstats.backends.keras_ops.steps import Rows
 from tb_layerstats.backends.keras_ops.tap import UpdateTap
-from tb_layerstats.backends.keras_ops.window import COPIES, GradientWindow, Update
+from tb_layerstats.backends.keras_ops.window import COPIES, Arithmetic, GradientWindow, Update
 from tb_layerstats.core.timeline import Mode
 
 _SHARE = 0.25
 """The most of an accelerator's memory that a window may take."""
+
+
+def _unscaled(gradients: list[Any], scale: Any, counts: Any) -> list[Any]:
+    return [jnp.where(True if counts is None else counts, each / scale, 0) for each in gradients]
+
+
+_ARITHMETIC = Arithmetic(
+    unscaled=jax.jit(_unscaled),
+    copied=list,
+    added=jax.jit(lambda totals, terms: jax.tree.map(jnp.add, totals, terms)),
+    chosen=jax.jit(lambda flag, *both: jax.tree.map(functools.partial(jnp.where, flag), *both)),
+    unstacked=bundles.unstacked,
+)
 for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "parts"])):
     _arrays = [each.name for each in dataclasses.fields(_kind) if each.name not in _static]
     jax.tree_util.register_dataclass(_kind, _arrays, _static)
@@ -64,18 +80,17 @@ class JaxTap(UpdateTap):
             needed = 4 * COPIES * sum(size_of(weight.variable) for weight in self.recorded())
             if needed > _room():
                 self.is_blind = True
-                self.note(
-                    "Gradient statistics are absent: the device has no room for their "
-                    f"{needed / 1e6:,.0f} MB of buffers. Choose fewer layers with include= or "
-                    "exclude=, or lower the batch size."
-                )
+                self._note_no_room(needed)
         return super().set_mode(mode, restart)
+
+    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+        return bundles.squared_norms(gradients if scale is None else [g / scale for g in gradients])
 
     def _logs_in(self, result: Any) -> Any:
         return result[0]
 
     def _new_window(self) -> GradientWindow:
-        return GradientWindow(jax.jit)
+        return GradientWindow(_ARITHMETIC, _Parcel)
 
 
 def _room() -> float:
