@@ -21,6 +21,7 @@ from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN, single_labels
+from tb_layerstats.stats.neighbours import STRIP
 from tb_layerstats.storage.record import RUN, Tensor
 
 CHUNK_BYTES = 8 << 20
@@ -164,7 +165,8 @@ class ProbeStatistics:
         part = f"the estimator {estimator_name(estimator)}"
         compute = functools.partial(estimate, estimator, matrix, self.labels)
         if is_built_in(estimator):
-            jobs.start(part, compute, take, matrix.nbytes)
+            # Even for a narrow layer, it works through strips of all pairs of examples.
+            jobs.start(part, compute, take, max(matrix.nbytes, 4 * STRIP * len(matrix)))
         else:  # The user's code stays on this thread, whose random streams are private.
             with out.faults.guard(part):
                 take(compute())

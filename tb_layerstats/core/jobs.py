@@ -54,6 +54,7 @@ class Jobs:
     def __init__(self, faults: Faults, pool: ThreadPoolExecutor) -> None:
         self._faults, self._pool = faults, pool
         self._waiting: collections.deque[_Job] = collections.deque()
+        self._held = 0
 
     def start(
         self, part: str, compute: Callable[[], _T], take: Callable[[_T], Any], size: int
@@ -62,10 +63,11 @@ class Jobs:
 
         `size` is in bytes. A small job is not worth a thread, and waits here for its turn.
         """
-        while self._waiting and sum(job.size for job in self._waiting) + size > MEMORY:
+        while self._waiting and self._held + size > MEMORY:
             self._take_one()
         job = _Job(part, compute, take, size)
         self._waiting.append(job)
+        self._held += size
         if size > MEMORY:
             self.finish()
             return
@@ -89,7 +91,7 @@ class Jobs:
             if first.asked is None or first.asked.done():
                 break
             job.try_here_unless_begun()
-        self._waiting.popleft()
+        self._held -= self._waiting.popleft().size
         with self._faults.guard(first.part):
             first.finish()
 

@@ -15,7 +15,7 @@ from tb_layerstats.stats import blas
 _FLOOR = -80.0  # Below it, exp gives subnormal numbers, which are slow.
 _ISOLATED = np.exp(_FLOOR + 30)  # A smaller kernel value is too near the floor to divide by.
 _FAR = 1e9  # Past this ‖p‖²/2, even float64 loses a small distance in a difference of products.
-_STRIP = 128
+STRIP = 128
 _FEW = 2048  # With more examples, BLAS's threads save more than they cost.
 
 
@@ -56,7 +56,7 @@ def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.nda
     isolated = np.flatnonzero(sums.nearest < _ISOLATED)
     if len(isolated):
         halves = _halves(points)
-        for rows in np.array_split(isolated, math.ceil(len(isolated) / _STRIP)):
+        for rows in np.array_split(isolated, math.ceil(len(isolated) / STRIP)):
             logs = _products(points[rows], points, len(points))
             logs -= halves  # The row's own half cancels in the ratio.
             logs[np.arange(len(rows)), rows] = -np.inf
@@ -85,8 +85,8 @@ def _redo_near_pairs(logs: np.ndarray, points: np.ndarray, index: int) -> None:
 
 def _lower_strips(points: np.ndarray, halves: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Yields each strip of rows of ln k, up to the diagonal, after the index of its first row."""
-    for start in range(0, len(points), _STRIP):
-        stop = start + _STRIP
+    for start in range(0, len(points), STRIP):
+        stop = start + STRIP
         logs = _products(points[start:stop], points[:stop], len(points))
         logs -= halves[start:stop, None]
         logs -= halves[:stop]

@@ -16,7 +16,7 @@ _X64: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
 
 
 class JaxOps(CompiledOps):
-    xp = jnp
+    xp: Any = jnp
 
     def device_of(self, array: Any) -> object:
         """An array may be sharded over several devices."""

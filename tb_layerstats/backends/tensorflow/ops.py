@@ -14,7 +14,7 @@ from tb_layerstats.backends.tensorflow import numpy_names
 class TensorFlowOps(CompiledOps):
     """Kernels are plain traces, as XLA would take seconds over each shape."""
 
-    xp = numpy_names
+    xp: Any = numpy_names
 
     def device_of(self, array: Any) -> str | None:
         if not isinstance(array, tf.Tensor | tf.Variable):
@@ -60,7 +60,7 @@ class TensorFlowOps(CompiledOps):
 
 @functools.cache
 def _type_of(device: str) -> str | None:
-    return tf.DeviceSpec.from_string(device).device_type  # type: ignore[no-any-return]
+    return tf.DeviceSpec.from_string(device).device_type
 
 
 def is_accelerator(device: str) -> bool:

@@ -24,6 +24,8 @@ def leaves(value: object) -> Iterator[object]:
 
 def tensors(value: object) -> list[torch.Tensor]:
     """A packed sequence gives its values."""
+    if isinstance(value, torch.Tensor):
+        return [value]
     found = (leaf.data if isinstance(leaf, PackedSequence) else leaf for leaf in leaves(value))
     return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
 

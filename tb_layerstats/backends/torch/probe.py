@@ -23,6 +23,7 @@ from tb_layerstats.backends.torch.examples import (
     sampled,
 )
 from tb_layerstats.backends.torch.isolation import isolated
+from tb_layerstats.backends.torch.joining import can_join, joined
 from tb_layerstats.backends.torch.memory import HOST
 from tb_layerstats.backends.torch.ops import to_numpy
 from tb_layerstats.backends.torch.walk import TorchNode
@@ -40,6 +41,7 @@ _DEVICE_CHUNK_BYTES = 128 << 20
 """On an accelerator, starting each operation costs more than its work, unless chunks are large."""
 _MOST_SCORES = 1 << 24
 """Those that are held back until the model has been restored."""
+_TINY = 4096
 _Shapes = dict[Place, tuple[int, ...]]
 
 
@@ -61,11 +63,15 @@ class HookProbe:
         self._output_axes: dict[Place, int | None] | None = None
         """It stays None for a model whose calls cannot be divided."""
         self._largest = 1
+        self._joins = False
         self._most, self._calls = examples.wanted, examples.calls
         examples.wait()
         with isolated(root.module, network.weights()):
             self._find_axes()
             self._describe(options)
+            # A model that cannot take more examples than it trains on is given no more.
+            with contextlib.suppress(Exception):
+                self._joins = self._can_join()
 
     @property
     def size(self) -> int:
@@ -74,14 +80,8 @@ class HookProbe:
     def chunks(self, most: int = 0) -> Iterator[Call]:
         """The examples in order, at most `most` at a time where calls can be divided."""
         self.examples.wait()
-        most = most or self._chunk_size()
-        for call, size in self._shares():
-            if self._output_axes is None or size == call.size(self._axis) <= most:
-                yield call
-            else:
-                # Even parts leave no single example over, whose axis a `squeeze` would drop.
-                for rows in np.array_split(np.arange(size), math.ceil(size / most)):
-                    yield call.take(rows.tolist(), self._axis)
+        parts = self._parts(most or self._chunk_size())
+        return joined(parts, self._chunk_size(), self._axis) if self._joins and not most else parts
 
     def size_of(self, call: Call) -> int:
         return call.size(self._axis)
@@ -137,7 +137,9 @@ class HookProbe:
 
     def _chunk_size(self) -> int:
         if self._device == HOST:
-            return min(max(self.chunk_bytes // self._largest, 1), 256)
+            # A module may make tensors that are far larger than any output.
+            most = 256 if self._largest > _TINY else 1024
+            return min(max(self.chunk_bytes // self._largest, 1), most)
         first = self._calls[0]
         # Training has had room for a whole call, and for all of its outputs at once.
         least = 1 if first.devices is None else self.size_of(first)
@@ -151,6 +153,27 @@ class HookProbe:
             if left > 0:
                 yield call, size if self._output_axes is None else min(size, left)
             left -= size
+
+    def _parts(self, most: int) -> Iterator[Call]:
+        for call, size in self._shares():
+            if self._output_axes is None or size == call.size(self._axis) <= most:
+                yield call
+            else:
+                # Even parts leave no single example over, whose axis a `squeeze` would drop.
+                for rows in np.array_split(np.arange(size), math.ceil(size / most)):
+                    yield call.take(rows.tolist(), self._axis)
+
+    def _can_join(self) -> bool:
+        def first_example(chunk: Call) -> list[torch.Tensor]:
+            found: list[torch.Tensor] = []
+            self._pass(chunk, lambda _, tensor: found.append(tensor[0].detach().clone()))
+            return found
+
+        def results(chunk: Call) -> list[torch.Tensor]:
+            return nested.tensors(self.call(chunk))
+
+        most, can_divide = self._chunk_size(), self._output_axes is not None
+        return can_divide and can_join(self._parts(most), most, self._axis, results, first_example)
 
     def _run_chunk(self, chunk: Call, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), dict(self._wanted)

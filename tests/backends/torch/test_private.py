@@ -62,3 +62,27 @@ def test_what_a_loss_has_saved_is_read_only_while_that_is_free():
     assert private.saved_by_loss(value.grad_fn) is None
     again = checkpoint(lambda z: F.mse_loss(2 * z, z.detach()), scores, use_reentrant=False)
     assert private.saved_by_loss(again.grad_fn) is None
+
+
+def test_operations_on_many_tensors():
+    sources = [torch.full((2,), 6.0).half(), torch.full((1, 1), 8.0).half()]
+    targets = [torch.empty(2), torch.empty(1, 1)]
+    private.copy_each(targets, sources, torch.tensor(2.0))
+    private.add_each(targets, targets)
+    assert private.flattened(targets).tolist() == [6, 6, 8]
+    assert private.flattened(targets[:1]).data_ptr() != targets[0].data_ptr()
+
+
+def test_a_mode_can_be_kept_from_hearing():
+    heard, value = [], torch.ones(1)
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            heard.append(func.__name__)
+            return func(*args)
+
+    with Mode():
+        with private.unheard():
+            value.sin()
+        value.cos()
+    assert heard == ["cos"]

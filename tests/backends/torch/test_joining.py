@@ -1,0 +1,58 @@
+"""The probe runs several of training's calls as one, where that changes nothing."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.backends.torch import loops
+
+
+class Model(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.last, self.middle = nn.Linear(6, 8), nn.Linear(8, 3), middle
+
+    def forward(self, x, gain, *, shift):
+        return self.last(self.middle(self.first(x) * gain + shift))
+
+
+def same(step):
+    return torch.full((8,), 2.0), 1
+
+
+CASES = {
+    "alike": (torch.tanh, same, loops.STEPS),
+    "another number": (torch.tanh, lambda step: (same(step)[0], step // 2), 2),
+    "another tensor": (torch.tanh, lambda step: (torch.full((8,), step + 1.0), 1), 1),
+    "examples mix": (lambda x: x - x.mean(0), same, 1),
+    "a batch chooses": (lambda x: x * (1 + (x[0, 0] > x[1, 0]) + 2 * (x[0, 1] > 1)), same, 1),
+    "a limit": (lambda x: x + torch.ones(loops.BATCH, 8)[: len(x)], same, 1),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
+    (middle, arguments, calls_in_one), data, sizes = CASES[case], loops.batches(), []
+
+    def call(model, step):
+        gain, shift = arguments(step)
+        return model(data[step][0], gain, shift=shift)
+
+    def program(watch):
+        model = Model(middle)
+        model.last.register_forward_hook(lambda _, __, result: sizes.append(len(result)))
+        optimizer, truth = torch.optim.SGD(model.parameters(), 0.1), loops.Truth(model)
+        watch(model, loss=(loss := nn.CrossEntropyLoss()))
+        for step, (_, y) in enumerate(data):
+            optimizer.zero_grad()
+            loss(call(model, step), y).backward()
+            truth.note()
+            optimizer.step()
+        return truth
+
+    table, model = loops.compare(program, tmp_path)
+    assert max(sizes[-2:]) == calls_in_one * loops.BATCH
+    outputs = np.concatenate([loops.flat(call(model, step)) for step in range(loops.STEPS)])
+    loops.assert_moments(table, loops.STEPS, "last", outputs)
+    assert table[loops.STEPS, "", "", "label_entropy"] == pytest.approx(np.log2(3))
