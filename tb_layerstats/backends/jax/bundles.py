@@ -22,7 +22,7 @@ K = TypeVar("K")
 def squared_norms(gradients: list[Any]) -> Any:
     """‖g‖² of each."""
     groups = _groups(dict(enumerate(gradients)))
-    alone = [group[0] for group in groups if len(group) == 1]
+    alone = sorted(group[0] for group in groups if len(group) == 1)
     stacks = [group for group in groups if len(group) > 1]
     parts = [jnp.stack([(gradients[at] * gradients[at]).sum() for at in alone])] if alone else []
     for group in stacks:

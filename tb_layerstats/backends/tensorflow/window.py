@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tb_layerstats.backends.tensorflow import ops
 from tb_layerstats.backends.tensorflow.branch import reaches, when
-from tb_layerstats.backends.tensorflow.buffer import Buffer, is_accelerator
+from tb_layerstats.backends.tensorflow.buffer import Buffer
 from tb_layerstats.backends.tensorflow.bundles import Bundle, Share
 from tb_layerstats.core.timeline import Mode
 from tb_layerstats.stats.gradients import GradientSums
@@ -218,7 +219,7 @@ def _reader(slot: _Slot | None) -> Callable[[int, int], Any] | None:
 
     @functools.cache
     def rows(buffer: int) -> Sequence[Any]:
-        if is_accelerator(slot.bundle.device):
+        if ops.is_accelerator(tensors[buffer].backing_device):
             return tf.unstack(tensors[buffer]) if is_stack else [tensors[buffer]]
         array = np.asarray(tensors[buffer])  # This copies nothing.
         return [array[row, ...] for row in range(len(array))] if is_stack else [array]

@@ -158,3 +158,14 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
     assert Table(tmp_path / "device").cells == pytest.approx(expected, 2e-3, 1e-6)
     # The wide output alone has 4 × N × WIDE bytes. Most of what comes back is its sketch.
     assert len(transfers) == 2 and 4 * N * 500 < max(transfers) < 4 * N * WIDE / 10
+
+
+@only_on("jax")
+@pytest.mark.parametrize("alike", [2, 5])
+def test_each_gradient_has_its_own_norm_whether_it_is_stacked_or_not(alike):
+    from tb_layerstats.backends.jax.bundles import squared_norms
+
+    shapes = [shape for at in range(alike) for shape in ((3,), (at + 1, 2))]
+    gradients = [ops.full(shape, at + 1.0) for at, shape in enumerate(shapes)]
+    expected = [np.prod(shape) * (at + 1) ** 2 for at, shape in enumerate(shapes)]
+    assert squared_norms(gradients).tolist() == expected

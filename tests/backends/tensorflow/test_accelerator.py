@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow import steps, window
+from tb_layerstats.backends.tensorflow import ops, steps
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import X, Y, fit
 from tests.backends.tensorflow.test_bundles import deep
@@ -24,7 +24,7 @@ def test_training_waits_for_the_trace_only_when_it_measures(tmp_path, monkeypatc
 
     monkeypatch.setattr(steps, "_on_host", noting)
     monkeypatch.setattr("tb_layerstats.core.tracing._SECONDS", np.inf)
-    for module in (steps, window):
+    for module in (steps, ops):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
     callback = ls.LayerStats(tmp_path, schedule=ls.schedule.epochs(1), gradient_window=4)
     with quiet():

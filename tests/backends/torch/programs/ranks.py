@@ -109,7 +109,7 @@ def main(rank, folder):
         "no reducing": (
             shard,
             ls.watch,
-            broken("backends.torch.parts.Values.of") if rank else fine,
+            broken("stats.device.requests.weight") if rank else fine,
         ),
         "no writing": (shard, ls.watch, broken("core.journal.Journal.write") if not rank else fine),
         "out of step": (
