@@ -58,7 +58,10 @@ class Transformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(256), nn.Linear(256, VOCABULARY)
 
     def forward(self, ids):
-        x, mask = self.tokens(ids) + self.positions.weight, torch.ones(128, 128).triu(1).bool()
+        x, mask = (
+            self.tokens(ids) + self.positions(torch.arange(128)),
+            torch.ones(128, 128).triu(1).bool(),
+        )
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         return self.head(self.norm(x))

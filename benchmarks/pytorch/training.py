@@ -114,6 +114,8 @@ def main():
     if args.contestant:
         return contestant(*args.contestant)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # glibc tunes these to what a process has freed, which can make a watched run the faster one.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 28)}
     absent = args.without + ["wandb"] * (importlib.util.find_spec("wandb") is None)
     for network in args.networks:
         compare(network, [each for each in OBSERVERS[network] if each not in absent], args)
