@@ -5,6 +5,7 @@ has ended, in a new process.
 """
 
 import argparse
+import sys
 import tempfile
 
 from benchmarks import pairs
@@ -15,6 +16,7 @@ WIDTH, BATCH, STEPS = 16, 32, 64
 def deep(layers):
     import keras
 
+    sys.setrecursionlimit(10_000)  # Keras recurses through the layers as it builds the model.
     hidden = [keras.layers.Dense(WIDTH, "tanh") for _ in range(layers - 1)]
     model = keras.Sequential([keras.Input((WIDTH,)), *hidden, keras.layers.Dense(10, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")

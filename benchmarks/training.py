@@ -10,7 +10,7 @@ import tempfile
 from benchmarks import pairs
 
 EPOCHS = 10
-OBSERVERS = {"mlp": ["ours", "none", "stock"], "cnn": ["ours", "none"]}
+OBSERVERS = {"mlp": ["none", "ours", "no trace"], "cnn": ["none", "ours"]}
 
 
 def mlp():
@@ -48,12 +48,10 @@ def contestant(network, observer, folder):
     data = batches(x.reshape(-1, *model.input_shape[1:]), y)
     callbacks = [keras.callbacks.LambdaCallback(on_train_end=lambda _: pairs.finish())]
     pairs.start()
-    if observer == "stock":
-        callbacks.insert(0, keras.callbacks.TensorBoard(folder, histogram_freq=1))
-    elif observer == "ours":
+    if observer != "none":
         import tb_layerstats as ls
 
-        callbacks.insert(0, ls.LayerStats(folder))
+        callbacks.insert(0, ls.LayerStats(folder, trace=observer == "ours"))
     fit(model, data, EPOCHS, math.ceil(len(x) / 128), callbacks)
 
 
@@ -67,8 +65,8 @@ def compare(network, observers, rounds):
                 times[observer].append(result["seconds"])
     print(f"{network}, {EPOCHS} epochs: {pairs.spread(times['none'])} s with no callback")
     for other in observers[1:]:
-        extra = [a / b - 1 for a, b in zip(times["ours"], times[other], strict=True)]
-        print(f"  ours against {other}: {pairs.spread(extra, '{:+.1%}')}", flush=True)
+        extra = [a / b - 1 for a, b in zip(times[other], times["none"], strict=True)]
+        print(f"  {other}: {pairs.spread(extra, '{:+.1%}')}", flush=True)
 
 
 def main():

@@ -44,7 +44,12 @@ def cnn():
 
 
 def deep():
-    return with_adam(nn.Sequential(*dense(*[16] * 1000, 10, activation=nn.Tanh)))
+    model = nn.Sequential(*dense(*[16] * 1000, 10, activation=nn.Tanh))
+    # PyTorch's own start would leave subnormal gradients, whose slowness hides all else.
+    for layer in model[::2]:
+        nn.init.orthogonal_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return with_adam(model)
 
 
 class Transformer(nn.Module):
@@ -58,10 +63,8 @@ class Transformer(nn.Module):
         self.norm, self.head = nn.LayerNorm(256), nn.Linear(256, VOCABULARY)
 
     def forward(self, ids):
-        x, mask = (
-            self.tokens(ids) + self.positions(torch.arange(128)),
-            torch.ones(128, 128).triu(1).bool(),
-        )
+        x = self.tokens(ids) + self.positions(torch.arange(128))
+        mask = torch.ones(128, 128).triu(1).bool()
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         return self.head(self.norm(x))
