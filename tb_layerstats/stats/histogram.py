@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from PIL import Image
 
 from tb_layerstats.stats.blocks import Block, finite_blocks, raw_blocks
 from tb_layerstats.stats.moments import Moments
@@ -168,8 +169,11 @@ def _exact_indices(values: np.ndarray, low: float, high: float, buckets: int) ->
 
 
 def _count_bytes(indices: np.ndarray, size: int) -> np.ndarray:
-    if indices.size < 4096 or indices.size % 2:
+    if indices.size < 1 << 14:
         return np.bincount(indices, minlength=size)
-    # Counting two bytes at a time halves the work of the one loop that cannot be vectorised.
-    pairs = np.bincount(indices.view(np.uint16), minlength=256 * size).reshape(size, 256)[:, :size]
-    return pairs.sum(axis=0) + pairs.sum(axis=1)
+    # Pillow counts twice as fast as NumPy, and lets other threads run meanwhile. Each band has
+    # its own counters, so equal values in a row do not wait for one another.
+    pixels, rest = divmod(indices.size, 4)
+    bands = Image.frombuffer("RGBA", (pixels, 1), indices, "raw", "RGBA", 0, 1).histogram()
+    counts = [bands[start : start + size] for start in range(0, 1024, 256)]
+    return np.sum([*counts, np.bincount(indices[indices.size - rest :], minlength=size)], axis=0)

@@ -30,6 +30,11 @@ class Sums(NamedTuple):
 
 def kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     """The kernel is symmetric, so each pair is computed once and counted for both examples."""
+    with _threads_for(points):
+        return _kernel_sums(points, y)
+
+
+def _kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     nearest, everyone, own = np.zeros((3, len(y)))
     halves = _halves(points)
     for start, logs in _lower_strips(points, halves):
@@ -57,7 +62,8 @@ def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.nda
     if len(isolated):
         halves = _halves(points)
         for rows in np.array_split(isolated, math.ceil(len(isolated) / STRIP)):
-            logs = _products(points[rows], points, len(points))
+            with _threads_for(points):
+                logs = points[rows] @ points.T
             logs -= halves  # The row's own half cancels in the ratio.
             logs[np.arange(len(rows)), rows] = -np.inf
             logs -= logs.max(axis=1, keepdims=True)
@@ -67,9 +73,8 @@ def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.nda
     return everyone, own
 
 
-def _products(left: np.ndarray, right: np.ndarray, examples: int) -> np.ndarray:
-    with blas.one_thread() if examples <= _FEW else contextlib.nullcontext():
-        return left @ right.T
+def _threads_for(points: np.ndarray) -> contextlib.AbstractContextManager[None]:
+    return blas.one_thread() if len(points) <= _FEW else contextlib.nullcontext()
 
 
 def _halves(points: np.ndarray) -> np.ndarray:
@@ -87,7 +92,7 @@ def _lower_strips(points: np.ndarray, halves: np.ndarray) -> Iterator[tuple[int,
     """Yields each strip of rows of ln k, up to the diagonal, after the index of its first row."""
     for start in range(0, len(points), STRIP):
         stop = start + STRIP
-        logs = _products(points[start:stop], points[:stop], len(points))
+        logs = points[start:stop] @ points[:stop].T
         logs -= halves[start:stop, None]
         logs -= halves[:stop]
         yield start, logs

@@ -9,7 +9,7 @@ from tb_layerstats.stats import blas
 from tb_layerstats.stats.blocks import float_type
 from tb_layerstats.stats.threads import in_parts
 
-GRAM = 128
+GRAM = 512
 """Up to this many columns, one product of the matrix with itself costs less than the passes."""
 _EXACT = 48
 _BLOCK = 1 << 17
