@@ -5,15 +5,18 @@ up before. The time is the GPU's own, idle stretches included, from before `watc
 """
 
 import argparse
+import contextlib
 import copy
 import itertools
 import tempfile
 import warnings
+from unittest import mock
 
 import torch
 
 import tb_layerstats as ls
 from benchmarks.pytorch import models
+from tb_layerstats.backends.torch.parcel import Parcel
 
 TURN = 100
 """The watched model's steps in one turn."""
@@ -67,29 +70,49 @@ def trainer(job, batches, is_compiled):
     return model, train
 
 
+@contextlib.contextmanager
+def counting_waits():
+    """Gives a function that tells how often the host has waited for the GPU so far."""
+    waits, show, unpack = [], warnings.showwarning, Parcel.open
+
+    def hear(message, *details):
+        waits.append(1) if "called a synchronizing" in str(message) else show(message, *details)
+
+    def wait_for(parcel):  # PyTorch's own report leaves out waits for an event.
+        if not parcel.has_arrived():
+            waits.append(1)
+        return unpack(parcel)
+
+    with warnings.catch_warnings(), mock.patch.object(Parcel, "open", wait_for):
+        warnings.filterwarnings("always", "called a synchronizing")
+        warnings.showwarning = hear
+        torch.cuda.set_sync_debug_mode("warn")
+        yield waits.__len__
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def compare(network, is_compiled, args, folder):
     job, batches = getattr(models, network)(), batches_for(network)
     _, train_twin = trainer(copy.deepcopy(job), batches, is_compiled)
     model, train = trainer(job, batches, is_compiled)
     watched, plain, waiting = Stopwatch(), Stopwatch(), set()
     twin_steps = max(round(args.share * TURN), 1)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.filterwarnings("always", "called a synchronizing")
-        torch.cuda.set_sync_debug_mode("warn")
+    with counting_waits() as waits:
+        train_twin(1)
+        usual = waits()  # The model itself may wait.
         with watched:
             recorder = ls.watch(model, folder, loss=job.loss)
         for first in range(1, args.steps + 1, TURN):
             with watched:
                 for step in range(first, first + TURN):
-                    heard.clear()
+                    before = waits()
                     train(1)
-                    if any("synchronizing" in str(each.message) for each in heard):
+                    if waits() - before > usual:
                         waiting.add(step)
             with plain:
                 train_twin(twin_steps)
         with watched:
             recorder.close()
-        torch.cuda.set_sync_debug_mode("default")
     ours, none = watched.seconds(), plain.seconds() * TURN / twin_steps
     measured = set(ls.read(folder)["step"].tolist())
     print(

@@ -19,12 +19,14 @@ class SharedPatch:
         self._applied: list[tuple[object, str, Any, Any]] = []
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, afresh: bool = False) -> Iterator[None]:
+        """With `afresh`, it also wraps the places that have appeared since the first entered."""
         with self._lock:
-            for owner, name, wrap in () if self._users else self._places():
-                original = vars(owner)[name]
-                setattr(owner, name, wrapped := wrap(original))
-                self._applied.append((owner, name, original, wrapped))
+            for owner, name, wrap in self._places() if afresh or not self._users else ():
+                if all(each[:2] != (owner, name) for each in self._applied):
+                    original = vars(owner)[name]
+                    setattr(owner, name, wrapped := wrap(original))
+                    self._applied.append((owner, name, original, wrapped))
             self._users += 1
         try:
             yield

@@ -75,7 +75,7 @@ class Stage:
     def in_use(self) -> Iterator[None]:
         """Loads the last snapshot. Borrowed models get their own state back afterwards."""
         nodes = self.network.nodes() if self._borrowed and self.reader else []
-        values = [(w.variable, w.read().copy()) for node in nodes for w in node.weights]
+        values = [(w.variable, w.on_host().copy()) for node in nodes for w in node.weights]
         layers = [(n.module, n.module.trainable) for n in nodes if hasattr(n.module, "trainable")]
         try:
             with self.network.own_random_streams(), np.errstate(all="ignore"):

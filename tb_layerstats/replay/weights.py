@@ -47,7 +47,7 @@ class WeightsFile:
         content = io.BytesIO()
         with h5py.File(content, "w") as file:
             for index, weight in enumerate(self._weights):
-                value = weight.read(self._values)
+                value = weight.on_host(self._values)
                 # HDF5 has no bfloat16, so the bits of such types go in as integers.
                 is_known = value.dtype.isbuiltin == 1
                 file[f"vars/{index}"] = value if is_known else value.view(f"u{value.itemsize}")
@@ -74,7 +74,7 @@ class WeightsFile:
             return weights_file(self._model, self._optimizers)
 
     def _crcs(self) -> Iterator[int]:
-        return (_crc(weight.read(self._values)) for weight in self._weights)
+        return (_crc(weight.on_host(self._values)) for weight in self._weights)
 
 
 def file_crc32(path: Path) -> int:

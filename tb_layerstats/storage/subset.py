@@ -28,7 +28,7 @@ class Subset:
     ) -> None:
         """`spelling` is how the user writes an argument's name."""
         self._runs = _Names(spelling.format("runs"), runs, "sweep/*", _is_within)
-        self._layers = _Names(spelling.format("layers"), layers, "block1", matches)
+        self._layers = _Names(spelling.format("layers"), layers, "block1", _is_layer)
         self._statistics = _Names(spelling.format("statistics"), statistics, "grad_*", _is_named)
         self.trace = trace
         self._rows: dict[tuple[Layout, bytes], Column] = {}
@@ -90,9 +90,10 @@ class Subset:
         present = [name for name in STATISTICS if trace.has(name).any()]
         names = [name for name in present if self._statistics.has(name)]
         layers = [name for name in trace.layers if self._layers.has(name, "")]
+        # A run without a leap has no norms of layers, but to ask for them is no mistake.
+        wants_layers = present and self._statistics.has("grad_norm")
         return trace.only(
-            names if present and self._layers.has("", "") else [],
-            layers if trace.layers and self._statistics.has("grad_norm") else [],
+            names if present and self._layers.has("", "") else [], layers if wants_layers else []
         )
 
 
@@ -127,6 +128,11 @@ class _Names:
             names = listed((repr(name) for name, *_ in self._met), 60)
             cure = f"Choose from {names}." if names else "These runs have none to choose from."
             raise ValueError(f"{self._argument}{pattern!r} matches nothing. {cure}")
+
+
+def _is_layer(pattern: str, layer: str, tensor: str) -> bool:
+    """PyTorch's own names have dots where ours have slashes."""
+    return matches(pattern, layer, tensor) or matches(pattern.replace(".", "/"), layer, tensor)
 
 
 def _is_named(pattern: str, name: str) -> bool:

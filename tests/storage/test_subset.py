@@ -28,6 +28,7 @@ def logs(tmp_path_factory):
         ({"runs": "one/"}, "run == 'one/train'"),
         ({"runs": ("tw*", "one/train")}, "run != 'traced'"),
         ({"layers": "block"}, "layer in ['block/a', 'block/b']"),
+        ({"layers": "block.a"}, "layer == 'block/a'"),
         ({"layers": ["*/bias", ""]}, "tensor in ['bias', '']"),
         ({"statistics": ["logs/*", "grad_snr"]}, "statistic in ['logs/loss', 'grad_snr']"),
         ({"layers": "x", "statistics": "info_ty"}, "layer == 'x' and statistic == 'info_ty'"),

@@ -20,9 +20,10 @@ class JaxOps(CompiledOps):
 
     def device_of(self, array: Any) -> object:
         """An array may be sharded over several devices."""
-        if not isinstance(array, jax.Array) or not is_accelerator(next(iter(array.devices()))):
+        # A kernel on an array of several processes would wait for the others, which do not measure.
+        if not isinstance(array, jax.Array) or not array.is_fully_addressable:
             return None
-        return frozenset(array.devices())
+        return frozenset(array.devices()) if is_accelerator(next(iter(array.devices()))) else None
 
     def cast(self, array: Any, bits: int) -> Any:
         return array.astype(jax.dtypes.canonicalize_dtype(f"float{bits}"))

@@ -75,7 +75,8 @@ def wrapped_for_steps() -> Iterator[None]:
     """Inside, listening to optimizers and metrics is cheap enough to do anew at every step."""
     with contextlib.ExitStack() as stack:
         for method in _IN_STEPS:
-            stack.enter_context(method.patch.applied())
+            # An interrupted `fit()` calls no hook, so its callback may still hold the patch.
+            stack.enter_context(method.patch.applied(afresh=True))
         yield
 
 

@@ -41,9 +41,10 @@ class KerasWeight:
         return keras_conventions.described_weight(tensor, self.kind)
 
     def read(self, values: WeightValues | None = None) -> Any:
-        if values is None:
-            return variables.read_in_place(self.variable)
-        return np.asarray(values[self.key])
+        return variables.read_in_place(self.variable) if values is None else self.on_host(values)
+
+    def on_host(self, values: WeightValues | None = None) -> np.ndarray:
+        return variables.read(self.variable) if values is None else np.asarray(values[self.key])
 
     def keep(self) -> np.ndarray | None:
         return variables.keep(self.variable)

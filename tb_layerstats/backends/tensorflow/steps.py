@@ -1,5 +1,6 @@
 """Notes each step's loss, gradient norms and rate in rings on the device, for the trace."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -121,12 +122,13 @@ class GraphSteps:
         clock = self._clock if self._counts_itself else None
         buffers = clock, self._losses, *(ring.buffer for ring in rings)
         tensors = [*given, *(buffer and buffer.read() for buffer in buffers)]
+        arrays: Callable[[], Any] = functools.partial(_on_host, tensors)
         if in_a_thread:
             reader = ThreadPoolExecutor(1, "layerstats-trace")
-            arrays = reader.submit(_on_host, tensors).result
+            # No thread starts at the system's limit, or once the main thread has ended.
+            with contextlib.suppress(RuntimeError):
+                arrays = reader.submit(arrays).result
             reader.shutdown(wait=False)
-        else:
-            arrays = functools.partial(_on_host, tensors)
         self._sent.append(_Block(len(given), rings, arrays))
 
     def _steps(self, block: _Block, is_last: bool) -> Steps:

@@ -167,6 +167,7 @@ class Capture:
             try:
                 count = len(examples.calls)
                 call = Call.copied(args, kwargs)
+                examples.senders.update(call.devices or ())
                 # `DataParallel` takes its inputs from any device.
                 call.devices = None if isinstance(node.entrance, nn.DataParallel) else call.devices
                 examples.add(call)

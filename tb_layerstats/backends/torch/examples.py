@@ -149,7 +149,6 @@ class CallExamples(Examples):
 
     def add(self, call: Call) -> None:
         if count := self.admit(call.size(), call.nbytes):
-            self.senders.update(call.devices or ())
             if call.nbytes > MAX_BYTES:
                 self.wait()
                 call = call.take(range(count))

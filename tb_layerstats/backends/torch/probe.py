@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -78,10 +79,24 @@ class HookProbe:
         return sum(size for _, size in self._shares())
 
     def chunks(self, most: int = 0) -> Iterator[Call]:
-        """The examples in order, at most `most` at a time where calls can be divided."""
-        self.examples.wait()
-        parts = self._parts(most or self._chunk_size())
+        """The examples in order, at most `most` at a time where calls can be divided.
+
+        Without `most`, calls may be joined, which is right only in inference mode.
+        """
+        parts = self.parts(most)
         return joined(parts, self._chunk_size(), self._axis) if self._joins and not most else parts
+
+    def parts(self, most: int = 0) -> Iterator[Call]:
+        """As `chunks`, but none holds examples of several calls."""
+        self.examples.wait()
+        most = most or self._chunk_size()
+        for call, size in self._shares():
+            if self._output_axes is None or size == call.size(self._axis) <= most:
+                yield call
+            else:
+                # Even parts leave no single example over, whose axis a `squeeze` would drop.
+                for rows in np.array_split(np.arange(size), math.ceil(size / most)):
+                    yield call.take(rows.tolist(), self._axis)
 
     def size_of(self, call: Call) -> int:
         return call.size(self._axis)
@@ -154,15 +169,6 @@ class HookProbe:
                 yield call, size if self._output_axes is None else min(size, left)
             left -= size
 
-    def _parts(self, most: int) -> Iterator[Call]:
-        for call, size in self._shares():
-            if self._output_axes is None or size == call.size(self._axis) <= most:
-                yield call
-            else:
-                # Even parts leave no single example over, whose axis a `squeeze` would drop.
-                for rows in np.array_split(np.arange(size), math.ceil(size / most)):
-                    yield call.take(rows.tolist(), self._axis)
-
     def _can_join(self) -> bool:
         def first_example(chunk: Call) -> list[torch.Tensor]:
             found: list[torch.Tensor] = []
@@ -172,8 +178,12 @@ class HookProbe:
         def results(chunk: Call) -> list[torch.Tensor]:
             return nested.tensors(self.call(chunk))
 
-        most, can_divide = self._chunk_size(), self._output_axes is not None
-        return can_divide and can_join(self._parts(most), most, self._axis, results, first_example)
+        # On a GPU, an index that a larger batch puts out of range would end training too.
+        tensors = itertools.chain(self.root.module.parameters(), self.root.module.buffers())
+        if self._output_axes is None or not all(tensor.is_cpu for tensor in tensors):
+            return False
+        most = self._chunk_size()
+        return can_join(self.parts(), most, self._axis, results, first_example)
 
     def _run_chunk(self, chunk: Call, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), dict(self._wanted)

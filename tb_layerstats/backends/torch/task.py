@@ -125,7 +125,7 @@ class TorchTask:
         with isolated(probe.root.module, self._network.weights()):
             for module in self._moving:
                 vars(module)["training"] = True
-            for chunk in probe.chunks():
+            for chunk in probe.parts():
                 batches.append(probe.scores_of(chunk))
                 if sum(each[0].scores.size for each in batches) >= MOST_VALUES:
                     break

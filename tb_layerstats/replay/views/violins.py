@@ -122,7 +122,7 @@ class Weights(_Violins):
         super().__init__(stage, pattern, keys, list(self._weights))
 
     def _values(self) -> Sequence[np.ndarray | None]:
-        return [self._weights[key].read() for key in self._keys]
+        return [self._weights[key].on_host() for key in self._keys]
 
 
 class Gradients(Weights):

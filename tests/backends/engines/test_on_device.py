@@ -169,3 +169,14 @@ def test_each_gradient_has_its_own_norm_whether_it_is_stacked_or_not(alike):
     gradients = [ops.full(shape, at + 1.0) for at, shape in enumerate(shapes)]
     expected = [np.prod(shape) * (at + 1) ** 2 for at, shape in enumerate(shapes)]
     assert squared_norms(gradients).tolist() == expected
+
+
+@usual
+def test_snapshots_and_replay_take_their_weights_on_the_host(tmp_path):
+    reset()
+    model = stack(layers.Dense(4, name="hidden", lora_rank=2))
+    with reduced_on_the_device(True), quiet():
+        fit(model, ls.LayerStats(tmp_path, snapshots=True, write_graph=False), epochs=1)
+        replay = ls.Replay(tmp_path, model=model)
+        assert replay.steps == Table(tmp_path).steps
+        assert any(axes.has_data() for axes in replay.draw(["weights"]).axes)

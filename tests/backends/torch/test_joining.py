@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch import nn
 
+import tb_layerstats as ls
+from tb_layerstats.storage import task
 from tests.backends.torch import loops
 
 
@@ -56,3 +58,13 @@ def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
     outputs = np.concatenate([loops.flat(call(model, step)) for step in range(loops.STEPS)])
     loops.assert_moments(table, loops.STEPS, "last", outputs)
     assert table[loops.STEPS, "", "", "label_entropy"] == pytest.approx(np.log2(3))
+
+
+def test_the_loss_in_training_mode_is_that_of_trainings_own_batches(tmp_path):
+    data = [(x + 5 * at, x[:, :3].argmax(1)) for at, (x, _) in enumerate(loops.batches(size=32))]
+    model = loops.seeded(lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3)))
+    with ls.watch(model, tmp_path, loss=(loss := nn.CrossEntropyLoss())):
+        loops.train(model, torch.optim.SGD(model.parameters(), 0.5), loss, data * 64)
+    [fit] = task.decoded(loops.records(tmp_path)[-1].moment.task).fits
+    expected = np.mean([loss(model(x), y).item() for x, y in data])
+    assert fit.training_mode_loss == pytest.approx(expected, rel=1e-4)

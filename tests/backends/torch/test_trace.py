@@ -114,3 +114,11 @@ def test_the_norms_of_large_gradients_keep_their_digits(dtype):
     grads = [torch.rand(size).to(dtype) for size in (7, 100_000, 5_000_000)]
     expected = [each.double().norm().item() for each in grads]
     assert private.norms(grads).tolist() == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_norms_of_layers_can_be_asked_of_a_run_that_had_no_leap(tmp_path):
+    model, loss = mlp(), nn.CrossEntropyLoss()
+    with ls.watch(model, tmp_path, loss=loss):
+        train(model, torch.optim.SGD(model.parameters(), 0.1), loss, batches())
+    table = ls.read(tmp_path, trace=True, statistics=["loss", "grad_norm"])
+    assert table["statistic"].tolist() == ["loss"] * len(batches())
