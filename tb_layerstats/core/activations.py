@@ -28,7 +28,7 @@ CHUNK_BYTES = 8 << 20
 """The size of the largest output for one chunk of examples."""
 _CHUNKS_ALIVE = 7
 """How many outputs of that size exist at a time, counting the reducers' copies."""
-MEMORY = 190_000_000
+MEMORY = 200_000_000
 """The bytes that one pass over the probe may keep. Layers that do not fit wait for another."""
 PART = "probing activations"
 

@@ -58,7 +58,8 @@ def dot(one: np.ndarray, other: np.ndarray) -> float:
     one, other = one.reshape(-1), other.reshape(-1)
     whole = one.size - one.size % RUN
     runs = one[:whole].reshape(-1, 1, RUN) @ other[:whole].reshape(-1, RUN, 1)
-    return float(runs.sum(dtype=np.float64)) + float(one[whole:] @ other[whole:])
+    rest = float(one[whole:] @ other[whole:]) if whole < one.size else 0.0
+    return float(np.add.reduce(runs, None, np.float64)) + rest
 
 
 def sum_of(values: np.ndarray) -> float:

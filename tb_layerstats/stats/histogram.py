@@ -173,7 +173,11 @@ def _count_bytes(indices: np.ndarray, size: int) -> np.ndarray:
         return np.bincount(indices, minlength=size)
     # Pillow counts twice as fast as NumPy, and lets other threads run meanwhile. Each band has
     # its own counters, so equal values in a row do not wait for one another.
-    pixels, rest = divmod(indices.size, 4)
+    pixels = indices.size // 4
     bands = Image.frombuffer("RGBA", (pixels, 1), indices, "raw", "RGBA", 0, 1).histogram()
-    counts = [bands[start : start + size] for start in range(0, 1024, 256)]
-    return np.sum([*counts, np.bincount(indices[indices.size - rest :], minlength=size)], axis=0)
+    counts = list(
+        map(sum, zip(*(bands[at : at + size] for at in range(0, 1024, 256)), strict=True))
+    )
+    for index in indices[4 * pixels :].tolist():
+        counts[index] += 1
+    return np.array(counts)
