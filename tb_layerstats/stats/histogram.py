@@ -175,9 +175,7 @@ def _count_bytes(indices: np.ndarray, size: int) -> np.ndarray:
     # its own counters, so equal values in a row do not wait for one another.
     pixels = indices.size // 4
     bands = Image.frombuffer("RGBA", (pixels, 1), indices, "raw", "RGBA", 0, 1).histogram()
-    counts = list(
-        map(sum, zip(*(bands[at : at + size] for at in range(0, 1024, 256)), strict=True))
-    )
+    counts = [sum(bands[index::256]) for index in range(size)]
     for index in indices[4 * pixels :].tolist():
         counts[index] += 1
     return np.array(counts)
