@@ -104,7 +104,7 @@ class CurveCollector:
 
 
 def _drawn(tag: str, curves: list[Curve], title: str) -> list[summaries.Value]:
-    # Importing Pillow takes a while, and a regression never needs it.
+    # Importing Pillow's fonts takes a while, and a regression never needs them.
     from tb_layerstats.figures.precision_recall import precision_recall_png
 
     groups = {f"pr_curve/{tag}": curves}
