@@ -47,7 +47,7 @@ class Capture:
         self._heard: set[str] = set()
         self._examples: dict[str, CallExamples] = {}
         self._open: dict[str, Call] = {}
-        self._finished: list[tuple[Call, list[torch.Tensor]]] = []
+        self._finished: list[tuple[Call, list[heads.Site | None]]] = []
         """The copied calls of this forward pass, with their results."""
 
     @property
@@ -179,7 +179,7 @@ class Capture:
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
         if call := self._open.pop(node.name, None):
-            self._finished.append((call, [tensor.detach() for tensor in nested.tensors(result)]))
+            self._finished.append((call, list(map(heads.site_of, nested.tensors(result)))))
         self._on_result()
 
     def _forget_children(self, root: TorchNode) -> None:

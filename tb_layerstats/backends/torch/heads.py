@@ -1,7 +1,9 @@
 """Pairs a model's outputs with their targets, and reads each one's task from the loss."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -79,15 +81,41 @@ def classes(
     return 0
 
 
+class Site(NamedTuple):
+    """Where a result lies. Holding it instead would keep logits alive that training has freed."""
+
+    storage: "weakref.ref[torch.UntypedStorage]"
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+    def seen_in(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The result, if `tensor` is a view of all of it."""
+        site = site_of(tensor)
+        if site is None or site.storage() is not self.storage():
+            return None
+        if (site.offset, site.shape.numel()) != (self.offset, self.shape.numel()):
+            return None
+        return tensor.detach().as_strided(self.shape, self.stride, self.offset)
+
+
+def site_of(tensor: torch.Tensor) -> Site | None:
+    try:
+        storage = weakref.ref(tensor.untyped_storage())
+        return Site(storage, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    except RuntimeError:  # Sparse and nested tensors have none, nor those inside `torch.func`.
+        return None
+
+
 def paired(
-    scores: torch.Tensor, targets: torch.Tensor, results: Sequence[torch.Tensor], loss: nn.Module
+    scores: torch.Tensor, targets: torch.Tensor, results: Sequence[Site | None], loss: nn.Module
 ) -> Target | None:
     """The loss's targets in the layout of the result that `scores` is, or is a view of."""
     by_class = scores.ndim > 1 and (
         isinstance(loss, CATEGORICAL) or scores.ndim == targets.ndim + 1
     )
-    for index, result in enumerate(results):
-        if result.data_ptr() != scores.data_ptr() or result.numel() != scores.numel():
+    for index, site in enumerate(results):
+        if site is None or (result := site.seen_in(scores)) is None:
             continue
         if not by_class:
             if targets.shape == scores.shape and _same_order(scores, result):

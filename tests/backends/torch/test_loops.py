@@ -508,3 +508,19 @@ def test_compiling_meets_no_graph_break_and_no_second_compilation(order, tmp_pat
     table, _ = compare(program, tmp_path, 12, schedule=ls.schedule.steps(4))
     assert counts[0] == counts[1]
     assert table.layers("activation_std") == list("01234")
+
+
+def test_logits_are_freed_as_early_as_without_it(tmp_path):
+    """Those of a language model can be the largest tensor in training."""
+    model, loss = mlp(), nn.CrossEntropyLoss()
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path, loss=loss):
+        for x, y in batches():
+            optimizer.zero_grad()
+            logits = model(x)
+            value, memory = loss(logits.view(-1, 3), y), weakref.ref(logits.untyped_storage())
+            del logits
+            assert memory() is None
+            value.backward()
+            optimizer.step()
+    assert (STEPS, "2", "output", "average_precision") in Table(tmp_path)
