@@ -91,6 +91,18 @@ def print_ratios(rounds, **units):
         print(f"  {spread(one)} against {spread(other)} {unit}: {ratios} times", flush=True)
 
 
+def print_extras(title, results):
+    """`results` has each observer's races. All are compared with those of "none"."""
+    none, names = results["none"], ("seconds", "peak")
+    seconds, peak = (spread([each[name] for each in none]) for name in names)
+    print(f"{title}: {seconds} s and {peak} MB with no watcher")
+    for observer, own in results.items():
+        if own is not none:
+            extra = ([a[n] / b[n] - 1 for a, b in zip(own, none, strict=True)] for n in names)
+            longer, larger = (spread(each, "{:+.1%}") for each in extra)
+            print(f"  {observer}: time {longer}, peak memory {larger}", flush=True)
+
+
 def _receive(process):
     line = process.stdout.readline()
     if not line:

@@ -1,4 +1,4 @@
-"""What the callback adds to `fit()` on Fashion-MNIST, at batch size 128.
+"""What the callback adds to `fit()` on Fashion-MNIST, and on a transformer with random text.
 
 The time runs from before `import tb_layerstats` until every callback has ended, in a new process.
 """
@@ -7,10 +7,14 @@ import argparse
 import math
 import tempfile
 
-from benchmarks import pairs
+from benchmarks import measurement, pairs
 
 EPOCHS = 10
-OBSERVERS = {"mlp": ["none", "ours", "no trace"], "cnn": ["none", "ours"]}
+OBSERVERS = {
+    "mlp": ["none", "ours", "no trace"],
+    "cnn": ["none", "ours"],
+    "transformer": ["none", "ours"],
+}
 
 
 def mlp():
@@ -22,12 +26,12 @@ def mlp():
     return model
 
 
-def batches(x, y):
+def batches(x, y, size=128):
     """One endless iterator, as ending one can stall for seconds, whatever the callbacks."""
     import tensorflow as tf
 
     x, y = tf.Variable(x), tf.Variable(y)
-    rows = tf.data.Dataset.range(x.shape[0]).shuffle(x.shape[0]).batch(128).repeat()
+    rows = tf.data.Dataset.range(x.shape[0]).shuffle(x.shape[0]).batch(size).repeat()
     return rows.map(lambda at: (tf.gather(x, at), tf.gather(y, at))).prefetch(2)
 
 
@@ -37,48 +41,54 @@ def fit(model, data, epochs, steps, callbacks):
     )
 
 
-def contestant(network, observer, folder):
-    import keras
-
+def job(network, steps):
+    """The model, its data, the number of epochs and the steps in each."""
+    if network == "transformer":
+        model, x, y = measurement.transformer()
+        return model, batches(x, y, 16), 1, steps
     from demo import fashion_mnist
 
     (x, y), _ = fashion_mnist.load()
-    keras.utils.set_random_seed(0)
     model = mlp() if network == "mlp" else fashion_mnist.cnn()
-    data = batches(x.reshape(-1, *model.input_shape[1:]), y)
+    return model, batches(x.reshape(-1, *model.input_shape[1:]), y), EPOCHS, math.ceil(len(x) / 128)
+
+
+def contestant(network, observer, folder, steps):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    work = job(network, int(steps))
     callbacks = [keras.callbacks.LambdaCallback(on_train_end=lambda _: pairs.finish())]
     pairs.start()
     if observer != "none":
         import tb_layerstats as ls
 
         callbacks.insert(0, ls.LayerStats(folder, trace=observer == "ours"))
-    fit(model, data, EPOCHS, math.ceil(len(x) / 128), callbacks)
+    fit(*work, callbacks)
 
 
-def compare(network, observers, rounds):
-    times = {observer: [] for observer in observers}
-    for turn in range(rounds):
+def compare(network, observers, args):
+    results = {observer: [] for observer in observers}
+    for turn in range(args.rounds):
         order = observers[turn % len(observers) :] + observers[: turn % len(observers)]
         with tempfile.TemporaryDirectory() as folder:
-            lines = [["--contestant", network, o, f"{folder}/{o}"] for o in order]
+            lines = [["--contestant", network, o, f"{folder}/{o}", args.steps] for o in order]
             for observer, result in zip(order, pairs.race(__spec__.name, *lines), strict=True):
-                times[observer].append(result["seconds"])
-    print(f"{network}, {EPOCHS} epochs: {pairs.spread(times['none'])} s with no callback")
-    for other in observers[1:]:
-        extra = [a / b - 1 for a, b in zip(times[other], times["none"], strict=True)]
-        print(f"  {other}: {pairs.spread(extra, '{:+.1%}')}", flush=True)
+                results[observer].append(result)
+    pairs.print_extras(network, results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--networks", nargs="+", default=list(OBSERVERS), choices=OBSERVERS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--contestant", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=1000, help="of the transformer")
+    parser.add_argument("--contestant", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.contestant:
         return contestant(*args.contestant)
     for network in args.networks:
-        compare(network, OBSERVERS[network], args.rounds)
+        compare(network, OBSERVERS[network], args)
 
 
 if __name__ == "__main__":

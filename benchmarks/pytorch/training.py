@@ -92,15 +92,7 @@ def compare(network, observers, args):
             lines = [["--contestant", network, o, folder, args.steps, period] for o in order]
             for observer, result in zip(order, pairs.race(__spec__.name, *lines), strict=True):
                 results[observer].append(result)
-    none = results.pop("none")
-    seconds, peak = (pairs.spread([each[name] for each in none]) for name in ("seconds", "peak"))
-    print(f"{network}: {seconds} s and {peak} MB with no watcher")
-    for observer, own in results.items():
-        time, memory = (
-            pairs.spread([a[name] / b[name] - 1 for a, b in zip(own, none, strict=True)], "{:+.1%}")
-            for name in ("seconds", "peak")
-        )
-        print(f"  {observer}: time {time}, peak memory {memory}", flush=True)
+    pairs.print_extras(network, results)
 
 
 def main():
