@@ -71,7 +71,7 @@ def contestant(framework, earlier, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frameworks", nargs="+", default=list(TRAINERS), choices=TRAINERS)
-    parser.add_argument("--fits", type=int, default=300)
+    parser.add_argument("--fits", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--contestant", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
