@@ -1,6 +1,6 @@
 """The time and memory that `read`, `export` and `check` take on large logs.
 
-Each runs in a new process, on generated logs. At the default size, the exported CSV takes 14 GB of
+Each runs in a new process, on generated logs. At the default size, the exported CSV takes 15 GB of
 the temporary folder, and "read-all", which is left out by default, 14 GB of memory.
 """
 
