@@ -14,6 +14,7 @@ from tb_layerstats.storage.task import Fit
 _OPERATIONS = "a log, square root, division or exp that can meet zero or a huge value"
 _STEEP = "a square root, norm or power at 0, where the slope is infinite. Add about 1e-6 inside it"
 _WATCH = "Pass check_numerics=True to learn the exact step and layer."
+_BAD_INPUTS = " Some of the inputs are NaN or Inf."
 _HUGE = 1e12
 _LASTING_STEPS = 3
 
@@ -71,7 +72,7 @@ def _in_the_trace(model: Model, row: int, measured: Trouble | None) -> Trouble:
     elif blamed is not None and statistic == "activation_nonfinite":
         evidence += f" {found.evidence}"
     elif in_loss and progress.task.training.inputs.nonfinite:
-        evidence += " Some of the inputs are NaN or Inf."
+        evidence += _BAD_INPUTS
         return Trouble(
             None, "", step, evidence, "Drop those examples, or fill them in.", found.severity
         )
@@ -90,7 +91,11 @@ def _in_the_trace(model: Model, row: int, measured: Trouble | None) -> Trouble:
         if (deepest := _deepest_bad_layer(model, step)) is not None:
             blamed, statistic = deepest, "grad_nonfinite"
             evidence += " It was in this layer's gradient, and in no later layer's."
-            advice = f"Look in and just after it for {_OPERATIONS}."
+            # A ReLU can turn NaN into 0, so a finite loss does not clear the layer's input.
+            advice = f"Look in this layer and its neighbours for {_OPERATIONS}."
+            if model.name(deepest) == model.name(model.weights[0]):
+                evidence += _BAD_INPUTS * bool(progress.task.training.inputs.nonfinite)
+                advice = f"Check {where} for NaN and Inf. {advice}"
         if (suspect := _own_layer_after(model, step)) is not None:
             blamed, statistic = suspect, ""
             evidence = evidence.partition(" It was in this")[0]
@@ -165,6 +170,9 @@ def _in_the_measurements(model: Model) -> Trouble | None:
     record = int(np.argmax(broken))
     while record and (gradients[:, record - 1].any() or outputs[record - 1]):
         record -= 1
+    source = _hidden_source(model, weights[:, record] | gradients[:, record], record)
+    if source is not None:
+        record -= 1
     step = int(model.steps[record])
     severity: Severity = "error" if fatal[-1] or model.steps[-1] == 0 else "warning"
 
@@ -180,6 +188,7 @@ def _in_the_measurements(model: Model) -> Trouble | None:
     bad_batch = len(known(model.overall("first_nonfinite_step"))) > 0
     if activations[:, record].any() and not bad_weights and not bad_batch:
         row = _first_bad_output(model.values("activation_nonfinite")[:, record])
+        row = row if source is None else source
         evidence = "Its output holds NaN or Inf, while its weights are finite."
         advice = f"Look in it for {_OPERATIONS}."
         if row in model.activations[:1]:
@@ -215,6 +224,27 @@ def _in_the_measurements(model: Model) -> Trouble | None:
             f"{len(set(layers))} layers, so its source no longer shows."
         )
     return found(None, "logs/loss", evidence + growth, advice)
+
+
+def _hidden_source(model: Model, spoilt: np.ndarray, record: int) -> int | None:
+    """The output that fed NaN or Inf to the deepest spoilt kernel, in the measurement before.
+
+    Some ReLUs, such as oneDNN's, turn NaN into 0. The loss then stays finite and the output looks
+    like a mask, but a kernel's gradient is a product with its input, so it cannot stay finite.
+    """
+    kernel = max((row for row in model.kernels if spoilt[row]), default=None)
+    if kernel is None or not record:
+        return None
+    bad, source = model.values("activation_nonfinite")[:, :record] > 0, None
+    for row in reversed(model.activations):
+        # A layer is listed before those inside it, though its output comes after theirs.
+        if row > kernel or model.name(kernel).startswith(f"{model.name(row)}/"):
+            continue
+        # An output that training has lived with for a whole interval is a mask after all.
+        if not bad[row, -1] or bad[row, :-1].any():
+            break
+        source = row
+    return source
 
 
 def _first_bad_output(counts: np.ndarray) -> int:

@@ -150,6 +150,16 @@ def test_a_gradient_that_turns_nan_under_a_finite_loss_names_the_deepest_layer()
     assert (found.step, found.layer) == (437, "b") and "still finite" in found.evidence
 
 
+def test_a_bad_gradient_in_the_first_layer_alone_points_to_the_batch():
+    def advice(layers):
+        story = Story().spoil(437, 900, norm=np.nan, layer=slice(layers))
+        [found] = findings(story, nan_from(5))
+        return found.advice
+
+    assert advice(1).startswith("Check batch 187 of epoch 2 for NaN and Inf.")
+    assert advice(2).startswith("Look in this layer and its neighbours")
+
+
 def test_a_norm_whose_square_overflows_is_not_yet_a_nonfinite_gradient():
     story = Story().spoil(435, loss=1e14, norm=1e15).spoil(436, loss=1e30, norm=np.inf)
     [found] = findings(story.spoil(437, 900, loss=np.inf, norm=np.nan), nan_from(5))

@@ -230,6 +230,24 @@ def test_nonfinite_names_the_earliest_sign():
     assert found(run) == [("nonfinite", "c", 200)]
 
 
+@pytest.mark.parametrize(
+    ("bad_outputs", "since", "expected"),
+    [
+        ("c", 3, ("c", 300)),
+        ("bc", 3, ("b", 300)),
+        ("ac", 3, ("c", 300)),  # The first is a mask.
+        ("b", 3, ("d", 400)),  # A mask that the spoilt kernel never reads.
+        ("c", 0, ("d", 400)),  # A mask that did no harm for 300 steps.
+        ("c", 4, ("d", 400)),  # Its own weights were spoilt by then.
+    ],
+)
+def test_nan_that_a_relu_hides_is_traced_to_the_output_that_held_it(bad_outputs, since, expected):
+    run = kernels(Run(("a", "b", "c", "d", "out")), LATE, "abcd", weight_nonfinite=64)
+    for name in bad_outputs:
+        run.set(name, "output", slice(since, None), activation_nonfinite=5)
+    assert found(run) == [("nonfinite", *expected)]
+
+
 def test_a_nonfinite_loss_alone_is_found():
     run = Run().set("", "", 9, **{"logs/loss": np.nan})
     assert found(run) == []
