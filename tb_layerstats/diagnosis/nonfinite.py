@@ -170,7 +170,8 @@ def _in_the_measurements(model: Model) -> Trouble | None:
     record = int(np.argmax(broken))
     while record and (gradients[:, record - 1].any() or outputs[record - 1]):
         record -= 1
-    source = _hidden_source(model, weights[:, record] | gradients[:, record], record)
+    spoilt = weights[:, record] | gradients[:, record]
+    source = _hidden_source(model, spoilt, activations[:, :record])
     if source is not None:
         record -= 1
     step = int(model.steps[record])
@@ -187,8 +188,8 @@ def _in_the_measurements(model: Model) -> Trouble | None:
     # The probe may hold the same bad example, and would have the first layer blamed for it.
     bad_batch = len(known(model.overall("first_nonfinite_step"))) > 0
     if activations[:, record].any() and not bad_weights and not bad_batch:
-        row = _first_bad_output(model.values("activation_nonfinite")[:, record])
-        row = row if source is None else source
+        bad_values = model.values("activation_nonfinite")[:, record]
+        row = _first_bad_output(bad_values) if source is None else source
         evidence = "Its output holds NaN or Inf, while its weights are finite."
         advice = f"Look in it for {_OPERATIONS}."
         if row in model.activations[:1]:
@@ -226,22 +227,22 @@ def _in_the_measurements(model: Model) -> Trouble | None:
     return found(None, "logs/loss", evidence + growth, advice)
 
 
-def _hidden_source(model: Model, spoilt: np.ndarray, record: int) -> int | None:
+def _hidden_source(model: Model, spoilt: np.ndarray, bad_before: np.ndarray) -> int | None:
     """The output that fed NaN or Inf to the deepest spoilt kernel, in the measurement before.
 
     Some ReLUs, such as oneDNN's, turn NaN into 0. The loss then stays finite and the output looks
     like a mask, but a kernel's gradient is a product with its input, so it cannot stay finite.
     """
     kernel = max((row for row in model.kernels if spoilt[row]), default=None)
-    if kernel is None or not record:
+    if kernel is None or not bad_before.any():
         return None
-    bad, source = model.values("activation_nonfinite")[:, :record] > 0, None
+    source = None
     for row in reversed(model.activations):
         # A layer is listed before those inside it, though its output comes after theirs.
         if row > kernel or model.name(kernel).startswith(f"{model.name(row)}/"):
             continue
         # An output that training has lived with for a whole interval is a mask after all.
-        if not bad[row, -1] or bad[row, :-1].any():
+        if not bad_before[row, -1] or bad_before[row, :-1].any():
             break
         source = row
     return source
