@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tb_layerstats.core.arguments import number_above
+from tb_layerstats.arguments import number_above
 from tb_layerstats.stats import information
 
 __all__ = ["Adaptive", "Binning", "Kernel"]

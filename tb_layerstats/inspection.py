@@ -10,15 +10,15 @@ from typing import Any
 
 from tb_layerstats.backends import network_of
 from tb_layerstats.core.at_rest import AtRest
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.study import TaskStudy
+from tb_layerstats.core.options import Options, Patterns
 from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
 from tb_layerstats.diagnosis.finding import format_gaps
 from tb_layerstats.diagnosis.verdict import not_checked
-from tb_layerstats.options import Options, Patterns
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment
+from tb_layerstats.task.study import TaskStudy
 from tb_layerstats.words import printable
 
 _COLUMNS = ("average_norm", "zero_rows", "grad_norm", "activation_mean", "activation_std")

@@ -6,20 +6,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends import is_torch, network_of
-from tb_layerstats.core.arguments import directory, whole_number
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.journal import READING
 from tb_layerstats.core.measurement import Mean
+from tb_layerstats.core.options import Estimator, Options, Patterns, ScheduleLike, Statistics
 from tb_layerstats.core.protocols import Network
 from tb_layerstats.core.resume import Start
-from tb_layerstats.core.study import TaskStudy
 from tb_layerstats.core.training import TrainingRun
 from tb_layerstats.diagnosis import Finding
-from tb_layerstats.options import Estimator, Options, Patterns, ScheduleLike, Statistics
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
+from tb_layerstats.task.study import TaskStudy
 
 _PATIENCE = 16
 """Steps of a gradient window without any gradient, after which something must be amiss."""

@@ -4,8 +4,8 @@ A function `epoch -> bool` is a schedule too. It is asked as each epoch (0-based
 end of that epoch is measured if it says yes.
 """
 
+from tb_layerstats.arguments import number_above, whole_number
 from tb_layerstats.core import schedules
-from tb_layerstats.core.arguments import number_above, whole_number
 
 __all__ = ["epochs", "geometric", "steps"]
 

@@ -16,7 +16,7 @@ import torch
 
 import tb_layerstats as ls
 from benchmarks.pytorch import models
-from tb_layerstats.backends.torch.parcel import Parcel
+from tb_layerstats.backends.torch.tensors.transfer import Parcel
 
 TURN = 100
 """The watched model's steps in one turn."""

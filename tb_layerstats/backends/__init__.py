@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 
 from tb_layerstats.core.protocols import Network
-from tb_layerstats.core.selection import Selection
+from tb_layerstats.selection import Selection
 
 
 def network_of(models: object, selection: Selection) -> Network:

@@ -12,10 +12,10 @@ from tb_layerstats.core.calls import Key, Output
 from tb_layerstats.core.information import Estimate, estimate, estimator_name, is_built_in
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.precision_recall import MOST_VALUES, CurveCollector, Scored
 from tb_layerstats.core.protocols import Array, Network, Probe, WeightValues
 from tb_layerstats.estimators import Adaptive, Kernel
-from tb_layerstats.options import Options
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention

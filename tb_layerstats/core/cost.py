@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 
 SHARE = 0.25
 SECONDS = 30.0

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tb_layerstats.core.census import Census
+    from tb_layerstats.task.data import Census
 
 MAX_BYTES = 256_000_000
 MOST_BY_DEFAULT = 1024

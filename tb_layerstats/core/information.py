@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerstats.core.examples import EXAMPLES_PER_CLASS
+from tb_layerstats.core.options import Estimator
 from tb_layerstats.estimators import Adaptive, Binning, Kernel
-from tb_layerstats.options import Estimator
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN
 

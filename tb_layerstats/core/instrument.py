@@ -6,18 +6,18 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.information import estimator_name, is_built_in
 from tb_layerstats.core.jobs import running_jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.own_statistics import OwnStatistics
 from tb_layerstats.core.probes import ProbeSet
 from tb_layerstats.core.protocols import Network, WeightValues
-from tb_layerstats.core.selection import matches
-from tb_layerstats.core.study import TaskStudy
 from tb_layerstats.core.variables import Gradients, measure_variables
-from tb_layerstats.options import Options
+from tb_layerstats.faults import Faults
+from tb_layerstats.selection import matches
 from tb_layerstats.storage.record import Layer, Moment
+from tb_layerstats.task.study import TaskStudy
 from tb_layerstats.words import listed
 
 _MOST_NAMES = 100

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 
 _MOST_HELPERS = 3  # More would only wait for the interpreter's lock.
 MEMORY = 16 << 20

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from tb_layerstats.core.calls import Key
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
 from tb_layerstats.core.protocols import Snapshots, WeightValues, Writer
 from tb_layerstats.core.reporter import Reporter
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec, summaries
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.own_statistics import OwnStatistics
+from tb_layerstats.faults import Faults
 from tb_layerstats.stats.gradients import Power, noise_scale
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.metadata import histogram_tag

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tb_layerstats.core.options import Observed, Statistics
 from tb_layerstats.core.protocols import Array
-from tb_layerstats.options import Observed, Statistics
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import Tensor
 

@@ -5,11 +5,11 @@ from collections.abc import Container, Mapping
 from tb_layerstats.core.activations import PART, ProbeStatistics
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import Examples
-from tb_layerstats.core.faults import caught, cause_of
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Network, Node, Probe, WeightValues
-from tb_layerstats.options import Options
+from tb_layerstats.faults import caught, cause_of
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.words import listed
 

@@ -11,19 +11,19 @@ if TYPE_CHECKING:
 
     from tb_layerstats.core.calls import Key, Output
     from tb_layerstats.core.examples import Examples
-    from tb_layerstats.core.faults import Faults
+    from tb_layerstats.core.options import Options
     from tb_layerstats.core.precision_recall import Head, Scored
-    from tb_layerstats.core.selection import Selection
-    from tb_layerstats.core.study import Objective
     from tb_layerstats.core.timeline import Mode
     from tb_layerstats.core.tracing import Steps
     from tb_layerstats.core.variables import Gradients
-    from tb_layerstats.options import Options
+    from tb_layerstats.faults import Faults
+    from tb_layerstats.selection import Selection
     from tb_layerstats.stats.moments import Moments
     from tb_layerstats.stats.reducer import Reducer
     from tb_layerstats.storage.record import Layer, Record, Tensor
     from tb_layerstats.storage.summaries import Value
-    from tb_layerstats.storage.task import Loop
+    from tb_layerstats.task.study import Objective
+    from tb_layerstats.task.summary import Loop
 
 Array: TypeAlias = Any
 """A back end's own kind of array. The core only passes it to the network's `Reducer`."""

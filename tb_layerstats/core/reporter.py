@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
 from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Record

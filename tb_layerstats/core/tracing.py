@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.journal import READING
 from tb_layerstats.core.protocols import Network, StepSource, Writer
 from tb_layerstats.core.ring import Ring
 from tb_layerstats.core.schedules import Clock
+from tb_layerstats.faults import Faults
 from tb_layerstats.stats.leaps import LOSS, NORM, LeapDetector
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.read_back import read_back

@@ -25,7 +25,7 @@ from tb_layerstats.core.timeline import Mode, Timeline
 from tb_layerstats.core.tracing import Tracer
 from tb_layerstats.core.windows import PART, GradientWindows
 from tb_layerstats.storage.record import RUN, Moment, Record, Tensor
-from tb_layerstats.storage.task import decoded
+from tb_layerstats.task.summary import decoded
 
 _LEAP_MEASUREMENTS = 8
 """The most measurements that leaps of the trace add to the default schedule."""

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tb_layerstats.core.calls import Key
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.protocols import Array, Network, Weight, WeightValues
+from tb_layerstats.faults import Faults
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.gradients import AdamState, GradientSums, Power
 from tb_layerstats.stats.reducer import Reducer

@@ -10,7 +10,7 @@ from tb_layerstats.diagnosis.model import Model, first, known, last, number
 from tb_layerstats.diagnosis.objective import span
 from tb_layerstats.diagnosis.progress import BETTER, Progress, progress_of
 from tb_layerstats.diagnosis.terms import SPLIT
-from tb_layerstats.storage.task import Stream
+from tb_layerstats.task.summary import Stream
 
 LARGE, SMALL = 20, 2e-3
 LARGE_TARGETS = 50

@@ -9,7 +9,7 @@ from tb_layerstats.diagnosis.model import Model, known, number
 from tb_layerstats.diagnosis.objective import span
 from tb_layerstats.diagnosis.progress import progress_of
 from tb_layerstats.diagnosis.series import AROUND
-from tb_layerstats.storage.task import Fit
+from tb_layerstats.task.summary import Fit
 
 _OPERATIONS = "a log, square root, division or exp that can meet zero or a huge value"
 _STEEP = "a square root, norm or power at 0, where the slope is infinite. Add about 1e-6 inside it"

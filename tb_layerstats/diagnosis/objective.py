@@ -6,8 +6,8 @@ from collections.abc import Callable
 from tb_layerstats.diagnosis.finding import Severity, Trouble
 from tb_layerstats.diagnosis.model import Model, number
 from tb_layerstats.diagnosis.progress import progress_of
-from tb_layerstats.stats.losses import BOUNDS, CATEGORICAL
-from tb_layerstats.storage.task import Fit, Values
+from tb_layerstats.task.losses import BOUNDS, CATEGORICAL
+from tb_layerstats.task.summary import Fit, Values
 
 _Verdict = tuple[str, str, Severity] | None
 """Evidence, advice and severity."""

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tb_layerstats.diagnosis.model import Model, known
-from tb_layerstats.storage.task import Fit, Task
+from tb_layerstats.task.summary import Fit, Task
 
 ENOUGH_STEPS, ENOUGH_EPOCHS, FEWEST_STEPS = 200, 10, 80
 BETTER = 0.97

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tb_layerstats.core.selection import matches
+from tb_layerstats.selection import matches
 from tb_layerstats.stats import catalog
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs

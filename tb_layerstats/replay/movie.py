@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tb_layerstats.core.arguments import number_above
+from tb_layerstats.arguments import number_above
 
 MOST_FRAMES, MOST_FPS, MOST_DPI = 500, 50, 400
 SUFFIXES = (".gif", ".mp4")

@@ -11,13 +11,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import TensorExamples, check_data
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.core.arguments import directory, whole_number
 from tb_layerstats.core.examples import MOST_BY_DEFAULT, Examples
+from tb_layerstats.core.options import Estimator, Options, Patterns, Statistics
 from tb_layerstats.figures.selection import thin
-from tb_layerstats.options import Estimator, Options, Patterns, Statistics
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.composition import Composition
 from tb_layerstats.replay.evaluation import PREFIX

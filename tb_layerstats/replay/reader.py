@@ -9,7 +9,7 @@ import keras
 
 from tb_layerstats.backends.keras.examples import TensorExamples
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.replay import architecture, layout, probe_file
 from tb_layerstats.replay.layout import Folder, Snapshot
 from tb_layerstats.replay.weights import WeightsFile, file_crc32

@@ -13,14 +13,14 @@ from tb_layerstats.backends.keras.probe import ChunkedProbe
 from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.at_rest import AtRest
 from tb_layerstats.core.calls import Key, Output
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.selection import Selection
-from tb_layerstats.options import Options
+from tb_layerstats.core.options import Options
+from tb_layerstats.faults import Faults
 from tb_layerstats.replay.architecture import nodes_of
 from tb_layerstats.replay.evaluation import Evaluation, can_evaluate
 from tb_layerstats.replay.layout import Snapshot
 from tb_layerstats.replay.reader import Damaged, SnapshotReader
+from tb_layerstats.selection import Selection
 from tb_layerstats.words import listed
 
 _T = TypeVar("_T")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorboard.compat.proto.event_pb2 import Event
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.summaries import Value

@@ -10,9 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from tb_layerstats.stats.gradients import snr_noise_floor
-from tb_layerstats.storage import codec, keras_conventions, task, trace_codec
+from tb_layerstats.storage import codec, keras_conventions, trace_codec
 from tb_layerstats.storage.record import Layout, Moment, Record, Tensor
 from tb_layerstats.storage.trace import Trace
+from tb_layerstats.task.summary import Task
 
 _K = TypeVar("_K", bound=Hashable)
 _V = TypeVar("_V")
@@ -83,7 +84,7 @@ class History:
             tables, shared = earlier._inherited | earlier._values, is_same.index(False)
             self._inherited = {name: table[:, :shared] for name, table in tables.items()}
 
-    def tasks(self) -> list[tuple[Moment, task.Task]]:
+    def tasks(self) -> list[tuple[Moment, Task]]:
         """For each record that says something of the task."""
         return [(record.moment, record.task) for record in self.records if record.moment.task]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tb_layerstats.storage.task import Task, decoded
+from tb_layerstats.task.summary import Task, decoded
 
 
 @dataclass(frozen=True)

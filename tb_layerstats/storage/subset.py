@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from tb_layerstats.core.selection import matches
+from tb_layerstats.selection import matches
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import Progress, load_runs
 from tb_layerstats.storage.record import Column, Layout, Record

@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorboard.compat.proto import summary_pb2
 
-from tb_layerstats.backends.tensorflow.private import default_writer, summary_ops_v2
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.backends.keras.engines.tensorflow.private import default_writer, summary_ops_v2
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage.event_file import is_whole
 from tb_layerstats.storage.event_writer import EventWriter, unwritable
 from tb_layerstats.storage.summaries import Value

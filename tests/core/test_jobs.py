@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.jobs import MEMORY, Jobs, running_jobs
+from tb_layerstats.faults import Faults
 from tests.support import our_warnings
 
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.selection import EVERYTHING
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.variables import Gradients
-from tb_layerstats.options import Options
+from tb_layerstats.faults import Faults
+from tb_layerstats.selection import EVERYTHING
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.stats.reducer import Reducer

@@ -8,8 +8,8 @@ import pytest
 import tb_layerstats as ls
 from tb_layerstats.core import schedules
 from tb_layerstats.core.cost import CostMeter
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.timeline import Mode, Timeline
+from tb_layerstats.faults import Faults
 from tests.support import our_warnings
 
 

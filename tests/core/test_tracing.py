@@ -7,9 +7,9 @@ import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.core import tracing
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.schedules import Default
 from tb_layerstats.core.timeline import Timeline
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import summaries, trace_codec
 from tb_layerstats.storage.codec import UnreadableRecord, sealed
 from tb_layerstats.storage.event_writer import EventWriter

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.schedules import Clock
-from tb_layerstats.core.selection import EVERYTHING
 from tb_layerstats.core.tracing import Steps, Tracer
+from tb_layerstats.faults import Faults
+from tb_layerstats.selection import EVERYTHING
 from tb_layerstats.storage import trace_codec
 from tb_layerstats.storage.trace import Trace
 

@@ -6,7 +6,7 @@ import pytest
 from tb_layerstats.diagnosis import diagnose_history
 from tb_layerstats.diagnosis.hints import HINTS
 from tb_layerstats.storage.record import Layer, Tensor
-from tb_layerstats.storage.task import Fit, Loop, Stream, Task
+from tb_layerstats.task.summary import Fit, Loop, Stream, Task
 from tests.diagnosis.synthetic import Run
 from tests.diagnosis.test_catalog import vanishing
 from tests.diagnosis.test_rules import TRAINED, changed, kernels

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.storage.task import Fit, Loop, Stream, Task, Values
 from tb_layerstats.storage.trace import ROW, Block, Flag, Trace
+from tb_layerstats.task.summary import Fit, Loop, Stream, Task, Values
 from tests.diagnosis.synthetic import Run, in_torch
 
 FIT = Fit("out", "mse", "values", outputs=Values(-2, 2), targets=Values(-3, 3), loss=0.1)

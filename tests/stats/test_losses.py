@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from tb_layerstats.core.census import Census
-from tb_layerstats.stats import losses
-from tb_layerstats.storage.task import Fit, Task, Values, decoded
+from tb_layerstats.task import losses
+from tb_layerstats.task.data import Census
+from tb_layerstats.task.summary import Fit, Task, Values, decoded
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

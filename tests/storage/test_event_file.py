@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import tb_layerstats as ls
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import event_file, files
 from tb_layerstats.storage import summaries as values
 from tb_layerstats.storage.logdir import load_folder

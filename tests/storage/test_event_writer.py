@@ -12,7 +12,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files, summaries
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.logdir import load_runs

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.logdir import load_folder

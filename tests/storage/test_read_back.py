@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files, read_back, summaries
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.logdir import load_folder

@@ -92,6 +92,6 @@ def size_in_bytes(structure: Any) -> int:
 
 def tensorflows() -> Any:
     """The module for TensorFlow's own kinds of data. Only such data make it load."""
-    from tb_layerstats.backends.tensorflow import arrays
+    from tb_layerstats.backends.keras.engines.tensorflow import arrays
 
     return arrays

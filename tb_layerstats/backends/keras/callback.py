@@ -15,8 +15,8 @@ from tb_layerstats.backends.keras.fit import FitAdapter
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.stock import Logs, StockOutput
 from tb_layerstats.core.instrument import Instrument
+from tb_layerstats.core.options import Estimator, Options, Patterns, ScheduleLike, Statistics
 from tb_layerstats.diagnosis import Finding
-from tb_layerstats.options import Estimator, Options, Patterns, ScheduleLike, Statistics
 
 _BATCH_END_HOOKS = (
     "on_batch_end",

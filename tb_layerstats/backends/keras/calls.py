@@ -9,8 +9,8 @@ from tb_layerstats.backends.keras import attention
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.calls import CallLog, Output
-from tb_layerstats.core.faults import cause_of
-from tb_layerstats.core.selection import Selection
+from tb_layerstats.faults import cause_of
+from tb_layerstats.selection import Selection
 
 
 def float_outputs(result: Any) -> list[tuple[str, Any]]:

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from tb_layerstats.backends.keras.network import KerasNetwork
     from tb_layerstats.backends.keras.probe import ChunkedProbe
     from tb_layerstats.backends.keras.walk import KerasNode, KerasWeight
+    from tb_layerstats.core.options import Options
     from tb_layerstats.core.protocols import LoopTap, WeightValues
-    from tb_layerstats.options import Options
     from tb_layerstats.stats.device.ops import Ops
 
 _MODULES = {
-    "tensorflow": "tb_layerstats.backends.tensorflow.engine",
-    "jax": "tb_layerstats.backends.jax.engine",
-    "torch": "tb_layerstats.backends.keras_torch.engine",
+    "tensorflow": "tb_layerstats.backends.keras.engines.tensorflow.engine",
+    "jax": "tb_layerstats.backends.keras.engines.jax.engine",
+    "torch": "tb_layerstats.backends.keras.engines.torch.engine",
 }
 
 
@@ -83,7 +83,9 @@ class Engine:
         from tb_layerstats.backends.keras.private import kept_keras_seed_generator
 
         if sys.modules.get("tensorflow"):  # On any back end, the data may come from tf.data.
-            from tb_layerstats.backends.tensorflow.randomness import own_random_streams
+            from tb_layerstats.backends.keras.engines.tensorflow.randomness import (
+                own_random_streams,
+            )
 
             with own_random_streams():
                 yield

@@ -11,8 +11,8 @@ from tb_layerstats.backends.keras import arrays
 from tb_layerstats.backends.keras.arrays import leaves, map_leaves
 from tb_layerstats.backends.keras.engine import engine, is_tensorflows
 from tb_layerstats.backends.randomness import kept_random_states
-from tb_layerstats.core.census import Census
 from tb_layerstats.core.examples import Examples, room_for
+from tb_layerstats.task.data import Census
 
 
 class Batch(NamedTuple):

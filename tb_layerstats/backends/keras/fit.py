@@ -13,16 +13,16 @@ from tb_layerstats.backends.keras.private import fit_arguments
 from tb_layerstats.backends.keras.scores import ScoreWatcher
 from tb_layerstats.backends.keras.task import PART as _COUNTING
 from tb_layerstats.backends.keras.task import count
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.journal import READING
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Tap, Writer
-from tb_layerstats.core.study import TaskStudy
 from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.read_back import read_back
+from tb_layerstats.task.study import TaskStudy
 
 
 class FitAdapter:

@@ -13,7 +13,7 @@ from tensorboard.plugins.projector.projector_config_pb2 import ProjectorConfig
 
 from tb_layerstats.backends.keras.variables import read
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 
 MOST_POINTS = 100_000

@@ -12,8 +12,8 @@ from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.intercept import model_calls
 from tb_layerstats.backends.keras.walk import ModelTree
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.precision_recall import CurveCollector
+from tb_layerstats.faults import Faults
 
 PART = "precision-recall on the validation data"
 _NAMES = ("targets", "weights", "scores", "mask")

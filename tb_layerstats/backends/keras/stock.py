@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.keras import plain, projector
 from tb_layerstats.backends.keras.engine import engine, has_tensorflow
 from tb_layerstats.backends.keras.private import StockTensorBoard
 from tb_layerstats.backends.keras.walk import refuse_legacy_keras
 from tb_layerstats.backends.keras.weight_summaries import weight_summaries
-from tb_layerstats.core.arguments import directory, whole_number
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files, summaries
 from tb_layerstats.storage.event_writer import unwritable
 
 Logs = dict[str, Any] | None
-_WITH_TENSORFLOW = "tb_layerstats.backends.tensorflow.stock"
+_WITH_TENSORFLOW = "tb_layerstats.backends.keras.engines.tensorflow.stock"
 
 
 @functools.cache

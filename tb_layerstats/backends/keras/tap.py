@@ -7,9 +7,9 @@ from tb_layerstats.backends.keras.adam import OptimizerStates
 from tb_layerstats.backends.keras.optimizers import learning_rates, names_of
 from tb_layerstats.backends.keras.variables import key_of, steps_of
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
-from tb_layerstats.core.faults import Faults
 from tb_layerstats.core.timeline import Mode
 from tb_layerstats.core.variables import Gradients
+from tb_layerstats.faults import Faults
 
 
 class KerasTap:

@@ -16,10 +16,10 @@ from tb_layerstats.backends.keras.heads import KerasHead, is_stock
 from tb_layerstats.backends.keras.intercept import layer_calls
 from tb_layerstats.backends.keras.probe import kept_attributes
 from tb_layerstats.backends.keras.variables import on_tensorflow
-from tb_layerstats.core.census import Census
 from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
-from tb_layerstats.core.study import Objective
-from tb_layerstats.storage.task import Loop
+from tb_layerstats.task.data import Census
+from tb_layerstats.task.study import Objective
+from tb_layerstats.task.summary import Loop
 
 if TYPE_CHECKING:
     from tb_layerstats.backends.keras.network import KerasNetwork

@@ -43,7 +43,7 @@ def read(variable: Any) -> np.ndarray:
     """The present value. On a CPU it may share memory with the variable until that changes."""
     if isinstance(variable, keras.Variable) and not on_tensorflow():
         return keras.ops.convert_to_numpy(variable)
-    from tb_layerstats.backends.tensorflow import variables
+    from tb_layerstats.backends.keras.engines.tensorflow import variables
 
     return variables.read(variable)
 
@@ -54,7 +54,7 @@ def read_in_place(variable: Any) -> Any:
         value = variable.value
         value = value.detach() if hasattr(value, "detach") else value
     else:
-        from tb_layerstats.backends.tensorflow import variables
+        from tb_layerstats.backends.keras.engines.tensorflow import variables
 
         value = variables.tensor_of(variable)
     return value if engine().is_on_accelerator(value) else read(variable)
@@ -64,7 +64,7 @@ def keep(variable: Any) -> np.ndarray | None:
     """Shared memory would be copied by the next step, where a failure ends the run."""
     if isinstance(variable, keras.Variable) and not on_tensorflow():
         return read(variable)
-    from tb_layerstats.backends.tensorflow import variables
+    from tb_layerstats.backends.keras.engines.tensorflow import variables
 
     return variables.keep(variable)
 

@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.engine import engine, is_tensorflows
 from tb_layerstats.backends.keras.private import sublayers
 from tb_layerstats.backends.keras.variables import is_real, is_variable, key_of
 from tb_layerstats.core.protocols import WeightValues
-from tb_layerstats.core.selection import EVERYTHING, Selection
+from tb_layerstats.selection import EVERYTHING, Selection
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage import keras_conventions
 from tb_layerstats.storage.record import Layer, Tensor

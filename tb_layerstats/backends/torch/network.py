@@ -8,13 +8,10 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from tb_layerstats.backends.torch import isolation, memory, private, ranks
-from tb_layerstats.backends.torch.examples import CallExamples
-from tb_layerstats.backends.torch.ops import TorchOps
-from tb_layerstats.backends.torch.probe import HookProbe
-from tb_layerstats.backends.torch.tap import HookTap
-from tb_layerstats.backends.torch.task import TorchTask
-from tb_layerstats.backends.torch.walk import (
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.tap import HookTap
+from tb_layerstats.backends.torch.model import isolation
+from tb_layerstats.backends.torch.model.walk import (
     TorchNode,
     TorchWeight,
     by_key,
@@ -22,10 +19,16 @@ from tb_layerstats.backends.torch.walk import (
     walk,
     weights_of,
 )
-from tb_layerstats.core.faults import Faults
+from tb_layerstats.backends.torch.probe.examples import CallExamples
+from tb_layerstats.backends.torch.probe.forward import HookProbe
+from tb_layerstats.backends.torch.ranks import store
+from tb_layerstats.backends.torch.task.source import TorchTask
+from tb_layerstats.backends.torch.tensors import memory
+from tb_layerstats.backends.torch.tensors.ops import TorchOps
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Writer
-from tb_layerstats.core.selection import Selection
-from tb_layerstats.options import Options
+from tb_layerstats.faults import Faults
+from tb_layerstats.selection import Selection
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.event_writer import EventWriter
 
@@ -46,7 +49,7 @@ class TorchNetwork:
             raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
         self.models = by_key(models)
         self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
-        self.rank = ranks.rank()
+        self.rank = store.rank()
         self._shards: dict[tuple[int, str], torch.Tensor] = {}
         self.selection = Selection(*map(_with_slashes, selection))
         self.loss: nn.Module | None = None

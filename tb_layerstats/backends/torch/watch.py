@@ -38,8 +38,8 @@ def watch(
         A `Recorder` that counts steps by itself. It closes by `with`, by `close()` or at exit.
     """
     # This module has to load where PyTorch is not installed, for `help` and `import *`.
-    from tb_layerstats.backends.torch.arguments import check_arguments
-    from tb_layerstats.backends.torch.watcher import Watcher
+    from tb_layerstats.backends.torch.loop.arguments import check_arguments
+    from tb_layerstats.backends.torch.loop.watcher import Watcher
 
     check_arguments(loss, optimizer, scaler, keywords)
     return Watcher(model, log_dir, loss, optimizer, scaler, **keywords)

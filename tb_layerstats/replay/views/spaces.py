@@ -16,8 +16,8 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import TensorExamples
 from tb_layerstats.backends.keras.probe import ChunkedProbe
 from tb_layerstats.core.calls import Output
+from tb_layerstats.core.options import Options
 from tb_layerstats.figures import style
-from tb_layerstats.options import Options
 from tb_layerstats.replay.predictions import Predictions, all_predictions, named_predictions
 from tb_layerstats.replay.projection import Projection
 from tb_layerstats.replay.stage import Stage, Unfit, gather, output_name, quoted

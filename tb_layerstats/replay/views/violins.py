@@ -11,13 +11,13 @@ from matplotlib.colors import to_rgb
 from matplotlib.typing import ColorType
 
 from tb_layerstats.core.calls import Key
-from tb_layerstats.core.selection import Selection, matches
 from tb_layerstats.figures import style
 from tb_layerstats.figures.selection import thin
 from tb_layerstats.figures.text import drawable, literal
 from tb_layerstats.replay.preactivations import PreactivationPass
 from tb_layerstats.replay.stage import Stage, Unfit, gather, quoted
 from tb_layerstats.replay.views import base
+from tb_layerstats.selection import Selection, matches
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Layer, Moment, Record
 

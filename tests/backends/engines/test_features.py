@@ -278,9 +278,11 @@ def test_ctrl_c_in_a_measurement_leaves_the_weights_of_that_step(tmp_path):
 @rare
 def test_a_fault_in_the_tap_warns_once(tmp_path, monkeypatch):
     if BACKEND == "tensorflow":
-        monkeypatch.setattr("tb_layerstats.backends.tensorflow.tap._loss_scale", None)
+        monkeypatch.setattr("tb_layerstats.backends.keras.engines.tensorflow.tap._loss_scale", None)
     else:
-        monkeypatch.setattr("tb_layerstats.backends.keras_ops.tap.accumulated_steps", None)
+        monkeypatch.setattr(
+            "tb_layerstats.backends.keras.engines.shared.tap.accumulated_steps", None
+        )
     with our_warnings() as said:
         fit(model := known(), ls.LayerStats(tmp_path))
     fit(plain := known())
@@ -383,7 +385,7 @@ def test_an_update_inside_a_branch_gets_a_note(tmp_path):
 @only_on("jax")
 @rare
 def test_a_device_without_room_gets_a_note(tmp_path, monkeypatch):
-    monkeypatch.setattr("tb_layerstats.backends.jax.tap._room", lambda: 1000)
+    monkeypatch.setattr("tb_layerstats.backends.keras.engines.jax.tap._room", lambda: 1000)
     with our_warnings() as said:
         fit(known(), ls.LayerStats(tmp_path / "all"))
     assert ["no room" in message for message in said] == [True]

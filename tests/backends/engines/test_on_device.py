@@ -14,8 +14,8 @@ import tb_layerstats as ls
 from tb_layerstats.backends.keras import compiled_ops
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.variables import fingerprint
-from tb_layerstats.options import Options
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import variables
@@ -55,7 +55,7 @@ def reduced_on_the_device(is_on_device):
         if BACKEND == "torch":
             patch.setattr(engine().ops, "device_of", lambda a: a.device if is_on_device else None)
         else:
-            name = f"tb_layerstats.backends.{BACKEND}.ops.is_accelerator"
+            name = f"tb_layerstats.backends.keras.engines.{BACKEND}.ops.is_accelerator"
             patch.setattr(name, lambda _: is_on_device)
         yield patch
 
@@ -163,7 +163,7 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
 @only_on("jax")
 @pytest.mark.parametrize("alike", [2, 5])
 def test_each_gradient_has_its_own_norm_whether_it_is_stacked_or_not(alike):
-    from tb_layerstats.backends.jax.bundles import squared_norms
+    from tb_layerstats.backends.keras.engines.jax.bundles import squared_norms
 
     shapes = [shape for at in range(alike) for shape in ((3,), (at + 1, 2))]
     gradients = [ops.full(shape, at + 1.0) for at, shape in enumerate(shapes)]

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow.tap import GraphTap
+from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tests.backends.keras.models import (
     BATCH,
     N,

@@ -12,7 +12,7 @@ from scipy.stats import entropy
 from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow import tap
+from tb_layerstats.backends.keras.engines.tensorflow import tap
 from tb_layerstats.core import activations, examples
 from tb_layerstats.storage.logdir import load_folder
 from tests.backends.keras.models import (

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow import replicas
+from tb_layerstats.backends.keras.engines.tensorflow import replicas
 from tests.backends.keras.models import Sampling, fit, reset, stack
 from tests.support import OLD_KERAS, Table, our_warnings, run_python, start_python
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow import ops, steps
+from tb_layerstats.backends.keras.engines.tensorflow import ops, steps
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import X, Y, fit
 from tests.backends.tensorflow.test_bundles import deep

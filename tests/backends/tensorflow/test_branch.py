@@ -3,8 +3,8 @@ import gc
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.tensorflow.branch import SharedBranch
-from tb_layerstats.backends.tensorflow.buffer import Buffer
+from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch
+from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
 
 
 def test_traces_share_a_branch_that_finds_its_buffers_without_arguments():

@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tb_layerstats.backends.tensorflow import bundles, traces
-from tb_layerstats.backends.tensorflow.branch import SCOPE
+from tb_layerstats.backends.keras.engines.tensorflow import bundles, traces
+from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import assert_same_weights, batches, fit, reset, stack
 from tests.support import Table, quiet

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_layerstats as ls
-from tb_layerstats.backends.torch import attention
+from tb_layerstats.backends.torch.probe import attention
 from tests.attention import assert_attention, by_hand
 from tests.backends.torch import loops
 from tests.support import Table, our_warnings, quiet

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import tb_layerstats as ls
-from tb_layerstats.storage import task
+from tb_layerstats.task import summary
 from tests.backends.torch import loops
 
 
@@ -65,6 +65,6 @@ def test_the_loss_in_training_mode_is_that_of_trainings_own_batches(tmp_path):
     model = loops.seeded(lambda: nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 3)))
     with ls.watch(model, tmp_path, loss=(loss := nn.CrossEntropyLoss())):
         loops.train(model, torch.optim.SGD(model.parameters(), 0.5), loss, data * 64)
-    [fit] = task.decoded(loops.records(tmp_path)[-1].moment.task).fits
+    [fit] = summary.decoded(loops.records(tmp_path)[-1].moment.task).fits
     expected = np.mean([loss(model(x), y).item() for x, y in data])
     assert fit.training_mode_loss == pytest.approx(expected, rel=1e-4)

@@ -280,7 +280,7 @@ def test_children_of_a_root_that_is_never_called_get_a_probe_each(tmp_path):
 def test_targets_follow_a_view_of_the_scores(view, tmp_path, monkeypatch):
     from sklearn.metrics import average_precision_score
 
-    monkeypatch.setattr("tb_layerstats.backends.torch.probe._MOST_SCORES", 1)
+    monkeypatch.setattr("tb_layerstats.backends.torch.probe.forward._MOST_SCORES", 1)
     model, loss = seeded(mlp), nn.CrossEntropyLoss(ignore_index=-100)
     x = torch.randn(20, 3, 6)
     y = ids(x[..., 0]).masked_fill(x[..., 1] > 1, -100)

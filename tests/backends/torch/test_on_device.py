@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tb_layerstats.backends.torch.ops import TorchOps, to_numpy
+from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import kernels, requests, variables

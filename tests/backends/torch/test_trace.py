@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tb_layerstats as ls
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.steps import TorchSteps
+from tb_layerstats.backends.torch.loop.steps import TorchSteps
 from tests.backends.torch.loops import batches, mlp, seeded, train
 from tests.support import Table, our_warnings, quiet, traced
 

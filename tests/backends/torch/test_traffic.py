@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tb_layerstats as ls
-from tb_layerstats.backends.torch.ops import TorchOps
+from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tests.backends.torch import loops
 from tests.support import quiet
 

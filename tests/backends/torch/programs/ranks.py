@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import tb_layerstats as ls
-from tb_layerstats.backends.torch import shards
+from tb_layerstats.backends.torch.ranks import shards
 from tests.backends.torch.loops import Unwatched, batches, seeded
 from tests.support import our_warnings
 
@@ -115,7 +115,7 @@ def main(rank, folder):
         "out of step": (
             shard,
             out_of_step,
-            mock.patch("tb_layerstats.backends.torch.losses._SECONDS", 0.1),
+            mock.patch("tb_layerstats.backends.torch.tensors.scalars._SECONDS", 0.1),
         ),
         "ddp alone": (ddp, lone, fine),
         "fsdp alone": (shard, lone, fine),

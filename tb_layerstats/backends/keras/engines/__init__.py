@@ -1,0 +1,1 @@
+"""What differs between the frameworks that Keras runs on."""

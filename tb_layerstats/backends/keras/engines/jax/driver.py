@@ -1,0 +1,104 @@
+"""Stands in for JAX's train function, which is given the model's state and returns the next."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from tb_layerstats.backends.keras import private
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.engines.jax import traces
+from tb_layerstats.backends.keras.engines.jax.step_function import (
+    OUTDATED,
+    Execution,
+    State,
+    StepFunction,
+)
+from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
+from tb_layerstats.backends.keras.functions import refusal
+from tb_layerstats.core.windows import PART
+
+
+class JaxDriver(BatchDriver):
+    _state: State = ()
+    _has_read_trace = False
+
+    def coast(self, function: Any, *arguments: Any) -> Any:
+        self._state, iterator = arguments
+        logs = self._steps(function, Execution.of(next(iterator)))
+        self.coasting -= 1
+        self._training.advance(1, logs)
+        return logs, self._state
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        state, iterator = arguments
+        self._keep((None, state))
+        execution = Execution.pull(iterator, self._model.steps_per_execution)
+        if isinstance(function, StepFunction) and not function.suits(state, execution):
+            self._tap.note(refusal("gradient statistics are left out", OUTDATED))
+            self._tap.go_blind()
+            function = function.withdraw()
+        if not isinstance(function, StepFunction):
+            self._ready()
+            if self._wants_batches() and not engine().obstacle():
+                self._look_at(execution.batches())
+            logs = self._keep(function(state, execution.iterator()))
+            self._advance(execution.size, logs)
+            return logs, self._state
+
+        def run_one(batch: Any) -> Any:
+            if self._tap.is_listening:
+                return self._see(function, batch)
+            return self._steps(function, Execution.of(batch))
+
+        run_all = functools.partial(self._steps, function, execution)
+        return self._execute(execution.size, execution.batches(), run_all, run_one), self._state
+
+    def _steps(self, function: StepFunction, execution: Execution) -> Any:
+        logs, state, briefs = function.run(self._state, execution)
+        for rows in briefs:
+            self._tap.note_steps(rows)
+        return self._keep((logs, state))
+
+    def _see(self, function: StepFunction, batch: Any) -> Any:
+        """If our form of a compiled step fails, as for want of memory, the plain one stands in."""
+        is_traced = engine().is_traced(self._model)
+        if is_traced and not self._has_read_trace:
+            self._read_trace(function.trace(self._state, batch))
+        try:
+            logs, state, updates, rows = function.see(self._state, batch)
+        except Exception as error:
+            if not is_traced or any(array.is_deleted() for array in jax.tree.leaves(self._state)):
+                raise
+            self._training.faults.report(PART, error, "They are left out")
+        else:
+            self._keep((logs, state))
+            self._tap.note_steps(rows)
+            self._tap.take(updates)
+            return logs
+        self._tap.go_blind()
+        return self._steps(function, Execution.of(batch))
+
+    def _keep(self, result: tuple[Any, State]) -> Any:
+        logs, self._state = result
+        private.hand_back(self._model, self._state)
+        return logs
+
+    def _synchronise(self) -> None:
+        super()._synchronise()
+        private.load_state(self._model)
+
+    def _look_at(self, batches: Iterable[Any]) -> None:
+        if not self._training.timeline.batch_size:
+            self._synchronise()  # The first batch may bring the making of the probe.
+        super()._look_at(batches)
+
+    def _read_trace(self, traced: Any) -> None:
+        """Finds the variables on which the loss does not depend."""
+        self._has_read_trace = True
+        with self._training.faults.guard(PART):
+            _, updates, _ = traces.constant_zeros(traced)
+            zeros = [(key, zero) for each in updates for [key], zero in each.gradients.items()]
+            reached = {key for key, is_zero in zeros if not is_zero}
+            self._tap.unreached |= {key for key, _ in zeros} - reached

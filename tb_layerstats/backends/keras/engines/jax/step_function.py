@@ -1,0 +1,171 @@
+"""A model's train or test function, in forms that also return what a hook saw.
+
+The step's Python is traced once, and each form is compiled from that trace when it is first needed.
+It stays on the model after `fit()`, as Keras's own would have, so a later `fit()` compiles nothing.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from tb_layerstats.backends.keras import private
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.engines.jax import traces
+from tb_layerstats.backends.keras.functions import Attribute, make_function, refuse_foreign
+
+State = tuple[list[Any], ...]
+OUTDATED = "it has been changed since Keras traced its step"
+
+
+class Hook:
+    signature: Hashable = None
+    """Hooks with equal signatures trace alike."""
+    calls_host = False
+    """Whether it needs callbacks, which no compiler would drop from the plain form."""
+
+    def step(self, step: Callable[[], Any], data: Any, calls_host: bool) -> tuple[Any, Any, Any]:
+        """Returns the step's result, what it saw in detail, and what every step gives."""
+        raise NotImplementedError
+
+    def briefly(self, step: Callable[[], Any]) -> tuple[Any, Any]:
+        """Leaves the detail out, in an eager step. In a trace, the compiler drops it."""
+        return step(), None
+
+    def packed(self, detail: Any) -> Any:
+        """The detail as it leaves a compiled step."""
+        return detail
+
+
+class StepFunction:
+    def __init__(self, model: Any, kind: str, hook: Hook, original: Any) -> None:
+        self.hook, self._original = hook, original
+        self._model, self._kind = model, kind
+        step = getattr(model, f"{kind}_step")
+        is_traced = engine().is_traced(model)
+        self._may_differ = is_traced and (
+            isinstance(original, StepFunction) or private.has_run(original)
+        )
+
+        def hooked(state: State, data: Any, calls_host: bool) -> Any:
+            return hook.step(lambda: step(state, data), data, calls_host)
+
+        def plain(state: State, data: Any) -> Any:
+            if is_traced:
+                (logs, state), _, brief = self._hooked(state, data, False)
+            else:
+                (logs, state), brief = hook.briefly(functools.partial(step, state, data))
+            return (logs, brief), state
+
+        def stacked(state: State, data: Any) -> Any:
+            state, (logs, briefs) = jax.lax.scan(lambda *pair: plain(*pair)[::-1], state, data)
+            return (jax.tree.map(lambda each: each[-1], logs), briefs), state
+
+        def seeing(state: State, data: Any) -> Any:
+            (logs, state), detail, brief = self._hooked(state, data, hook.calls_host)
+            return (logs, hook.packed(detail) if is_traced else detail, brief), state
+
+        self._hooked: Any = jax.jit(hooked, static_argnums=2) if is_traced else hooked
+        self._steps = model.steps_per_execution
+        # Keras compiles each, and tells it where the state lies on several devices.
+        with Attribute(model, "steps_per_execution", 1):
+            self._plain = make_function(model, kind, plain)
+            self._stacked = make_function(model, kind, stacked) if is_traced else None
+            self._seeing = make_function(model, kind, seeing)
+
+    @classmethod
+    def install(cls, model: Any, kind: str, hook: Hook) -> "StepFunction":
+        """Gives `model` a function with this hook, or keeps the one with an equal hook."""
+        present = getattr(model, f"{kind}_function")
+        if not isinstance(present, cls):
+            refuse_foreign(model, kind, present)
+        elif present.hook.signature == hook.signature:
+            return present
+        function = vars(model)[f"{kind}_function"] = cls(model, kind, hook, present)
+        return function
+
+    def __call__(self, state: State, iterator: Iterator[Any]) -> Any:
+        return self.run(state, Execution.pull(iterator, self._steps))[:2]
+
+    def suits(self, state: State, execution: "Execution") -> bool:
+        """False if the function before has a trace that a change to the model has outdated.
+
+        Training would go on with that trace, while ours would show the change.
+        """
+        may_differ, self._may_differ = self._may_differ, False
+        if not may_differ:
+            return True
+
+        def trace_of(function: Any) -> Any:
+            return jax.make_jaxpr(lambda *pair: function(pair[0], iter(pair[1])))(state, items)
+
+        items, before = execution.items, self._original
+        with contextlib.suppress(Exception), engine().own_random_streams():
+            # For the step itself, JAX would answer with the trace that it has.
+            step = getattr(self._model, f"{self._kind}_step")
+            again = functools.wraps(step)(lambda state, data: step(state, data))
+            fresh = make_function(self._model, self._kind, again)
+            if isinstance(before, StepFunction):
+                fresh = StepFunction(self._model, self._kind, before.hook, None)
+            return traces.are_alike(trace_of(before), trace_of(fresh))
+        return False
+
+    def withdraw(self) -> Any:
+        """Gives the model its function from before again."""
+        vars(self._model)[f"{self._kind}_function"] = self._original
+        return self._original
+
+    def run(self, state: State, execution: "Execution") -> tuple[Any, State, list[Any]]:
+        """Returns the last logs, the state, and what the steps gave in brief."""
+        if execution.is_stacked and self._stacked:
+            (logs, brief), state = self._stacked(state, execution.iterator())
+            return logs, state, [brief]
+        briefs = []
+        for batch in execution.batches():
+            (logs, brief), state = self._plain(state, iter([batch]))
+            briefs.append(brief)
+        return logs, state, briefs
+
+    def see(self, state: State, batch: Any) -> tuple[Any, State, Any, Any]:
+        (logs, detail, brief), state = self._seeing(state, iter([batch]))
+        return logs, state, detail, brief
+
+    def trace(self, state: State, batch: Any) -> Any:
+        """That of `see`. JAX keeps it for when the function runs."""
+        return self._hooked.trace(state, batch, self.hook.calls_host)
+
+
+class Execution(NamedTuple):
+    """The batches for one call of a step function."""
+
+    items: list[Any]
+    """As the iterator gave them."""
+    size: int
+    is_stacked: bool
+
+    @classmethod
+    def pull(cls, iterator: Iterator[Any], steps: int) -> "Execution":
+        first = next(iterator)
+        if steps == 1 or not private.stacks_batches():
+            items = [first, *itertools.islice(iterator, steps - 1)]
+            return cls(items, len(items), False)
+        if private.is_unstacked(first):
+            return cls([first], len(first), False)
+        return cls([first], len(jax.tree.leaves(first)[0]), True)
+
+    @classmethod
+    def of(cls, batch: Any) -> "Execution":
+        return cls([batch], 1, False)
+
+    def iterator(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def batches(self) -> Iterator[Any]:
+        if not self.is_stacked:
+            yield from self.items[0] if private.is_unstacked(self.items[0]) else self.items
+            return
+        for index in range(self.size):
+            yield jax.tree.map(lambda leaf: leaf[index], self.items[0])  # noqa: B023

@@ -1,0 +1,244 @@
+"""The one place where training hands over its gradients.
+
+A step that runs or is traced in `watch` gives its updates, which the host passes to `take`, and
+its row of the trace, which the host passes to `note_steps`.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from keras import ops
+
+from tb_layerstats.backends.keras.arrays import on_host, widened
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener, has_nonfinite
+from tb_layerstats.backends.keras.intercept import Observer, model_calls, optimizer_updates
+from tb_layerstats.backends.keras.optimizers import (
+    accumulated_steps,
+    backward_order,
+    present_rate,
+    scales_loss,
+    skips_steps,
+)
+from tb_layerstats.backends.keras.private import batch_counter
+from tb_layerstats.backends.keras.step_loss import StepLoss
+from tb_layerstats.backends.keras.tap import KerasTap
+from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.steps import Parcel, Part, Rows, RowSteps
+from tb_layerstats.backends.window import GradientWindow, Update
+from tb_layerstats.core import tracing
+from tb_layerstats.core.calls import Key
+from tb_layerstats.core.timeline import Mode
+from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.windows import PART
+from tb_layerstats.faults import Faults
+
+
+class UpdateTap(KerasTap):
+    """Implements `core.protocols.Tap`."""
+
+    _listener: type[ForwardListener]
+    _parcel: Callable[[Sequence[Any]], Parcel]
+
+    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
+        super().__init__(network, check_numerics)
+        self.is_blind = False
+        """It will be shown no more steps."""
+        self.forward = self._listener(network, check_numerics)
+        self.unreached: set[int] = set()
+        """The keys of the variables whose gradient is only a stand-in of zeros."""
+        self.steps = RowSteps(self._parcel, self.unreached) if trace else None
+        self._window: GradientWindow | None = None
+        self._blamed: Key | None = None
+
+    def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
+        self.faults, self._on_sight, self._blamed = faults, on_sight, None
+        if self.steps:
+            self.steps.restart()
+        self.set_mode(Mode.CLOSED)
+
+    def end(self) -> None:
+        self._on_sight = None
+        self.set_mode(Mode.CLOSED)
+
+    @property
+    def is_listening(self) -> bool:
+        checks = self.check_numerics and self._blamed is None
+        return not self.is_blind and (checks or self.mode != Mode.CLOSED)
+
+    def set_mode(self, mode: Mode, restart: bool = False) -> bool:
+        self.mode = Mode.CLOSED if self.is_blind else mode
+        if restart or self.mode == Mode.CLOSED:
+            self._window = None
+            self.forward.flowing.clear()
+        if self._window is None and self.mode != Mode.CLOSED:
+            self._window = self._new_window()
+        return True
+
+    def go_blind(self) -> None:
+        self.is_blind = True
+        self.set_mode(Mode.CLOSED)
+
+    def watch(
+        self, step: Callable[[], Any], keeps: bool, forward: bool
+    ) -> tuple[Any, list[Update], Rows | None]:
+        """Returns the step's result, its updates if it `keeps` them, and its row of the trace.
+
+        It also watches the layers if asked for the `forward` pass.
+        """
+        updates: list[Update] = []
+        parts: list[tuple[Part, list[Any]]] = []
+        scope = engine().scope()
+
+        def observe(gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+            if self._on_sight and not engine().is_traced(self.network.models[""]):
+                self._on_sight(False)
+            if engine().scope() != scope:
+                self.note("Gradients are absent where the step updates inside a loop or a branch.")
+                return
+            with self.faults.guard(PART):
+                if ours := self._ours(gradients, variables, optimizer):
+                    given = {weight: self._plain(gradient) for weight, gradient in ours.items()}
+                    scale = _loss_scale(optimizer)
+                    squares = self._squares(list(given.values()), scale)
+                    if self.steps:
+                        keys = tuple(weight.key for weight in given)
+                        part = Part(keys, id(optimizer), skips_steps(optimizer))
+                        parts.append((part, [self._rate(optimizer), squares]))
+                    if keeps:
+                        updates.append(self._update_of(given, optimizer, scale, squares))
+
+        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
+            result = call()
+            with self.faults.guard("watching the forward pass"):
+                self.forward.visit(layer, args, result, len(updates))
+            return result
+
+        loss = self._step_loss() if self.steps else None
+        layers = model_calls(listener) if forward else contextlib.nullcontext()
+        with (
+            layers,
+            self._listening(observe),
+            loss.listening() if loss else contextlib.nullcontext(),
+        ):
+            result = step()
+        mean = rows = None
+        with self.faults.guard("following the loss"):
+            mean = loss.mean(self._logs_in(result)) if loss else None
+        with self.faults.guard(tracing.PART):
+            values = [mean] if (has_loss := mean is not None) else []
+            if values := values + [array for _, arrays in parts for array in arrays]:
+                rows = Rows(has_loss, tuple(part for part, _ in parts), self._joined(values))
+        return result, updates, rows
+
+    def note_steps(self, rows: Rows | None) -> None:
+        if self.steps:
+            self.steps.add(rows)
+
+    def take(self, updates: Sequence[Update]) -> None:
+        """Call it once the step has been run or dispatched."""
+        if self.check_numerics:
+            with self.faults.guard("check_numerics"):
+                self.forward.wait()
+                for place, update in enumerate(updates):
+                    self._blamed = self._blamed or self._culprit(place, update)
+            self.forward.flags.clear()
+        try:
+            for update in updates:
+                if self._window:
+                    self._window.add(update)
+        except Exception as error:
+            self.set_mode(Mode.CLOSED)  # The sums would lack this step.
+            self.faults.report(PART, error)
+
+    def collect(self, steps: int) -> Gradients:
+        found = self._without_sums(steps)
+        unreached = found.disconnected = found.disconnected | self.unreached
+        if steps and self._window:
+            found.sums = {k: v for k, v in self._window.collect().items() if k not in unreached}
+            found.flows = self.forward.flows()
+        return found
+
+    def first_nonfinite(self) -> Key | None:
+        return self._blamed
+
+    def recorded(self) -> list[KerasWeight]:
+        """The variables whose gradients a window keeps."""
+        selects = self.network.selection.selects
+        weights = self.network.weights()
+        return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
+
+    def _update_of(
+        self, given: dict[KerasWeight, Any], optimizer: Any, scale: Any, squares: Any
+    ) -> Update:
+        nonfinite = counts = changes = None
+        if self.check_numerics or skips_steps(optimizer):
+            nonfinite = ops.stack([has_nonfinite(gradient) for gradient in given.values()])
+        if skips_steps(optimizer):
+            counts = changes = ops.logical_not(ops.any(nonfinite))
+        if steps := accumulated_steps(optimizer):
+            changes = (batch_counter(optimizer).value + 1) % steps == 0
+            changes = changes if counts is None else changes & counts
+        kept = [w for w in given if self.network.selection.selects(w.layer, w.name)]
+        return Update(
+            keys=tuple(weight.key for weight in given),
+            suspects=self.forward.suspects(),
+            squares=squares,
+            nonfinite=nonfinite if self.check_numerics else None,
+            scale=scale,
+            counts=counts,
+            changes_weights=changes,
+            gradients={(w.key,): self._kept(given[w]) for w in kept},
+            before={(w.key,): self._kept(self._plain(w.variable.value)) for w in kept},
+        )
+
+    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+        """Each ‖g‖² without the loss scale."""
+        raise NotImplementedError
+
+    def _rate(self, optimizer: Any) -> Any:
+        return self._plain(ops.convert_to_tensor(present_rate(optimizer), "float32"))
+
+    def _joined(self, values: list[Any]) -> Any:
+        return ops.concatenate([ops.cast(value, "float32").reshape(-1) for value in values])
+
+    def _step_loss(self) -> StepLoss | None:
+        return StepLoss()
+
+    def _logs_in(self, result: Any) -> Any:
+        return result
+
+    def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
+        return optimizer_updates(observe, stateless=True)
+
+    def _new_window(self) -> GradientWindow:
+        raise NotImplementedError
+
+    def _plain(self, tensor: Any) -> Any:
+        """The tensor as a dense one of at least 32 bits, which leads to no gradient."""
+        return widened(tensor)
+
+    def _kept(self, tensor: Any) -> Any:
+        """The tensor's present value, which the update will not change."""
+        return tensor
+
+    def _culprit(self, place: int, update: Update) -> Key | None:
+        """The forward pass is blamed from its start, and then the backward pass."""
+        bad = on_host(update.nonfinite)
+        if not bad.any():
+            return None
+        forward = [key for key in update.suspects if self.forward.flags.get((place, key), False)]
+        # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
+        may_overflow = skips_steps(self._optimizers[update.keys[0]]) and update.scale > 1
+        if may_overflow and not (forward and forward[-1] == update.suspects[-1]):
+            return None
+        weights = [weight for key in update.keys if (weight := self._weights[key])]
+        first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])
+        return forward[0] if forward else (first.layer, first.name)
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    if not scales_loss(optimizer):
+        return None
+    return ops.convert_to_tensor(optimizer.scale_loss(1.0), "float32")

@@ -1,0 +1,138 @@
+"""Watches training's own forward pass, for `SummaryLayer` and `check_numerics`."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tb_layerstats.backends.keras.calls import float_outputs, outside_loops
+from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_graph, values_of
+from tb_layerstats.backends.keras.engines.tensorflow.private import local_variable
+from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
+from tb_layerstats.backends.keras.optimizers import INPUT
+from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.core.calls import Key
+from tb_layerstats.stats.histogram import BUCKETS, even_buckets
+from tb_layerstats.summary_layer import SummaryLayer
+
+
+def has_nonfinite(tensor: Any) -> tf.Tensor:
+    return tf.logical_not(tf.reduce_all(tf.math.is_finite(values_of(tensor))))
+
+
+class ForwardListener:
+    """Holds each layer's latest call, until the optimizer's turn comes."""
+
+    def __init__(self, network: ModelTree, check_numerics: bool) -> None:
+        self._network, self._check_numerics = network, check_numerics
+        self._nodes: dict[int, KerasNode] = {}
+        self._strangers: set[int] = set()
+        self._flowing: dict[int, dict[Key, Any]] = defaultdict(dict)
+        self._flags: dict[int, dict[Key, Any]] = defaultdict(dict)
+
+    def is_needed(self) -> bool:
+        layers = (node.module for node in self._network.nodes())
+        return self._check_numerics or any(isinstance(layer, SummaryLayer) for layer in layers)
+
+    def visit(self, layer: Any, args: tuple, result: Any) -> None:
+        if not (self._check_numerics or isinstance(layer, SummaryLayer)):
+            return
+        node = self._node(layer)
+        if node is None:
+            return
+        flags = self._flags[replica_id()]
+        if self._check_numerics and self._takes_the_batch(node):
+            inputs = [has_nonfinite(x) for _, x in float_outputs(args) if in_current_graph(x)]
+            if inputs:
+                flags[INPUT] = tf.reduce_any(inputs)
+        for name, tensor in float_outputs(result):
+            key = (node.name, name)
+            if not in_current_graph(tensor):
+                continue
+            if isinstance(layer, SummaryLayer) and self._network.selection.selects(*key):
+                self._flowing[replica_id()][key] = values_of(tensor)
+            if self._check_numerics:
+                flags.pop(key, None)  # The order must be that of the latest calls.
+                flags[key] = has_nonfinite(tensor)
+
+    def flowing(self) -> dict[Key, Any]:
+        """What went through each SummaryLayer."""
+        return _current(self._flowing.pop(replica_id(), {}))
+
+    def flags(self) -> dict[Key, Any]:
+        """Whether the input, and then each output in forward order, is not finite."""
+        flags = _current(self._flags.pop(replica_id(), {}))
+        return dict(sorted(flags.items(), key=lambda item: item[0] != INPUT))
+
+    def _takes_the_batch(self, node: KerasNode) -> bool:
+        # With several models, one's input is often another's output.
+        return node.parent is None and len(self._network.models) == 1
+
+    def _node(self, layer: Any) -> KerasNode | None:
+        if id(layer) not in self._nodes and id(layer) not in self._strangers:
+            self._nodes = outside_loops(self._network.nodes())
+            self._strangers.add(id(layer))
+        return self._nodes.get(id(layer))
+
+
+def _current(tensors: dict[Key, Any]) -> dict[Key, Any]:
+    return {key: tensor for key, tensor in tensors.items() if in_current_graph(tensor)}
+
+
+class Flows:
+    """Reduces what flows through SummaryLayers into variables, since XLA has no summary ops."""
+
+    def __init__(self) -> None:
+        self._reduced: dict[Key, tf.Variable] = {}
+
+    def add(self, key: Key, parts: tuple[Any, ...], device: str) -> None:
+        if key not in self._reduced:
+            self._reduced[key] = local_variable(np.zeros(BUCKETS + 3), device)
+        values = tf.concat([tf.cast(tf.reshape(part, [-1]), tf.float64) for part in parts], 0)
+        finite = tf.math.is_finite(values)
+        low = tf.reduce_min(tf.where(finite, values, np.inf))
+        high = tf.reduce_max(tf.where(finite, values, -np.inf))
+        position = tf.where(high > low, (values - low) / ((high - low) / BUCKETS), BUCKETS)
+        index = tf.cast(tf.minimum(tf.where(finite, position, 0), BUCKETS - 1), tf.int32)
+        counts = tf.math.unsorted_segment_sum(tf.cast(finite, tf.float64), index, BUCKETS)
+        total = tf.reduce_sum(tf.where(finite, values, 0))
+        self._reduced[key].assign(tf.concat([[low, high, total], counts], 0))
+
+    def restart(self) -> None:
+        for variable in self._reduced.values():
+            variable.assign(np.zeros(BUCKETS + 3))
+
+    def collect(self) -> dict[Key, tuple[float, np.ndarray]]:
+        """Each layer's mean and histogram."""
+        reduced = {key: variable.numpy() for key, variable in self._reduced.items()}
+        return {
+            key: (row[2] / row[3:].sum(), even_buckets(row[0], row[1], row[3:]))
+            for key, row in reduced.items()
+            if row[3:].any()
+        }
+
+
+class FirstNonfinite:
+    """Remembers, on the device, the suspect in the first step with a non-finite gradient."""
+
+    def __init__(self) -> None:
+        self._suspects: dict[Key, int] = {}
+        self._found: tf.Variable | None = None
+
+    def add(self, suspects: list[Key], flags: tf.Tensor, alarm: tf.Tensor, device: str) -> None:
+        """The first suspect whose flag is set takes the blame."""
+        if self._found is None:
+            self._found = local_variable(np.int64(-1), device)
+        ids = [self._suspects.setdefault(key, len(self._suspects)) for key in suspects]
+        first = tf.reduce_min(tf.where(flags, tf.range(len(ids)), len(ids) - 1))
+        blamed = tf.gather(tf.constant(ids, tf.int64), first)
+        self._found.assign(tf.where(alarm & (self._found < 0), blamed, self._found))
+
+    def restart(self) -> None:
+        if self._found is not None:
+            self._found.assign(-1)
+
+    def poll(self) -> Key | None:
+        found = -1 if self._found is None else int(self._found.numpy())
+        return list(self._suspects)[found] if found >= 0 else None

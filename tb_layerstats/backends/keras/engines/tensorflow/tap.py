@@ -1,0 +1,347 @@
+"""The one place where training hands over its gradients.
+
+A trace holds the tap's ops for good. A variable, the mode, decides at each step whether they run:
+tracing a second function instead would restart the streams of seeded `tf.random` ops.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tb_layerstats.backends.keras.engines.tensorflow import private, replicas
+from tb_layerstats.backends.keras.engines.tensorflow.branch import (
+    SCOPE,
+    SharedBranch,
+    reaches,
+    when,
+)
+from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
+    Bundles,
+    Share,
+    joined,
+    squared_norms,
+)
+from tb_layerstats.backends.keras.engines.tensorflow.forward import (
+    FirstNonfinite,
+    Flows,
+    ForwardListener,
+    has_nonfinite,
+)
+from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
+from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
+from tb_layerstats.backends.keras.engines.tensorflow.window import HEAVY, GradientWindow
+from tb_layerstats.backends.keras.intercept import layer_calls
+from tb_layerstats.backends.keras.optimizers import (
+    accumulated_steps,
+    backward_order,
+    scales_loss,
+    skips_steps,
+)
+from tb_layerstats.backends.keras.private import batch_counter
+from tb_layerstats.backends.keras.tap import KerasTap
+from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.core import tracing
+from tb_layerstats.core.calls import Key
+from tb_layerstats.core.timeline import Mode
+from tb_layerstats.core.variables import Gradients
+from tb_layerstats.faults import Faults
+
+_PART = "collecting gradients"
+GROUP_VALUES = 1 << 23
+"""Variables share a branch until they have this many values."""
+
+
+class GraphTap(KerasTap):
+    """Implements `core.protocols.Tap`."""
+
+    _owns_its_traces = True
+
+    def __init__(self, network: ModelTree, check_numerics: bool, steps: GraphSteps | None) -> None:
+        super().__init__(network, check_numerics)
+        self.steps = steps
+        self.uneven = False
+        """Some variables skip steps, so that any step may bring their last gradient."""
+        self.has_no_room = self._follows_chief = False
+        self._first_nonfinite = FirstNonfinite()
+        self._bundles = Bundles(network.selection)
+        self._window, self._flows = GradientWindow(), Flows()
+        self._watch = ForwardListener(network, check_numerics)
+        self._switches: dict[str, tf.Variable] = {}
+        self._branches: dict[tuple, SharedBranch] = {}
+
+    def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
+        self.faults, self._on_sight = faults, on_sight
+        self._first_nonfinite.restart()
+        if self.steps:
+            self.steps.restart()
+        self.set_mode(Mode.CLOSED)
+
+    def end(self) -> None:
+        self._on_sight = None
+        self._window.release()
+
+    def watching(self, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
+        """The forward pass must run inside this."""
+
+        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
+            result = call()
+            with self.faults.guard("watching the forward pass"), tf.name_scope(SCOPE):
+                self._watch.visit(layer, args, result)
+            return result
+
+        if not self._watch.is_needed():
+            return contextlib.nullcontext()
+        return layer_calls(listener, all_threads)
+
+    def observe(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+        if self._on_sight:
+            # Outside a trace, the forward pass has already run.
+            self._on_sight(tf.inside_function())
+        idle = self.mode == Mode.CLOSED and not self.check_numerics
+        if idle and tf.executing_eagerly() and not tf.distribute.has_strategy():
+            self.trace(gradients, variables, optimizer)
+            return
+        with self.faults.guard(_PART), tf.name_scope(SCOPE):
+            self._observe(self._tensors(gradients, variables, optimizer), optimizer)
+
+    def trace(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+        """The part of `observe` that every step needs."""
+        if not self.steps or replicas.are_hidden():
+            return
+        with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
+            if ours := self._tensors(gradients, variables, optimizer):
+                shares, given = self._bundles.share_out(ours)
+                replicas.across_replicas(functools.partial(self._trace, shares, optimizer), given)
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether buffers that could crowd out a step are allocated, or may be in the next."""
+        return self._window.is_open and not 0 < self._window.bytes <= HEAVY
+
+    def set_mode(self, mode: Mode, restart: bool = False) -> bool:
+        if mode != Mode.CLOSED and (restart or not self._window.is_open) and not self.has_no_room:
+            try:
+                self._window.restart()
+                self._flows.restart()
+            except tf.errors.ResourceExhaustedError:
+                self.give_up_buffers()
+        wanted = Mode.KEEP if mode == Mode.SUM and self.uneven else mode
+        self._switch(Mode.CLOSED if self.has_no_room else wanted)
+        return self.mode == wanted
+
+    def give_up_buffers(self) -> None:
+        self.has_no_room = True
+        self._switch(Mode.CLOSED)
+        self._note_no_room(3 * self._window.bytes)
+
+    def _switch(self, mode: Mode) -> None:
+        with tf.init_scope():
+            for switch in self._switches.values() if mode != self.mode else ():
+                switch.assign(int(mode), read_value=False)
+            self.mode = mode
+            if mode == Mode.CLOSED and not self._follows_chief:
+                self._window.release()
+
+    def collect(self, steps: int) -> Gradients:
+        found = self._without_sums(steps)
+        if steps and self._window.is_open:
+            found.sums, fewest = self._window.collect()
+            found.flows = self._flows.collect()
+            self.uneven = fewest < steps if steps > 1 else self.uneven
+        return found
+
+    def first_nonfinite(self) -> Key | None:
+        return self._first_nonfinite.poll()
+
+    def _tensors(
+        self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
+    ) -> dict[KerasWeight, Any]:
+        ours = self._ours(gradients, variables, optimizer)
+        return {weight: _as_tensor(gradient) for weight, gradient in ours.items()}
+
+    def _trace(
+        self, shares: tuple[Share, ...], optimizer: Any, given: list[list[Any]]
+    ) -> tuple[list[Any], Any]:
+        """Returns the joined gradients and their squared norms, which a window needs too.
+
+        Without a trace it returns what it was given, and None.
+        """
+        if self.steps:
+            with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
+                gradients = joined(shares, given)
+                squares = squared_norms(shares, gradients)
+                self.steps.add_update(shares, squares, optimizer, _loss_scale(optimizer))
+                return gradients, squares
+        return given, None
+
+    def _observe(self, ours: dict[KerasWeight, Any], optimizer: Any) -> None:
+        if ours and replicas.are_hidden():
+            self.note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
+        if not ours or replicas.are_hidden():
+            return
+        weights, (shares, given) = list(ours), self._bundles.share_out(ours)
+        suspects = self._suspects(weights, [*ours.values()]) if self.check_numerics else {}
+
+        def merged(given: list[list[Any]], flowing: dict[Key, Any], flags: Any) -> None:
+            gradients, squares = self._trace(shares, optimizer, given)
+            # An exception must not leave here: under a strategy it would end the whole step.
+            with self.faults.guard(_PART), tf.name_scope(SCOPE):
+                if suspects:
+                    self._check(list(suspects), flags, weights, optimizer)
+                self._accumulate(shares, gradients, squares, flowing, optimizer)
+
+        flags = tf.cast(list(suspects.values()), tf.float32) if suspects else None
+        replicas.across_replicas(merged, given, self._watch.flowing(), flags)
+
+    def _accumulate(
+        self,
+        shares: tuple[Share, ...],
+        given: list[Any],
+        squares: Any,
+        flowing: dict[Key, Any],
+        optimizer: Any,
+    ) -> None:
+        device = shares[0].bundle.device
+        shared = replicas.spans_workers(tf.distribute.get_strategy())
+        try:
+            if shared and not self._follows_chief:
+                self._follows_chief = True  # Its windows may open at any step, so buffers stay.
+                self._window.is_open = True
+            self._window.prepare(shares)
+        except tf.errors.ResourceExhaustedError:
+            self.give_up_buffers()
+        mode = self._read_mode(device if private.tracing_for_xla() else "CPU:0")
+        if self.has_no_room:
+            return  # Even an idle branch would keep gradients alive for longer.
+        if shared:
+            # Only the chief opens windows. All follow it, so none waits at a collective alone.
+            local = tf.distribute.get_strategy().extended.call_for_each_replica(
+                lambda: tf.cast(mode, tf.float32) + 0
+            )
+            mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
+        skips = skips_steps(optimizer)
+        state = mode, _loss_scale(optimizer), _changes_weights(optimizer)
+        # Passing many variables into a branch costs more than stacking them at every step.
+        values = [
+            s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in shares
+        ]
+        on_one_cpu, is_open, start = _runs_on_one_cpu(shares), reaches(mode, Mode.SUM), 0
+        for group in _groups(shares) if on_one_cpu and not skips else [slice(None)]:
+            key = shares[group], start, skips, tuple(flowing), device
+            add = functools.partial(self._add, *key)
+            step = given[group], values[group], squares, [*flowing.values()], *state
+            if on_one_cpu:
+                if key not in self._branches:
+                    self._branches[key] = SharedBranch(add, self._owns_its_traces)
+                with tf.device(device):
+                    self._branches[key].when(is_open, *step)
+            else:
+                when(is_open, functools.partial(add, *step))
+            flowing, start = {}, start + _count(shares[group])
+
+    def _add(
+        self,
+        shares: tuple[Share, ...],
+        start: int,
+        skips: bool,
+        places: tuple[Key, ...],
+        device: str,
+        *step: Any,
+    ) -> None:
+        """What a step inside a window does. The shares' `squares` begin at `start`."""
+        given, values, squares, flowing, mode, scale, changes = step
+        pairs = zip(joined(shares, given) if squares is None else given, shares, strict=True)
+        gradients = [_unscaled(gradient, share.bundle.dtype, scale) for gradient, share in pairs]
+        if squares is None or scale is not None:  # With their scale, squares may overflow.
+            squares = squared_norms(shares, gradients)
+        else:
+            squares = squares[start : start + _count(shares)]
+        level = tf.maximum(mode, int(Mode.KEEP)) if skips or changes is not True else mode
+        counts = ~tf.reduce_any([*map(has_nonfinite, gradients)]) if skips else True
+        when(counts, lambda: self._window.add(shares, gradients, values, squares, level, changes))
+
+        def reduce_flows() -> None:
+            for key, value in zip(places, flowing, strict=True):
+                self._flows.add(key, replicas.local_parts(value), device)
+
+        if flowing:
+            when(reaches(mode, Mode.KEEP), reduce_flows)
+
+    def _suspects(self, weights: list[KerasWeight], given: list[Any]) -> dict[Key, Any]:
+        """In the order of blame: the forward pass from its start, then the backward pass."""
+        suspects = self._watch.flags()
+        for at in backward_order(weights, suspects):
+            suspects[weights[at].layer, weights[at].name] = has_nonfinite(given[at])
+        return suspects
+
+    def _check(
+        self, suspects: list[Key], flags: Any, weights: list[KerasWeight], optimizer: Any
+    ) -> None:
+        flags = replicas.summed([flags])[0] > 0
+        forward = len(suspects) - len(weights)
+        alarm = tf.reduce_any(flags[forward:])
+        if skips_steps(optimizer):
+            # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
+            alarm &= (_loss_scale(optimizer) <= 1) | (flags[forward - 1] if forward else False)
+        self._first_nonfinite.add(suspects, flags, alarm, local_copy(weights[0].variable).device)
+
+    def _read_mode(self, device: str) -> Any:
+        if tf.executing_eagerly():
+            return int(self.mode)
+        if device not in self._switches:
+            self._switches[device] = private.local_variable(np.int64(self.mode), device)
+            # Every trace holds this handle, and needs our buffers even if the tap goes.
+            handle = self._switches[device].handle
+            weakref.finalize(handle, lambda *_: None, self._window, self.steps)
+        return self._switches[device].value()
+
+
+def _runs_on_one_cpu(shares: tuple[Share, ...]) -> bool:
+    """Whether the step that is being traced runs on one CPU device, without XLA."""
+    device, *others = {share.bundle.device for share in shares}
+    plain = not (tf.distribute.has_strategy() or private.tracing_for_xla())
+    return tf.inside_function() and plain and "CPU" in device and not others
+
+
+def _count(shares: tuple[Share, ...]) -> int:
+    return sum(len(share.rows) for share in shares)
+
+
+def _groups(shares: tuple[Share, ...]) -> Iterator[slice]:
+    """A branch holds all its gradients until the last is there, so a large model has several."""
+    start = held = 0
+    for stop, share in enumerate(shares, 1):
+        held += share.bundle.size
+        if held >= GROUP_VALUES or stop == len(shares):
+            yield slice(start, stop)
+            start, held = stop, 0
+
+
+def _as_tensor(gradient: Any) -> Any:
+    if isinstance(gradient, tf.SparseTensor):
+        return tf.sparse.to_dense(tf.sparse.reorder(gradient))
+    keep = isinstance(gradient, tf.Tensor | tf.IndexedSlices | tf.distribute.DistributedValues)
+    return gradient if keep else tf.convert_to_tensor(gradient)
+
+
+def _loss_scale(optimizer: Any) -> Any:
+    return optimizer.scale_loss(tf.constant(1.0)) if scales_loss(optimizer) else None
+
+
+def _unscaled(gradient: Any, dtype: tf.DType, scale: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(_unscaled(gradient.values, dtype, scale), gradient.indices)
+    gradient = tf.cast(gradient, dtype)
+    return gradient if scale is None else gradient / tf.cast(scale, dtype)
+
+
+def _changes_weights(optimizer: Any) -> Any:
+    """False on the steps where gradient accumulation holds the update back."""
+    if not (steps := accumulated_steps(optimizer)):
+        return True
+    return tf.equal((local_copy(batch_counter(optimizer)) + 1) % steps, 0)

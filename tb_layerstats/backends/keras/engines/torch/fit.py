@@ -1,0 +1,88 @@
+"""One `fit()` on PyTorch, where we listen in on the steps that are to be seen."""
+
+import functools
+from typing import Any
+
+import keras
+
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
+from tb_layerstats.backends.keras.engines.torch.stateless import keep_buffers, shielded
+from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
+from tb_layerstats.backends.keras.fit import FitAdapter
+from tb_layerstats.backends.keras.scores import PART, ScoreWatcher
+
+
+class TorchDriver(BatchDriver):
+    _tap: TorchTap
+
+    def coast(self, function: Any, *arguments: Any) -> Any:
+        return super().coast(functools.partial(self._steps, function), *arguments)
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        [batches] = arguments
+        run = functools.partial(self._steps, function)
+        return self._execute(len(batches), batches, lambda: run(batches), lambda one: run([one]))
+
+    def _steps(self, function: Any, batches: list[Any]) -> Any:
+        tap, keeps = self._tap, self._tap.is_listening
+        with tap.around_steps():
+            if not (keeps or tap.steps):
+                return function(batches)
+            for batch in batches:
+                step = functools.partial(function, [batch])
+                logs, updates, rows = tap.watch(step, keeps, keeps and tap.forward.is_needed)
+                tap.note_steps(rows)
+                if keeps:
+                    tap.take(updates)
+        return logs
+
+
+class TorchFit(FitAdapter):
+    def validate(self, function: Any, *arguments: Any) -> Any:
+        [batches], scores = arguments, self._scores
+        if not (scores and scores.curves):
+            return function(batches)
+        if isinstance(self._tap, CompiledTap):
+            self._score_apart(scores, batches)
+            return function(batches)
+        for batch in batches:
+            logs, tensors = scores.watch(functools.partial(function, [batch]), batch)
+            scores.add(tensors)
+        return logs
+
+    def _score_apart(self, scores: ScoreWatcher, batches: list[Any]) -> None:
+        """A compiled step cannot be listened to, so the model runs once more, eagerly."""
+        if type(self.model).test_step is not keras.Model.test_step:
+            return
+        with self._faults.guard(PART), shielded(self.model, self._network.weights()):
+            for batch in batches:
+                x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
+                with keras.StatelessScope(collect_losses=True):
+                    call = functools.partial(self.model, x, training=False)
+                    scores.add(scores.watch(call, batch)[1])
+
+    def _showing_batches(self, function: Any, *arguments: Any) -> tuple:
+        return ([*map(self._count_validation, arguments[0])],)
+
+    def _install_tap(self) -> TorchTap:
+        keep_buffers(self.model)
+        is_compiled = self.model.jit_compile and not self.model.run_eagerly
+        kind = CompiledTap if is_compiled else TorchTap
+        options, is_chief = self._instrument.options, engine().is_chief(())
+        self._tap = tap = kind(self._network, options.check_numerics, options.trace and is_chief)
+        tap.faults, tap.optimizer = self._faults, self._optimizer
+        tap.is_blind = not is_chief
+        if isinstance(tap, CompiledTap) and tap.misses_forward:
+            tap.note(
+                "Under torch.compile, a SummaryLayer logs nothing, and check_numerics sees only "
+                "gradients. Pass jit_compile=False to compile() to have them see the layers."
+            )
+        return tap
+
+    def _make_driver(self) -> TorchDriver:
+        return TorchDriver(self.model, self.training, self._tap, self._on_first_batch)
+
+    def _watch_validation(self) -> ScoreWatcher | None:
+        task = self._instrument.options.task
+        return None if self._tap.is_blind else ScoreWatcher(self._network, task, self._faults, None)

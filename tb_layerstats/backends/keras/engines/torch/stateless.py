@@ -1,0 +1,74 @@
+"""Runs a model so that nothing of it changes.
+
+A stateless scope alone would not cover PyTorch's own modules, or its generators.
+"""
+
+import contextlib
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from tb_layerstats.backends.keras.engine import engine
+from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.core.protocols import WeightValues
+
+_FIRST_BUFFERS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""By module."""
+
+
+def keep_buffers(model: torch.nn.Module) -> None:
+    """PyTorch's own modules hold state that is no variable. The first weights need theirs."""
+    for module in _all_of(model).modules():
+        if buffers := dict(module.named_buffers(recurse=False)):
+            _FIRST_BUFFERS[module] = {
+                k: v.detach().to("cpu", copy=True) for k, v in buffers.items()
+            }
+
+
+@contextlib.contextmanager
+def shielded(
+    model: torch.nn.Module,
+    weights: Sequence[KerasWeight],
+    first: WeightValues | None = None,
+    training: bool = False,
+) -> Iterator[None]:
+    """With the `first` weights, the model is inside as it was at the start of `fit()`."""
+    held: list[Any] = [types.SimpleNamespace(key=w.key, tensor=w.variable.value) for w in weights]
+    root = _all_of(model)
+    with engine().own_random_streams(), isolated(root, held, engine().as_tensors(first), training):
+        for module in root.modules() if first else ():
+            for name, buffer in _FIRST_BUFFERS.get(module, {}).items():
+                module.get_buffer(name).copy_(buffer)  # By now it is a stand-in.
+        yield
+
+
+def _all_of(model: Any) -> torch.nn.Module:
+    """PyTorch knows neither the layers that Keras keeps in lists, nor all of their variables."""
+    nodes = ModelTree(model).nodes()
+    values = [weight.variable.value for node in nodes for weight in node.weights]
+    return torch.nn.ModuleList([torch.nn.ParameterList(values), *(node.module for node in nodes)])
+
+
+class StatelessFunction:
+    """Implements `keras.engine.Stateless`."""
+
+    def __init__(
+        self, body: Callable[[Any, Any], Any], model: Any, weights: Sequence[KerasWeight]
+    ) -> None:
+        self._body, self._model, self._weights = body, model, weights
+
+    @contextlib.contextmanager
+    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Any], Any]]:
+        mapping = [(w.variable, values[w.key]) for w in self._weights if values]
+
+        def function(inputs: Any) -> Any:
+            with keras.StatelessScope(mapping, collect_losses=True):
+                return self._body(engine().as_tensors(inputs), None)
+
+        with shielded(self._model, self._weights):
+            yield function

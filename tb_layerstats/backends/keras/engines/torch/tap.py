@@ -1,0 +1,178 @@
+"""PyTorch's part of the tap. Its optimizers and layers may work in place, so tensors are copied."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import torch
+
+from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener
+from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
+from tb_layerstats.backends.keras.functions import Attribute
+from tb_layerstats.backends.keras.intercept import (
+    Observer,
+    apply_arguments,
+    optimizer_updates,
+    wrapped_for_steps,
+)
+from tb_layerstats.backends.keras.optimizers import present_rate
+from tb_layerstats.backends.keras.step_loss import StepLoss, TrackedLoss
+from tb_layerstats.backends.keras.walk import ModelTree
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.tensors import memory
+from tb_layerstats.backends.torch.tensors.transfer import Parcel
+from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow
+from tb_layerstats.faults import Faults
+
+
+def _unscaled(gradients: list[torch.Tensor], scale: Any, counts: Any) -> list[torch.Tensor]:
+    """A crowded device leaves the gradients to the host, so the scalars go where they are."""
+    found = [each / scale.to(each.device) for each in gradients]
+    return found if counts is None else [each.where(counts.to(each.device), 0) for each in found]
+
+
+def _copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each.clone() for each in tensors]
+
+
+def _added(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> list[torch.Tensor]:
+    private.add_each(totals, terms)
+    return totals
+
+
+def _chosen(flag: torch.Tensor, new: list[torch.Tensor], old: list[torch.Tensor]) -> list[Any]:
+    return [one.where(flag.to(one.device), other) for one, other in zip(new, old, strict=True)]
+
+
+class _Listener(ForwardListener):
+    def _send(self, store: Callable[[Any], None], tensor: torch.Tensor) -> None:
+        store(tensor.detach().clone())
+
+
+class _EagerLoss(StepLoss):
+    def _mean(self, values: Any) -> Any:
+        """Keras's ops would take far longer to find that there is nothing to do."""
+        if type(values) is torch.Tensor and values.dtype is torch.float32 and not values.ndim:
+            return values.detach()
+        return super()._mean(values)
+
+
+class TorchTap(UpdateTap):
+    _listener, _parcel = _Listener, Parcel
+    _patches_classes = True
+    _crowded: frozenset[torch.device] = frozenset()
+
+    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
+        super().__init__(network, check_numerics, trace)
+        self._wrappers = contextlib.ExitStack()
+
+    def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
+        super().begin(faults, on_sight)
+        if self.steps and self._patches_classes:
+            self._wrappers.enter_context(wrapped_for_steps())
+
+    def end(self) -> None:
+        with self._wrappers:
+            super().end()
+
+    def around_steps(self) -> contextlib.AbstractContextManager[None]:
+        """All steps must run inside this, whether they are watched or not."""
+        return contextlib.nullcontext()
+
+    def _new_window(self) -> GradientWindow:
+        tensors = [weight.variable.value for weight in self.recorded()]
+        self._crowded = frozenset(memory.crowded_devices(tensors, COPIES))
+        return GradientWindow(Arithmetic(_unscaled, _copied, _added, _chosen, torch.unbind), Parcel)
+
+    def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Each call of PyTorch's takes microseconds, even when it has nothing to do.
+        if tensor.requires_grad:
+            tensor = tensor.detach()
+        if tensor.dtype is torch.float32 and tensor.layout is torch.strided:
+            return tensor
+        return tensor.to_dense().to(memory.as_float(tensor))
+
+    def _rate(self, optimizer: Any) -> Any:
+        if isinstance(rate := present_rate(optimizer), keras.Variable):
+            return self._plain(rate.value)
+        return self._plain(keras.ops.convert_to_tensor(rate, "float32"))
+
+    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+        norms = private.norms(gradients)
+        return (norms if scale is None else norms / scale).square()
+
+    def _joined(self, values: list[Any]) -> Any:
+        return torch.hstack(values).float()
+
+    def _step_loss(self) -> StepLoss | None:
+        """Of several processes, each knows only the loss of its own share."""
+        return None if _has_peers() else _EagerLoss()
+
+    def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
+        return optimizer_updates(observe)
+
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(memory.HOST, copy=True) if self._crowded else tensor.clone()
+
+
+class CompiledTap(TorchTap):
+    """For a step under `torch.compile`, which would compile anew whenever a class is patched.
+
+    In every step, each of the model's optimizers gets the same `apply`, which breaks the graph to
+    show us its arguments. Running windows eagerly instead would draw other random numbers.
+    """
+
+    _patches_classes = False
+
+    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
+        super().__init__(network, check_numerics, trace)
+        self.misses_forward, self.forward.is_needed = self.forward.is_needed, False
+        self._observe: Observer | None = None
+        values = vars(network.models[""]).values()
+        held = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
+        optimizers = {id(each): each for each in held if isinstance(each, keras.Optimizer)}
+        self._applies = [(each, self._wrapped(each)) for each in optimizers.values()]
+        self._loss = TrackedLoss(network.models[""]) if trace and not _has_peers() else None
+
+    @contextlib.contextmanager
+    def around_steps(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for optimizer, apply in self._applies:
+                stack.enter_context(Attribute(optimizer, "apply", apply))
+            for metric, update_state in self._loss.methods if self._loss else ():
+                stack.enter_context(Attribute(metric, "update_state", update_state))
+            yield
+
+    def _step_loss(self) -> StepLoss | None:
+        return self._loss
+
+    @contextlib.contextmanager
+    def _listening(self, observe: Observer) -> Iterator[None]:
+        self._observe = observe
+        try:
+            yield
+        finally:
+            self._observe = None
+
+    def _wrapped(self, optimizer: Any) -> Callable[..., Any]:
+        original = optimizer.apply
+
+        @torch.compiler.disable
+        def show(args: tuple, kwargs: dict) -> None:
+            if self._observe and (given := apply_arguments(optimizer, args, kwargs)):
+                self._observe(*given, optimizer)
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            show(args, kwargs)
+            return original(*args, **kwargs)
+
+        return apply
+
+
+def _has_peers() -> bool:
+    return (
+        torch.distributed.is_available()
+        and torch.distributed.is_initialized()
+        and torch.distributed.get_world_size() > 1
+    )

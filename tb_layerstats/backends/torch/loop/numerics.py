@@ -1,0 +1,84 @@
+"""Finds where the first non-finite gradient arose, for `check_numerics`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.model.hooks import Listener
+from tb_layerstats.backends.torch.model.walk import TorchNode, TorchWeight
+from tb_layerstats.backends.torch.tensors import nested
+from tb_layerstats.core.calls import Key
+from tb_layerstats.faults import Faults
+
+INPUT: Key = ("", "")
+
+
+class NumericsCheck:
+    def __init__(self) -> None:
+        self.blamed: Key | None = None
+        self._flags: dict[Key, torch.Tensor] = {}
+        """Whether the input, and then each output in forward order, is not finite."""
+        self._handles: list[RemovableHandle] = []
+
+    def begin(self, nodes: Sequence[TorchNode], faults: Faults) -> None:
+        nodes = [node for node in nodes if node.takes_lasting_hooks]
+        roots = [node for node in nodes if node.parent is None]
+        for node in nodes:
+            hear = functools.partial(self._note_output, node.name)
+            listener = Listener(hear, faults, "check_numerics")
+            self._handles.append(node.entrance.register_forward_hook(listener))
+        if len(roots) == 1:  # With several models, one's input is often another's output.
+            listener = Listener(self._note_input, faults, "check_numerics")
+            entrance = roots[0].entrance
+            self._handles.append(entrance.register_forward_pre_hook(listener, with_kwargs=True))
+
+    def check(self, weights: Sequence[TorchWeight], scale: torch.Tensor | None) -> None:
+        """Call it after a backward pass, with the weights that it reached."""
+        flags, self._flags = self._flags, {}
+        gradients = [_is_bad(weight.tensor.grad) for weight in weights]
+        if self.blamed or not gradients:
+            return
+        if not torch.stack([flag.to(gradients[0].device) for flag in gradients]).any():
+            return
+        # Overflow is how a scaler finds its scale, unless scaling cannot be the cause.
+        if scale is not None and scale > 1 and not (flags and list(flags.values())[-1]):
+            return
+        called = {layer: place for place, (layer, _) in enumerate(flags)}
+
+        def depth(weight: TorchWeight) -> int:
+            layer = weight.layer
+            while layer and layer not in called:
+                layer = layer.rpartition("/")[0]
+            return called.get(layer, -1)
+
+        # A bad gradient reaches every layer before its source, so the deepest is nearest to it.
+        bad = [weight for weight, flag in zip(weights, gradients, strict=True) if flag]
+        deepest = sorted(bad, key=depth)[-1]
+        forward = (key for key, flag in flags.items() if flag)
+        self.blamed = next(forward, (deepest.layer, deepest.name))
+
+    def end(self) -> None:
+        self._flags = {}
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _note_input(self, args: tuple, kwargs: dict[str, object]) -> None:
+        # Later arguments are often masks, which hold infinities by design.
+        for tensor in nested.tensors((args, kwargs))[:1]:
+            self._note(INPUT, tensor)
+
+    def _note_output(self, layer: str, args: tuple, result: object) -> None:
+        for name, tensor in nested.float_outputs(result):
+            self._note((layer, name), tensor)
+
+    def _note(self, key: Key, tensor: torch.Tensor) -> None:
+        if torch.is_grad_enabled() and not (self.blamed or private.in_backward()):
+            self._flags[key] = _is_bad(tensor) | self._flags.get(key, False)
+
+
+def _is_bad(tensor: torch.Tensor) -> torch.Tensor:
+    values = private.local_part(tensor)
+    return ~(values.coalesce().values() if values.is_sparse else values).isfinite().all()

@@ -1,0 +1,217 @@
+"""Finds and names the modules, parameters and buffers of what is observed."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.model import conventions
+from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.stats.device.parts import Joined
+from tb_layerstats.stats.moments import Moments
+from tb_layerstats.storage.record import Layer, Tensor
+
+_ONLY_HOLD_WEIGHTS = (ParametrizationList, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(eq=False)
+class TorchNode:
+    """Implements `core.protocols.Node`."""
+
+    name: str
+    module: nn.Module
+    """The module itself, out of its wrappers."""
+    parent: "TorchNode | None"
+    entrance: nn.Module
+    """Where its calls can be heard: a compiled wrapper's hooks run outside the graph."""
+    only_holds_weights: bool = False
+    """It supplies them to a module above it, whose output stands for its own."""
+    prefix: str = ""
+    """What the names of the modules in it start with."""
+    looped: bool = False
+    """No output is expected of it: it only holds weights, or a twin may be called in its place."""
+
+    def describe(self) -> Layer:
+        return conventions.described_layer(self.name, self.module)
+
+    def unit_axis(self, rank: int) -> int | None:
+        return conventions.output_unit_axis(self.module, rank)
+
+    @property
+    def takes_lasting_hooks(self) -> bool:
+        """An encoder layer rounds otherwise at inference if there is any hook on it or in it."""
+        if self.only_holds_weights or isinstance(self.entrance, torch.jit.ScriptModule):
+            return False
+        node = self
+        while node.parent and not isinstance(node.module, nn.TransformerEncoderLayer):
+            node = node.parent
+        return self.parent is None or not isinstance(node.module, nn.TransformerEncoderLayer)
+
+    def is_within(self, other: "TorchNode") -> bool:
+        return self.name == other.name or bool(self.parent and self.parent.is_within(other))
+
+
+@dataclass(eq=False)
+class TorchWeight:
+    """Implements `core.protocols.Weight` for a parameter or a buffer."""
+
+    layer: str
+    name: str
+    tensor: torch.Tensor
+    key: int
+    owner: nn.Module
+    attribute: str
+    """Its name in `owner`. A parametrization's original has that of what it stands for."""
+    keep_on: torch.device | None = None
+    """Where `keep` puts its copy. With None it gives none."""
+    _values: WeightValues = field(default_factory=dict)
+
+    @property
+    def is_parameter(self) -> bool:
+        return isinstance(self.tensor, nn.Parameter)
+
+    @property
+    def is_sharded(self) -> bool:
+        return is_sharded(self.tensor)
+
+    def describe(self) -> Tensor:
+        shape = tuple(self.tensor.shape) + (2,) * self.tensor.is_complex()
+        rank = len(shape)
+        purpose = conventions.purpose(self.owner, self.attribute, rank)
+        purpose = purpose if self.is_parameter else "state"
+        return Tensor(
+            self.layer,
+            self.name,
+            "weight",
+            shape,
+            self.tensor.requires_grad and self.is_parameter,
+            purpose=purpose,
+            is_main=conventions.is_main(self.attribute, purpose),
+            unit_axis=conventions.weight_unit_axis(self.owner, self.attribute, rank),
+        )
+
+    def read(self, values: WeightValues | None = None) -> torch.Tensor:
+        self._values = values or {}  # `origin` must see the matrix as it was at the same time.
+        return private.local_part(self.tensor) if values is None else values[self.key]
+
+    def keep(self) -> torch.Tensor | None:
+        return self.keep_on and private.local_part(self.tensor).to(self.keep_on, copy=True)
+
+    def origin(self, moments: Moments) -> str:
+        purpose, largest = self.describe().purpose, 0.0
+        own = dict(self.owner.named_parameters(recurse=False))
+        matrix = own.get(self.attribute.replace("bias", "weight"))
+        if purpose == "bias" and matrix is not None and conventions.default_bound(self.owner):
+            value = self._values.get(id(matrix), matrix)
+            if isinstance(value, Joined):
+                low, high = value.part.values.moments.low, value.part.values.moments.high
+            else:
+                low, high = private.local_part(value).aminmax()
+            largest = max(-float(low), float(high))
+        return conventions.origin(self.owner, purpose, moments, largest)
+
+
+def by_key(models: object) -> dict[str, nn.Module]:
+    """A single model has the key ""."""
+    if isinstance(models, nn.Module):
+        return {"": models}
+    if isinstance(models, Mapping) and models:
+        named = all(isinstance(key, str) and key for key in models)
+        if named and all(isinstance(model, nn.Module) for model in models.values()):
+            return dict(models)
+    raise TypeError(
+        'Expected a torch.nn.Module, or a dict that names several, such as {"generator": g, '
+        f'"critic": d}}. For a Keras model, use LayerStats or Recorder. Received: {models!r:.200}'
+    )
+
+
+def walk(models: Mapping[str, nn.Module]) -> list[TorchNode]:
+    """A module that has several places gets the first."""
+    roots = [_node(key, model, None) for key, model in models.items()]
+    seen = {id(root.module) for root in roots}
+    nodes: list[TorchNode] = []
+
+    def visit(node: TorchNode) -> None:
+        nodes.append(node)
+        for name, module in node.module.named_children():
+            child = _node(node.prefix + name, module, node)
+            if id(child.module) not in seen:
+                seen.add(id(child.module))
+                visit(child)
+
+    for root in roots:
+        visit(root)
+        if not root.name:
+            name = type(root.module).__name__.removeprefix("FSDP")
+            root.name = name + "_" * any(node.name == name for node in nodes)
+    own = [[id(p) for p in node.module.parameters(recurse=False)] for node in nodes]
+    owners = Counter(key for keys in own for key in keys)
+    for node, keys in zip(nodes, own, strict=True):
+        is_tied = bool(keys) and all(owners[key] > 1 for key in keys)
+        node.looped = node.only_holds_weights or is_tied
+    return nodes
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "placements")
+
+
+def weights_of(
+    nodes: list[TorchNode], shards: dict[tuple[int, str], torch.Tensor]
+) -> Iterator[TorchWeight]:
+    """Floating-point parameters and saved buffers that have values. A tied one comes once.
+
+    `shards` remembers sharded parameters, since FSDP2 puts others in their places for a while.
+    """
+    seen: set[int] = set()
+    for node in nodes:
+        own = dict(node.module.named_parameters(recurse=False))
+        for name, tensor in own.items():
+            if is_sharded(tensor):
+                shards[id(node.module), name] = tensor
+            own[name] = shards.get((id(node.module), name), tensor)
+        for name, tensor in (own | private.saved_buffers(node.module)).items():
+            if id(tensor) not in seen and _has_values(tensor):
+                seen.add(id(tensor))
+                # Assigning to a buffer replaces the tensor, so its place identifies it.
+                key = id(tensor) if name in own else hash((id(node.module), name))
+                shown = name + "_" * bool(re.fullmatch(r"output(_\d+)?", name))
+                yield TorchWeight(node.name, shown, tensor, key, *_stands_for(node, name))
+
+
+def _node(name: str, module: nn.Module, parent: TorchNode | None) -> TorchNode:
+    outside = None
+    while (inner := private.wrapped_by(module)) is not None:
+        if outside is None and private.hides_calls(module):
+            outside = module
+        module = inner
+    holds = isinstance(module, _ONLY_HOLD_WEIGHTS) or bool(
+        parent and (parent.only_holds_weights or type(parent.module) is nn.MultiheadAttention)
+    )
+    entrance = module if outside is None else outside
+    return TorchNode(name, module, parent, entrance, holds, name and f"{name}/")
+
+
+def _stands_for(node: TorchNode, name: str) -> tuple[nn.Module, str]:
+    holder = node.parent and node.parent.parent
+    if isinstance(node.module, ParametrizationList) and holder and name.startswith("original"):
+        attribute = node.name.rpartition("/")[2]
+        is_length = name == "original0" and type(node.module[0]).__name__.endswith("WeightNorm")
+        return holder.module, attribute + "_g" * is_length
+    return node.module, name
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        return False
+    return bool((tensor.is_floating_point() or tensor.is_complex()) and tensor.numel())
+
+
+def split_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """For a sharded tensor: the axis of the mesh over which it is split, and its own that is."""
+    return next((i, p.dim) for i, p in enumerate(tensor.placements) if p.is_shard())

@@ -1,0 +1,1 @@
+"""Runs fixed examples through a model, for its activations."""

@@ -1,0 +1,180 @@
+"""Notices what a training loop leaves out: clearing gradients, updating, leaving `eval()`."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import LBFGS, Optimizer
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.model.isolation import is_isolated
+from tb_layerstats.backends.torch.ranks.store import Ranks, world_size
+from tb_layerstats.backends.torch.tensors.transfer import Parcel, numbers
+from tb_layerstats.task.summary import Loop
+
+if TYPE_CHECKING:
+    from tb_layerstats.backends.torch.network import TorchNetwork
+
+_WATCHED_UPDATES = 8
+_MOST_PASSES = 512
+_SECONDS = 5.0
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+
+class Habits:
+    def __init__(self, network: "TorchNetwork", count_steps: Callable[[], int]) -> None:
+        self.ranks: Ranks | None = None
+        self._network, self._count_steps = network, count_steps
+        self._roots = [private.unwrapped(root) for root in network.models.values()]
+        self._held: set[int] = set()
+        """The parameters of all optimizers that have updated the model."""
+        self._backwards = self._updates = self._calls = self._most_calls = 0
+        self._first_sample: Parcel | None = None
+        self._handle: RemovableHandle | None = None
+        self._watched: torch.Tensor | None = None
+        self._watched_updates = 0
+        self._leftovers: list[torch.Tensor | float] = []
+        """For each backward pass, whether it met a gradient that was not zero."""
+        self._eval_steps: list[int] = []
+        """The first and the latest step in inference mode, and their number."""
+        self._eval_layer = ""
+        self._is_in_eval = False
+        """Of the latest backward pass. Earlier ones of a step may only make adversarial inputs."""
+
+    def note_loss(self) -> None:
+        self._calls += 1
+
+    def note_backward(self) -> None:
+        if not self._backwards:
+            self._first_sample = self._sample()
+        self._backwards += 1
+        self._most_calls, self._calls = max(self._most_calls, self._calls), 0
+        # With several models, one that only passes gradients on may well be in inference mode.
+        self._is_in_eval = not any(root.training for root in self._roots)
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}
+
+    def note_update(self, optimizer: Optimizer) -> None:
+        self._updates += 1
+        if self._is_in_eval:
+            step = self._count_steps() + 1
+            first, latest, count = self._eval_steps or (step, 0, 0)
+            self._eval_steps = [first, step, count + (step != latest)]
+            if not count:
+                self._eval_layer = next(self._layers_with_modes(), "")
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        if (
+            self._updates == 1
+            and not isinstance(optimizer, LBFGS)
+            and not self._network.is_sharded()
+        ):
+            self._watch(list(parameters))
+        elif self._handle and any(each is self._watched for each in parameters):
+            self._watched_updates += 1
+            if self._watched_updates == _WATCHED_UPDATES or len(self._leftovers) > _MOST_PASSES:
+                self.end()
+
+    def end(self) -> None:
+        if self._handle:
+            self._handle.remove()
+        self._handle = None
+
+    def describe(self, step: int) -> Loop:
+        unoptimized, unregistered = self._unoptimized() if step and self._updates else ((), ())
+        first_sample = None if self._updates else self._first_sample
+        is_idle = first_sample and np.array_equal(_values(first_sample), _values(self._sample()))
+        self._leftovers[:] = numbers(self._leftovers)
+        is_stale = bool(self._leftovers) and all(self._leftovers)
+        first, _, count = self._eval_steps or (0, 0, 0)
+        return Loop(
+            is_seen=True,
+            unoptimized=unoptimized,
+            unregistered=unregistered,
+            idle_backwards=self._backwards if is_idle else 0,
+            stale_updates=self._watched_updates if is_stale else 0,
+            eval_since=first,
+            eval_steps=count,
+            eval_layer=self._eval_layer,
+            ranks=world_size(),
+            ranks_apart=self._compare_ranks(step) if step else math.nan,
+            losses_a_pass=self._most_calls,
+        )
+
+    def _watch(self, parameters: list[torch.Tensor]) -> None:
+        """Looks at one gradient before each backward pass adds to it."""
+        dense = [p for p in parameters if p.requires_grad and type(p.grad) is torch.Tensor]
+        if not (dense := [p for p in dense[-4:] if not p.grad.is_sparse]):
+            return
+        watched = self._watched = min(dense, key=torch.numel)
+
+        def look(_: torch.Tensor) -> None:
+            if not is_isolated() and len(self._leftovers) <= _MOST_PASSES:
+                self._leftovers.append(watched.grad is not None and watched.grad.detach().any())
+
+        self._handle = watched.register_hook(unserializable_hook(look))
+
+    def _unoptimized(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        def is_left_out(parameter: torch.Tensor) -> bool:
+            has_gradient = parameter.requires_grad and parameter.grad is not None
+            return has_gradient and id(parameter) not in self._held
+
+        weights = self._network.weights()
+        known = {weight.key for weight in weights}
+        hidden = [
+            name
+            for name, module in self._in_plain_containers()
+            if any(is_left_out(p) and id(p) not in known for p in module.parameters())
+        ]
+        layers = [w.layer for w in weights if w.is_parameter and is_left_out(w.tensor)]
+        return tuple(dict.fromkeys([*hidden, *layers]))[:16], tuple(hidden[:16])
+
+    def _in_plain_containers(self) -> Iterator[tuple[str, nn.Module]]:
+        for node in self._network.nodes():
+            for name, held in vars(node.module).items():
+                if name in private.MODULE_ATTRIBUTES or not isinstance(held, list | tuple | dict):
+                    continue
+                path = f"{node.name}/{name}" if node.parent else name
+                for key, each in held.items() if isinstance(held, Mapping) else enumerate(held):
+                    if not isinstance(each, nn.Module):
+                        break
+                    yield f"{path}/{key}", each
+
+    def _layers_with_modes(self) -> Iterator[str]:
+        """Dropout in a frozen base is often switched off on purpose."""
+        in_base = not all(p.requires_grad for root in self._roots for p in root.parameters())
+        for node in self._network.nodes():
+            module = node.module
+            learns = any(p.requires_grad for p in module.parameters(recurse=False))
+            in_base &= not learns
+            drops = isinstance(module, _DROPOUTS) and module.p > 0 and not in_base
+            normalizes = getattr(module, "track_running_stats", False) and learns
+            if (drops or normalizes) and not module.training:
+                yield node.name
+
+    def _sample(self) -> Parcel:
+        """A few values of each parameter."""
+        learning = (w.tensor for w in self._network.weights() if w.tensor.requires_grad)
+        flats = (private.local_part(each).reshape(-1) for each in learning)
+        return Parcel([flat[:: len(flat) // 16 | 1] for flat in flats])
+
+    def _compare_ranks(self, step: int) -> float:
+        if self.ranks is None or self._network.is_sharded():
+            return math.nan
+        own, topic = _values(self._sample()), f"weights/{step}"
+        if self.ranks.rank:
+            self.ranks.send(topic, own)
+            return math.nan
+        others = [
+            each for each in self.ranks.receive(topic, _SECONDS) or () if len(each) == len(own)
+        ]
+        gaps = [np.linalg.norm(each - own) / np.linalg.norm(own) for each in others]
+        return float(max(gaps, default=math.nan))
+
+
+def _values(sample: Parcel) -> np.ndarray:
+    return np.concatenate([[], *sample.open()])

@@ -1,0 +1,168 @@
+"""What the calls of a PyTorch loss show of the task."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.probe import heads
+from tb_layerstats.backends.torch.task.audit import Habits
+from tb_layerstats.backends.torch.task.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.tensors.ops import to_numpy
+from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
+from tb_layerstats.task.data import EXAMPLES
+from tb_layerstats.task.study import Objective
+from tb_layerstats.task.summary import Loop
+
+if TYPE_CHECKING:
+    from tb_layerstats.backends.torch.network import TorchNetwork
+
+_Pair = tuple[torch.Tensor, torch.Tensor]
+_MOST_CALLS = 64
+
+
+class TorchTask:
+    """Implements `core.protocols.TaskSource`."""
+
+    def __init__(self, network: "TorchNetwork") -> None:
+        self.habits: Habits | None = None
+        self._network = network
+        self._first: list[_Pair] = []
+        self._recent: deque[_Pair] = deque(maxlen=_MOST_CALLS)
+        self._moving: list[nn.Module] = []
+        self._loss: nn.Module = nn.Identity()
+        self._activation, self._is_swapped = "", False
+        self._class_axis: int | None = None
+
+    def read(self, tensor: torch.Tensor) -> np.ndarray:
+        return to_numpy(tensor)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().clone()
+
+    def hear(self, arguments: Sequence[torch.Tensor], keeps: bool) -> torch.Tensor | None:
+        """Takes the arguments of a call of the loss module in training, and returns the targets."""
+        loss, learning = self._network.loss, [each.requires_grad for each in arguments]
+        if learning not in ([True, False], [False, True]) or not heads.takes_targets(loss):
+            return None
+        outputs, targets = arguments[:: 1 if learning[0] else -1]
+        activation = last_activation(outputs.grad_fn)
+        return self.take(LossCall(loss, outputs, targets, activation, learning[1]), keeps)
+
+    def take(self, call: LossCall, keeps: bool) -> torch.Tensor | None:
+        loss, outputs, targets = call[:3]
+        if not all(is_plain(each) and each.ndim for each in call[1:3]) or len(outputs) != len(
+            targets
+        ):
+            return None
+        if not self._first:
+            self._loss, self._activation, self._is_swapped = loss, call.activation, call.is_swapped
+            by_class = isinstance(loss, heads.CATEGORICAL) or (
+                outputs.ndim > 2 and targets.shape == outputs.shape[:1] + outputs.shape[2:]
+            )
+            self._class_axis = 1 if by_class and outputs.ndim > 1 else None
+        elif type(loss) is not type(self._loss) or (outputs.ndim, targets.ndim) != (
+            self._first[0][0].ndim,
+            self._first[0][1].ndim,
+        ):
+            return None
+        elif call.activation != self._activation:
+            return None  # The same loss serves another head.
+        if keeps or not self._first:
+            if not self._recent:  # By the time of the measurement, the loop may be evaluating.
+                modules = (node.module for node in self._network.nodes())
+                self._moving = [
+                    m for m in modules if getattr(m, "track_running_stats", 0) and m.training
+                ]
+            rows = max(MOST_VALUES // 4 // max(outputs.shape[1:].numel(), 1), 1)
+            self._recent.append((self.copy(outputs[:rows]), self.copy(targets[:rows])))
+            self._first = self._first or [self._recent[-1]]
+            self._forget_surplus()
+        return targets
+
+    def objectives(self, probe: Any, scored: list[list[Scored]], step: int) -> Iterator[Objective]:
+        pairs = list(self._recent) if step else self._first
+        if step:
+            self._recent.clear()
+        if not pairs:
+            return
+        if self._activation in ("softmax", "log_softmax") and _has_channels_first(*pairs[0]):
+            self._class_axis = 1
+        asked = [heads.scored(self._network.reducer, *pair, self._class_axis) for pair in pairs]
+        batches = [fetch() for fetch in asked]
+        loss = self._on_host(self._loss)
+        outputs = [each for each in (probe.outputs if probe else ()) if each.is_output]
+        layer = outputs[0].layer.name if len(outputs) == 1 else ""
+        head = 0 if probe and len(probe.heads) == len(scored) == 1 else None
+
+        def call(outputs: np.ndarray, targets: np.ndarray) -> float:
+            pair = [torch.tensor(outputs), torch.tensor(targets)]
+            for i, like in enumerate(self._first[0]):
+                if pair[i].ndim != like.ndim:  # The loop reshapes what the probe sees.
+                    last = pair[i].shape[-1:] if like.ndim == self._first[0][0].ndim > 1 else ()
+                    pair[i] = pair[i].reshape(-1, *(1,) * (like.ndim - 1 - len(last)), *last)
+                pair[i] = pair[i].float() if like.is_floating_point() else pair[i].to(like.dtype)
+                if self._class_axis and pair[i].ndim == pair[0].ndim:
+                    pair[i] = pair[i].movedim(-1, 1)
+            with isolated(loss, [], training=True), torch.autocast("cpu", enabled=False):
+                value = float(loss(*pair[:: -1 if self._is_swapped else 1]).float().mean())
+            return value / len(pair[0]) if getattr(loss, "reduction", "") == "sum" else value
+
+        name, is_unreduced = type(loss).__name__, getattr(loss, "reduction", "") == "none"
+        yield Objective(layer, name, call, self._activation, batches, head, False, is_unreduced)
+
+    def has_modes(self) -> bool:
+        return bool(self._moving)
+
+    def in_training_mode(self, probe: Any) -> Iterator[list[Scored]]:
+        """Only the layers with running statistics change their mode."""
+        batches = []
+        with isolated(probe.root.module, self._network.weights()):
+            for module in self._moving:
+                vars(module)["training"] = True
+            for chunk in probe.parts():
+                batches.append(probe.scores_of(chunk))
+                if sum(each[0].scores.size for each in batches) >= MOST_VALUES:
+                    break
+        return iter(batches)
+
+    def loop(self, step: int) -> Loop:
+        return self.habits.describe(step) if self.habits else Loop()
+
+    def masks(self) -> bool:
+        """A mask is an argument or a packed sequence here, so only its absence can be doubted."""
+        modules = [node.module for node in self._network.nodes()]
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
+        return not is_recurrent or any(getattr(m, "padding_idx", None) is not None for m in modules)
+
+    def _forget_surplus(self) -> None:
+        rows = values = 0
+        for count, (outputs, _) in enumerate(reversed(self._recent), 1):
+            rows, values = rows + outputs.shape[0], values + outputs.numel()
+            if rows >= EXAMPLES or values >= MOST_VALUES:
+                for _ in range(len(self._recent) - count):
+                    self._recent.popleft()
+                return
+
+    @staticmethod
+    def _on_host(loss: nn.Module) -> nn.Module:
+        """On a GPU, a loss that refuses made-up values would end the process."""
+        tensors = (*loss.parameters(), *loss.buffers())
+        return loss if all(each.is_cpu for each in tensors) else copy.deepcopy(loss).cpu()
+
+
+def _has_channels_first(outputs: torch.Tensor, targets: torch.Tensor) -> bool:
+    """Where a loss does not say which axis holds the classes, one-hot targets do."""
+    if outputs.ndim < 3 or outputs.shape != targets.shape:
+        return False
+    return bool(np.allclose(to_numpy(targets).sum(axis=1), 1, atol=0.02))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_complex() or tensor.is_nested or tensor.is_meta)

@@ -1,0 +1,75 @@
+"""PyTorch's tensors, as the reducers meet them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.tensors.memory import widest
+from tb_layerstats.backends.torch.tensors.transfer import Parcel
+
+
+def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
+    """On a CPU it may share the tensor's memory. Narrow floats become float32."""
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    host = tensor.detach().cpu()
+    return np.asarray((host.float() if narrow else host).numpy(force=True))
+
+
+class TorchOps:
+    """Implements `stats.device.ops.Ops`."""
+
+    xp = torch
+    to_numpy = staticmethod(to_numpy)
+
+    def device_of(self, array: torch.Tensor) -> torch.device | None:
+        return None if array.is_cpu else array.device
+
+    def itemsize(self, array: torch.Tensor) -> int:
+        return int(array.itemsize)
+
+    def cast(self, array: torch.Tensor, bits: int) -> torch.Tensor:
+        dtype = widest(array.device) if bits == 64 else torch.float32
+        # Where a copy is made anyway, it may as well be one that can be reshaped.
+        layout = torch.preserve_format if array.dtype == dtype else torch.contiguous_format
+        return array.to(dtype, memory_format=layout)
+
+    def upload(self, values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+        # CUDA has staged the values by the time that it returns. Other devices may not have.
+        return torch.from_numpy(values).to(like.device, non_blocking=like.is_cuda)
+
+    def take(self, table: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        return table[places.long()]
+
+    def count(self, cells: torch.Tensor, size: int) -> torch.Tensor:
+        rows, device = len(cells), cells.device
+        if cells.is_cuda and not torch.are_deterministic_algorithms_enabled():
+            cells = cells.int()
+            if rows > 1:
+                cells += torch.arange(0, rows * size, size, dtype=cells.dtype, device=device)[
+                    :, None
+                ]
+            # Unlike `bincount`, it need not ask the device for the largest entry.
+            return torch.histc(cells, rows * size, 0, rows * size).view(rows, size)
+        places = cells.long().clamp_(0, size - 1)  # A NaN has spoilt the counts, but is no index.
+        ones = torch.ones((), dtype=torch.int32, device=device).expand(cells.shape)
+        return ones.new_zeros((rows, size)).scatter_add_(1, places, ones)
+
+    def run(self, kernel: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+        with (
+            private.unheard(),
+            torch.no_grad(),
+            torch.autocast(arrays[0].device.type, enabled=False),
+        ):
+            return kernel(self, *arrays, **settings)
+
+    @staticmethod
+    def kept(array: torch.Tensor) -> torch.Tensor:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+    def fetch(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray]:
+        return Parcel(arrays).open()

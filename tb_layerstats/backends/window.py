@@ -1,0 +1,147 @@
+"""Sums training's gradients over a window of steps, on the device where they are."""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tb_layerstats.backends.steps import Parcel
+from tb_layerstats.core.calls import Key
+from tb_layerstats.stats.gradients import GradientSums
+
+COPIES = 6
+"""Of each variable: the sum, the last gradient and the weight before it, both old and new."""
+_MOST_PENDING = 64
+Arrays = dict[tuple[int, ...], Any]
+"""By the weights' keys. An array for several weights is a stack, with a row for each."""
+
+
+@dataclass
+class Update:
+    """What one call of an optimizer was given, in arrays that training will not change."""
+
+    keys: tuple[int, ...]
+    suspects: tuple[Key, ...]
+    """Under `check_numerics`, the outputs since the update before, in forward order."""
+    squares: Any
+    """‖g‖² for each of `keys`, without the loss scale."""
+    nonfinite: Any
+    """Under `check_numerics`, whether each gradient holds NaN or Inf."""
+    scale: Any
+    """The loss scale, if there is one."""
+    counts: Any
+    """False where a loss scaler skips the update. None if there is no scaler."""
+    changes_weights: Any
+    """False also where gradient accumulation holds the update back. None if it never is."""
+    gradients: Arrays
+    """Those of the variables that are recorded, with the loss scale."""
+    before: Arrays
+
+
+class Arithmetic(NamedTuple):
+    """An engine's functions of arrays. None of them waits for an accelerator."""
+
+    unscaled: Callable[[list[Any], Any, Any], list[Any]]
+    """Takes an update's gradients, `scale` and `counts`. It gives zeros unless they count."""
+    copied: Callable[[list[Any]], list[Any]]
+    added: Callable[[list[Any], list[Any]], list[Any]]
+    """It may use up the first list's arrays."""
+    chosen: Callable[[Any, list[Any], list[Any]], list[Any]]
+    """The first list if the flag is true, and otherwise the second."""
+    unstacked: Callable[[Any], Sequence[Any]]
+
+
+class _Numbers(NamedTuple):
+    keys: tuple[int, ...]
+    arrays: tuple[Any, Any, Any]
+    """An update's `squares`, `counts` and `changes_weights`."""
+
+
+class GradientWindow:
+    def __init__(self, arithmetic: Arithmetic, send: Callable[[Sequence[Any]], Parcel]) -> None:
+        self._arithmetic, self._send = arithmetic, send
+        self._totals: Arrays = {}
+        self._last: Arrays = {}
+        self._before: Arrays = {}
+        self._places: dict[int, tuple[tuple[int, ...], int]] = {}
+        """The keys of each weight's arrays, and its row in them."""
+        self._pending: list[_Numbers] = []
+        self._sent: deque[tuple[Parcel, list[_Numbers]]] = deque()
+        self._squares: dict[int, tuple[int, float, float]] = {}
+        """The count of updates, Σ ‖g‖², and the last ‖g‖²."""
+        self._changed: set[int] = set()
+
+    def add(self, update: Update) -> None:
+        gradients, totals = update.gradients, self._totals
+        if update.scale is not None:
+            unscaled = self._arithmetic.unscaled([*gradients.values()], update.scale, update.counts)
+            gradients = dict(zip(gradients, unscaled, strict=True))
+        if known := [keys for keys in gradients if keys in totals]:
+            sums = self._arithmetic.added(_of(totals, known), _of(gradients, known))
+            totals.update(zip(known, sums, strict=True))
+        if new := [keys for keys in gradients if keys not in totals]:
+            places = {key: (keys, row) for keys in new for row, key in enumerate(keys)}
+            if not self._places.keys().isdisjoint(places):
+                raise ValueError("two traces of the step update different sets of variables")
+            self._places |= places
+            totals.update(zip(new, self._arithmetic.copied(_of(gradients, new)), strict=True))
+        self._replace(self._last, gradients, update.counts)
+        self._replace(self._before, update.before, update.changes_weights)
+        numbers = update.squares, update.counts, update.changes_weights
+        self._pending.append(_Numbers(update.keys, numbers))
+        if len(self._pending) >= _MOST_PENDING:
+            self._fetch(wait=False)
+
+    def collect(self) -> dict[int, Callable[[], GradientSums]]:
+        """Each function gives one variable's sums, on their device. They hold until an `add`."""
+        self._fetch(wait=True)
+        kinds = self._totals, self._last, self._before
+
+        @functools.cache
+        def rows(kind: int, keys: tuple[int, ...]) -> Sequence[Any]:
+            array = kinds[kind][keys]
+            return self._arithmetic.unstacked(array) if len(keys) > 1 else [array]
+
+        def sums(key: int) -> GradientSums:
+            count, squares, last_square = self._squares[key]
+            found = GradientSums(count, np.empty(0), squares, math.sqrt(last_square))
+            if key in self._places:
+                keys, row = self._places[key]
+                found.total, found.last = rows(0, keys)[row], rows(1, keys)[row]
+                found.weight_before = rows(2, keys)[row] if key in self._changed else None
+            return found
+
+        return {key: functools.partial(sums, key) for key in self._squares}
+
+    def _replace(self, kept: Arrays, given: Arrays, flag: Any) -> None:
+        """The device decides, as the host would have to wait for the flag."""
+        if flag is not None and (known := [keys for keys in given if keys in kept]):
+            chosen = self._arithmetic.chosen(flag, _of(given, known), _of(kept, known))
+            given = given | dict(zip(known, chosen, strict=True))
+        kept |= given
+
+    def _fetch(self, wait: bool) -> None:
+        """The squares are summed on the host, since not every device has float64."""
+        if self._pending:
+            pending, self._pending = self._pending, []
+            arrays = [array for each in pending for array in each.arrays if array is not None]
+            self._sent.append((self._send(arrays), pending))
+        while self._sent and (wait or self._sent[0][0].has_arrived()):
+            parcel, sent = self._sent.popleft()
+            values = iter(parcel.open())
+            for keys, numbers in sent:
+                self._count(keys, *(True if each is None else next(values) for each in numbers))
+
+    def _count(self, keys: tuple[int, ...], squares: Any, counts: Any, changes: Any) -> None:
+        for key, last in zip(keys, squares.tolist(), strict=True) if counts else ():
+            count, total, _ = self._squares.get(key, (0, 0.0, 0.0))
+            self._squares[key] = count + 1, total + last, last
+        self._changed.update(keys if changes else ())
+
+
+def _of(arrays: Arrays, wanted: list[tuple[int, ...]]) -> list[Any]:
+    return [arrays[keys] for keys in wanted]

@@ -1,0 +1,144 @@
+"""The keywords that `LayerStats`, `Recorder`, `inspect` and `Replay` share, checked at once."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tb_layerstats.arguments import whole_number
+from tb_layerstats.core.examples import MOST_BY_DEFAULT
+from tb_layerstats.core.schedules import Schedule
+from tb_layerstats.estimators import MAX_EXAMPLES, Adaptive
+from tb_layerstats.selection import Selection
+from tb_layerstats.stats.catalog import is_reserved
+from tb_layerstats.stats.labels import TASKS
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a function in `statistics=` is given. The arrays are read-only."""
+
+    layer: str
+    name: str
+    value: np.ndarray
+    kind: str
+    """"weight", "gradient" or "activation"."""
+    weight: np.ndarray | None = None
+    """A gradient's variable."""
+
+
+Estimator = Callable[[np.ndarray, np.ndarray], tuple[float, float]]
+Statistics = Mapping[str, Callable[[Observed], float | None]]
+Patterns = str | Iterable[str] | None
+ScheduleLike = Schedule | Callable[[int], bool] | None
+
+
+@dataclass
+class Options:
+    probe_size: int | None = None
+    schedule: ScheduleLike = None
+    gradient_window: int | str = 32
+    include: Any = None
+    exclude: Any = None
+    estimator: Any = None
+    statistics: Any = None
+    task: str | None = None
+    check_numerics: bool = False
+    snapshots: bool = False
+    trace: bool = True
+    on_finding: Callable[[Any], object] | None = None
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude)
+
+    @property
+    def most_examples(self) -> int:
+        """Those to gather. Without `probe_size`, a large model's probe runs only some of them."""
+        return self.probe_size or MOST_BY_DEFAULT
+
+    def __post_init__(self) -> None:
+        if self.probe_size is not None:
+            self.probe_size = whole_number("probe_size", self.probe_size)
+        if self.most_examples > MAX_EXAMPLES:
+            raise ValueError(
+                f"probe_size can be at most {MAX_EXAMPLES:,}, as the information estimates take "
+                f"time that grows with its square. Received: probe_size={self.probe_size}"
+            )
+        if self.gradient_window != "epoch":
+            self.gradient_window = whole_number(
+                "gradient_window", self.gradient_window, also=', or "epoch"'
+            )
+        if not isinstance(self.schedule, Schedule | None) and not _takes(self.schedule, 1):
+            raise TypeError(
+                "schedule must be tb_layerstats.schedule.epochs(n), .steps(n), .geometric(ratio) "
+                f"or a function epoch -> bool. Received: schedule={self.schedule!r}"
+            )
+        if getattr(self.schedule, "__module__", "") == "tb_layerstats.schedule":
+            raise TypeError(
+                "schedule is one of tb_layerstats.schedule's functions, not yet called. "
+                "Call it, as in schedule=tb_layerstats.schedule.epochs(1)."
+            )
+        self.estimator = Adaptive() if self.estimator is None else self.estimator
+        if not _takes(self.estimator, 2):
+            raise TypeError(
+                "estimator must be an instance such as tb_layerstats.estimators.Binning(0.07), or "
+                "a function (activations, labels) -> (info_xt, info_ty). "
+                f"Received: estimator={self.estimator!r}"
+            )
+        if self.task is not None and self.task not in TASKS:
+            raise ValueError(f"task must be None or one of {TASKS}. Received: task={self.task!r}")
+        for name in ("check_numerics", "snapshots", "trace"):
+            if not isinstance(value := getattr(self, name), bool | np.bool_):
+                raise TypeError(f"{name} must be True or False. Received: {name}={value!r}")
+        if self.on_finding is not None and not _takes(self.on_finding, 1):
+            raise TypeError(
+                "on_finding must be a function of one argument, the finding, such as print. "
+                f"Received: on_finding={self.on_finding!r}"
+            )
+        self.include = _patterns("include", self.include)
+        self.exclude = _patterns("exclude", self.exclude)
+        self.statistics = _statistics(self.statistics)
+
+
+def _takes(function: Any, count: int) -> bool:
+    if not callable(function) or isinstance(function, type):
+        return False
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return True
+
+
+def _patterns(name: str, value: Any) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    patterns = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(
+            f'{name} must be a glob pattern or a list of them, such as ["block1/*", "*/kernel"]. '
+            f"Received: {name}={value!r}"
+        )
+    return patterns
+
+
+def _statistics(value: Any) -> Statistics:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(
+        isinstance(name, str) and name and _takes(function, 1) for name, function in value.items()
+    ):
+        raise TypeError(
+            "statistics must map names to functions of one argument, such as "
+            f'{{"largest": lambda observed: observed.value.max()}}. Received: statistics={value!r}'
+        )
+    if taken := [name for name in value if is_reserved(name)]:
+        raise ValueError(f"statistics uses the built-in name {taken[0]!r}. Choose another name.")
+    return dict(value)

@@ -1,0 +1,141 @@
+"""Summarises the first batches of a stream of data."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tb_layerstats.core.protocols import Array
+from tb_layerstats.task.summary import Stream, Values
+
+EXAMPLES = 1024
+_FEWEST_BATCHES, _MOST_BATCHES = 8, 64
+_VALUES = 1 << 14
+"""Of each array in a batch, only about so many are looked at."""
+_MOST_CLASSES = 64
+
+
+class Census:
+    """It copies arrays on their device, and reads them only when asked for the summary."""
+
+    def __init__(self, copy: Callable[[Array], Array], read: Callable[[Array], np.ndarray]) -> None:
+        self.is_whole = self.is_weighted = False
+        self._copy, self._read = copy, read
+        self._inputs: list[list[Array]] = []
+        self._targets: list[Array] = []
+        self._sizes: list[list[int]] = [[], []]
+        self._is_closed = False
+        self._summary: Stream | None = None
+
+    @property
+    def wants_inputs(self) -> bool:
+        return self._wants(self._sizes[0])
+
+    @property
+    def wants_targets(self) -> bool:
+        return self._wants(self._sizes[1])
+
+    def add_inputs(self, arrays: Sequence[Array]) -> None:
+        arrays = [array for array in arrays if len(array.shape) and math.prod(array.shape)]
+        if self.wants_inputs:
+            self._sizes[0].append(len(arrays[0]) if arrays else EXAMPLES)
+            self._inputs.append([self._copy(_part_of(array)) for array in arrays[:4]])
+            self._summary = None
+
+    def add_targets(self, array: Array) -> None:
+        if self.wants_targets and len(array.shape) and math.prod(array.shape):
+            self._sizes[1].append(len(array))
+            self._targets.append(self._copy(_part_of(array, keeps_rows=True)))
+            self._summary = None
+
+    def close(self, is_whole: bool) -> None:
+        """Call it where the stream ends. Only if it was all seen is the summary whole."""
+        if not self._is_closed and any(self._sizes):
+            self.is_whole = is_whole and all(map(self._wants, self._sizes))
+            self._is_closed, self._summary = True, None
+
+    def summary(self) -> Stream:
+        if self._summary is None:
+            inputs = [[self._read(array) for array in batch] for batch in self._inputs]
+            targets = [self._read(array) for array in self._targets]
+            examples = sum(self._sizes[1]) or sum(self._sizes[0])
+            summary = _summarised(inputs, targets, examples, self.is_whole)
+            self._summary = dataclasses.replace(summary, is_weighted=self.is_weighted)
+        return self._summary
+
+    def _wants(self, sizes: list[int]) -> bool:
+        is_short = sum(sizes) < EXAMPLES or len(sizes) < _FEWEST_BATCHES
+        return not self._is_closed and is_short and len(sizes) < _MOST_BATCHES
+
+
+def values_of(arrays: Sequence[np.ndarray]) -> Values:
+    flat = np.concatenate([np.empty(0), *map(np.ravel, arrays)], dtype=np.float64)
+    if not len(finite := flat[np.isfinite(flat)]):
+        return Values(nonfinite=len(flat))
+    low, high, mean, std = (float(each(finite)) for each in (np.min, np.max, np.mean, np.std))
+    return Values(low, high, mean, std, len(flat) - len(finite))
+
+
+def _part_of(array: Array, keeps_rows: bool = False) -> Array:
+    """Whole examples if they are small, so that no feature is passed over."""
+    each = math.prod(array.shape[1:])
+    if each <= _VALUES // 8:
+        return array[: max(_VALUES // each, len(array) * (keeps_rows and each <= _MOST_CLASSES))]
+    return array.reshape(-1)[:: len(array) * each // _VALUES * 6 + 1].reshape(1, 1, -1)
+
+
+def _summarised(
+    inputs: list[list[np.ndarray]], targets: list[np.ndarray], examples: int, is_whole: bool
+) -> Stream:
+    # Of several inputs, the largest of those in floating point is the one that could do harm.
+    columns = [(list(column), values_of(column)) for column in zip(*inputs, strict=False)]
+    columns.sort(key=lambda c: (c[0][0].dtype.kind == "f", c[1].nonfinite > 0, c[1].size))
+    arrays, values = columns[-1] if columns else ([], Values())
+    is_integer = bool(arrays) and arrays[0].dtype.kind != "f"
+    is_sequences = is_integer and all(each.ndim == 2 for each in arrays)
+    return Stream(
+        examples,
+        is_whole,
+        values,
+        is_integer,
+        float(np.mean([*map(_padding, arrays)])) if is_sequences else math.nan,
+        values_of(targets),
+        *_order(targets),
+    )
+
+
+def _padding(ids: np.ndarray) -> float:
+    leading, trailing = (np.cumprod(each == 0, axis=1).mean() for each in (ids, ids[:, ::-1]))
+    return float(max(leading, trailing))
+
+
+def _order(targets: list[np.ndarray]) -> tuple[dict[str, float], float, bool]:
+    """The classes' shares, the repeats, and whether targets that are no classes are sorted."""
+    if not targets or any(
+        each.ndim > 2 or each.shape[1:] != targets[0].shape[1:] for each in targets
+    ):
+        return {}, math.nan, False
+    rows = np.concatenate(targets, dtype=np.float64).reshape(sum(map(len, targets)), -1)
+    is_hot = rows.shape[1] > 1 and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()
+    if rows.shape[1] > 1 and not is_hot:
+        return {}, math.nan, False
+    labels = rows.argmax(axis=1) if is_hot else rows[:, 0]
+    names, counts = np.unique(labels, return_counts=True)
+    if (names != np.round(names)).any() or len(names) > min(_MOST_CLASSES, len(labels) // 4 + 1):
+        steps, is_long = np.diff(labels), len(labels) > 64 and len(targets) > 3
+        return {}, math.nan, is_long and bool((steps >= 0).all() or (steps <= 0).all())
+    shares, lag = counts / len(labels), len(targets[0])
+    chance, repeats = float(shares @ shares), math.nan
+    if len(targets) > 3 and chance < 1:
+        # Batches that are all alike, as in full-batch training, do no harm if each is mixed.
+        batches = np.split(labels, np.cumsum([*map(len, targets)])[:-1])
+        mixes = (np.unique(batch, return_counts=True)[1] / len(batch) for batch in batches)
+        purity = np.mean([mix @ mix for mix in mixes])
+        alike = float(min(np.mean(labels[lag:] == labels[:-lag]), purity))
+        repeats = (alike - chance) / (1 - chance)
+    return (
+        {f"{n:.0f}": round(float(s), 4) for n, s in zip(names, shares, strict=True)},
+        repeats,
+        False,
+    )

@@ -1,0 +1,204 @@
+"""Looks at the task as a whole: where data, outputs and loss meet."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
+from tb_layerstats.core.protocols import Probe, TaskSource
+from tb_layerstats.diagnosis.progress import FEWEST_STEPS
+from tb_layerstats.task import losses
+from tb_layerstats.task.data import Census, values_of
+from tb_layerstats.task.summary import Fit, Task
+
+_FEWEST_ROWS = 48
+_TRIAL_ROWS = 8
+_logger = logging.getLogger("tb_layerstats")
+
+
+class Objective(NamedTuple):
+    """One output with its loss, and some of its recent values."""
+
+    layer: str
+    loss_name: str
+    loss: losses.Loss
+    """It may raise."""
+    activation: str
+    batches: Sequence[Scored]
+    head: int | None
+    """The output's place among the probe's heads."""
+    forgives: bool = False
+    is_unreduced: bool = False
+    """It gives a value for each target, and what the loop makes of them is unknown."""
+
+
+class TaskStudy:
+    def __init__(self, source: TaskSource) -> None:
+        self.source = source
+        self.training, self.validation = (Census(source.copy, source.read) for _ in range(2))
+        self.training_loss = math.nan
+        """That of the latest steps."""
+        self._kinds: dict[tuple, tuple[str, bool]] = {}
+        self._constants: dict[tuple, tuple[np.ndarray, float]] = {}
+
+    def describe(self, probe: Probe | None, scored: list[list[Scored]], step: int) -> Task:
+        """`scored` holds, for each of the probe's heads, its first batches."""
+        fits = []
+        for objective in self.source.objectives(probe, scored, step):
+            if pair := _joined(objective.batches):
+                fit = self._fit(objective, *pair)
+                if probe and step and objective.head is not None and not fit.broadcasts:
+                    fit = self._in_both_modes(fit, objective, probe, scored[objective.head], step)
+                fits.append(fit)
+        streams = self.training.summary(), self.validation.summary()
+        return Task(*streams, tuple(fits), self.source.loop(step), self.source.masks())
+
+    def _fit(self, objective: Objective, outputs: np.ndarray, targets: np.ndarray) -> Fit:
+        loss = _lenient(objective.loss)
+        key = (
+            objective.layer,
+            objective.loss_name,
+            outputs.ndim,
+            outputs.shape[-1:] * (outputs.ndim > 1),
+        )
+        few = outputs[:_TRIAL_ROWS], targets[:_TRIAL_ROWS]
+        if key not in self._kinds:
+            expects = losses.expectation(loss, *few)
+            self._kinds[key] = expects, losses.broadcasts(loss, *few, expects)
+        expects, broadcasts = self._kinds[key]
+        gives, k = losses.activation_of(outputs, objective.activation), losses.units(outputs)
+        is_dense = targets.size == outputs.size
+        fit = Fit(
+            objective.layer,
+            objective.loss_name,
+            expects,
+            gives,
+            objective.forgives,
+            outputs.shape[1:],
+            targets.shape[1:],
+            values_of([outputs]),
+            values_of([targets]),
+            values_of([targets.reshape(-1, k).sum(axis=1)] if is_dense and k > 1 else []),
+            broadcasts,
+        )
+        has_rewards = is_dense and expects in losses.CATEGORICAL and _has_rewards(targets, k)
+        if objective.is_unreduced or has_rewards:
+            return dataclasses.replace(fit, is_weighted=True)
+        # A loss that compares all examples with each other would need their square in memory.
+        if broadcasts or (not expects and len(outputs) > 256):
+            outputs, targets = few
+        value = loss(outputs, targets)
+        fit = dataclasses.replace(
+            fit, loss=value, loss_is_nonfinite=_is_nonfinite(objective, value, outputs, targets)
+        )
+        if broadcasts or not expects:
+            return fit
+        if (
+            expects in ("probability", "sigmoid_logits")
+            and not 0 <= fit.targets.low <= fit.targets.high <= 1
+        ):
+            sure = 0.999 if expects == "probability" else 7
+            best = (
+                np.where(targets.reshape(outputs.shape) > 0.5, sure, 1 - sure)
+                if is_dense
+                else outputs
+            )
+            fit = dataclasses.replace(
+                fit, goes_negative=loss(best.astype(outputs.dtype), targets) < 0
+            )
+        if outputs.size // k >= max(_FEWEST_ROWS, 2 * k * (expects in losses.CATEGORICAL)):
+            known = self._constants.get(key)
+            if known is None or not np.array_equal(known[0], targets):
+                known = self._constants[key] = (
+                    targets,
+                    losses.constant_loss(loss, outputs, targets, expects),
+                )
+            fit = dataclasses.replace(fit, constant_loss=known[1])
+        if expects == "values":
+            fit = dataclasses.replace(
+                fit, reachable_loss=losses.reachable_loss(loss, outputs, targets, gives)
+            )
+        return fit
+
+    def _in_both_modes(
+        self, fit: Fit, objective: Objective, probe: Probe, scored: Sequence[Scored], step: int
+    ) -> Fit:
+        """The second pass is made only if the first does far worse than training does."""
+        loss, pair = _lenient(objective.loss), _joined(scored)
+        if fit.is_weighted or not (pair and fit.expects and self.source.has_modes()):
+            return fit
+        inference = fit.loss if scored is objective.batches else loss(*pair)
+        fit = dataclasses.replace(fit, inference_loss=inference)
+        usual = self.training_loss if scored is objective.batches else fit.loss
+        if step < FEWEST_STEPS:  # Moving statistics lag at first, and no rule looks so early.
+            return fit
+        if inference < 1.5 * usual or inference < 0.25 * fit.constant_loss:
+            return fit
+        batches = []
+        for heads in self.source.in_training_mode(probe):
+            batches.append(heads[objective.head or 0])
+            if sum(batch.scores.size for batch in batches) >= MOST_VALUES:
+                break
+        pair = _joined(batches)
+        return dataclasses.replace(fit, training_mode_loss=loss(*pair) if pair else math.nan)
+
+
+def _joined(batches: Sequence[Scored]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Outputs and targets. Where some positions are masked or lengths vary, each is a row."""
+    pairs = [(batch.scores, np.asarray(batch.targets), batch.keep) for batch in batches]
+    if not pairs or any(t.dtype.kind not in "biuf" or len(t) != len(s) for s, t, _ in pairs):
+        return None
+    is_masked = any(keep is not None and not keep.all() for _, _, keep in pairs)
+    if is_masked or len({scores.shape[1:] for scores, _, _ in pairs}) > 1:
+        pairs = [_as_rows(*each) for each in pairs]
+    # One loss may serve heads of several widths, or have a class for each example of a batch.
+    shapes = [(scores.shape[1:], targets.shape[1:]) for scores, targets, _ in pairs]
+    usual = max(shapes, key=shapes.count)
+    pairs = [each for each, shape in zip(pairs, shapes, strict=True) if shape == usual]
+    outputs, targets = (np.concatenate([each[part] for each in pairs]) for part in (0, 1))
+    rows = max(MOST_VALUES // max(outputs[:1].size, 1), 2)
+    targets = targets.astype(np.float32) if targets.dtype.kind == "b" else targets
+    return (outputs[:rows], targets[:rows]) if outputs.size else None
+
+
+def _has_rewards(targets: np.ndarray, classes: int) -> bool:
+    """A policy gradient scales each one-hot action by its own advantage."""
+    rows = targets.reshape(-1, classes)
+    return bool(np.count_nonzero(rows, axis=1).max() == 1 and len(np.unique(rows)) > 2)
+
+
+def _as_rows(scores: np.ndarray, targets: np.ndarray, keep: np.ndarray | None) -> tuple:
+    positions = scores.shape[: max(scores.ndim - 1, 1)]
+    chosen = np.broadcast_to(True if keep is None else keep.T, positions[::-1]).T
+    if targets.shape[: len(positions)] != positions:
+        return scores[:0], targets[:0], None
+    middle = (1,) * (len(positions) - 1)
+    parts = scores[chosen], targets[chosen]
+    return *(part.reshape(len(part), *middle, *part.shape[1:]) for part in parts), None
+
+
+def _lenient(loss: losses.Loss) -> losses.Loss:
+    def tried(outputs: np.ndarray, targets: np.ndarray) -> float:
+        try:
+            return loss(outputs, targets)
+        except Exception as error:  # Refusing made-up values is part of what a loss does.
+            _logger.debug("the loss refused a trial: %s", error)
+            return math.nan
+
+    return tried
+
+
+def _is_nonfinite(
+    objective: Objective, value: float, outputs: np.ndarray, targets: np.ndarray
+) -> bool:
+    """Whether the loss really returns NaN or Inf, as opposed to raising."""
+    if math.isfinite(value):
+        return False
+    try:
+        return not math.isfinite(objective.loss(outputs, targets))
+    except Exception:
+        return False
