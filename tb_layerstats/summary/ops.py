@@ -8,11 +8,11 @@ import tensorflow as tf
 from tensorboard.plugins.audio import metadata as audio_metadata
 
 from tb_layerstats.arguments import whole_number
-from tb_layerstats.backends.keras.engines.tensorflow.private import summary_ops_v2
 from tb_layerstats.stats import precision_recall
 from tb_layerstats.stats.histogram import BUCKETS
 from tb_layerstats.stats.histogram import histogram as bucketed
 from tb_layerstats.storage import summaries
+from tb_layerstats.summary.private import summary_ops_v2
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,13 +11,11 @@ from typing import Any
 import tensorflow as tf
 from tensorboard.compat.proto import summary_pb2
 
-from tb_layerstats.backends.keras.engines.tensorflow.private import default_writer, summary_ops_v2
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage.event_file import is_whole
-from tb_layerstats.storage.event_writer import EventWriter, unwritable
+from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.summaries import Value
-
-__all__ = ["RunWriter", "unwritable"]
+from tb_layerstats.summary.private import default_writer, summary_ops_v2
 
 
 class RunWriter(EventWriter):

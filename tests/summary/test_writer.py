@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import tb_layerstats as ls
 from tb_layerstats.storage.event_writer import EventWriter
+from tb_layerstats.summary.private import default_writer
 from tb_layerstats.summary.writer import RunWriter
 from tests.backends.keras.models import stack
 from tests.storage.test_event_writer import *  # noqa: F403
@@ -20,6 +21,7 @@ from tests.storage.test_event_writer import (
     tensorboard_loader,
     write,
 )
+from tests.support import summaries
 
 
 @pytest.fixture
@@ -66,3 +68,12 @@ def test_two_recorders_on_one_log_dir_each_keep_a_whole_run(tmp_path):
             recorder.close()
     assert ["a log_dir of its own" in message for message in said] == [True]
     assert list(steps(tmp_path).values()) == [[0, 2, 4]] * 2
+
+
+def test_default_writer_sets_the_writer_and_the_step_only_inside_its_block(tmp_path):
+    writer = tf.summary.create_file_writer(str(tmp_path))
+    with default_writer(writer, step=4):
+        tf.summary.scalar("inside", 1)
+    assert not tf.summary.scalar("outside", 1, step=0)
+    writer.close()
+    assert summaries(tmp_path) == {(".", "inside"): [(4, 1)]}

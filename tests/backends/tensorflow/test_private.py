@@ -8,7 +8,7 @@ from keras import layers
 
 from tb_layerstats.backends.keras.engines.tensorflow import private
 from tests.backends.keras.models import reset
-from tests.support import ROOT, summaries
+from tests.support import ROOT
 
 
 def test_no_other_module_imports_a_private_package():
@@ -74,12 +74,3 @@ def test_as_it_is_traced():
     inlined = tf.function(lambda x: private.as_it_is_traced(sign)(x), autograph=False)
     assert int(inlined(tf.constant(-2))) == -1
     assert not private.traces_of(sign)
-
-
-def test_default_writer(tmp_path):
-    writer = tf.summary.create_file_writer(str(tmp_path))
-    with private.default_writer(writer, step=4):
-        tf.summary.scalar("inside", 1)
-    assert not tf.summary.scalar("outside", 1, step=0)
-    writer.close()
-    assert summaries(tmp_path) == {(".", "inside"): [(4, 1)]}

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tb_layerstats.backends.keras.engines.tensorflow.private import default_writer, local_variable
+from tb_layerstats.backends.keras.engines.tensorflow.private import local_variable
+from tb_layerstats.summary.private import default_writer
 from tb_layerstats.summary.writer import RunWriter
 
 

@@ -1,15 +1,12 @@
 """Every use of something that TensorFlow does not make public. A test checks each."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
-from tensorflow.python.ops import control_flow_util, resource_variable_ops, summary_ops_v2
-
-__all__ = ["summary_ops_v2"]
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 
 def local_variable(value: Any, device: str = "") -> tf.Variable:
@@ -69,17 +66,3 @@ def clone_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
 def eager_seed_source() -> tuple[type, str]:
     """The method that draws the seed of each eager random op, once a global seed is set."""
     return context.Context, "_internal_operation_seed"
-
-
-@contextlib.contextmanager
-def default_writer(
-    writer: Any, step: Any = None, record: bool | Callable[[], Any] = True
-) -> Iterator[None]:
-    """As `writer.as_default(step)` with `record_if(record)`, but with no flush that could fail."""
-    state = summary_ops_v2._summary_state
-    before = state.writer, state.step, state.is_recording
-    state.writer, state.step, state.is_recording = writer, step, record
-    try:
-        yield
-    finally:
-        state.writer, state.step, state.is_recording = before

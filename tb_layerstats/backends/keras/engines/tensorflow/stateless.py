@@ -11,13 +11,13 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.engines.tensorflow.intercept import function_calls
 from tb_layerstats.backends.keras.engines.tensorflow.private import (
     as_it_is_traced,
-    default_writer,
     variable_dtype,
 )
 from tb_layerstats.backends.keras.engines.tensorflow.randomness import own_random_streams
 from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
 from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.summary.private import default_writer
 
 
 class StatelessFunction:
