@@ -135,4 +135,4 @@ def _traces(runs: Iterable[History], advance: Advance) -> _Pieces:
             yield {name: column[start : start + _ROWS_AT_ONCE] for name, column in table.items()}
             advance(min((start + _ROWS_AT_ONCE) / count, 1))
     if not has_trace:
-        raise ValueError("No run has a trace. It is off under trace=False, and 0.1.0 kept none.")
+        raise ValueError("These logs hold no trace. Record the run again, without trace=False.")

@@ -50,14 +50,14 @@ class Measurement:
         self._tensors: dict[tuple[str, str], Tensor] = {("", ""): RUN}
         self._rows: dict[tuple[str, str], dict[str, float]] = {("", ""): {}}
 
-    def add(self, tensor: Tensor, statistics: Mapping[str, float], own: bool = False) -> None:
-        """A value that is not finite is absent. So is a built-in whose name the user has taken."""
+    def add(self, tensor: Tensor, statistics: Mapping[str, float]) -> None:
+        """A value that is not finite is absent."""
         key = tensor.layer, tensor.name
         if not self._tensors.setdefault(key, tensor).shape and tensor.shape:
             self._tensors[key] = tensor  # The first to add it knew only its name.
         row = self._rows.setdefault(key, {})
         for name, value in statistics.items():
-            if math.isfinite(value) and (own or name not in self.own.functions):
+            if math.isfinite(value):
                 row[name] = value
 
     def add_logs(self, logs: Logs) -> None:

@@ -12,7 +12,7 @@ from tb_layerstats.core.examples import MOST_BY_DEFAULT
 from tb_layerstats.core.schedules import Schedule
 from tb_layerstats.estimators import MAX_EXAMPLES, Adaptive
 from tb_layerstats.selection import Selection
-from tb_layerstats.stats.catalog import is_reserved
+from tb_layerstats.stats.catalog import LOGS, STATISTICS
 from tb_layerstats.stats.labels import TASKS
 
 
@@ -139,6 +139,6 @@ def _statistics(value: Any) -> Statistics:
             "statistics must map names to functions of one argument, such as "
             f'{{"largest": lambda observed: observed.value.max()}}. Received: statistics={value!r}'
         )
-    if taken := [name for name in value if is_reserved(name)]:
+    if taken := [name for name in value if name in STATISTICS or name.startswith(LOGS)]:
         raise ValueError(f"statistics uses the built-in name {taken[0]!r}. Choose another name.")
     return dict(value)

@@ -42,7 +42,7 @@ class OwnStatistics:
         answers, self._answers = self._answers, []
         for name, kind, tensor, value in sorted(answers, key=lambda answer: answer[1] != "weight"):
             owns = kind == "activation" or self._owners.setdefault(name, kind) == kind
-            out.add(tensor, {name if owns else f"{name}/{kind}": value}, own=True)
+            out.add(tensor, {name if owns else f"{name}/{kind}": value})
 
     def _read_only(self, value: Array) -> np.ndarray:
         """It has one of NumPy's own types, because few functions know bfloat16."""

@@ -173,25 +173,6 @@ _DECLARED = (
 STATISTICS = {statistic.name: statistic for statistic in _DECLARED}
 """In the order in which the dashboard lists them."""
 
-_RESERVED = frozenset(
-    """
-    weight_norm weight_mean weight_std weight_nonfinite average_norm zero_rows unit_spread
-    update_ratio grad_mean_norm grad_std_norm grad_snr grad_norm grad_abs_mean grad_std
-    grad_nonfinite first_nonfinite_step activation_mean activation_std activation_nonfinite
-    dead_fraction saturated_fraction training_mean info_xt info_ty info_xt_at_ceiling
-    info_ty_at_ceiling average_precision val_average_precision grad_global_norm window probe_size
-    label_entropy learning_rate noise_scale
-    """.split()  # noqa: SIM905
-)
-
-
-def is_reserved(name: str) -> bool:
-    """Whether users have never been able to give this name to a statistic of their own.
-
-    Never reserve another. A user may have taken it already, and then the built-in yields.
-    """
-    return name in _RESERVED or name.startswith(LOGS)
-
 
 def describe(name: str, own: Container[str] = ()) -> Statistic:
     """Describes any name in a record. `own` holds the names that are the user's in that run."""

@@ -11,10 +11,21 @@ import math
 import re
 from collections.abc import Iterable
 
-from tb_layerstats.stats.catalog import is_reserved
+from tb_layerstats.stats.catalog import LOGS
 from tb_layerstats.storage.record import Layer, Layout, Record, Tensor
 
 FRAMEWORK = "keras"
+OLD_BUILT_INS = frozenset(
+    """
+    weight_norm weight_mean weight_std weight_nonfinite average_norm zero_rows unit_spread
+    update_ratio grad_mean_norm grad_std_norm grad_snr grad_norm grad_abs_mean grad_std
+    grad_nonfinite first_nonfinite_step activation_mean activation_std activation_nonfinite
+    dead_fraction saturated_fraction training_mean info_xt info_ty info_xt_at_ceiling
+    info_ty_at_ceiling average_precision val_average_precision grad_global_norm window probe_size
+    label_entropy learning_rate noise_scale
+    """.split()  # noqa: SIM905
+)
+"""The built-in statistics of a record that names no framework. Any other in it is the user's."""
 
 
 def described_layer(layer: Layer) -> Layer:
@@ -94,7 +105,7 @@ def upgrade(record: Record) -> Record:
 
 @functools.lru_cache(maxsize=32)
 def _own_statistics(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if not is_reserved(name))
+    return tuple(name for name in names if name not in OLD_BUILT_INS and not name.startswith(LOGS))
 
 
 @functools.lru_cache(maxsize=32)

@@ -42,7 +42,7 @@ def test_json_is_the_table_of_read(logs, tmp_path):
 
 def test_the_trace_is_that_of_read(logs, tmp_path, capsys):
     command = ["export", str(logs), "--trace", "-o", str(tmp_path / "out.csv")]
-    assert main(command) == 2 and "No run has a trace" in capsys.readouterr().err
+    assert main(command) == 2 and "hold no trace" in capsys.readouterr().err
     write_spike(write_run(logs / "traced", ["a", "b"], [0]), ["a", "b"], 200, spike=101, nan=190)
     assert main(command) == 0
     table = pd.read_csv(tmp_path / "out.csv", keep_default_na=False, converters={"value": float})

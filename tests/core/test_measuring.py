@@ -50,13 +50,12 @@ def test_weights_and_gradients_reach_the_record():
     assert np.isnan(measured((np.nan, np.nan)).get("grad_global_norm")).all()
 
 
-def test_one_declaration_adds_a_statistic_and_it_yields_to_the_users(monkeypatch):
+def test_one_declaration_adds_a_statistic_and_reserves_its_name(monkeypatch):
     largest = catalog.Statistic("largest", "weight", "Largest", "", lambda w: w.moments.high)
     monkeypatch.setitem(catalog.STATISTICS, "largest", largest)
     assert measured().built_in("largest")[1:, 0].tolist() == [4, 0]
-    history = measured(largest=lambda observed: -1 if observed.name == "b" else None)
-    np.testing.assert_array_equal(history.values("largest")[1:, 0], [np.nan, -1])
-    assert np.isnan(history.built_in("largest")).all()
+    with pytest.raises(ValueError, match="built-in name 'largest'"):
+        measured(largest=lambda observed: -1)
 
 
 @pytest.mark.parametrize("absent", [None, math.nan])

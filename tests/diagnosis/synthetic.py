@@ -6,13 +6,13 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tb_layerstats.stats.catalog import STATISTICS, is_reserved
+from tb_layerstats.stats.catalog import STATISTICS
 from tb_layerstats.storage import codec, keras_conventions
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.metadata import RECORD_TAG
 from tb_layerstats.storage.record import RUN, Layer, Layout, Moment, Record, Tensor
 
-ADDED_LATER = {name for name in STATISTICS if not is_reserved(name)}
+ADDED_LATER = STATISTICS.keys() - keras_conventions.OLD_BUILT_INS
 AWKWARD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "$x_1", "層", "_$\\bad$", 'a,"b"\n[c]']
 
 

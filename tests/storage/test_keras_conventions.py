@@ -1,5 +1,6 @@
 """Records that name no framework get the fields that a back end states today."""
 
+import numpy as np
 import pytest
 
 from tb_layerstats.storage.history import History
@@ -54,9 +55,13 @@ def test_only_a_bias_at_step_0_shows_whether_the_model_is_fresh():
     assert origin(step=5) == origin("LSTMCell") == origin(size=1) == origin(name="gamma") == ""
 
 
-def test_a_name_that_the_release_did_not_reserve_is_the_users():
-    history = read("Dense", "kernel", (2, 2))
-    assert (history.framework, history.own_statistics) == ("keras", {"stable_rank"})
+@pytest.mark.parametrize("moment", [{}, {"framework": "torch", "own_statistics": ("stable_rank",)}])
+def test_a_users_statistic_in_an_old_record_stays_theirs_under_a_built_in_name(moment):
+    history = read("Dense", "kernel", (2, 2), **moment)
+    assert history.framework == moment.get("framework", "keras")
+    assert history.own_statistics == {"stable_rank"}
+    assert history.get("stable_rank", "a", "kernel") == [2]
+    assert np.isnan(history.built_in("stable_rank")).all()
 
 
 def test_a_record_that_names_its_framework_is_left_as_it_is():
