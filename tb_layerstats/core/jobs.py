@@ -1,110 +1,77 @@
-"""Spreads a measurement's arithmetic over the cores that training leaves idle meanwhile."""
+"""Runs a measurement's arithmetic on helper threads, and takes up the results in order."""
 
 import collections
 import contextlib
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar
 
 from tb_layerstats.faults import Faults
+from tb_layerstats.stats.threads import Job, helper_threads
 
 _MOST_HELPERS = 3  # More would only wait for the interpreter's lock.
 MEMORY = 16 << 20
 """The bytes that unfinished jobs may hold. A job with more runs alone."""
 _SMALL = 1 << 16
+"""A job with fewer bytes is not worth a thread, and runs when its turn comes."""
 _T = TypeVar("_T")
 
 
-@dataclass
-class _Job:
+class _Entry(NamedTuple):
     part: str
-    compute: Callable[[], Any]
-    take: Callable[[Any], Any]
+    job: Job
+    take: Callable[[Any], object]
     size: int
-    asked: Future | None = None
-    """A helper's work on it."""
-    results: list[Any] = field(default_factory=list)
-    """Empty until it is computed, and if that fails."""
-
-    def run(self) -> None:
-        with np.errstate(all="ignore"):
-            self.results.append(self.compute())
-
-    def try_here_unless_begun(self) -> None:
-        if self.asked and self.asked.cancel():
-            self.asked = None
-            with contextlib.suppress(Exception):  # It will fail again when its turn comes.
-                self.run()
-
-    def finish(self) -> None:
-        if self.asked:
-            self.asked.exception()  # This waits for the helper.
-        if not self.results:  # A job that failed runs again, so that this thread can report it.
-            self.run()
-        self.take(self.results[0])
 
 
 class Jobs:
-    """Only pure NumPy work leaves the calling thread. Results are taken up on it, in order."""
+    """Only pure NumPy work leaves the calling thread. Results and faults come back to it."""
 
-    def __init__(self, faults: Faults, pool: ThreadPoolExecutor) -> None:
-        self._faults, self._pool = faults, pool
-        self._waiting: collections.deque[_Job] = collections.deque()
+    def __init__(self, faults: Faults, offer: Callable[[Job], None]) -> None:
+        self._faults, self._offer = faults, offer
+        self._waiting: collections.deque[_Entry] = collections.deque()
         self._held = 0
 
     def start(
-        self, part: str, compute: Callable[[], _T], take: Callable[[_T], Any], size: int
+        self, part: str, compute: Callable[[], _T], take: Callable[[_T], object], size: int
     ) -> None:
-        """Calls `take(compute())` in time. `part` names a fault in either.
+        """Calls `take(compute())`, now or later.
 
-        `size` is in bytes. A small job is not worth a thread, and waits here for its turn.
+        `part` names the work in a warning if either fails, and `size` is the bytes that it holds.
         """
         while self._waiting and self._held + size > MEMORY:
-            self._take_one()
-        job = _Job(part, compute, take, size)
-        self._waiting.append(job)
+            self._take_first()
+        self._waiting.append(_Entry(part, job := Job(compute), take, size))
         self._held += size
         if size > MEMORY:
             self.finish()
-            return
-        if size < _SMALL:
-            return
-        # No thread starts at the system's limit, or once the main thread has ended.
-        with contextlib.suppress(RuntimeError):
-            job.asked = self._pool.submit(job.run)
+        elif size >= _SMALL:
+            self._offer(job)
 
-    def then(self, part: str, action: Callable[[], Any]) -> None:
-        """Calls `action` once the jobs so far have been taken up."""
-        self._waiting.append(_Job(part, lambda: None, lambda _: action(), 0))
+    def then(self, part: str, action: Callable[[], object]) -> None:
+        """Calls `action` once the results of the jobs so far have been taken up."""
+        self.start(part, lambda: None, lambda _: action(), 0)
 
     def finish(self) -> None:
         while self._waiting:
-            self._take_one()
+            self._take_first()
 
-    def _take_one(self) -> None:
-        first = self._waiting[0]
-        for job in self._waiting:  # This thread works too, instead of waiting.
-            if first.asked is None or first.asked.done():
+    def _take_first(self) -> None:
+        first = self._waiting.popleft()
+        self._held -= first.size
+        first.job.run()
+        for later in self._waiting:  # While a helper has the first job, this thread does others.
+            if first.job.future.done():
                 break
-            job.try_here_unless_begun()
-        self._held -= self._waiting.popleft().size
+            if later.size >= _SMALL:
+                later.job.run()
         with self._faults.guard(first.part):
-            first.finish()
+            first.take(first.job.result())
 
 
 @contextlib.contextmanager
 def running_jobs(faults: Faults) -> Iterator[Jobs]:
-    """All jobs have been taken up when it ends, and no thread outlives it."""
-    pool = ThreadPoolExecutor(
-        min(max((os.cpu_count() or 1) - 1, 1), _MOST_HELPERS), "tb_layerstats"
-    )
-    try:
-        jobs = Jobs(faults, pool)
+    """When the block ends, all results have been taken up and no helper thread is left."""
+    with helper_threads(_MOST_HELPERS) as offer:
+        jobs = Jobs(faults, offer)
         yield jobs
         jobs.finish()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -1,47 +1,80 @@
-"""Shares work on large arrays among the cores that training leaves idle during a measurement."""
+"""Shares NumPy work among the cores that training leaves idle during a measurement.
+
+No thread outlives the call that started it, so there is none to mind at a fork or at exit.
+"""
 
 import contextlib
+import functools
 import os
-import threading
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 import numpy as np
 
 PART = 1 << 21
-"""The values in one part. Results depend on it, and not on the number of cores."""
-_MOST_THREADS = 8
+"""The values in one part of an array. Results depend on it, and not on the number of cores."""
+_MOST_HELPERS = 7
 _A = TypeVar("_A")
 _R = TypeVar("_R")
 
 
-def mapped(function: Callable[[_A], _R], items: Sequence[_A]) -> list[_R]:
-    """No thread outlives it. This one works too, so it also does if no other can start."""
-    results: dict[int, _R] = {}
-    errors: list[Exception] = []
-    places = iter(range(len(items)))
+class Job(Generic[_R]):
+    """A computation that runs once, on whichever thread comes to it first."""
 
-    def work() -> None:
+    def __init__(self, compute: Callable[[], _R]) -> None:
+        self._unclaimed = [compute]
+        self.future: Future[_R] = Future()
+
+    def run(self) -> None:
+        try:
+            compute = self._unclaimed.pop()  # Only one thread can succeed in this.
+        except IndexError:
+            return
         try:
             with np.errstate(all="ignore"):
-                for place in places:
-                    results[place] = function(items[place])
-        except Exception as error:
-            errors.append(error)
+                self.future.set_result(compute())
+        except BaseException as error:
+            self.future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
 
-    with contextlib.ExitStack() as stack:
+    def result(self) -> _R:
+        """Runs the job here, or waits for the thread that has begun it."""
+        self.run()
+        return self.future.result()
+
+
+@contextlib.contextmanager
+def helper_threads(most: int) -> Iterator[Callable[[Job], None]]:
+    """Gives a function that offers a job to a pool of threads."""
+    pool = ThreadPoolExecutor(max(min((os.cpu_count() or 1) - 1, most), 1), "tb_layerstats")
+
+    def offer(job: Job) -> None:
+        # No thread starts at the system's limit, or once the main thread has ended. The job
+        # then runs when its result is asked for.
         with contextlib.suppress(RuntimeError):
-            for _ in range(min(len(items), os.cpu_count() or 1, _MOST_THREADS) - 1):
-                (thread := threading.Thread(target=work, name="tb_layerstats")).start()
-                stack.callback(thread.join)
-        work()
-    if errors:
-        raise errors.pop()
-    return [results[place] for place in range(len(items))]
+            pool.submit(job.run)
+
+    try:
+        yield offer
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def mapped(function: Callable[[_A], _R], items: Sequence[_A]) -> list[_R]:
+    """Like `map`, on several threads, of which the calling thread is one."""
+    jobs = [Job(functools.partial(function, item)) for item in items]
+    with helper_threads(_MOST_HELPERS) as offer:
+        for job in jobs[1:]:
+            offer(job)
+        for job in jobs:
+            job.run()
+        return [job.result() for job in jobs]
 
 
 def in_parts(function: Callable[..., _R], *arrays: np.ndarray) -> list[_R]:
-    """Calls it on slices along the first axis, which is equally long in all `arrays`."""
+    """Calls `function` on slices along the first axis, which is equally long in all `arrays`."""
     first = arrays[0]
     if first.size < 2 * PART:
         return [function(*arrays)]

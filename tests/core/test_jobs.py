@@ -1,9 +1,8 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tb_layerstats.core.jobs import MEMORY, Jobs, running_jobs
+from tb_layerstats.core.jobs import MEMORY, running_jobs
 from tb_layerstats.faults import Faults
 from tests.support import our_warnings
 
@@ -33,18 +32,20 @@ def test_unfinished_jobs_hold_bounded_memory():
         assert len(taken) == 20
 
 
-def test_jobs_run_where_no_thread_can_start():
-    pool, taken = ThreadPoolExecutor(), []
-    pool.shutdown()
-    jobs = Jobs(Faults(), pool)
-    jobs.start("adding", lambda: 1 + 1, taken.append, 1)
-    jobs.finish()
+def test_jobs_run_where_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    taken = []
+    with running_jobs(Faults()) as jobs:
+        jobs.start("adding", lambda: 1 + 1, taken.append, MEMORY)
     assert taken == [2]
 
 
 def test_an_interruption_passes_through_and_leaves_no_thread():
     threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt), running_jobs(Faults()) as jobs:
-        jobs.start("nothing", int, print, 1)
+        jobs.start("nothing", int, print, MEMORY)
         raise KeyboardInterrupt
     assert set(threading.enumerate()) <= threads
