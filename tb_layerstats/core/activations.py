@@ -69,7 +69,7 @@ class ProbeStatistics:
                         curves.add((h, b) for h, b in pairs if selects(*h.output.key))
             if not is_repeat:
                 self._add_attention(out, this_pass)
-            this_pass.settle()
+            this_pass.finish()
             done |= this_pass.reducers.keys()
             self._add_all(out, jobs, this_pass.reducers)
             if not this_pass.waiting:
@@ -219,8 +219,8 @@ class _Pass:
                 )
         self.reducers[key].add(value, examples)
 
-    def settle(self) -> None:
-        unsettled = {key for key, reducer in self.reducers.items() if not reducer.settle()}
+    def finish(self) -> None:
+        unsettled = {key for key, reducer in self.reducers.items() if not reducer.finish()}
         self.reducers = {key: each for key, each in self.reducers.items() if key not in unsettled}
         self.waiting |= unsettled
         self._owner.extreme |= unsettled

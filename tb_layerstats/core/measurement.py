@@ -10,7 +10,7 @@ import numpy as np
 
 from tb_layerstats.core.own_statistics import OwnStatistics
 from tb_layerstats.faults import Faults
-from tb_layerstats.stats.gradients import Power, noise_scale
+from tb_layerstats.stats.gradients import SquaredNorms, noise_scale
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.metadata import histogram_tag
 from tb_layerstats.storage.record import RUN, Layer, Moment, Record, Tensor
@@ -45,7 +45,7 @@ class Measurement:
         self.scored: list[list[Scored]] = []
         """For each head of the first probe, its first batches."""
         self.window_steps = 0
-        self.powers: list[Power] = []
+        self.powers: list[SquaredNorms] = []
         """The noise scale comes from these last, as it needs the epoch's length."""
         self._tensors: dict[tuple[str, str], Tensor] = {("", ""): RUN}
         self._rows: dict[tuple[str, str], dict[str, float]] = {("", ""): {}}

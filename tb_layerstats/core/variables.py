@@ -14,7 +14,7 @@ from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.protocols import Array, Network, Weight, WeightValues
 from tb_layerstats.faults import Faults
 from tb_layerstats.stats import catalog
-from tb_layerstats.stats.gradients import AdamState, GradientSums, Power
+from tb_layerstats.stats.gradients import AdamState, GradientSums, SquaredNorms
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.record import RUN, Tensor
@@ -85,7 +85,7 @@ class _Variables:
     def __init__(self, out: Measurement, jobs: Jobs, reducer: Reducer) -> None:
         self._out, self._jobs, self._reducer = out, jobs, reducer
         self._tensors: dict[int, Tensor] = {}
-        self._powers: dict[Tensor, Power] = {}
+        self._powers: dict[Tensor, SquaredNorms] = {}
         self._last_norms: dict[int, float] = {}
         self._samples: list[Callable[[], np.ndarray]] = []
 
@@ -119,12 +119,12 @@ class _Variables:
         out, tensor = self._out, self._tensors[weight.key]
         reduce = self._reducer.gradient(sums, value)
 
-        def compute() -> tuple[dict[str, float], np.ndarray | None, Power]:
+        def compute() -> tuple[dict[str, float], np.ndarray | None, SquaredNorms]:
             reduced = reduce()
             buckets = reduced.histogram() if out.wants_summaries and sums.last is not None else None
-            return catalog.evaluate(reduced, "gradient", "update"), buckets, reduced.power
+            return catalog.evaluate(reduced, "gradient", "update"), buckets, reduced.norms
 
-        def take(result: tuple[dict[str, float], np.ndarray | None, Power]) -> None:
+        def take(result: tuple[dict[str, float], np.ndarray | None, SquaredNorms]) -> None:
             statistics, buckets, self._powers[tensor] = result
             out.add(tensor, statistics)
             if sums.last is not None:

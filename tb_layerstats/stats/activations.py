@@ -19,13 +19,13 @@ RANGES = {
     "softsign": (-1.0, 1.0),
     "relu6": (0.0, 6.0),
 }
-"""The bounded activations."""
+"""The range of each bounded activation function."""
 NARROW = 1024
 """Outputs up to this many values an example are kept whole."""
 
 
 class ReducedActivation:
-    """What the catalog's formulas know of an output. A number that is undefined is NaN.
+    """An output's sums, and the statistics that follow from them. An undefined one is NaN.
 
     It keeps the values if `whole`, and otherwise a grid histogram and a sketch of them. `bounds`
     is the range of the activation function, and `unit_axis` counts the axes of one example.
@@ -37,7 +37,7 @@ class ReducedActivation:
         self.whole = whole
         margin = 0.01 * (bounds[1] - bounds[0]) if bounds else 0
         self._ends = bounds and (bounds[0] + margin, bounds[1] - margin)
-        """A value is saturated unless it lies between them."""
+        """A value is saturated unless it lies between these two."""
         self._unit_axis = unit_axis + (unit_axis >= 0)
         self._widths: set[int] = set()
         self.moments = FourMoments()
@@ -45,19 +45,22 @@ class ReducedActivation:
         self._saturated = 0
         self._alive: np.ndarray | None = None
         self._shapes: set[tuple[int, ...]] = set()
-        self._per_example = True
+        self._has_example_axis = True
+        """Whether each batch so far had one entry an example along its first axis."""
+        self._group: tuple[tuple[int, ...], int] = (), 0
+        """The shape of the latest example, and how many in a row have had that shape."""
         self._batches: list[np.ndarray] = []
         self._grid = GridHistogram()
         self._sketch = sketch.Sketch()
 
     @staticmethod
     def memory(whole: bool, width: int, examples: int) -> int:
-        """The bytes that it holds once all examples are in."""
+        """The bytes that an instance holds once all examples are in."""
         return examples * (4 * width if whole else 2 * sketch.COLUMNS) + 4 * min(width, WIDEST)
 
     def add(self, batch: np.ndarray, examples: int) -> None:
         batch = np.ascontiguousarray(batch)
-        self._note_shape(batch.shape, examples)
+        earlier, before = self._note_shape(batch.shape, examples), self.moments.squares
         for block in finite_blocks(batch):
             self.moments.add(block, quick=True)
             if not self.whole:
@@ -69,14 +72,14 @@ class ReducedActivation:
             units = np.moveaxis(batch, self._unit_axis, -1) if batch.ndim > 1 else batch[:, None]
             self._find_alive(units)
         if self._has_spread:
-            self._spread.add(batch.reshape(examples, -1))
+            self._spread.add(batch.reshape(examples, -1), earlier, self.moments.squares - before)
         if self.whole:
             self._batches.append(batch)
-        elif self._per_example:
+        elif self._has_matrix:
             self._sketch.add(batch.reshape(examples, -1))
 
-    def settle(self) -> bool:
-        """Call it after the last batch. On False, start again with a careful reducer."""
+    def finish(self) -> bool:
+        """Follows the last batch. False means that the output needs a careful reducer."""
         return True
 
     @property
@@ -91,12 +94,15 @@ class ReducedActivation:
 
     @property
     def spread(self) -> float:
-        squares = self.moments.norm * self.moments.norm
-        return self._spread.share_of(squares) if self._has_spread else math.nan
+        return self._spread.share if self._has_spread else math.nan
 
     @property
     def _has_spread(self) -> bool:
-        return self._per_example and not self.moments.nonfinite
+        return self._has_example_axis and not self.moments.nonfinite
+
+    @property
+    def _has_matrix(self) -> bool:
+        return self._has_example_axis and len(self._shapes) == 1
 
     def histogram(self) -> np.ndarray:
         if self.whole:
@@ -112,17 +118,21 @@ class ReducedActivation:
 
     def matrix(self) -> np.ndarray | None:
         """One row an example, exact or sketched; None if examples have no common width."""
-        if not self._per_example:
+        if not self._has_matrix:
             return None
         if self.whole:
             return self.value().reshape(-1, math.prod(next(iter(self._shapes))))
         return self._sketch.matrix()
 
-    def _note_shape(self, shape: tuple[int, ...], examples: int) -> None:
+    def _note_shape(self, shape: tuple[int, ...], examples: int) -> int:
+        """Returns how many examples just before this batch had the same shape."""
         self._shapes.add(shape[1:])
-        self._per_example &= shape[0] == examples and len(self._shapes) == 1 and all(shape)
+        self._has_example_axis &= shape[0] == examples and all(shape)
         self.moments.size += math.prod(shape)
         self._widths.add(shape[self._unit_axis] if len(shape) > 1 else 1)
+        earlier = self._group[1] if self._group[0] == shape[1:] else 0
+        self._group = shape[1:], earlier + examples
+        return earlier
 
     def _find_alive(self, values: np.ndarray) -> None:
         """`values` has the units on its last axis."""

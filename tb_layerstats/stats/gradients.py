@@ -1,24 +1,28 @@
 """Gradient statistics over a window of K steps, from a running sum and a sum of squares."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tb_layerstats.stats.blocks import LARGE, SMALL_BLOCK, dot, raw_blocks, sum_of_squares
+from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
-from tb_layerstats.stats.weights import abs_mean
+from tb_layerstats.stats.weights import abs_sum
+
+_N = TypeVar("_N", int, float)
 
 
 class AdamState(NamedTuple):
     """The arguments of `count_under_epsilon`."""
 
-    second: Any
-    first: Any
+    second: Array
+    first: Array
     limit: float
 
 
@@ -27,19 +31,19 @@ class GradientSums:
     """What a window leaves of one variable's gradients, in a back end's own kind of array."""
 
     count: int
-    total: Any
+    total: Array
     """Σ g. It is empty for a variable that is left out, which only counts in the global norm."""
     squares: float
     """Σ ‖g‖²."""
     last_norm: float = math.nan
-    last: Any = None
-    weight_before: Any = None
+    last: Array | None = None
+    weight_before: Array | None = None
     """The variable before the window's last update."""
     adam: AdamState | None = None
-    """After the window."""
+    """The optimizer's state after the window."""
 
 
-class Power(NamedTuple):
+class SquaredNorms(NamedTuple):
     """A window's squared norms, which add up over variables."""
 
     steps: int
@@ -51,7 +55,7 @@ class Power(NamedTuple):
     """A bound on the rounding error of `total − signal`."""
 
     @classmethod
-    def of(cls, sums: GradientSums, total: Moments, dtype: np.dtype) -> "Power":
+    def of(cls, sums: GradientSums, total: Moments, dtype: np.dtype) -> "SquaredNorms":
         """`total` describes Σ g, which was summed in `dtype`."""
         limits, mean_norm = np.finfo(dtype), total.norm / sums.count
         # Each addition rounds the sum, and squares below the smallest normal number are lost.
@@ -61,31 +65,49 @@ class Power(NamedTuple):
 
     @property
     def variance(self) -> float:
-        """Summed over elements, ddof 0; NaN where rounding could move its root by 1%."""
+        """The sum over the entries, with ddof 0; NaN where rounding could move its root by 1%."""
         variance = self.total - self.signal
         return variance if self.error < 0.02 * variance < math.inf else math.nan
 
 
+class UpdateSums(NamedTuple):
+    """Sums over a variable's entries that describe its last update. They add up over shards."""
+
+    change: float = 0.0
+    """‖after − before‖² of the variable, over the entries that are finite in both."""
+    size: float = 0.0
+    """‖before‖² over the same entries; NaN if the value before was not kept."""
+    lost: int = 0
+    """In a variable of under 32 bits, the entries with a last gradient that stayed unchanged."""
+    with_gradient: int = 0
+    """In such a variable, all entries with a last gradient."""
+    under_epsilon: int = 0
+    """By Adam's state, the entries that have had a gradient and lie under its ε."""
+    ever_used: int = 0
+    """By Adam's state, all entries that have had a gradient."""
+
+
+@dataclass(frozen=True)
 class ReducedGradient:
-    """What the catalog's formulas know of a variable's window. An undefined number is NaN."""
+    """A variable's sums over a window, and the statistics that follow. An undefined one is NaN."""
 
-    def __init__(self, sums: GradientSums, weight: np.ndarray, widened: bool = False) -> None:
-        """`weight` is the value after the window, `widened` if the variable has under 32 bits."""
-        self._sums, self._weight = sums, weight
-        self._is_narrow = widened or weight.itemsize < 4
-        self._last = np.empty(0) if sums.last is None else sums.last
-        self.total, self.last = Moments.of(sums.total), Moments.of(self._last)
-        self.mean_norm = self.total.norm / sums.count
-        self.power = Power.of(sums, self.total, sums.total.dtype)
+    norms: SquaredNorms
+    total: Moments
+    """The moments of Σ g."""
+    last: Moments
+    """The moments of the last gradient, to which the next two fields also belong."""
+    abs_sum: float
+    histogram: Callable[[], np.ndarray]
+    update: UpdateSums
 
-    def histogram(self) -> np.ndarray:
-        """The buckets of the last gradient."""
-        return histogram(self._last, moments=self.last)
+    @property
+    def mean_norm(self) -> float:
+        return self.total.norm / self.norms.steps
 
     @property
     def std_norm(self) -> float:
-        constant = self._sums.count == 1 or self._sums.squares == self.mean_norm == 0
-        return 0.0 if constant and self.total.finite else math.sqrt(self.power.variance)
+        constant = self.norms.steps == 1 or self.norms.total == self.mean_norm == 0
+        return 0.0 if constant and self.total.finite else math.sqrt(self.norms.variance)
 
     @property
     def snr(self) -> float:
@@ -93,33 +115,57 @@ class ReducedGradient:
 
     @property
     def abs_mean(self) -> float:
-        return abs_mean(self._last, self.last)
+        return self.abs_sum / (self.last.finite or math.nan)
 
     @property
     def update_ratio(self) -> float:
-        before = self._sums.weight_before
-        return math.nan if before is None else update_ratio(before, self._weight)
+        change, size = self.update.change, self.update.size
+        return math.sqrt(change / size) if 0 < size < math.inf else math.nan
 
     @property
     def lost_update_fraction(self) -> float:
-        before, last = self._sums.weight_before, self._sums.last
-        if not self._is_narrow or before is None or last is None:
-            return math.nan
-        lost = pushed = 0
-        for old, new, gradient in zip(*map(raw_blocks, (before, self._weight, last)), strict=True):
-            has_gradient = np.isfinite(gradient) & (gradient != 0)
-            pushed += int(np.count_nonzero(has_gradient))
-            lost += int(np.count_nonzero(has_gradient & (old == new)))
-        return lost / (pushed or math.nan)
+        return self.update.lost / (self.update.with_gradient or math.nan)
 
     @property
     def epsilon_fraction(self) -> float:
-        under, used = count_under_epsilon(*self._sums.adam) if self._sums.adam else (0, 0)
-        return under / (used or math.nan)
+        return self.update.under_epsilon / (self.update.ever_used or math.nan)
+
+
+def reduce_gradient(
+    sums: GradientSums, weight: np.ndarray, widened: bool = False
+) -> ReducedGradient:
+    """Makes the sums with NumPy. `GradientPart.reduced` makes the same from a device's results.
+
+    `weight` is the value after the window, `widened` if the variable itself has under 32 bits.
+    """
+    gradient, before = np.empty(0) if sums.last is None else sums.last, sums.weight_before
+    total, last = Moments.of(sums.total), Moments.of(gradient)
+    change, lost = (0.0, math.nan), (0, 0)
+    if before is not None:
+        change = _added(in_parts(_change_and_size, before, weight))
+        if sums.last is not None and (widened or weight.itemsize < 4):
+            lost = _count_lost_updates(before, weight, gradient)
+    update = UpdateSums(*change, *lost, *(count_under_epsilon(*sums.adam) if sums.adam else (0, 0)))
+    norms = SquaredNorms.of(sums, total, sums.total.dtype)
+    buckets = functools.partial(histogram, gradient, moments=last)
+    return ReducedGradient(norms, total, last, abs_sum(gradient, last), buckets, update)
+
+
+def _count_lost_updates(before: np.ndarray, after: np.ndarray, last: np.ndarray) -> tuple[int, int]:
+    lost = with_gradient = 0
+    for old, new, gradient in zip(*map(raw_blocks, (before, after, last)), strict=True):
+        has_gradient = np.isfinite(gradient) & (gradient != 0)
+        with_gradient += int(np.count_nonzero(has_gradient))
+        lost += int(np.count_nonzero(has_gradient & (old == new)))
+    return lost, with_gradient
+
+
+def _added(pairs: list[tuple[_N, _N]]) -> tuple[_N, _N]:
+    return sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
 
 
 def count_under_epsilon(second: np.ndarray, first: np.ndarray, limit: float) -> tuple[int, int]:
-    """Of the entries that ever had a gradient, those with √second < limit, and all of them.
+    """Counts the entries that have had a gradient: those with √second < limit, and then all.
 
     `first` and `second` are the optimizer's moments. The first shows a gradient whose square was
     too small for the number format.
@@ -137,17 +183,11 @@ def count_under_epsilon(second: np.ndarray, first: np.ndarray, limit: float) -> 
             unused += never
         return under, unused
 
-    under, unused = map(sum, zip(*in_parts(of_part, second, first), strict=True))
+    under, unused = _added(in_parts(of_part, second, first))
     return under, second.size - unused
 
 
-def update_ratio(before: np.ndarray, after: np.ndarray) -> float:
-    """‖after − before‖ / ‖before‖ over the entries finite in both; NaN if `before` is zero."""
-    change, size = map(sum, zip(*in_parts(_update_sums, before, after), strict=True))
-    return math.sqrt(change / size) if size else math.nan
-
-
-def _update_sums(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
+def _change_and_size(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     change = size = 0.0
     for old, new in zip(*(raw_blocks(each, SMALL_BLOCK) for each in (before, after)), strict=True):
         if before.size >= LARGE:
@@ -167,16 +207,16 @@ def _update_sums(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     return change, size
 
 
-def noise_scale(powers: Sequence[Power], batch_size: int, population: int) -> float:
+def noise_scale(norms: Sequence[SquaredNorms], batch_size: int, population: int) -> float:
     """b·V / (‖ḡ‖² − f·V/K), after McCandlish et al. 2018 (arXiv:1812.06162); V has ddof 1.
 
     NaN unless the signal stands clear of its own noise: ‖ḡ‖² > 2f·V/K.
     """
-    counts = {power.steps for power in powers}
+    counts = {each.steps for each in norms}
     if len(counts) != 1 or min(counts) < 2 or not batch_size:
         return math.nan
     count = counts.pop()
-    whole = Power(count, *(sum(power[i] for power in powers) for i in (1, 2, 3)))
+    whole = SquaredNorms(count, *(sum(each[i] for each in norms) for i in (1, 2, 3)))
     variance = whole.variance * count / (count - 1)
     bias = float(sampling_factor(count, population)) * variance / count
     return batch_size * variance / (whole.signal - bias) if whole.signal > 2 * bias else math.nan

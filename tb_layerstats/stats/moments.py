@@ -39,7 +39,7 @@ class Moments:
     def add(self, block: Block, quick: bool = False) -> None:
         """Takes in finite values. The caller keeps `size`, which counts the others too.
 
-        `quick` allows an error of 1e-6 times their spread.
+        `quick` allows sums in float32, which err by 1e-6 times the values' spread.
         """
         self._add_block(block, *((quick and _in_float32(block)) or _in_float64(block.values)))
 
@@ -70,7 +70,11 @@ class Moments:
 
     @property
     def norm(self) -> float:
-        return math.sqrt(self._deviations + self.finite * self.mean * self.mean)
+        return math.sqrt(self.squares) if self.finite else math.nan
+
+    @property
+    def squares(self) -> float:
+        return self._deviations + self.finite * self._mean * self._mean
 
     @property
     def abs_max(self) -> float:
@@ -91,7 +95,7 @@ def _in_float64(values: np.ndarray) -> tuple[float, float]:
 
 
 def _in_float32(block: Block) -> tuple[float, float] | None:
-    """The same; None where squares would leave the range, or the mean would drown the spread."""
+    """As `_in_float64`. None if squares would leave the range, or the mean drown the spread."""
     values, largest = block.values, max(-block.low, block.high)
     if values.dtype != np.float32 or values.size % RUN or not 1e-12 < largest < 1e12:
         return None

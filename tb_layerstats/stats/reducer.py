@@ -13,12 +13,12 @@ import numpy as np
 
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import requests
+from tb_layerstats.stats.device.activations import DeviceActivation
 from tb_layerstats.stats.device.ops import Array, Ops
-from tb_layerstats.stats.device.parts import Joined
+from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.device.queue import Queue
-from tb_layerstats.stats.device.reduced import DeviceActivation, DeviceGradient, DeviceWeight
-from tb_layerstats.stats.gradients import AdamState, GradientSums, ReducedGradient
-from tb_layerstats.stats.weights import ReducedWeight
+from tb_layerstats.stats.gradients import AdamState, GradientSums, ReducedGradient, reduce_gradient
+from tb_layerstats.stats.weights import ReducedWeight, reduce_weight
 
 
 class Reducer:
@@ -29,13 +29,13 @@ class Reducer:
         self.queue = Queue(ops)  # type: ignore[arg-type]
 
     def is_on_host(self, array: Array) -> bool:
-        if isinstance(array, Joined):
+        if isinstance(array, ReducedShards):
             return False
         is_numpy = isinstance(array, np.ndarray | np.generic)
         return is_numpy or self._ops is None or self._ops.device_of(array) is None
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        """It waits for the device, and may share the array's memory."""
+        """Waits for the device. The result may share the array's memory."""
         is_numpy = isinstance(array, np.ndarray | np.generic)
         return np.asarray(array) if is_numpy or not self._ops else self._ops.to_numpy(array)
 
@@ -45,22 +45,22 @@ class Reducer:
         return int(self._ops.itemsize(array))
 
     def host_bytes(self, array: Array) -> int:
-        """Those that the host has to work through."""
+        """The bytes that the host has to work through to reduce the array."""
         return math.prod(array.shape) * self.itemsize(array) if self.is_on_host(array) else 0
 
     def is_empty(self, array: Array) -> bool:
-        return not (isinstance(array, Joined) or math.prod(array.shape))
+        return not (isinstance(array, ReducedShards) or math.prod(array.shape))
 
     def read(self, array: Array) -> Callable[[], np.ndarray]:
-        """The array must not change in the meantime."""
+        """Fetches the array itself, which must not change in the meantime."""
         if self.is_on_host(array):
             return functools.partial(self.to_numpy, array)
-        ticket = self.queue.send({"values": array})
-        return lambda: ticket()["values"]
+        result = self.queue.send({"values": array})
+        return lambda: result()["values"]
 
     def sample(self, array: Array) -> Callable[[], np.ndarray]:
-        """A spread of some hundred values."""
-        if isinstance(array, Joined):
+        """A few hundred evenly spaced values."""
+        if isinstance(array, ReducedShards):
             return lambda: np.empty(0)
         stride = math.prod(array.shape) // 256 | 1
         if not self.is_on_host(array):
@@ -69,19 +69,19 @@ class Reducer:
 
     def weight(self, value: Array, unit_axis: int, is_matrix: bool) -> Callable[[], ReducedWeight]:
         if self.is_on_host(value):
-            return lambda: ReducedWeight(self.to_numpy(value), unit_axis)
-        if isinstance(value, Joined):
-            return functools.partial(DeviceWeight, value.part, unit_axis)
+            return lambda: reduce_weight(self.to_numpy(value), unit_axis, is_matrix)
+        if isinstance(value, ReducedShards):
+            return functools.partial(value.part.reduced, unit_axis)
         fetch = requests.weight(self.queue, value, unit_axis, is_matrix, "even")
-        return lambda: DeviceWeight(fetch(), unit_axis)
+        return lambda: fetch().reduced(unit_axis)
 
     def gradient(self, sums: GradientSums, weight: Array) -> Callable[[], ReducedGradient]:
-        if isinstance(sums.total, Joined):
-            return functools.partial(DeviceGradient, sums, sums.total.part)
+        if isinstance(sums.total, ReducedShards):
+            return functools.partial(sums.total.part.reduced, sums)
         if self.is_on_host(sums.total):
             return functools.partial(self._gradient_on_host, sums, weight)
         fetch = requests.gradient(self.queue, sums, weight, "even")
-        return lambda: DeviceGradient(sums, fetch())
+        return lambda: fetch().reduced(sums)
 
     def activation(
         self,
@@ -91,7 +91,7 @@ class Reducer:
         unit_axis: int,
         is_careful: bool = False,
     ) -> ReducedActivation:
-        """Its `add` takes arrays of the kind of `like`. See `ReducedActivation.settle`."""
+        """Makes a reducer whose `add` takes arrays like `like`. See `ReducedActivation.finish`."""
         if not self.is_on_host(like):
             return DeviceActivation(self.queue, whole, bounds, unit_axis, is_careful)
         if isinstance(like, np.ndarray) or not self._ops:
@@ -106,12 +106,16 @@ class Reducer:
         if adam := sums.adam:
             adam = AdamState(self.to_numpy(adam.second), self.to_numpy(adam.first), adam.limit)
         sums = dataclasses.replace(sums, total=total, last=last, weight_before=before, adam=adam)
-        return ReducedGradient(sums, self.to_numpy(weight), self.itemsize(weight) < 4)
+        return reduce_gradient(sums, self.to_numpy(weight), self.itemsize(weight) < 4)
 
 
 class _HostActivation(ReducedActivation):
-    def __init__(self, ops: Ops, *arguments: Array) -> None:
-        super().__init__(*arguments)
+    """Takes a framework's arrays that lie in the host's memory."""
+
+    def __init__(
+        self, ops: Ops, whole: bool, bounds: tuple[float, float] | None, unit_axis: int
+    ) -> None:
+        super().__init__(whole, bounds, unit_axis)
         self._ops = ops
 
     def add(self, batch: Array, examples: int) -> None:

@@ -12,32 +12,57 @@ WIDEST = (1 << 17) - 1
 
 
 class Spread:
-    """Sums each entry's squared deviations by Welford's rule, so equal examples give exactly 0."""
+    """Compares the examples within each group of consecutive ones that have the same shape.
+
+    It sums each entry's squared deviations by Welford's rule, so equal examples give exactly 0.
+    """
 
     def __init__(self) -> None:
-        self.examples = 0
-        self.deviations = 0.0
+        self._deviations = self._squares = self._uncompared_squares = 0.0
+        self._has_compared = False
         self._mean = np.empty(0)
 
-    def add(self, rows: np.ndarray) -> None:
-        """One row an example."""
+    def add(self, rows: np.ndarray, earlier: int, squares: float) -> None:
+        """Takes one row an example. The other arguments are those of `add_sums`."""
         rows = sketch.fold(rows, WIDEST) if rows.shape[1] > WIDEST else rows
-        if not self.examples:
+        if not earlier:
             self._mean = rows[0].copy()
-        self.examples += len(rows)
+        gap_squares = total_squares = 0.0
         width = max(BLOCK // len(rows) // 256, 1) * 256
         for start in range(0, rows.shape[1], width):
             mean = self._mean[start : start + width]
             gaps = rows[:, start : start + width] - mean
             total = gaps.sum(0)
-            self.deviations += _squares(gaps) - _squares(total) / self.examples
-            mean += total / self.examples
+            gap_squares += _squares(gaps)
+            total_squares += _squares(total)
+            mean += total / (earlier + len(rows))
+        self.add_sums(len(rows), earlier, squares, gap_squares, total_squares)
 
-    def share_of(self, squares: float) -> float:
-        """`squares` is Σ x² over the same values."""
-        if self.examples < 2 or not math.isfinite(self.deviations + squares):
+    def add_sums(
+        self, examples: int, earlier: int, squares: float, gap_squares: float, total_squares: float
+    ) -> None:
+        """Takes the sums of a batch, wherever they were made.
+
+        Args:
+            examples: The number of examples x in the batch.
+            earlier: The number of examples that its group had before it.
+            squares: Σ ‖x‖².
+            gap_squares: Σ ‖x − m‖², where m is the earlier examples' mean, or else the first x.
+            total_squares: ‖Σ (x − m)‖².
+        """
+        self._deviations += gap_squares - total_squares / (earlier + examples)
+        if earlier + examples == 1:  # A lone example counts only once another joins it.
+            self._uncompared_squares = squares
+        else:
+            self._squares += squares + (self._uncompared_squares if earlier == 1 else 0)
+            self._has_compared = True
+
+    @property
+    def share(self) -> float:
+        """The share of the compared examples' Σ ‖x‖² that lies in their deviations."""
+        if not self._has_compared or not math.isfinite(self._deviations + self._squares):
             return math.nan
-        return min(max(self.deviations / squares, 0.0), 1.0) if squares else 0.0
+        return min(max(self._deviations / self._squares, 0.0), 1.0) if self._squares else 0.0
 
 
 def _squares(values: np.ndarray) -> float:

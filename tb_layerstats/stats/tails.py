@@ -16,12 +16,14 @@ class FourMoments(Moments):
         self._third = self._fourth = 0.0
 
     def add_higher(
-        self, count: int, mean: float, deviations: float, third: float, fourth: float
+        self, count: int, mean: float, deviations: float, shift: float, third: float, fourth: float
     ) -> None:
-        """Takes Σ (x − mean)ᵏ for k from 2 to 4. Call it before `add_sums` of the same values."""
+        """Takes Σ (x − mean + shift)ᵏ for k of 3 and 4. `add_sums` of the same values follows."""
+        third -= _moved(count, deviations, 0.0, 0.0, -shift)[0]
+        fourth -= _moved(count, deviations, third, 0.0, -shift)[1]
         gap, share = mean - self._mean, count / (self.finite + count)
-        ours = moved(self.finite, self._deviations, self._third, self._fourth, gap * share)
-        theirs = moved(count, deviations, third, fourth, gap * (share - 1))
+        ours = _moved(self.finite, self._deviations, self._third, self._fourth, gap * share)
+        theirs = _moved(count, deviations, third, fourth, gap * (share - 1))
         self._third, self._fourth = ours[0] + theirs[0], ours[1] + theirs[1]
 
     @property
@@ -32,24 +34,25 @@ class FourMoments(Moments):
 
     def _add_block(self, block: Block, mean: float, deviations: float) -> None:
         values, count = block.values, block.values.size
-        if block.low == block.high:
-            third = fourth = 0.0
-        else:
+        shift = third = fourth = 0.0
+        if block.low < block.high:
             if not 1e-7 < block.high - block.low < 1e7:
                 values = values.astype(np.float64, copy=False)
             # A mean that is small beside the spread needs no pass to take it out.
             origin = values.dtype.type(0 if count * mean * mean < deviations else mean)
             shifted = values - origin if origin else values
             squares = shifted * shifted
-            gap = mean - float(origin)
-            third = dot(squares, shifted) - gap * (3 * deviations + count * gap * gap)
-            fourth = dot(squares, squares) - moved(count, deviations, third, 0.0, -gap)[1]
-        self.add_higher(count, mean, deviations, third, fourth)
+            shift, third, fourth = (
+                mean - float(origin),
+                dot(squares, shifted),
+                dot(squares, squares),
+            )
+        self.add_higher(count, mean, deviations, shift, third, fourth)
         super()._add_block(block, mean, deviations)
 
 
-def moved(count: int, second: float, third: float, fourth: float, by: float) -> list[float]:
-    """The third and fourth sums about a point that lies `by` above the mean."""
+def _moved(count: int, second: float, third: float, fourth: float, by: float) -> list[float]:
+    """From sums of powers about the mean, the third and fourth about a point `by` above it."""
     if not count:
         return [0.0, 0.0]
     return [

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,75 +14,93 @@ from tb_layerstats.stats.spectrum import spectral_norm
 from tb_layerstats.stats.threads import in_parts
 
 
+@dataclass(frozen=True)
 class ReducedWeight:
-    """What the catalog's formulas know of a variable. A number that is undefined is NaN."""
+    """A variable's sums, and the statistics that follow from them. An undefined one is NaN.
 
-    def __init__(self, value: np.ndarray, unit_axis: int = -1) -> None:
-        self._value, self._unit_axis = value, unit_axis
-        self.moments = Moments.of(value)
+    A row holds one entry for each unit. In a vector, each finite entry is a row of its own.
+    """
 
-    def histogram(self) -> np.ndarray:
-        return histogram(self._value, moments=self.moments)
+    moments: Moments
+    histogram: Callable[[], np.ndarray]
+    rows: int
+    units: int
+    row_norms: float
+    """Σ ‖row‖, in which an entry that is not finite counts as zero."""
+    row_deviations: float
+    """Σ ‖row − its mean‖²."""
+    zero_slices: int
+    """The slices along the first axis of `units_last` that are all zero."""
+    top_singular_value: float = math.nan
+    """It is found only for a matrix that `has_spectrum`."""
 
     @property
     def average_norm(self) -> float:
-        if self._value.ndim < 2 or not self.moments.finite:
-            return abs_mean(self._value, self.moments)
-        return self._row_sums[0]
+        return self.row_norms / self.rows if self.moments.finite else math.nan
 
     @property
     def unit_spread(self) -> float:
-        moments = self.moments
-        if self._value.ndim < 2 or self._oriented.shape[-1] < 2 or moments.nonfinite:
+        if self.units < 2 or self.moments.nonfinite:
             return math.nan
-        return math.sqrt(self._row_sums[1]) / moments.norm if moments.norm > 0 else moments.norm
+        return math.sqrt(self.row_deviations) / norm if (norm := self.moments.norm) > 0 else norm
 
     @property
     def zero_rows(self) -> float:
-        if not self.moments.finite:
-            return math.nan
-        rows = self._oriented.reshape(len(self._oriented) if self._value.ndim else 1, -1)
-        # Few rows start with a zero, so most of the array is never read.
-        candidates = np.flatnonzero(rows[:, 0] == 0)
-        group = max(1, (1 << 20) // rows.shape[1])
-        return sum(
-            int(np.count_nonzero((rows[candidates[start : start + group]] == 0).all(axis=1)))
-            for start in range(0, len(candidates), group)
-        )
+        return self.zero_slices if self.moments.finite else math.nan
 
-    @functools.cached_property
+    @property
     def spectral_norm(self) -> float:
-        if self.moments.nonfinite or not self.moments.finite:
-            return math.nan
-        return self.moments.abs_max and self._spectral_norm()
+        is_zero = self.moments.abs_max == 0 and not self.moments.nonfinite
+        return 0.0 if is_zero else self.top_singular_value
 
     @property
     def stable_rank(self) -> float:
         ratio = self.moments.norm / (self.spectral_norm or math.nan)
         return max(ratio * ratio, 1.0) if ratio > 0 else math.nan
 
-    def _spectral_norm(self) -> float:
-        return spectral_norm(self._value, self._unit_axis, self.moments.abs_max)
 
-    @functools.cached_property
-    def _oriented(self) -> np.ndarray:
-        """The values in the layout that definitions refer to: positions, inputs, then units."""
-        if self._value.ndim < 2 or self._unit_axis not in (0, 1):
-            return self._value
-        return np.moveaxis(self._value, (1 - self._unit_axis, self._unit_axis), (-2, -1))
+def reduce_weight(value: np.ndarray, unit_axis: int = -1, is_matrix: bool = True) -> ReducedWeight:
+    """Makes the sums with NumPy. `WeightPart.reduced` makes the same from a device's results."""
+    moments, oriented = Moments.of(value), units_last(value, unit_axis)
+    buckets = functools.partial(histogram, value, moments=moments)
+    zeros = count_zero_slices(oriented) if moments.finite else 0
+    if value.ndim < 2 or not moments.finite:
+        return ReducedWeight(moments, buckets, moments.finite, 1, abs_sum(value, moments), 0, zeros)
+    matrix = oriented.reshape(-1, oriented.shape[-1])
+    is_plain = matrix.dtype == np.float32 and not moments.nonfinite
+    is_quick = is_plain and matrix.size >= LARGE and 1e-12 < moments.abs_max < 1e12
+    sums = np.sum(in_parts(_quick_row_sums if is_quick else _row_sums, matrix), axis=0).tolist()
+    (rows, units), top = matrix.shape, math.nan
+    del matrix  # It may be a copy, and the spectrum may need another.
+    if is_matrix and has_spectrum(moments):
+        top = spectral_norm(value, unit_axis, moments.abs_max)
+    return ReducedWeight(moments, buckets, rows, units, sums[0], sums[1], zeros, top)
 
-    @functools.cached_property
-    def _row_sums(self) -> tuple[float, float]:
-        """The mean norm of the rows of units, and their summed squared deviations."""
-        matrix = self._oriented.reshape(math.prod(self._oriented.shape[:-1]), -1)
-        moments = self.moments
-        is_plain = matrix.dtype == np.float32 and not moments.nonfinite
-        is_quick = is_plain and matrix.size >= LARGE and 1e-12 < moments.abs_max < 1e12
-        norms, spread = np.sum(in_parts(_quick_row_sums if is_quick else _row_sums, matrix), axis=0)
-        return float(norms) / len(matrix), float(spread)
+
+def has_spectrum(moments: Moments) -> bool:
+    return not moments.nonfinite and moments.abs_max > 0
+
+
+def units_last(value: np.ndarray, unit_axis: int) -> np.ndarray:
+    """A view in the layout that the definitions refer to: positions, inputs, then units."""
+    if value.ndim < 2 or unit_axis not in (0, 1):
+        return value
+    return np.moveaxis(value, (1 - unit_axis, unit_axis), (-2, -1))
+
+
+def count_zero_slices(value: np.ndarray) -> int:
+    rows = value.reshape(len(value) if value.ndim else 1, -1)
+    # Few rows start with a zero, so most of the array is never read.
+    candidates = np.flatnonzero(rows[:, 0] == 0)
+    group = max(1, (1 << 20) // rows.shape[1])
+    return sum(
+        int(np.count_nonzero((rows[candidates[start : start + group]] == 0).all(axis=1)))
+        for start in range(0, len(candidates), group)
+    )
 
 
 def _row_sums(matrix: np.ndarray) -> tuple[float, float]:
+    """Gives `row_norms` and `row_deviations`."""
     norms = spread = 0.0
     for rows in row_blocks(matrix):
         squares = np.einsum("ij,ij->i", rows, rows)
@@ -94,7 +114,7 @@ def _row_sums(matrix: np.ndarray) -> tuple[float, float]:
 
 
 def _quick_row_sums(matrix: np.ndarray) -> tuple[float, float]:
-    """The same in float32, unless the rows' means would drown their spread."""
+    """As `_row_sums`, but in float32, unless the rows' means would drown their spread."""
     squares, sums = np.zeros((2, len(matrix)))
     for start in range(0, matrix.shape[1], 4 * RUN):
         part = matrix[:, start : start + 4 * RUN]
@@ -105,8 +125,8 @@ def _quick_row_sums(matrix: np.ndarray) -> tuple[float, float]:
     return (float(np.sqrt(squares).sum()), spread) if spread > total / 4 else _row_sums(matrix)
 
 
-def abs_mean(value: np.ndarray, moments: Moments) -> float:
-    """The mean absolute finite value."""
+def abs_sum(value: np.ndarray, moments: Moments) -> float:
+    """Σ |x| over the finite values."""
 
     def of_part(part: np.ndarray) -> float:
         blocks = (b[np.isfinite(b)] if moments.nonfinite else b for b in raw_blocks(part))
@@ -114,4 +134,4 @@ def abs_mean(value: np.ndarray, moments: Moments) -> float:
             return sum(sum_of(np.abs(block)) for block in blocks)
         return sum(float(np.abs(block).sum(dtype=np.float64)) for block in blocks)
 
-    return sum(in_parts(of_part, value)) / moments.finite if moments.finite else math.nan
+    return sum(in_parts(of_part, value)) if moments.finite else 0.0

@@ -1,8 +1,11 @@
 """Seeded, awkward arrays for property tests."""
 
+import itertools
+
 import numpy as np
 
 from tb_layerstats.stats import catalog
+from tb_layerstats.stats.gradients import GradientSums, reduce_gradient
 
 
 def awkward(seed, dimensions=None):
@@ -26,6 +29,28 @@ def spoiled(array, seed):
     bad.flat[0] = False
     copy = np.where(bad, rng.choice([np.nan, np.inf, -np.inf], array.shape), array)
     return copy.astype(array.dtype), np.float64(array[~bad])
+
+
+def spread_in_groups(batches):
+    """`activation_spread` by its definition, for batches of any shapes."""
+    examples = [np.float64(example) for batch in batches for example in batch]
+    groups = [np.stack(list(group)) for _, group in itertools.groupby(examples, np.shape)]
+    groups = [group for group in groups if len(group) > 1]
+    deviations = sum(((group - group.mean(axis=0)) ** 2).sum() for group in groups)
+    return deviations / sum((group**2).sum() for group in groups)
+
+
+def of_several_lengths(width, noise=1.0):
+    """Batches with lone examples, a shape that returns, and groups that span several batches."""
+    rng = np.random.default_rng(0)
+    common = rng.normal(size=(9, width))
+    sizes = [(1, 9), (4, 3), (3, 3), (1, 5), (1, 7), (1, 7), (2, 7), (5, 3), (1, 2)]
+    noises = [noise * rng.normal(size=(*size, width)) for size in sizes]
+    return [np.float32(common[: each.shape[1]] + each) for each in noises]
+
+
+def update_ratio(before, after):
+    return reduce_gradient(GradientSums(1, np.ones(1), 1, weight_before=before), after).update_ratio
 
 
 def present(reduced, *on):

@@ -5,7 +5,7 @@ from tb_layerstats.estimators import Adaptive
 from tb_layerstats.stats.activations import RANGES, ReducedActivation
 from tb_layerstats.stats.labels import single_labels
 from tb_layerstats.stats.spread import WIDEST
-from tests.stats.arrays import awkward, present
+from tests.stats.arrays import awkward, of_several_lengths, present, spread_in_groups
 
 
 def kurtosis(values):
@@ -87,6 +87,16 @@ def test_a_folded_output_keeps_its_spread():
     assert reduced(values, whole=False).spread == pytest.approx(spread(values), rel=0.01)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("noise", [0, 1e-3, 1])
+def test_examples_of_several_lengths_are_compared_with_their_neighbours_of_one_shape(noise, whole):
+    batches, reducer = of_several_lengths(6, noise), ReducedActivation(whole)
+    for batch in batches:
+        reducer.add(batch, len(batch))
+    assert reducer.spread == pytest.approx(spread_in_groups(batches), rel=1e-4, abs=0)
+    assert reducer.matrix() is None
+
+
 def test_what_is_undefined_is_absent():
     def names(*batches):
         reducer = ReducedActivation(whole=True)
@@ -97,7 +107,7 @@ def test_what_is_undefined_is_absent():
 
     assert names(np.eye(3)) == ["kurtosis", "spread"]
     assert names(np.full((3, 2), 0.1)) == names(np.zeros((3, 2))) == ["spread"]
-    assert names(np.eye(3)[:1]) == names(np.eye(3), np.eye(4)) == ["kurtosis"]
+    assert names(np.eye(3)[:1]) == names(np.eye(3)[:1], np.eye(4)[:1]) == ["kurtosis"]
     assert names(np.zeros((3, 0))) == names(np.full((3, 2), np.nan)) == []
 
 

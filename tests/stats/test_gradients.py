@@ -3,8 +3,8 @@ import pytest
 
 from tb_layerstats.stats.gradients import (
     GradientSums,
-    ReducedGradient,
     noise_scale,
+    reduce_gradient,
     snr_noise_floor,
 )
 from tests.stats.arrays import present
@@ -16,8 +16,8 @@ def window(gradients):
     for gradient in gradients:
         total += gradient
     sums = GradientSums(len(gradients), total, sum(float((g * g).sum()) for g in gradients))
-    reduced = ReducedGradient(sums, total)
-    return present(reduced, "gradient"), reduced.power
+    reduced = reduce_gradient(sums, total)
+    return present(reduced, "gradient"), reduced.norms
 
 
 @pytest.mark.parametrize("seed", range(60))

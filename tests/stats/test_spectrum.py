@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tb_layerstats.stats import spectrum
-from tb_layerstats.stats.weights import ReducedWeight
+from tb_layerstats.stats.weights import reduce_weight
 from tests.stats.arrays import awkward, present
 
 
@@ -11,7 +11,7 @@ def assert_as_by_svd(array, unit_axis=-1):
     matrix = np.moveaxis(np.float64(array), unit_axis, 0).reshape(array.shape[unit_axis], -1)
     values = np.linalg.svd(matrix, compute_uv=False)
     expected = {"spectral_norm": values[0], "stable_rank": np.sum((values / values[0]) ** 2)}
-    found = present(ReducedWeight(array, unit_axis), "matrix")
+    found = present(reduce_weight(array, unit_axis), "matrix")
     assert found == pytest.approx(expected, rel=5e-3, abs=0)
 
 
@@ -45,7 +45,7 @@ def test_any_scale_and_number_format(scale, dtype, either_way):
 
 def test_matrices_without_a_spectrum():
     def measured(array):
-        return present(ReducedWeight(array), "matrix")
+        return present(reduce_weight(array), "matrix")
 
     assert measured(np.zeros((3, 4))) == {"spectral_norm": 0}
     assert measured(np.zeros((0, 4))) == measured(np.diag([1, np.inf])) == {}

@@ -1,13 +1,17 @@
 """Large arrays are reduced in parts, in float32 where that is exact enough."""
 
+import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 from tb_layerstats.stats import threads
-from tb_layerstats.stats.gradients import count_under_epsilon, update_ratio
-from tb_layerstats.stats.weights import ReducedWeight, abs_mean
+from tb_layerstats.stats.gradients import count_under_epsilon
+from tb_layerstats.stats.weights import abs_sum, reduce_weight
+from tests.stats.arrays import update_ratio
 
 CHANGES = {
     "plain": lambda values: values,
@@ -25,7 +29,7 @@ def test_a_large_variable_agrees_with_float64(name, columns, monkeypatch):
     rng = np.random.default_rng(0)
     value = CHANGES[name](rng.standard_normal((1_200_000 // columns, columns), np.float32))
     after = value * (1 + rng.standard_normal(value.shape, np.float32) / 1000)
-    exact, reduced = value.astype(np.float64), ReducedWeight(value)
+    exact, reduced = value.astype(np.float64), reduce_weight(value)
     norm = np.linalg.norm(exact)
     with np.errstate(all="ignore"):
         pairs = [
@@ -33,7 +37,7 @@ def test_a_large_variable_agrees_with_float64(name, columns, monkeypatch):
             (reduced.moments.norm, norm),
             (reduced.average_norm, np.linalg.norm(exact, axis=1).mean()),
             (reduced.unit_spread, np.linalg.norm(exact - exact.mean(1, keepdims=True)) / norm),
-            (abs_mean(value, reduced.moments), np.abs(exact).mean()),
+            (abs_sum(value, reduced.moments), np.abs(exact).sum()),
             (update_ratio(value, after), np.linalg.norm(after - exact) / norm),
         ]
     np.testing.assert_allclose(*zip(*pairs, strict=True), 1e-6)
@@ -44,12 +48,33 @@ def test_a_large_variable_agrees_with_float64(name, columns, monkeypatch):
     assert count_under_epsilon(second, value, limit) == pytest.approx((under, value.size), abs=50)
 
 
-def test_the_work_is_done_where_no_thread_starts(monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_each_item_is_done_once_where_threads_cannot_start(allowed, monkeypatch):
+    start, started, done = threading.Thread.start, [], []
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert threads.mapped(abs, [-1, -2, -3]) == [1, 2, 3]
+    def start_or_refuse(thread):
+        if len(started) == allowed:
+            raise RuntimeError("can't start new thread")
+        started.append(start(thread))
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    assert threads.mapped(lambda n: done.append(n) or -n, range(50)) == [-n for n in range(50)]
+    assert sorted(done) == list(range(50))
+
+
+def test_the_work_is_done_in_a_forked_child_and_while_the_interpreter_exits():
+    program = """
+import atexit, os
+from tb_layerstats.stats.threads import mapped
+def show(): print(mapped(abs, [-1, -2, -3]), flush=True)
+show()
+if hasattr(os, "fork") and os.fork():
+    os.wait()
+atexit.register(show)
+"""
+    lines = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert lines == ["[1, 2, 3]"] * (2 + hasattr(os, "fork"))
 
 
 def test_a_fault_reaches_the_caller_and_leaves_no_thread():

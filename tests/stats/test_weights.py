@@ -4,16 +4,15 @@ import pytest
 
 from tb_layerstats.stats.gradients import (
     GradientSums,
-    ReducedGradient,
     count_under_epsilon,
-    update_ratio,
+    reduce_gradient,
 )
-from tb_layerstats.stats.weights import ReducedWeight
-from tests.stats.arrays import awkward, present, spoiled
+from tb_layerstats.stats.weights import reduce_weight
+from tests.stats.arrays import awkward, present, spoiled, update_ratio
 
 
 def measured(array, unit_axis=-1):
-    return present(ReducedWeight(array, unit_axis), "weight")
+    return present(reduce_weight(array, unit_axis), "weight")
 
 
 @pytest.mark.parametrize(("axes", "unit_axis"), [((3, 2, 0, 1), 0), ((2, 3, 0, 1), 1)])
@@ -81,7 +80,7 @@ def test_lost_updates_are_counted_among_entries_with_a_gradient(dtype):
     before, after = before.astype(dtype), (before - 1e-3 * gradient).astype(dtype)
     sums = GradientSums(1, gradient, 1.0, 1.0, gradient, np.float32(before))
     stays = [old == new for old, new, g in zip(before, after, gradient, strict=True) if abs(g) > 0]
-    found = present(ReducedGradient(sums, after), "update").get("lost_update_fraction")
+    found = present(reduce_gradient(sums, after), "update").get("lost_update_fraction")
     assert found == (None if dtype == np.float32 else np.mean(stays))
 
 

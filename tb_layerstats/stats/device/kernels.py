@@ -1,7 +1,7 @@
 """The arithmetic that runs on the device. Nothing in it depends on a value, so nothing waits.
 
-A kernel returns a dict of small arrays. One for variables takes several of one shape at a time,
-since starting an operation costs more than most of them do, and gives each a row of its results.
+A kernel returns a dict of small arrays. To start an operation costs more than to run most of them,
+so a kernel for variables takes several of one shape at a time, and gives each a row of its results.
 """
 
 import functools
@@ -15,12 +15,12 @@ from tb_layerstats.stats.histogram import BUCKETS
 BLOCK = 1 << 25
 """The values that one operation takes at a time. Several copies of that size exist meanwhile."""
 CELLS = 132
-"""Those of a grid. A range covers 64 to 128, and the last is for what is not finite."""
+"""The cells of a grid. A range covers 64 to 128, and the last counts values that are not finite."""
 Sums = dict[str, Array]
 
 
 class Range(NamedTuple):
-    """Of each row of a matrix. Each field is a column."""
+    """The range of each row of a matrix. Each field is a column."""
 
     low: Array
     high: Array
@@ -56,7 +56,7 @@ def is_finite(ops: Ops, array: Array) -> Array:
 
 
 def extremes(ops: Ops, rows: Array, finite: Array | None) -> tuple[Array, Array]:
-    """Without `finite`, a value that is not finite spoils them, and all that follows."""
+    """Each row's least and greatest value. Without the mask `finite`, a NaN or Inf spoils them."""
     low = ops.xp.amin(_masked(ops, rows, finite, math.inf), axis=1, keepdims=True)
     return low, ops.xp.amax(_masked(ops, rows, finite, -math.inf), axis=1, keepdims=True)
 
@@ -98,7 +98,7 @@ def power_sums(ops: Ops, rows: Array, finite: Array | None, span: Range, order: 
 
 
 def even_counts(ops: Ops, rows: Array, finite: Array, span: Range) -> Sums:
-    """Those of the buckets of `stats.histogram.histogram`, and then of what is not finite."""
+    """The counts of `stats.histogram.histogram`, and then that of the non-finite values."""
     xp = ops.xp
     rows, low, high = (ops.cast(each * span.factor, 64) for each in (rows, span.low, span.high))
     cells = (rows - low) / xp.where(high > low, (high - low) / BUCKETS, 1.0)
@@ -107,7 +107,7 @@ def even_counts(ops: Ops, rows: Array, finite: Array, span: Range) -> Sums:
 
 
 def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers: Array) -> Sums:
-    """For a grid that is finer than any `GridHistogram` of these values, and so merges into it."""
+    """Counts on a grid that is finer than any `GridHistogram` of these values, and so merges."""
     xp, (low, high, _) = ops.xp, span
     width = xp.maximum(high / 64 - low / 64, xp.maximum(-low, high) * 2.0**-60)
     density = inverse_power(ops, width, powers)
@@ -116,7 +116,7 @@ def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers
     return {"density": density, "cell": first, "cells": ops.count(cells, CELLS)}
 
 
-def joined(ops: Ops, parts: Sequence[Sums], name: str) -> Sums:
+def stacked_sums(ops: Ops, parts: Sequence[Sums], name: str) -> Sums:
     """The sums of each piece, along a new second axis, with `name` before their own names."""
     keys, stack = parts[0], ops.xp.stack
     if len(parts) == 1:

@@ -14,24 +14,24 @@ def output(
     powers: Array,
     batch: Array,
     signs: Array | None,
-    first_row: Array | None,
-    total: Array | None,
+    count: Array | None,
+    mean: Array | None,
     *,
     axis: int,
     ends: tuple[float, float] | None,
     is_careful: bool,
-) -> tuple[Sums, Array | None, Array | None]:
-    """Returns the sums, and then `first_row` and `total` for the next examples.
+) -> tuple[Sums, Array | None]:
+    """Returns the sums, and the `mean` for the next examples of the same group.
 
     Args:
-        ops: The framework's.
+        ops: The framework's operations.
         powers: See `kernels.inverse_power`.
-        batch: It has at least two axes.
-        signs: The sketch's. Without them, the examples are not compared.
-        first_row: The first example, from which the others' gaps are taken.
-        total: The sum of the gaps so far.
-        axis: That of the units.
-        ends: A value is saturated if it does not lie between them.
+        batch: The output, with at least two axes.
+        signs: The signs of the sketch. Without them, the examples are not compared.
+        count: The number of examples in the group so far, these included. See `Spread`.
+        mean: The mean of the group's earlier examples, if it has any.
+        axis: The axis of the units.
+        ends: A value is saturated if it does not lie between these two.
         is_careful: Whether to allow for values that are huge, tiny or not finite, which takes
             twice as long.
     """
@@ -49,22 +49,22 @@ def output(
         beyond = xp.logical_or(values <= ends[0], values >= ends[1])
         sums["saturated"] = xp.sum(beyond if finite is None else xp.logical_and(beyond, finite))
     if signs is None:
-        return sums, None, None
+        return sums, None
     rows = xp.reshape(batch, (batch.shape[0], math.prod(batch.shape[1:])))
     signed = rows * ops.cast(signs[: rows.shape[1]], 8 * ops.itemsize(rows))
     sums["sketch"] = _folded(ops, signed, sketch.COLUMNS)
     rows = _folded(ops, signed, WIDEST) if rows.shape[1] > WIDEST else rows
-    first_row = rows[0] + 0 if first_row is None else first_row  # A view would keep all rows.
-    gaps = rows - first_row
-    total = xp.sum(gaps, axis=0) if total is None else total + xp.sum(gaps, axis=0)
+    mean = rows[0] if mean is None else mean
+    gaps = rows - mean
+    total = xp.sum(gaps, axis=0)
     for name, each in (("gaps", gaps), ("total", total)):
         each = each if factor is None else each * factor[0]
         sums[name] = xp.sum(each * each)
-    return sums, first_row, total
+    return sums, mean + total / ops.cast(count, 8 * ops.itemsize(rows))
 
 
 def _folded(ops: Ops, signed: Array, columns: int) -> Array:
-    """As `sketch.fold`, for rows that have their signs."""
+    """As `sketch.fold`, for rows that are already multiplied by their signs."""
     xp, (count, width) = ops.xp, signed.shape
     rest = width % columns
     if rest == width:

@@ -1,6 +1,6 @@
 """Turns what the kernels return into sums that merge.
 
-A large tensor's pieces and a sharded one's shards are then the same case.
+The pieces of a large tensor merge in the same way as the shards of a sharded one.
 """
 
 import math
@@ -12,34 +12,32 @@ import numpy as np
 from tb_layerstats.stats import spectrum
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.queue import Fetched
+from tb_layerstats.stats.gradients import GradientSums, ReducedGradient, SquaredNorms, UpdateSums
 from tb_layerstats.stats.histogram import BUCKETS, GridHistogram, even_buckets
 from tb_layerstats.stats.moments import Moments
-from tb_layerstats.stats.tails import FourMoments, moved
+from tb_layerstats.stats.tails import FourMoments
+from tb_layerstats.stats.weights import ReducedWeight, count_zero_slices, has_spectrum, units_last
 
 
 @dataclass
-class Values:
-    """What is known of entries regardless of their places."""
+class ValueSums:
+    """The sums over a tensor's entries that do not depend on their places."""
 
     moments: Moments = field(default_factory=Moments)
     grid: GridHistogram = field(default_factory=GridHistogram)
     counts: np.ndarray | None = None
-    """Those of even buckets, which stand in the grid's place and do not merge."""
+    """The counts of even buckets, in place of the grid. They cannot merge across shards."""
     absolute: float = 0.0
-    """Σ |x| over the finite ones."""
+    """Σ |x| over the finite entries."""
 
     @classmethod
-    def of(cls, fetched: Fetched, name: str, size: int) -> "Values":
+    def of(cls, fetched: Fetched, name: str, size: int) -> "ValueSums":
         values, start = cls(), f"{name}."
         sums = {k.removeprefix(start): v for k, v in fetched.items() if k.startswith(start)}
         values.moments.size = size if sums else 0
         for piece in zip(*sums.values(), strict=True):
             values.add(dict(zip(sums, piece, strict=True)), 0)
         return values
-
-    @property
-    def abs_mean(self) -> float:
-        return self.absolute / (self.moments.finite or math.nan)
 
     def add(self, sums: Fetched, size: int) -> None:
         """Takes one piece's sums. Without a count among them, all `size` values are finite."""
@@ -48,13 +46,11 @@ class Values:
             return
         unit, shift = 1 / number.get("factor", 1.0), number["first"] / count
         low, high, mean = number["low"], number["high"], (number["origin"] + shift) * unit
-        second = max(number["second"] - shift * number["first"], 0.0)
-        deviations = second * unit * unit
+        deviations = max(number["second"] - shift * number["first"], 0.0) * unit * unit
         if isinstance(self.moments, FourMoments):
-            third = number["third"] - shift * (3 * second + count * shift * shift)
-            fourth = number["fourth"] - moved(count, second, third, 0.0, -shift)[1]
             cube = unit * unit * unit
-            self.moments.add_higher(count, mean, deviations, third * cube, fourth * cube * unit)
+            higher = number["third"] * cube, number["fourth"] * cube * unit
+            self.moments.add_higher(count, mean, deviations, shift * unit, *higher)
         self.moments.add_sums(count, mean, deviations, low, high)
         self.absolute += number.get("absolute", 0.0) * unit
         if "buckets" in sums:
@@ -65,7 +61,7 @@ class Values:
                 low, high, exponent, int(number["cell"]), sums["cells"].ravel()[:-1]
             )
 
-    def merge(self, other: "Values") -> None:
+    def merge(self, other: "ValueSums") -> None:
         self.moments.merge(other.moments)
         self.absolute += other.absolute
         self.grid.merge(other.grid)
@@ -78,18 +74,18 @@ class Values:
 
 
 @dataclass
-class Rows:
-    """Each row of units in a weight. The arrays have the weight's axes, with one unit."""
+class RowSums:
+    """The sums of each row of units. The arrays have the weight's axes, with a single unit."""
 
     axis: int
     units: int
     mean: np.ndarray
     deviations: np.ndarray
     used: np.ndarray
-    """Whether any entry is other than zero."""
+    """Whether any entry of the row is other than zero."""
 
     @classmethod
-    def of(cls, fetched: Fetched, shape: tuple[int, ...], axis: int) -> "Rows":
+    def of(cls, fetched: Fetched, shape: tuple[int, ...], axis: int) -> "RowSums":
         """An entry that is not finite counts as zero."""
         unit = 1 / fetched["values.factor"].flat[0].item()
         origin, first, second = (
@@ -97,7 +93,7 @@ class Rows:
         )
         units = np.array(shape[axis])
         if axis == 0:  # Each piece has then given a row of its own.
-            length = kernels.piece_length((1, *shape))  # What has several pieces is not stacked.
+            length = kernels.piece_length((1, *shape))  # A tensor in pieces is never stacked.
             units = np.diff([*range(0, shape[0], length), shape[0]])
             units = units.reshape(-1, *(1,) * (len(shape) - 1))
         shift = first / units
@@ -106,7 +102,7 @@ class Rows:
         return rows._pooled(units) if units.size > 1 else rows
 
     @classmethod
-    def joined(cls, parts: "list[Rows]", along: int) -> "Rows | None":
+    def joined(cls, parts: "list[RowSums]", along: int) -> "RowSums | None":
         if not parts:
             return None
         axis = parts[0].axis
@@ -119,34 +115,36 @@ class Rows:
         units = np.concatenate([np.full(part.mean.shape, part.units) for part in parts], axis)
         return cls(axis, sum(part.units for part in parts), means, deviations, used)._pooled(units)
 
-    def _pooled(self, units: np.ndarray) -> "Rows":
-        """For rows that come in several parts along their axis, each with that many `units`."""
+    def _pooled(self, units: np.ndarray) -> "RowSums":
+        """Joins rows that come in parts along their axis. `units` holds each part's length."""
         axis = self.axis
         mean = (self.mean * units).sum(axis, keepdims=True) / self.units
         deviations = (self.deviations + units * (self.mean - mean) ** 2).sum(axis, keepdims=True)
         used = np.asarray(self.used.any(axis, keepdims=True))
-        return Rows(axis, self.units, mean, deviations, used)
+        return RowSums(axis, self.units, mean, deviations, used)
 
 
 @dataclass
 class WeightPart:
-    values: Values = field(default_factory=Values)
-    rows: Rows | None = None
-    """None for a vector, and for an empty shard."""
+    """The sums of a variable, or of one shard of it."""
+
+    values: ValueSums = field(default_factory=ValueSums)
+    rows: RowSums | None = None
+    """It is None for a vector, and for an empty shard."""
     zeros: int = 0
-    """Of a vector."""
+    """The entries of a vector that are zero."""
     spectral_norm: float = math.nan
-    """Absent for shards, whose ranks would have to meet for each product."""
+    """It is absent for shards, whose ranks would have to meet for each product."""
 
     @classmethod
     def of(cls, fetched: Fetched, shape: tuple[int, ...], axis: int) -> "WeightPart":
-        part = cls(Values.of(fetched, "values", math.prod(shape)))
+        part = cls(ValueSums.of(fetched, "values", math.prod(shape)))
         if len(shape) < 2:
             part.zeros = int(fetched["zeros"])
             return part
-        part.rows = Rows.of(fetched, shape, axis)
+        part.rows = RowSums.of(fetched, shape, axis)
         square = math.nan
-        if part.values.moments.nonfinite or not part.values.moments.abs_max:
+        if not has_spectrum(part.values.moments):
             return part
         if "traces" in fetched:
             square = spectrum.top_of_squarings(fetched["traces"])
@@ -157,51 +155,52 @@ class WeightPart:
 
     @classmethod
     def joined(cls, parts: "list[WeightPart]", along: int) -> "WeightPart":
-        rows = Rows.joined([part.rows for part in parts if part.rows], along)
+        rows = RowSums.joined([part.rows for part in parts if part.rows], along)
         return cls(_merged([part.values for part in parts]), rows, sum(p.zeros for p in parts))
+
+    def reduced(self, unit_axis: int) -> ReducedWeight:
+        values, rows, moments = self.values, self.rows, self.values.moments
+        if rows is None:
+            return ReducedWeight(
+                moments, values.histogram, moments.finite, 1, values.absolute, 0, self.zeros
+            )
+        norms = np.sqrt(rows.deviations + rows.units * rows.mean**2)
+        sums = float(norms.sum()), float(rows.deviations.sum())
+        zeros = count_zero_slices(units_last(rows.used, unit_axis))
+        return ReducedWeight(
+            moments, values.histogram, norms.size, rows.units, *sums, zeros, self.spectral_norm
+        )
 
 
 @dataclass
 class GradientPart:
+    """The sums of a variable's window of gradients, or of one shard of it."""
+
     dtype: np.dtype
-    total: Values = field(default_factory=Values)
-    last: Values = field(default_factory=Values)
-    change: float = 0.0
-    """‖after − before‖² of the weight, over the entries finite in both."""
-    size: float = 0.0
-    """‖before‖² over the same entries; NaN if that was not kept."""
-    pushed: int = 0
-    """In a variable of under 32 bits, the entries with a last gradient."""
-    lost: int = 0
-    """Those of them that the update left unchanged."""
-    used: int = 0
-    """The entries that ever had a gradient, by Adam's state."""
-    under: int = 0
-    """Those of them that lie under its ε."""
+    total: ValueSums = field(default_factory=ValueSums)
+    last: ValueSums = field(default_factory=ValueSums)
+    update: UpdateSums = field(default_factory=UpdateSums)
 
     @classmethod
     def of(cls, fetched: Fetched, size: int) -> "GradientPart":
-        def total(name: str, otherwise: float = 0) -> float:
-            return sum(fetched[name].tolist()) if name in fetched else otherwise
-
-        counts = "update.pushed", "update.lost", "epsilon.used", "epsilon.under"
+        names = (name for name in UpdateSums._fields if f"update.{name}" in fetched)
+        update = {name: sum(fetched[f"update.{name}"].tolist()) for name in names}
+        total, last = (ValueSums.of(fetched, name, size) for name in ("total", "last"))
         return cls(
-            fetched["total.low"].dtype,
-            Values.of(fetched, "total", size),
-            Values.of(fetched, "last", size),
-            total("update.change"),
-            total("update.size", math.nan),
-            *(int(total(name)) for name in counts),
+            fetched["total.low"].dtype, total, last, UpdateSums(size=math.nan)._replace(**update)
         )
 
     @classmethod
     def joined(cls, parts: "list[GradientPart]") -> "GradientPart":
-        numbers = ("change", "size", "pushed", "lost", "used", "under")
-        return cls(
-            parts[0].dtype,
-            _merged([part.total for part in parts]),
-            _merged([part.last for part in parts]),
-            *(sum(getattr(part, name) for part in parts) for name in numbers),
+        update = UpdateSums._make(map(sum, zip(*(part.update for part in parts), strict=True)))
+        total, last = _merged([p.total for p in parts]), _merged([p.last for p in parts])
+        return cls(parts[0].dtype, total, last, update)
+
+    def reduced(self, window: GradientSums) -> ReducedGradient:
+        total, last = self.total.moments, self.last
+        norms = SquaredNorms.of(window, total, self.dtype)
+        return ReducedGradient(
+            norms, total, last.moments, last.absolute, last.histogram, self.update
         )
 
 
@@ -209,14 +208,14 @@ _Part = TypeVar("_Part", WeightPart, GradientPart)
 
 
 @dataclass
-class Joined(Generic[_Part]):
+class ReducedShards(Generic[_Part]):
     """Stands for a sharded tensor that its ranks have reduced already."""
 
     part: _Part
 
 
-def _merged(parts: list[Values]) -> Values:
-    whole = Values()
+def _merged(parts: list[ValueSums]) -> ValueSums:
+    whole = ValueSums()
     for part in parts:
         whole.merge(part)
     return whole

@@ -14,66 +14,68 @@ Fetched = dict[str, np.ndarray]
 Launch = Callable[[list[Any]], Mapping[str, Array]]
 
 
-class Ticket:
-    """Calling it gives its results, after it has had all that are due fetched."""
+class PendingResult:
+    """Results that are still on the device. A call fetches them, with all others that are due."""
 
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
-        self.results: Fetched | None = None
+        self.values: Fetched | None = None
         self.fault = ""
-        """An exception would keep its frames' arrays on the device."""
+        """It is text, because an exception would keep its frames' arrays on the device."""
 
     def __call__(self) -> Fetched:
-        if self.results is None and not self.fault:
-            self._queue.deliver()
-        if self.results is None:
+        if self.values is None and not self.fault:
+            self._queue.fetch()
+        if self.values is None:
             raise RuntimeError(self.fault or "the transfer from the device failed")
-        return self.results
+        return self.values
 
 
 class Queue:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
-        self._groups: dict[Hashable, tuple[Launch, int, list[tuple[Any, Ticket]]]] = {}
-        self._due: list[tuple[Mapping[str, Array], list[Ticket], bool]] = []
+        self._groups: dict[Hashable, tuple[Launch, int, list[tuple[Any, PendingResult]]]] = {}
+        self._due: list[tuple[Mapping[str, Array], list[PendingResult], bool]] = []
         self._constants: dict[Hashable, Array] = {}
 
-    def send(self, arrays: Mapping[str, Array]) -> Ticket:
-        self._due.append((arrays, [ticket := Ticket(self)], False))
-        return ticket
+    def send(self, arrays: Mapping[str, Array]) -> PendingResult:
+        """Has the arrays fetched with the next transfer."""
+        self._due.append((arrays, [result := PendingResult(self)], False))
+        return result
 
-    def join(self, kind: Hashable, size: int, launch: Launch, request: Any) -> Ticket:
+    def batch(self, kind: Hashable, size: int, launch: Launch, request: Any) -> PendingResult:
         """`launch` will get several requests of that kind, and give each a row of its results.
 
         `size` is the number of values in the largest of the request's arrays.
         """
-        self._groups.setdefault(kind, (launch, size, []))[2].append((request, t := Ticket(self)))
-        return t
+        result = PendingResult(self)
+        self._groups.setdefault(kind, (launch, size, []))[2].append((request, result))
+        return result
 
     def launch(self) -> None:
-        """Starts what has been joined. It does not wait for it."""
+        """Starts the kernels of the batched requests, and does not wait for them."""
         groups, self._groups = self._groups, {}
         for launch, size, members in groups.values():
             most = max(kernels.BLOCK // size, 1)
             for start in range(0, len(members), most):
-                requests, tickets = map(list, zip(*members[start : start + most], strict=True))
+                requests, results = map(list, zip(*members[start : start + most], strict=True))
                 try:
-                    self._due.append((launch(requests), tickets, True))
+                    self._due.append((launch(requests), results, True))
                 except Exception as error:  # Most likely memory has run out. Others may yet fit.
-                    for ticket in tickets:
-                        ticket.fault = f"{type(error).__name__}: {error}"
+                    for result in results:
+                        result.fault = f"{type(error).__name__}: {error}"
 
-    def deliver(self) -> None:
+    def fetch(self) -> None:
         self.launch()
         due, self._due = self._due, []
         fetched = iter(self.ops.fetch([each for arrays, _, _ in due for each in arrays.values()]))
-        for arrays, tickets, has_rows in due:
+        for arrays, results, has_rows in due:
             found = {name: next(fetched) for name in arrays}
-            for row, ticket in enumerate(tickets):
-                ticket.results = {k: v[row] for k, v in found.items()} if has_rows else found
+            for row, result in enumerate(results):
+                result.values = {k: v[row] for k, v in found.items()} if has_rows else found
 
     def close(self) -> None:
-        """Frees all that it holds on a device. It can be used again."""
+        """Frees all that the queue holds on a device. The queue can be used again."""
         self._groups, self._due, self._constants = {}, [], {}
 
     def constant(self, name: Hashable, make: Callable[[], np.ndarray], like: Array) -> Array:
@@ -89,6 +91,6 @@ class Queue:
         return self.constant(dtype, lambda: np.ldexp(dtype(1), np.arange(-most, most + 1)), like)
 
     def signs(self, like: Array) -> Array:
-        """At least one for each value of an example."""
+        """The signs of the sketch, at least one for each value of an example."""
         size = 1 << math.prod(like.shape[1:]).bit_length()
         return self.constant(("signs", size), lambda: sketch.sign_bytes(size), like)

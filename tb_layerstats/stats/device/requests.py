@@ -34,8 +34,8 @@ def weight(
         sums: Sums = ops.run(variables.weight, queue.powers(value), start, values, **settings)
         return sums
 
-    ticket = queue.join((*_kinds(queue, value), *settings.values()), size, launch, value)
-    return lambda: WeightPart.of(ticket(), shape, axis)
+    result = queue.batch((*_kinds(queue, value), *settings.values()), size, launch, value)
+    return lambda: WeightPart.of(result(), shape, axis)
 
 
 def gradient(
@@ -60,12 +60,12 @@ def gradient(
         found: Sums = ops.run(variables.under_epsilon, uploaded, seconds, firsts)
         return found
 
-    tickets = [queue.join((histogram, *_kinds(queue, *arrays)), size, launch, arrays)]
+    results = [queue.batch((histogram, *_kinds(queue, *arrays)), size, launch, arrays)]
     if sums.adam:
         moments = _with_an_axis(sums.adam.second, sums.adam.first)
         kind = "epsilon", *_kinds(queue, *moments)
-        tickets.append(queue.join(kind, size, launch_epsilon, (sums.adam.limit, *moments)))
-    return lambda: GradientPart.of({k: v for each in tickets for k, v in each().items()}, size)
+        results.append(queue.batch(kind, size, launch_epsilon, (sums.adam.limit, *moments)))
+    return lambda: GradientPart.of({k: v for each in results for k, v in each().items()}, size)
 
 
 def _with_an_axis(*arrays: Array | None) -> list[Any]:

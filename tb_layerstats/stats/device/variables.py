@@ -1,4 +1,4 @@
-"""The kernels for weights and gradients. Each list holds arrays of one shape, with some axes."""
+"""The kernels for weights and gradients. Each list holds arrays of one shape, none a scalar."""
 
 import functools
 import math
@@ -57,19 +57,21 @@ def gradient(
     counts_lost = bool(lasts) and ops.itemsize(weights[0]) < 4
     stacks = [stacked(ops, befores), stacked(ops, weights), *([last] if counts_lost else [])]
     parts = []
-    for old, new, *pushes in zip(*(pieces(ops, flat(ops, each)) for each in stacks), strict=True):
+    for old, new, *gradients in zip(
+        *(pieces(ops, flat(ops, each)) for each in stacks), strict=True
+    ):
         part = {}
-        if pushes:
-            pushed = xp.logical_and(is_finite(ops, pushes[0]), pushes[0] != 0)
-            lost = xp.logical_and(pushed, old == new)
-            part = {"pushed": xp.sum(pushed, axis=1), "lost": xp.sum(lost, axis=1)}
+        if gradients:
+            has_gradient = xp.logical_and(is_finite(ops, gradients[0]), gradients[0] != 0)
+            lost = xp.logical_and(has_gradient, old == new)
+            part = {"with_gradient": xp.sum(has_gradient, axis=1), "lost": xp.sum(lost, axis=1)}
         old = ops.cast(old, 64)
         step = ops.cast(new, 64) - old
         finite = is_finite(ops, step)
         for name, each in (("change", step), ("size", old)):
             part[name] = xp.sum(xp.where(finite, each * each, 0.0), axis=1)
         parts.append(part)
-    return sums | kernels.joined(ops, parts, "update")
+    return sums | kernels.stacked_sums(ops, parts, "update")
 
 
 def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) -> Sums:
@@ -79,8 +81,8 @@ def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) ->
     for second, first in zip(*stacks, strict=True):
         used = xp.logical_or(second != 0, first != 0)
         under = xp.logical_and(used, xp.sqrt(second) < limits[:, None])
-        parts.append({"under": xp.sum(under, axis=1), "used": xp.sum(used, axis=1)})
-    return kernels.joined(ops, parts, "epsilon")
+        parts.append({"under_epsilon": xp.sum(under, axis=1), "ever_used": xp.sum(used, axis=1)})
+    return kernels.stacked_sums(ops, parts, "update")
 
 
 def _values(ops: Ops, stack: Array, span: Range, powers: Array, name: str, histogram: str) -> Sums:
@@ -92,7 +94,7 @@ def _values(ops: Ops, stack: Array, span: Range, powers: Array, name: str, histo
             parts[-1] |= kernels.even_counts(ops, rows, finite, span)
         elif histogram == "grid":
             parts[-1] |= kernels.grid_counts(ops, rows, finite, span, powers)
-    return kernels.joined(ops, parts, name)
+    return kernels.stacked_sums(ops, parts, name)
 
 
 def _rows(ops: Ops, piece: Array, span: Range, axis: int) -> Sums:

@@ -20,7 +20,7 @@ from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import variables
 from tb_layerstats.stats.reducer import Reducer
-from tb_layerstats.stats.weights import ReducedWeight
+from tb_layerstats.stats.weights import reduce_weight
 from tests.backends.engines.cases import (
     BACKEND,
     IDS,
@@ -35,6 +35,7 @@ from tests.backends.engines.cases import (
     stack,
     usual,
 )
+from tests.stats.arrays import of_several_lengths, spread_in_groups
 from tests.support import Table, quiet
 
 WIDE = 7 * 1024
@@ -82,7 +83,7 @@ def test_weights(dtype, reducer):
     tensors = [ops.cast(ops.convert_to_tensor(each.astype("float32")), dtype) for each in cases]
     asked = [reducer.weight(tensor, -1, True) for tensor in tensors]
     for case, fetch in zip(cases, asked, strict=True):
-        assert_alike(fetch(), ReducedWeight(case, -1), "weight", "matrix")
+        assert_alike(fetch(), reduce_weight(case, -1), "weight", "matrix")
     assert fingerprint(reducer, tensors[:3]) == fingerprint(Reducer(), cases[:3])
 
 
@@ -102,12 +103,21 @@ def test_an_unusual_output(spoil, reducer):
         ours = reducer.activation(ops.convert_to_tensor(values), False, (-1, 1), 0, is_careful)
         for batch in np.split(values, 2):
             ours.add(ops.convert_to_tensor(batch), 4)
-        if ours.settle():
+        if ours.finish():
             break
     for batch in np.split(values, 2):
         reference.add(batch, 4)
-    assert reference.settle()
+    assert reference.finish()
     assert_alike(ours, reference, "activation")
+
+
+def test_the_spread_of_examples_of_several_lengths(reducer):
+    batches = of_several_lengths(200)[:3]  # Each shape is compiled anew.
+    ours = reducer.activation(ops.ones(1), False, None, -1)
+    for batch in batches:
+        ours.add(ops.convert_to_tensor(batch), len(batch))
+    assert ours.finish()
+    assert ours.spread == pytest.approx(spread_in_groups(batches), rel=1e-4)
 
 
 def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):

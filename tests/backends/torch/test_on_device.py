@@ -8,10 +8,11 @@ from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import kernels, requests, variables
-from tb_layerstats.stats.device.parts import Joined, WeightPart
-from tb_layerstats.stats.gradients import AdamState, GradientSums, ReducedGradient
+from tb_layerstats.stats.device.parts import ReducedShards, WeightPart
+from tb_layerstats.stats.gradients import AdamState, GradientSums, reduce_gradient
 from tb_layerstats.stats.reducer import Reducer
-from tb_layerstats.stats.weights import ReducedWeight
+from tb_layerstats.stats.weights import reduce_weight
+from tests.stats.arrays import of_several_lengths, spread_in_groups
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -78,7 +79,7 @@ def test_weights_whole_and_in_shards(axis, block, reducer, monkeypatch):
     axes = {name: axis if tensor.ndim > 1 else -1 for name, tensor in WEIGHTS.items()}
     asked = {name: reducer.weight(t, axes[name], t.ndim > 1) for name, t in WEIGHTS.items()}
     for name, tensor in WEIGHTS.items():
-        reference, ours = ReducedWeight(to_numpy(tensor), axes[name]), asked[name]()
+        reference, ours = reduce_weight(to_numpy(tensor), axes[name]), asked[name]()
         assert_alike(ours, reference, "weight", *["matrix"] * (tensor.ndim > 1))
         np.testing.assert_allclose(ours.histogram(), reference.histogram(), err_msg=name)
         for along in range(min(tensor.ndim, 2)):
@@ -86,7 +87,9 @@ def test_weights_whole_and_in_shards(axis, block, reducer, monkeypatch):
                 requests.weight(reducer.queue, each, axes[name], False, "grid")()
                 for each in tensor.tensor_split(3, along)
             ]
-            joined = reducer.weight(Joined(WeightPart.joined(shards, along)), axes[name], False)()
+            joined = reducer.weight(
+                ReducedShards(WeightPart.joined(shards, along)), axes[name], False
+            )()
             assert_alike(joined, reference, "weight")
             buckets, values = joined.histogram(), to_numpy(tensor[tensor.isfinite()]).astype(float)
             if len(set(values)) > 1:
@@ -126,7 +129,7 @@ def test_a_gradient(spoil, keeps_before, dtype, reducer, monkeypatch):
     sums = GradientSums(3, arrays[0], squares, 1.0, *arrays[1:], AdamState(*moments, 0.5))
     host = [None if each is None else to_numpy(each) for each in (*arrays, *moments)]
     on_host = GradientSums(3, host[0], squares, 1.0, *host[1:3], AdamState(*host[3:], 0.5))
-    reference = ReducedGradient(on_host, to_numpy(weight), widened=dtype.itemsize < 4)
+    reference = reduce_gradient(on_host, to_numpy(weight), widened=dtype.itemsize < 4)
     ours = reducer.gradient(sums, weight)()
     assert_alike(ours, reference, "gradient", "update")
     np.testing.assert_allclose(ours.histogram(), reference.histogram())
@@ -145,7 +148,7 @@ def test_a_wide_output(name, axis, width, reducer, monkeypatch):
         ours = reducer.activation(values, False, (-1, 1), axis, is_careful)
         for batch in values.split(4):
             ours.add(batch, len(batch))
-        if ours.settle():
+        if ours.finish():
             break
     assert is_careful == (name in ("not finite", "huge", "tiny"))
     expected = catalog.evaluate(reference, "activation")
@@ -156,3 +159,15 @@ def test_a_wide_output(name, axis, width, reducer, monkeypatch):
         torch.pdist(torch.tensor(each.matrix()[1:]).double()) for each in (ours, reference)
     )
     np.testing.assert_allclose(one, other, 1e-3)
+
+
+@pytest.mark.parametrize(("noise", "scale"), [(0, 1), (1e-3, 1), (1, 1), (1, 1e15)])
+@pytest.mark.parametrize("whole", [True, False])
+def test_the_spread_of_examples_of_several_lengths(whole, noise, scale, reducer, monkeypatch):
+    monkeypatch.setattr(kernels, "BLOCK", 2 * 3 * 200)
+    batches = [scale * batch for batch in of_several_lengths(200, noise)]
+    ours = reducer.activation(drawn(), whole, None, -1, is_careful=scale > 1)
+    for batch in batches:
+        ours.add(torch.from_numpy(batch).to(DEVICE), len(batch))
+    assert ours.finish()
+    assert ours.spread == pytest.approx(spread_in_groups(batches), rel=1e-4, abs=0)

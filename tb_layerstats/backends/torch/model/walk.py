@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import conventions
 from tb_layerstats.core.protocols import WeightValues
-from tb_layerstats.stats.device.parts import Joined
+from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage.record import Layer, Tensor
 
@@ -108,7 +108,7 @@ class TorchWeight:
         matrix = own.get(self.attribute.replace("bias", "weight"))
         if purpose == "bias" and matrix is not None and conventions.default_bound(self.owner):
             value = self._values.get(id(matrix), matrix)
-            if isinstance(value, Joined):
+            if isinstance(value, ReducedShards):
                 low, high = value.part.values.moments.low, value.part.values.moments.high
             else:
                 low, high = private.local_part(value).aminmax()

@@ -17,7 +17,7 @@ from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.protocols import WeightValues
 from tb_layerstats.core.variables import Gradients
 from tb_layerstats.stats.device import requests
-from tb_layerstats.stats.device.parts import GradientPart, Joined, WeightPart
+from tb_layerstats.stats.device.parts import GradientPart, ReducedShards, WeightPart
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.storage.record import Moment
 
@@ -145,10 +145,10 @@ def _join(
     weight: TorchWeight, shards: list[_Shard], values: WeightValues, gradients: Gradients
 ) -> None:
     if parts := [shard.weight for shard in shards if shard.weight]:
-        values[weight.key] = Joined(WeightPart.joined(parts, split_of(weight.tensor)[1]))
+        values[weight.key] = ReducedShards(WeightPart.joined(parts, split_of(weight.tensor)[1]))
     if sums := [shard.sums for shard in shards if shard.sums]:
         reduced = [shard.gradient for shard in shards if shard.gradient]
-        whole = Joined(GradientPart.joined(reduced)) if reduced else np.empty(0)
+        whole = ReducedShards(GradientPart.joined(reduced)) if reduced else np.empty(0)
         gradients.sums[weight.key] = functools.partial(
             GradientSums,
             sums[0].count,
