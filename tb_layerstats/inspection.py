@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any
 
-from tb_layerstats.backends import network_of
+from tb_layerstats.backends.networks import network_of
 from tb_layerstats.core.at_rest import AtRest
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.options import Options, Patterns
@@ -114,16 +114,19 @@ def inspect(
             "Call it on a batch, or call model.build(input_shape), before inspect()."
         )
     instrument = Instrument(network, options, Faults(training=False))
+    study = None
     if data is not None and (obstacle := network.obstacle_to_probing()):
         instrument.faults.warn(f"data= is ignored: {obstacle}.")
     elif data is not None:
         instrument.probes.read(data)
-        instrument.study = TaskStudy(network.task())
+        study = TaskStudy(network.task())
         for examples in list(instrument.probes.examples.values())[:1]:
             with instrument.faults.guard("summarising the data"):
-                examples.count_in(instrument.study.training)
-    record = AtRest(instrument).measure(Moment(0), summaries=False).record()
-    result = Inspection(History(network.nodes()[0].name, [record]))
+                examples.count_in(study.training)
+    measurement = AtRest(instrument).measure(Moment(0), summaries=False)
+    if study:
+        instrument.study_task(measurement, study)
+    result = Inspection(History(network.nodes()[0].name, [measurement.record()]))
     if logger:
         logger.log(logging.WARNING if result.findings else logging.INFO, "\n%s", result)
     if client:

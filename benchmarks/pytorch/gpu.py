@@ -16,7 +16,7 @@ import torch
 
 import tb_layerstats as ls
 from benchmarks.pytorch import models
-from tb_layerstats.backends.torch.tensors.transfer import Parcel
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
 
 TURN = 100
 """The watched model's steps in one turn."""
@@ -73,17 +73,17 @@ def trainer(job, batches, is_compiled):
 @contextlib.contextmanager
 def counting_waits():
     """Gives a function that tells how often the host has waited for the GPU so far."""
-    waits, show, unpack = [], warnings.showwarning, Parcel.open
+    waits, show, unpack = [], warnings.showwarning, Transfer.open
 
     def hear(message, *details):
         waits.append(1) if "called a synchronizing" in str(message) else show(message, *details)
 
-    def wait_for(parcel):  # PyTorch's own report leaves out waits for an event.
-        if not parcel.has_arrived():
+    def wait_for(transfer):  # PyTorch's own report leaves out waits for an event.
+        if not transfer.is_done():
             waits.append(1)
-        return unpack(parcel)
+        return unpack(transfer)
 
-    with warnings.catch_warnings(), mock.patch.object(Parcel, "open", wait_for):
+    with warnings.catch_warnings(), mock.patch.object(Transfer, "open", wait_for):
         warnings.filterwarnings("always", "called a synchronizing")
         warnings.showwarning = hear
         torch.cuda.set_sync_debug_mode("warn")

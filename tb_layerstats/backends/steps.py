@@ -4,43 +4,50 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tb_layerstats.core.tracing import Steps
+from tb_layerstats.core.tap import Steps
+from tb_layerstats.stats import Array
 from tb_layerstats.storage.trace import ABSENT
+
+Keys = tuple[int | None, ...]
+"""The weights' keys for a row of numbers. None marks a number that is to be passed over."""
 
 
 class Part(NamedTuple):
     """One update of a step. In a row it takes the rate, and then ‖g‖² for each of `keys`."""
 
-    keys: tuple[int, ...]
+    keys: Keys
     optimizer: int
     skips: bool
+    """The optimizer skips an update whose gradients are not finite."""
 
 
 @dataclass
 class Rows:
     has_loss: bool
     parts: tuple[Part, ...]
-    values: Any
+    values: Array
     """The loss if there is one, and then the parts. Several steps have a row each."""
 
 
-class Parcel(Protocol):
+class Transfer(Protocol):
     """Arrays on their way to the host."""
 
-    def has_arrived(self) -> bool: ...
+    def is_done(self) -> bool: ...
 
-    def open(self) -> list[np.ndarray]:
+    def result(self) -> list[np.ndarray]:
         """Waits if need be."""
 
 
 class RowSteps:
-    """Implements `core.protocols.StepSource`."""
+    """Implements `core.tap.StepSource`."""
 
-    def __init__(self, send: Callable[[Sequence[Any]], Parcel], unreached: Container[int]) -> None:
+    def __init__(
+        self, send: Callable[[Sequence[Array]], Transfer], unreached: Container[int] = ()
+    ) -> None:
         """The gradients of the `unreached` weights count as absent."""
         self._send, self._unreached = send, unreached
         self.restart()
@@ -49,7 +56,7 @@ class RowSteps:
         self._running: list[Rows] = []
         self._ended: list[Rows | int] = []
         """A number stands for so many steps of which nothing is known."""
-        self._sent: deque[tuple[Parcel, list[Rows | int]]] = deque()
+        self._sent: deque[tuple[Transfer, list[Rows | int]]] = deque()
 
     def add(self, rows: Rows | None) -> None:
         self._running += [rows] if rows else []
@@ -65,9 +72,9 @@ class RowSteps:
             arrays = [each.values for each in ended if isinstance(each, Rows)]
             self._sent.append((self._send(arrays), ended))
         found = []
-        while self._sent and (wait or self._sent[0][0].has_arrived()):
-            parcel, ended = self._sent.popleft()
-            found += self._read(ended, iter(parcel.open()))
+        while self._sent and (wait or self._sent[0][0].is_done()):
+            transfer, ended = self._sent.popleft()
+            found += self._read(ended, iter(transfer.result()))
         return found
 
     def agree(self, step: int, has_leapt: bool) -> bool:
@@ -85,7 +92,7 @@ class RowSteps:
         return found
 
     def _steps(self, has_loss: bool, parts: tuple[Part, ...], table: np.ndarray) -> Steps:
-        keys = tuple(dict.fromkeys(key for part in parts for key in part.keys))
+        keys = tuple(dict.fromkeys(key for part in parts for key in part.keys if key is not None))
         out, column = Steps.blank(len(table), keys), {key: i for i, key in enumerate(keys)}
         if has_loss:
             out.losses[:], out.has_loss[:], table = table[:, 0], True, table[:, 1:]
@@ -94,7 +101,8 @@ class RowSteps:
             out.rates[:, :1] = np.fmin(out.rates[:, :1], rate)
             out.rates[:, 1:] = np.fmax(out.rates[:, 1:], rate)
             applied = np.flatnonzero(np.isfinite(squares).all(axis=1) | (not part.skips))
-            out.squares[applied[:, None], [column[key] for key in part.keys]] = squares[applied]
+            used = {column[key]: at for at, key in enumerate(part.keys) if key is not None}
+            out.squares[applied[:, None], list(used)] = squares[applied][:, list(used.values())]
         out.squares[:, [key in self._unreached for key in keys]] = ABSENT
         out.optimizers[:] = len({part.optimizer for part in parts})
         return out

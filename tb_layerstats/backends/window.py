@@ -4,19 +4,21 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from tb_layerstats.backends.steps import Parcel
-from tb_layerstats.core.calls import Key
+from tb_layerstats.backends.steps import Keys, Transfer
+from tb_layerstats.core.model import Key
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.gradients import GradientSums
 
 COPIES = 6
 """Of each variable: the sum, the last gradient and the weight before it, both old and new."""
 _MOST_PENDING = 64
-Arrays = dict[tuple[int, ...], Any]
+_NOTHING = 0, 0.0, 0.0
+Arrays = dict[tuple[int, ...], Array]
 """By the weights' keys. An array for several weights is a stack, with a row for each."""
 
 
@@ -24,45 +26,46 @@ Arrays = dict[tuple[int, ...], Any]
 class Update:
     """What one call of an optimizer was given, in arrays that training will not change."""
 
-    keys: tuple[int, ...]
-    suspects: tuple[Key, ...]
-    """Under `check_numerics`, the outputs since the update before, in forward order."""
-    squares: Any
+    keys: Keys
+    squares: Array
     """‖g‖² for each of `keys`, without the loss scale."""
-    nonfinite: Any
-    """Under `check_numerics`, whether each gradient holds NaN or Inf."""
-    scale: Any
-    """The loss scale, if there is one."""
-    counts: Any
-    """False where a loss scaler skips the update. None if there is no scaler."""
-    changes_weights: Any
-    """False also where gradient accumulation holds the update back. None if it never is."""
     gradients: Arrays
-    """Those of the variables that are recorded, with the loss scale."""
-    before: Arrays
+    """The gradients of the variables that are recorded, with the loss scale."""
+    before: Arrays = field(default_factory=dict)
+    """Those variables as they were before the update."""
+    scale: Array = None
+    """The loss scale, if there is one."""
+    counts: Array = None
+    """False where a loss scaler skips the update. None if there is no scaler."""
+    changes_weights: Array = None
+    """False also where gradient accumulation holds the update back. None if it never is."""
+    suspects: tuple[Key, ...] = ()
+    """Under `check_numerics`, the outputs since the update before, in forward order."""
+    nonfinite: Array = None
+    """Under `check_numerics`, whether each gradient holds NaN or Inf."""
 
 
 class Arithmetic(NamedTuple):
-    """An engine's functions of arrays. None of them waits for an accelerator."""
+    """A framework's functions of arrays. None of them waits for an accelerator."""
 
-    unscaled: Callable[[list[Any], Any, Any], list[Any]]
+    unscaled: Callable[[list[Array], Array, Array], list[Array]]
     """Takes an update's gradients, `scale` and `counts`. It gives zeros unless they count."""
-    copied: Callable[[list[Any]], list[Any]]
-    added: Callable[[list[Any], list[Any]], list[Any]]
+    copied: Callable[[list[Array]], list[Array]]
+    added: Callable[[list[Array], list[Array]], list[Array]]
     """It may use up the first list's arrays."""
-    chosen: Callable[[Any, list[Any], list[Any]], list[Any]]
+    chosen: Callable[[Array, list[Array], list[Array]], list[Array]]
     """The first list if the flag is true, and otherwise the second."""
-    unstacked: Callable[[Any], Sequence[Any]]
+    unstacked: Callable[[Array], Sequence[Array]]
 
 
 class _Numbers(NamedTuple):
-    keys: tuple[int, ...]
-    arrays: tuple[Any, Any, Any]
+    keys: Keys
+    arrays: tuple[Array, Array, Array]
     """An update's `squares`, `counts` and `changes_weights`."""
 
 
 class GradientWindow:
-    def __init__(self, arithmetic: Arithmetic, send: Callable[[Sequence[Any]], Parcel]) -> None:
+    def __init__(self, arithmetic: Arithmetic, send: Callable[[Sequence[Array]], Transfer]) -> None:
         self._arithmetic, self._send = arithmetic, send
         self._totals: Arrays = {}
         self._last: Arrays = {}
@@ -70,10 +73,12 @@ class GradientWindow:
         self._places: dict[int, tuple[tuple[int, ...], int]] = {}
         """The keys of each weight's arrays, and its row in them."""
         self._pending: list[_Numbers] = []
-        self._sent: deque[tuple[Parcel, list[_Numbers]]] = deque()
+        self._sent: deque[tuple[Transfer, list[_Numbers]]] = deque()
         self._squares: dict[int, tuple[int, float, float]] = {}
         """The count of updates, Σ ‖g‖², and the last ‖g‖²."""
-        self._changed: set[int] = set()
+        self._changed: set[int | None] = set()
+        self._may_skip = False
+        """Only the device knows which updates count."""
 
     def add(self, update: Update) -> None:
         gradients, totals = update.gradients, self._totals
@@ -93,31 +98,41 @@ class GradientWindow:
         self._replace(self._before, update.before, update.changes_weights)
         numbers = update.squares, update.counts, update.changes_weights
         self._pending.append(_Numbers(update.keys, numbers))
+        self._may_skip |= update.counts is not None
+        for key in update.keys if update.counts is None else ():
+            if key is not None:
+                self._squares.setdefault(key, _NOTHING)
         if len(self._pending) >= _MOST_PENDING:
             self._fetch(wait=False)
 
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
-        """Each function gives one variable's sums, on their device. They hold until an `add`."""
-        self._fetch(wait=True)
+        """Each function gives one variable's sums, on their device. They hold until an `add`.
+
+        Unless a loss scaler may have skipped updates, nothing waits until one of them is called.
+        """
+        if self._may_skip:
+            self._fetch(wait=True)
         kinds = self._totals, self._last, self._before
 
         @functools.cache
-        def rows(kind: int, keys: tuple[int, ...]) -> Sequence[Any]:
+        def rows(kind: int, keys: tuple[int, ...]) -> Sequence[Array]:
             array = kinds[kind][keys]
             return self._arithmetic.unstacked(array) if len(keys) > 1 else [array]
 
         def sums(key: int) -> GradientSums:
+            self._fetch(wait=True)
             count, squares, last_square = self._squares[key]
             found = GradientSums(count, np.empty(0), squares, math.sqrt(last_square))
             if key in self._places:
                 keys, row = self._places[key]
                 found.total, found.last = rows(0, keys)[row], rows(1, keys)[row]
-                found.weight_before = rows(2, keys)[row] if key in self._changed else None
+                if key in self._changed and keys in self._before:
+                    found.weight_before = rows(2, keys)[row]
             return found
 
         return {key: functools.partial(sums, key) for key in self._squares}
 
-    def _replace(self, kept: Arrays, given: Arrays, flag: Any) -> None:
+    def _replace(self, kept: Arrays, given: Arrays, flag: Array) -> None:
         """The device decides, as the host would have to wait for the flag."""
         if flag is not None and (known := [keys for keys in given if keys in kept]):
             chosen = self._arithmetic.chosen(flag, _of(given, known), _of(kept, known))
@@ -130,18 +145,19 @@ class GradientWindow:
             pending, self._pending = self._pending, []
             arrays = [array for each in pending for array in each.arrays if array is not None]
             self._sent.append((self._send(arrays), pending))
-        while self._sent and (wait or self._sent[0][0].has_arrived()):
-            parcel, sent = self._sent.popleft()
-            values = iter(parcel.open())
+        while self._sent and (wait or self._sent[0][0].is_done()):
+            transfer, sent = self._sent.popleft()
+            values = iter(transfer.result())
             for keys, numbers in sent:
                 self._count(keys, *(True if each is None else next(values) for each in numbers))
 
-    def _count(self, keys: tuple[int, ...], squares: Any, counts: Any, changes: Any) -> None:
+    def _count(self, keys: Keys, squares: Array, counts: Array, changes: Array) -> None:
         for key, last in zip(keys, squares.tolist(), strict=True) if counts else ():
-            count, total, _ = self._squares.get(key, (0, 0.0, 0.0))
-            self._squares[key] = count + 1, total + last, last
+            if key is not None:
+                count, total, _ = self._squares.get(key, _NOTHING)
+                self._squares[key] = count + 1, total + last, last
         self._changed.update(keys if changes else ())
 
 
-def _of(arrays: Arrays, wanted: list[tuple[int, ...]]) -> list[Any]:
+def _of(arrays: Arrays, wanted: list[tuple[int, ...]]) -> list[Array]:
     return [arrays[keys] for keys in wanted]

@@ -8,21 +8,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.calls import Output
 from tb_layerstats.core.information import Estimate, estimate, estimator_name, is_built_in
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.precision_recall import MOST_VALUES, CurveCollector, Scored
-from tb_layerstats.core.protocols import Array, Network, Probe, WeightValues
+from tb_layerstats.core.precision_recall import CurveCollector
+from tb_layerstats.core.protocols import Network, Probe
 from tb_layerstats.estimators import Adaptive, Kernel
-from tb_layerstats.stats import catalog
+from tb_layerstats.stats import Array, catalog
 from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN, single_labels
 from tb_layerstats.stats.neighbours import STRIP
 from tb_layerstats.storage.record import RUN, Tensor
+from tb_layerstats.task.study import MOST_VALUES, Scored
 
 CHUNK_BYTES = 8 << 20
 """The size of the largest output for one chunk of examples."""
@@ -140,7 +142,7 @@ class ProbeStatistics:
                 out.add(tensor, statistics)
                 out.add_histogram("activation", tensor, buckets)
                 if reducer.whole:
-                    out.own.ask(out, tensor, "activation", reducer.value())
+                    out.own.ask(out.faults, tensor, "activation", reducer.value())
 
         size = reducer.value().nbytes if reducer.whole else 0
         jobs.start(PART, reducer.histogram if out.wants_summaries else lambda: None, take, size)

@@ -5,7 +5,7 @@ import dataclasses
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.protocols import Backward
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.tap import Gradients
 from tb_layerstats.storage.record import Moment
 
 

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tb_layerstats.core.protocols import Array, Node
+from tb_layerstats.core.model import Key, Node
+from tb_layerstats.stats import Array
+from tb_layerstats.stats.labels import guess_task
 from tb_layerstats.storage.record import Layer, Tensor
-
-Key = tuple[str, str]
-"""A layer's name and a tensor's."""
+from tb_layerstats.task.study import Scored
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Output:
     unit_axis: int = -1
     is_output: bool = False
     is_attention: bool = False
-    """Its values are no activations, but the sums that `ReducedAttention.add` takes."""
+    """Its values are not activations, but the sums that `ReducedAttention.add` takes."""
     fault: str = ""
     """Why those sums could not be computed."""
 
@@ -36,6 +36,26 @@ class Output:
         return Tensor(
             *self.key, "activation", self.shape, is_output=self.is_output, unit_axis=self.unit_axis
         )
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output of the model that has targets."""
+
+    output: Output
+    task: str | None
+    """None where only the data can tell."""
+    logits: bool | None
+    ignored_class: int | None
+    custom_loss: bool
+
+    def task_for(self, batch: Scored) -> str:
+        if self.task:
+            return self.task
+        task = guess_task(batch.targets, batch.scores, self.output.activation)
+        # Under an unknown loss, targets of 0 and 1 may well be numbers to regress on.
+        sure = batch.targets.size != batch.scores.size or self.logits is False
+        return task if sure or not self.custom_loss else "regression"
 
 
 class CallLog:

@@ -1,9 +1,6 @@
 """How many examples a probe holds. Each back end has a subclass that stores them."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tb_layerstats.task.data import Census
+from tb_layerstats.task.data import DataSample
 
 MAX_BYTES = 256_000_000
 MOST_BY_DEFAULT = 1024
@@ -20,9 +17,9 @@ def default_size(values: int, batch_size: int, classes: int) -> int:
     Only shapes count, so that two runs of one model stay comparable.
 
     Args:
-        values: Those of one example in all distinct outputs, whether they are selected or not.
-        batch_size: That of training; 0 if it is unknown.
-        classes: Those of the head that gives the labels; 0 unless each example has one label.
+        values: How many one example has in all distinct outputs, whether they are selected or not.
+        batch_size: Training's batch size, or 0 if it is unknown.
+        classes: The number of classes, or 0 unless each example has one label.
     """
     for_the_plane = EXAMPLES_PER_CLASS * classes if classes <= _MOST_CLASSES else 0
     affordable = _VALUES // max(values, 1)
@@ -40,7 +37,7 @@ class Examples:
     def __init__(self, wanted: int) -> None:
         self.size = 0
         self.batch_size = 0
-        """That of training, or of the first batch given. It is 0 while unknown."""
+        """Training's batch size, or the size of the first batch given. It is 0 while unknown."""
         self._wanted = wanted
         self._bytes = 0
 
@@ -51,8 +48,8 @@ class Examples:
     def close(self) -> None:
         self._wanted = self.size
 
-    def count_in(self, census: "Census") -> None:
-        """For where no training shows its batches. The examples' order says nothing of its."""
+    def count_in(self, sample: DataSample) -> None:
+        """Adds the examples to a sample of the data, for a model that is not training."""
         raise NotImplementedError
 
     def admit(self, offered: int, size_in_bytes: int) -> int:

@@ -1,6 +1,7 @@
 """The weights from before the first step, held until the probe has its examples."""
 
-from tb_layerstats.core.protocols import Network, WeightValues
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.protocols import Network
 from tb_layerstats.storage.record import Moment
 
 

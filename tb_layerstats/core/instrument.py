@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,15 +10,17 @@ import numpy as np
 from tb_layerstats.core.information import estimator_name, is_built_in
 from tb_layerstats.core.jobs import running_jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.own_statistics import OwnStatistics
 from tb_layerstats.core.probes import ProbeSet
-from tb_layerstats.core.protocols import Network, WeightValues
-from tb_layerstats.core.variables import Gradients, measure_variables
+from tb_layerstats.core.protocols import Network
+from tb_layerstats.core.tap import Gradients
+from tb_layerstats.core.variables import measure_variables
 from tb_layerstats.faults import Faults
 from tb_layerstats.selection import matches
 from tb_layerstats.storage.record import Layer, Moment
-from tb_layerstats.task.study import TaskStudy
+from tb_layerstats.task import study as task_study
 from tb_layerstats.words import listed
 
 _MOST_NAMES = 100
@@ -28,8 +31,6 @@ class Instrument(Generic[_N]):
     def __init__(self, network: _N, options: Options, faults: Faults) -> None:
         self.network, self.options, self.faults = network, options, faults
         self.probes = ProbeSet(network, options)
-        self.study: TaskStudy | None = None
-        """Whoever can show it the data sets it."""
         self._own = OwnStatistics(options.statistics, network.reducer)
         self._patterns_checked = False
 
@@ -52,17 +53,22 @@ class Instrument(Generic[_N]):
         with np.errstate(all="ignore"), streams, device, running_jobs(self.faults) as jobs:
             measure_variables(out, jobs, network, gradients, values)
             self.probes.measure(out, jobs, values, gradients.sums)
-        self._own.finish(out)
-        scored, out.scored = out.scored, []
-        if self.study:
-            with self.faults.guard("studying the task"), np.errstate(all="ignore"):
-                task = self.study.describe(next(iter(self.probes.ready), None), scored, moment.step)
-                out.moment = dataclasses.replace(out.moment, task=task.encoded())
+        for tensor, statistics in self._own.finish():
+            out.add(tensor, statistics)
         name = estimator_name(options.estimator) if self.probes.ready else ""
         out.moment = dataclasses.replace(out.moment, estimator=name)
         out.layers = self.layers()
         self._warn_of_idle_patterns()
         return out
+
+    def study_task(
+        self, out: Measurement, study: task_study.TaskStudy, recent_loss: float = math.nan
+    ) -> None:
+        """Adds the summary of the task to a measurement that has just been taken."""
+        scored, out.scored = out.scored, []
+        probe = next(iter(self.probes.ready), None)
+        with self.faults.guard(task_study.PART), np.errstate(all="ignore"):
+            out.task = study.describe(probe, scored, out.moment.step, recent_loss)
 
     def layers(self) -> dict[str, Layer]:
         """In call order. A layer that was not called follows the one declared before it."""

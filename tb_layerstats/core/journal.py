@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from tb_layerstats.core.calls import Key
+from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
-from tb_layerstats.core.protocols import Snapshots, WeightValues, Writer
+from tb_layerstats.core.model import Key, WeightValues
+from tb_layerstats.core.protocols import Snapshots, Writer
 from tb_layerstats.core.reporter import Reporter
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec, summaries
@@ -22,7 +23,10 @@ class Journal:
         self.nonfinite_said = False
 
     def write(
-        self, out: Measurement, examples: Mapping[str, object], weights: WeightValues | None = None
+        self,
+        out: Measurement,
+        examples: Mapping[str, Examples],
+        weights: WeightValues | None = None,
     ) -> None:
         # The record goes last, so a reader that has it has the whole measurement.
         encoded = codec.encode(out.record())
@@ -36,14 +40,17 @@ class Journal:
             self.reporter.add_record(encoded)
 
     def save_snapshot(
-        self, out: Measurement, examples: Mapping[str, object], weights: WeightValues | None = None
+        self,
+        out: Measurement,
+        examples: Mapping[str, Examples],
+        weights: WeightValues | None = None,
     ) -> None:
         if self.snapshots:
             with self._faults.guard("saving a snapshot"):
                 self.snapshots.save(out.record(), examples, weights)
 
     def rewind_to(self, record: Record) -> None:
-        """For a return to a checkpoint. Written again, its record replaces all later ones."""
+        """Returns to a checkpoint: a record that is written again replaces all later ones."""
         self.writer.write(record.moment.step, [summaries.record(record)])
 
     def write_scalars(self, epoch: int, logs: Logs) -> None:

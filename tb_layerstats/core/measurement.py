@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,9 +13,8 @@ from tb_layerstats.stats.gradients import SquaredNorms, noise_scale
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.metadata import histogram_tag
 from tb_layerstats.storage.record import RUN, Layer, Moment, Record, Tensor
-
-if TYPE_CHECKING:
-    from tb_layerstats.core.precision_recall import Scored
+from tb_layerstats.task.study import Scored
+from tb_layerstats.task.summary import Task
 
 Logs = Mapping[str, object] | None
 
@@ -44,9 +42,10 @@ class Measurement:
         """In forward order."""
         self.scored: list[list[Scored]] = []
         """For each head of the first probe, its first batches."""
+        self.task: Task | None = None
         self.window_steps = 0
         self.powers: list[SquaredNorms] = []
-        """The noise scale comes from these last, as it needs the epoch's length."""
+        """The noise scale is computed from these when the epoch's length is known."""
         self._tensors: dict[tuple[str, str], Tensor] = {("", ""): RUN}
         self._rows: dict[tuple[str, str], dict[str, float]] = {("", ""): {}}
 
@@ -54,7 +53,7 @@ class Measurement:
         """A value that is not finite is absent."""
         key = tensor.layer, tensor.name
         if not self._tensors.setdefault(key, tensor).shape and tensor.shape:
-            self._tensors[key] = tensor  # The first to add it knew only its name.
+            self._tensors[key] = tensor  # It was first added by name only.
         row = self._rows.setdefault(key, {})
         for name, value in statistics.items():
             if math.isfinite(value):
@@ -87,7 +86,8 @@ class Measurement:
         self.add(RUN, {"noise_scale": scale})
         rows = self._ordered()
         names = dict.fromkeys(tensor.layer for tensor in rows if tensor.layer)
-        return Record.build(self.moment, (self.layers.get(n, Layer(n)) for n in names), rows)
+        moment = dataclasses.replace(self.moment, task=self.task.encoded() if self.task else "")
+        return Record.build(moment, (self.layers.get(n, Layer(n)) for n in names), rows)
 
     def _ordered(self) -> dict[Tensor, dict[str, float]]:
         place = {name: index for index, name in enumerate(["", *self.layers])}

@@ -1,16 +1,14 @@
 """Runs the functions that the user gave as `statistics=`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import numpy as np
 
 from tb_layerstats.core.options import Observed, Statistics
-from tb_layerstats.core.protocols import Array
+from tb_layerstats.faults import Faults
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import Tensor
-
-if TYPE_CHECKING:
-    from tb_layerstats.core.measurement import Measurement
 
 
 class OwnStatistics:
@@ -26,23 +24,23 @@ class OwnStatistics:
         self._answers: list[tuple[str, str, Tensor, float]] = []
 
     def ask(
-        self, out: "Measurement", tensor: Tensor, kind: str, value: Array, weight: Array = None
+        self, faults: Faults, tensor: Tensor, kind: str, value: Array, weight: Array = None
     ) -> None:
         if not self.functions:
             return
         variable = None if weight is None else self._read_only(weight)
         observed = Observed(tensor.layer, tensor.name, self._read_only(value), kind, variable)
         for name, function in self.functions.items():
-            with out.faults.guard(f"the statistic {name!r}"):
+            with faults.guard(f"the statistic {name!r}"):
                 if (result := function(observed)) is not None:
                     self._answers.append((name, kind, tensor, float(result)))
 
-    def finish(self, out: "Measurement") -> None:
-        """Adds the answers, now that it is known which kinds each function answers for."""
+    def finish(self) -> Iterator[tuple[Tensor, dict[str, float]]]:
+        """Yields the answers, now that it is known which kinds each function answers for."""
         answers, self._answers = self._answers, []
         for name, kind, tensor, value in sorted(answers, key=lambda answer: answer[1] != "weight"):
             owns = kind == "activation" or self._owners.setdefault(name, kind) == kind
-            out.add(tensor, {name if owns else f"{name}/{kind}": value})
+            yield tensor, {name if owns else f"{name}/{kind}": value}
 
     def _read_only(self, value: Array) -> np.ndarray:
         """It has one of NumPy's own types, because few functions know bfloat16."""

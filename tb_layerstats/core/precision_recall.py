@@ -1,51 +1,15 @@
 """Precision-recall for each classifying output: a statistic, an image, curves and a scalar."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-
-from tb_layerstats.core.calls import Output
+from tb_layerstats.core.calls import Head
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.stats import precision_recall
-from tb_layerstats.stats.labels import guess_task
 from tb_layerstats.stats.precision_recall import Curve, PrecisionRecall
 from tb_layerstats.storage import summaries
+from tb_layerstats.task.study import Scored
 
 MOST_CLASS_CURVES = 10
-MOST_VALUES = 1 << 20
-"""Of one head's scores, only about so many are kept for the study of the task."""
-
-
-class Scored(NamedTuple):
-    """One batch of a head, with the classes on the last axis."""
-
-    targets: np.ndarray
-    scores: np.ndarray
-    keep: np.ndarray | None
-    is_partial: bool = False
-    """Scores were left out, as there are too many to rank. The rest serve the study of the task."""
-
-
-@dataclass(frozen=True)
-class Head:
-    """An output of the model that has targets."""
-
-    output: Output
-    task: str | None
-    """None where only the data can tell."""
-    logits: bool | None
-    ignored_class: int | None
-    custom_loss: bool
-
-    def task_for(self, batch: Scored) -> str:
-        if self.task:
-            return self.task
-        task = guess_task(batch.targets, batch.scores, self.output.activation)
-        # Under an unknown loss, targets of 0 and 1 may well be numbers to regress on.
-        sure = batch.targets.size != batch.scores.size or self.logits is False
-        return task if sure or not self.custom_loss else "regression"
 
 
 class CurveCollector:

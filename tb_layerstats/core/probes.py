@@ -7,9 +7,10 @@ from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
+from tb_layerstats.core.model import Node, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import Network, Node, Probe, WeightValues
-from tb_layerstats.faults import caught, cause_of
+from tb_layerstats.core.protocols import Network, Probe
+from tb_layerstats.faults import Faults, caught, cause_of
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.words import listed
 
@@ -34,8 +35,8 @@ class ProbeSet:
     def outputs(self) -> list[Output]:
         return [output for probe in self.ready for output in probe.outputs]
 
-    def read(self, data: object) -> None:
-        """Takes the examples from `data=`. Raises if it holds none."""
+    def read(self, data: object, batch_size: int = 0) -> None:
+        """Takes the examples from `data=`, or raises. `batch_size` is training's, if known."""
         names = {node.name for node in self._network.probe_roots()}
         roots = {node.name for node in self._network.nodes() if node.parent is None}
         several = len(roots) > 1 or names != roots
@@ -43,6 +44,12 @@ class ProbeSet:
         parts = data if keyed and isinstance(data, Mapping) else {"": data}
         size = self._options.most_examples
         self.examples = {k: self._network.read_examples(v, size) for k, v in parts.items()}
+        for examples in self.examples.values():
+            examples.batch_size = batch_size or examples.batch_size
+
+    @property
+    def has_all_examples(self) -> bool:
+        return all(examples.is_full for examples in self.examples.values())
 
     def close(self) -> None:
         """Stops taking examples, so that all measurements see the same ones."""
@@ -71,12 +78,15 @@ class ProbeSet:
                     f"takes, as data=(x, y). It raised {type(errors[0]).__name__}: {errors[0]}"
                 ) from errors[0]
 
+    def try_to_prepare(self, faults: Faults) -> None:
+        with faults.guard(PART, "They are left out"):
+            self.prepare()
+
     def measure(
         self, out: Measurement, jobs: Jobs, values: WeightValues | None, trained: Container[int]
     ) -> None:
         """`trained` holds the keys of the weights that had gradients."""
-        with out.faults.guard(PART, "They are left out"):
-            self.prepare()
+        self.try_to_prepare(out.faults)
         if values is None or all(weight.key in values for weight in self._network.weights()):
             for index, name in enumerate(self._probes):
                 with out.faults.guard(PART):
@@ -87,7 +97,7 @@ class ProbeSet:
             self._name_the_unseen(out, trained)
 
     def _statistics_of(self, name: str) -> ProbeStatistics:
-        """It asks for the probe's size, which may depend on that of training's batches."""
+        """They are set up late, because the probe's size may depend on training's batch size."""
         if name not in self._statistics:
             probe = self._probes[name]
             self._statistics[name] = ProbeStatistics(probe, self._network, self._options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,16 +22,26 @@ _TRACE_ROWS = 4096
 _PART = "the diagnosis"
 
 
+@dataclass
+class Told:
+    """The findings that have been told of, by rule and layer. It may outlive one `fit()`."""
+
+    printed: set[tuple[str, str]] = field(default_factory=set)
+    """This belongs to a model and its directory."""
+    handled: set[tuple[str, str]] = field(default_factory=set)
+    """Those that `on_finding` was given. This belongs to a callback."""
+
+
 class Reporter:
     def __init__(
         self,
         on_finding: Callable[[Finding], object] | None,
         faults: Faults,
         own_streams: Callable[[], AbstractContextManager[object]],
+        run: str,
+        told: Told,
     ) -> None:
-        self.said: set[tuple[str, str]] = set()
-        """Each finding's rule and layer. A later `fit()` of the model carries on with it."""
-        self.run = ""
+        self._run, self._told = run, told
         self._on_finding, self._faults, self._own_streams = on_finding, faults, own_streams
         self._records: list[Record] = []
         self._blocks: list[Block] = []
@@ -64,23 +75,28 @@ class Reporter:
     def conclude(self, history: History) -> None:
         """`history` is the whole run, as it was written."""
         with self._faults.guard(_PART):
-            history.run = self.run
+            history.run = self._run
             self._tell(diagnose_history(history))
 
     def _judge(self) -> None:
         if not self._records:
             return
         with self._faults.guard(_PART), np.errstate(all="ignore"):
-            history = History(self.run, self._records, trace=Trace(self._blocks))
+            history = History(self._run, self._records, trace=Trace(self._blocks))
             self._tell(diagnose_history(history, is_live=True, only_certain=not self._on_finding))
 
     def _tell(self, findings: list[Finding]) -> None:
-        # A leap or a NaN may be blamed on another layer once more of the run is known.
-        rules = {rule for rule, _ in self.said if RULES[rule].scope != "model"}
-        new = [f for f in findings if (f.rule, f.layer) not in self.said and f.rule not in rules]
-        self.said.update((found.rule, found.layer) for found in new)
-        if new:
+        if new := _news(findings, self._told.printed):
             print(f"\ntb_layerstats:\n{format_findings(new)}", flush=True)
-        for found in new if self._on_finding else ():
-            with self._faults.guard("on_finding"), self._own_streams():
-                self._on_finding(found)  # type: ignore[misc]
+        if self._on_finding:
+            for found in _news(findings, self._told.handled):
+                with self._faults.guard("on_finding"), self._own_streams():
+                    self._on_finding(found)
+
+
+def _news(findings: list[Finding], told: set[tuple[str, str]]) -> list[Finding]:
+    # A leap or a NaN may be blamed on another layer once more of the run is known.
+    rules = {rule for rule, _ in told if RULES[rule].scope != "model"}
+    new = [f for f in findings if (f.rule, f.layer) not in told and f.rule not in rules]
+    told.update((found.rule, found.layer) for found in new)
+    return new

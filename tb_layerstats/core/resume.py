@@ -1,59 +1,89 @@
-"""Finds the step at which a `fit()` starts.
+"""Finds the step at which a stretch of training starts.
 
-`optimizer.iterations` alone will not do: it stays 0 on a GAN's unused optimizer, skips the steps
-that a loss scaler drops, and is reset by `compile()`.
+An optimizer's count alone will not do: it stays 0 on a GAN's unused optimizer, skips the steps
+that a loss scaler drops, and is reset by Keras's `compile()`.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tb_layerstats.storage.record import Moment
 
 
-class Start(NamedTuple):
+class Position(NamedTuple):
     step: int
     epoch: int
 
 
-def after_earlier_fit(
-    ended: Start, optimizer_gain: int, initial_epoch: int, recorded: Sequence[Moment]
-) -> Start:
-    """For a model that this process has observed. Its optimizer has since counted
-    `optimizer_gain` steps: more if it trained unobserved, fewer if a checkpoint was restored."""
-    step = max(ended.step + optimizer_gain, 0)
-    if optimizer_gain < 0 or 0 < initial_epoch < ended.epoch:
-        earlier = [moment.epoch for moment in recorded if moment.step <= step]
-        return Start(step, initial_epoch or max(earlier, default=0))
-    return Start(step, max(ended.epoch, initial_epoch))
+@dataclass(frozen=True)
+class TrainingState:
+    """What a back end knows as training begins. A count that is unknown is 0."""
+
+    step: int | None = None
+    """The steps already trained, if the user or a trainer has said so."""
+    epoch: int | None = None
+    """The epochs already trained, if the user or a trainer has said so."""
+    optimizer_steps: int = 0
+    earlier: Position | None = None
+    """Where training ended, for a model that this process has observed before."""
+    optimizer_gain: int = 0
+    """The optimizer's steps since `earlier`: positive if it trained unobserved, and negative if a
+    checkpoint was restored."""
+    fingerprint: int | None = None
+    """The weights' checksum from before a forward pass changed their buffers, if one has run."""
+    epoch_length: int = 0
+    epochs_left: int = 0
+    last_step: int = 0
 
 
-def from_the_logs(
-    recorded: Sequence[Moment],
-    fingerprint: Callable[[], int],
-    optimizer_steps: int,
-    initial_epoch: int,
-    epoch_length: int,
-) -> Start:
-    """For a model that is new to this process. The best evidence comes first."""
-    trained = [moment for moment in recorded if moment.step]
-    if trained:
-        mine = fingerprint()
+def find_start(
+    state: TrainingState, recorded: Sequence[Moment], fingerprint: Callable[[], int]
+) -> Position:
+    """`recorded` describes the directory's records, and `fingerprint` the present weights."""
+    if state.step is not None:
+        epoch = _epoch_at(state.step, recorded) if state.epoch is None else state.epoch
+        return Position(state.step, epoch)
+    if state.earlier is not None:
+        return _after_earlier_fit(state.earlier, state.optimizer_gain, state.epoch or 0, recorded)
+    if trained := [moment for moment in recorded if moment.step]:
+        mine = fingerprint() if state.fingerprint is None else state.fingerprint
         untrained = any(moment.fingerprint == mine for moment in recorded if not moment.step)
         same = [moment for moment in trained if moment.fingerprint == mine]
         if same and not untrained:
-            return Start(same[-1].step, max(same[-1].epoch, initial_epoch))
+            return Position(same[-1].step, max(same[-1].epoch, state.epoch or 0))
+    return _from_counts(trained, state.optimizer_steps, state.epoch or 0, state.epoch_length)
+
+
+def _epoch_at(step: int, recorded: Sequence[Moment]) -> int:
+    return max((moment.epoch for moment in recorded if moment.step <= step), default=0)
+
+
+def _after_earlier_fit(
+    ended: Position, optimizer_gain: int, initial_epoch: int, recorded: Sequence[Moment]
+) -> Position:
+    step = max(ended.step + optimizer_gain, 0)
+    if optimizer_gain < 0 or 0 < initial_epoch < ended.epoch:
+        return Position(step, initial_epoch or _epoch_at(step, recorded))
+    return Position(step, max(ended.epoch, initial_epoch))
+
+
+def _from_counts(
+    trained: Sequence[Moment], optimizer_steps: int, initial_epoch: int, epoch_length: int
+) -> Position:
+    """For weights that match no record. The optimizer's count is better evidence than the epoch."""
     earlier = [moment for moment in trained if not initial_epoch or moment.epoch <= initial_epoch]
     if optimizer_steps:
         counted = [moment for moment in earlier if moment.optimizer_steps]
         below = [moment for moment in counted if moment.optimizer_steps <= optimizer_steps]
         if not counted:
-            return Start(optimizer_steps, initial_epoch)
+            return Position(optimizer_steps, initial_epoch)
         near = (below or counted)[-1]
         gain = optimizer_steps - near.optimizer_steps
         epochs = (near.epoch_step + gain) // near.epoch_length if near.epoch_length else 0
-        return Start(near.step + gain, initial_epoch or near.epoch + epochs)
+        return Position(near.step + gain, initial_epoch or near.epoch + epochs)
     if not initial_epoch or not earlier:
-        return Start(initial_epoch * epoch_length, initial_epoch)
+        return Position(initial_epoch * epoch_length, initial_epoch)
     near = earlier[-1]
     skipped = (initial_epoch - near.epoch) * (near.epoch_length or epoch_length)
-    return Start(near.step - near.epoch_step + skipped, initial_epoch)
+    return Position(near.step - near.epoch_step + skipped, initial_epoch)

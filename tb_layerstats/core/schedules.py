@@ -99,7 +99,7 @@ class Appointments(Schedule):
 
     def __init__(self, usual: Schedule) -> None:
         self.steps: dict[str, int] = {}
-        """By what is expected then."""
+        """Each step under the name of what is expected then, such as "the end"."""
         self._usual = usual
 
     def begin_epoch(self, epoch: int) -> None:

@@ -1,46 +1,57 @@
 """Follows training's steps and epochs, and says what to do at each."""
 
 import dataclasses
-import enum
+import math
 from typing import NamedTuple
 
 from tb_layerstats.core.schedules import LONG_EPOCH, NEVER, Appointments, Clock, Schedule
+from tb_layerstats.core.tap import Mode
 from tb_layerstats.storage.record import Moment
-
-
-class Mode(enum.IntEnum):
-    """What a step does with its gradients."""
-
-    CLOSED = 0
-    SUM = 1
-    KEEP = 2
-    """The step may be the window's last: also keep its gradients and the weights before it."""
-    LAST = 3
-    """As KEEP, also for large sparse gradients, which are too costly to keep on a guess."""
 
 
 class Plan(NamedTuple):
     mode: Mode
     steps: int
-    """How many steps it holds for."""
+    """How many steps the plan holds for."""
     restart: bool
     """Whether the window starts afresh."""
+
+
+class Progress:
+    """A view of the clock for back ends, which may read it and not move it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    @property
+    def step(self) -> int:
+        return self._clock.step
+
+    @property
+    def epoch(self) -> int:
+        return self._clock.epoch
+
+    @property
+    def epoch_step(self) -> int:
+        """The steps of the present epoch that have ended."""
+        return self._clock.step - self._clock.epoch_start
 
 
 class Timeline:
     def __init__(self, schedule: Schedule, window: int | str, step: int, epoch: int) -> None:
         self.clock = Clock(step, epoch, epoch_start=step, measured=step)
         self.final_epoch = NEVER
-        self.batch_size = 0
-        self._schedule = self.appointments = Appointments(schedule)
+        self._schedule = Appointments(schedule)
+        self._last_validation = step
         self._window = window if isinstance(window, int) else NEVER
         self._by_epoch = window == "epoch"
         self._opened: int | None = None
         self._seen_length = 0
         self._lengths_vary = False
 
-    def begin_epoch(self, announced_length: int = 0) -> None:
-        self.clock.epoch_start = self.clock.step
+    def begin_epoch(self, announced_length: int = 0, steps_done: int = 0) -> None:
+        """`steps_done` is for a run that resumes in the middle of the epoch."""
+        self.clock.epoch_start = self.clock.step - steps_done
         self.clock.epoch_length = 0 if self._lengths_vary else self._seen_length or announced_length
         self._schedule.begin_epoch(self.clock.epoch)
         if self._by_epoch:
@@ -70,8 +81,26 @@ class Timeline:
         step = self.clock.step + self._window
         if self._next_measurement() < step + self._window or self._by_epoch:
             return False
-        self.appointments.steps["a leap"] = step
+        self._schedule.steps["a leap"] = step
         return True
+
+    def expect_end(self, step: int) -> None:
+        """Has the window open in time for training's last step."""
+        self._schedule.steps["the end"] = step
+
+    @property
+    def is_far_from_measurement(self) -> bool:
+        """Whether a validation pass here deserves a measurement of its own."""
+        return self.clock.step >= self._far_step()
+
+    def expect_validation(self) -> None:
+        """Call it at each pass. Later ones will likely be as far apart as the last two, so a
+        window is opened in time for the first of them that deserves a measurement."""
+        step = self.clock.step
+        if period := step - self._last_validation:
+            passes = max(math.ceil((self._far_step() - step) / period), 1)
+            self._schedule.steps["validation"] = step + passes * period
+        self._last_validation = step
 
     def closed_steps(self) -> int:
         """The steps from here that surely lie before any window, and inside this epoch."""
@@ -116,6 +145,7 @@ class Timeline:
             self._lengths_vary |= self._seen_length not in (0, length)
             clock.epoch_length = self._seen_length = length
         clock.epoch += 1
+        self._schedule.steps.pop("validation", None)
 
     def moment(self, epoch_ended: bool, window_steps: int) -> Moment:
         clock = self.clock
@@ -126,7 +156,6 @@ class Timeline:
             epoch_step=0 if epoch_ended else in_epoch,
             epoch_length=clock.epoch_length,
             population=clock.epoch_length if 0 < window_steps <= in_epoch else 0,
-            batch_size=self.batch_size,
         )
 
     def mark_measured(self) -> None:
@@ -155,6 +184,10 @@ class Timeline:
                 count += 1
             clock.epoch_start = end
         return count
+
+    def _far_step(self) -> float:
+        """Measurements at validation passes are no denser than the default schedule's."""
+        return max(self.clock.measured + 32, 1.05 * self.clock.measured)
 
     def _next_measurement(self) -> int:
         return min(self._schedule.next_step(self.clock), self._next_epoch_end())

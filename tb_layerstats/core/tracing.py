@@ -4,19 +4,18 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
 from tb_layerstats.core.journal import READING
-from tb_layerstats.core.protocols import Network, StepSource, Writer
+from tb_layerstats.core.protocols import Network, Writer
 from tb_layerstats.core.ring import Ring
-from tb_layerstats.core.schedules import Clock
+from tb_layerstats.core.schedules import NEVER, Clock
+from tb_layerstats.core.tap import Steps, StepSource
 from tb_layerstats.faults import Faults
 from tb_layerstats.stats.leaps import LOSS, NORM, LeapDetector
 from tb_layerstats.storage import summaries
-from tb_layerstats.storage.read_back import read_back
-from tb_layerstats.storage.trace import ABSENT, ROW, Block, Flag
+from tb_layerstats.storage.trace import ABSENT, ROW, Block, Flag, Trace
 
 PART = "the trace"
 FETCH_STEPS = 32
@@ -26,31 +25,6 @@ _SECONDS = 5.0
 """After this long, a block is written although it is not full, for those who follow the run."""
 
 
-class Steps(NamedTuple):
-    """What a `StepSource` knows of consecutive steps."""
-
-    losses: np.ndarray
-    has_loss: np.ndarray
-    rates: np.ndarray
-    """Each step's smallest and largest learning rate; NaN if it had none."""
-    optimizers: np.ndarray
-    """How many of them made an update in each step."""
-    keys: tuple[int, ...]
-    squares: np.ndarray
-    """‖g‖² for each step and each weight of `keys`; `ABSENT` where it had no gradient."""
-
-    @classmethod
-    def blank(cls, count: int, keys: tuple[int, ...] = ()) -> "Steps":
-        return cls(
-            np.full(count, np.nan),
-            np.zeros(count, bool),
-            np.full((count, 2), np.nan),
-            np.zeros(count, int),
-            keys,
-            np.full((count, len(keys)), ABSENT),
-        )
-
-
 class Tracer:
     def __init__(
         self,
@@ -58,10 +32,13 @@ class Tracer:
         network: Network,
         writer: Writer,
         faults: Faults,
+        past: Trace | None,
         on_leap: Callable[[], None],
         on_block: Callable[[Block, bool], None] = lambda *_: None,
     ) -> None:
-        """Without a `source`, it only voids what an earlier run has left in the directory."""
+        """`past` is the trace that the directory holds already. Without a `source`, the tracer
+        only voids the part of it that this run replaces."""
+        self._past = past
         self._source, self._writer, self._faults, self._on_leap = source, writer, faults, on_leap
         self._ring, self._on_block = Ring(network), on_block
         self.recent_loss = math.nan
@@ -78,7 +55,7 @@ class Tracer:
         """After a leap, blocks are written at once until its outcome is known."""
 
     def steps_to_fetch(self, step: int) -> int:
-        return FETCH_STEPS - step % FETCH_STEPS if self._source else 1 << 62
+        return FETCH_STEPS - step % FETCH_STEPS if self._source else NEVER
 
     def advance(self, clock: Clock, steps: int, loss: object) -> None:
         """Call it after the clock has counted the steps."""
@@ -105,10 +82,10 @@ class Tracer:
     def _begin(self, step: int) -> None:
         """Only at the first step is it certain where the run starts."""
         self._first = step + 1
-        if (self._source and not step) or not self._writer.directory:
+        past, self._past = self._past, None
+        if past is None or (self._source and not step):
             return
         with self._faults.guard(READING, "Earlier steps are ignored"):
-            past = read_back(self._writer.directory).trace
             earlier = past.rows[past.steps <= step]
             for detector, name in zip(self._detectors, ("loss", "grad_global_norm"), strict=True):
                 detector.learn(earlier[name])

@@ -1,38 +1,68 @@
-"""Follows one stretch of training, and measures and writes when the schedule says so.
+"""One stretch of training: a back end tells it what happens, and it measures and writes.
 
-`LayerStats` and `Recorder` both drive it. After `start`, no method raises for a fault of ours.
+The events come in this order. Only `on_train_begin` raises, and only for wrong arguments.
+
+    on_train_begin
+        on_epoch_begin
+            on_steps_begin, on_steps_end       for each step, or each group that runs as one
+            on_data_end                        if the data runs out
+            on_validation_begin, on_validation_end, on_logs      after any step
+        on_epoch_end
+    on_train_end
+    report
 """
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from tb_layerstats.core import schedules
-from tb_layerstats.core.calls import Key
 from tb_layerstats.core.cost import CostMeter
 from tb_layerstats.core.initial import InitialWeights
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.journal import Journal
+from tb_layerstats.core.journal import READING, Journal
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
+from tb_layerstats.core.model import Key
 from tb_layerstats.core.precision_recall import CurveCollector
-from tb_layerstats.core.protocols import Tap, Writer
-from tb_layerstats.core.reporter import Reporter
-from tb_layerstats.core.resume import Start
-from tb_layerstats.core.timeline import Mode, Timeline
+from tb_layerstats.core.protocols import Writer
+from tb_layerstats.core.reporter import Reporter, Told
+from tb_layerstats.core.resume import TrainingState, find_start
+from tb_layerstats.core.tap import Mode, Tap
+from tb_layerstats.core.timeline import Progress, Timeline
 from tb_layerstats.core.tracing import Tracer
+from tb_layerstats.core.variables import fingerprint
 from tb_layerstats.core.windows import PART, GradientWindows
-from tb_layerstats.storage.record import RUN, Moment, Record, Tensor
-from tb_layerstats.task.summary import decoded
+from tb_layerstats.storage.history import History
+from tb_layerstats.storage.read_back import read_back
+from tb_layerstats.storage.record import RUN, Moment, Tensor
+from tb_layerstats.task import study as task_study
 
 _LEAP_MEASUREMENTS = 8
 """The most measurements that leaps of the trace add to the default schedule."""
 
 
+@dataclass(frozen=True)
+class LoopTraits:
+    """What the core has to know about the loop that sends the events."""
+
+    tells_of_beginnings: bool = False
+    """The back end calls `on_epoch_begin` and `on_steps_begin`. Where it cannot, each step and
+    each epoch begins as the one before it ends."""
+    has_callbacks: bool = False
+    """Other code may swap the weights or change the rate between an epoch's last step and
+    `on_epoch_end`, so an epoch's end is measured straight after that step."""
+    is_collective: bool = False
+    """Every process takes part in a measurement, so none may come about on one process alone."""
+    synchronise: Callable[[Logs], Logs] = lambda logs: logs
+    """Called before a measurement between two steps. It makes the model's variables hold the
+    latest step's result, and returns that step's logs in a form that stays readable."""
+
+
 @dataclass
-class StepResults:
+class _StepResults:
     """What is known of the latest step. The next step replaces it."""
 
     logs: Logs = None
@@ -40,198 +70,318 @@ class StepResults:
     validation: tuple[CurveCollector, Writer] | None = None
     """The validation pass after this step, and where its summaries go."""
     measurement: Measurement | None = None
-    """Taken ahead of time, it waits for the epoch's logs."""
+    """A measurement of an epoch's last step, which waits for the epoch's logs."""
 
 
 class TrainingRun:
-    def __init__(self, instrument: Instrument, tap: Tap, writer: Writer, start: Start) -> None:
-        self.instrument, self.faults = instrument, instrument.faults
-        self.is_chief = instrument.network.is_chief()
-        self.timeline = Timeline(self._schedule(), instrument.options.gradient_window, *start)
+    def __init__(
+        self,
+        instrument: Instrument,
+        tap: Tap,
+        study: task_study.TaskStudy,
+        writer: Writer,
+        log_dir: str,
+        traits: LoopTraits | None = None,
+        told: Told | None = None,
+    ) -> None:
+        self.faults = instrument.faults
+        self.batch_size = 0
+        """The examples in one step, over all processes. The back end sets it once it is known."""
+        self._instrument, self._tap, self._study = instrument, tap, study
+        self._log_dir, self._traits = log_dir, traits or LoopTraits()
+        self._is_chief = instrument.network.is_chief()
+        options, streams = instrument.options, instrument.network.own_random_streams
         reporter = Reporter(
-            instrument.options.on_finding, self.faults, instrument.network.own_random_streams
+            options.on_finding, self.faults, streams, writer.directory, told or Told()
         )
-        reporter.run = writer.directory
-        self.journal = Journal(writer, self.faults, reporter)
-        self.latest = StepResults()
-        self._windows = GradientWindows(tap, self.timeline, self.faults)
+        self._journal = Journal(writer, self.faults, reporter)
         self._cost = CostMeter(self.faults)
-        source = tap.steps if self.is_chief else None
-        self._tracer = Tracer(
-            source, instrument.network, writer, self.faults, self._on_leap, reporter.add_block
-        )
-        self._spare_measurements = 0 if instrument.options.schedule else _LEAP_MEASUREMENTS
+        self._latest = _StepResults()
+        self._spare_measurements = 0 if options.schedule else _LEAP_MEASUREMENTS
         self._initial: InitialWeights | None = None
         self._blamed: tuple[Key, int] | None = None
+        self._is_observed = True
 
     @property
-    def step(self) -> int:
-        return self.timeline.clock.step
+    def progress(self) -> Progress:
+        return Progress(self._timeline.clock)
 
     @property
-    def awaits_initial(self) -> bool:
-        """Whether `record_initial` has anything left to do."""
-        return self._initial is not None
+    def window_steps(self) -> int:
+        """The steps that the open gradient window has covered."""
+        return self._timeline.window_steps
 
-    def start(self, log_dir: str, recorded: Sequence[Record], epoch_length: int = 0) -> None:
-        """Raises for wrong arguments, while nothing has been trained yet.
+    @property
+    def logs(self) -> Mapping[str, object]:
+        """What has been logged for the latest step."""
+        return self._latest.logs or {}
 
-        `recorded` holds the records that this run continues.
+    def on_train_begin(self, state: TrainingState) -> None:
+        """Finds the step to start from, and copies the weights of the start.
+
+        If a checkpoint is loaded before the first step ends, the back end may call it again.
         """
-        network = self.instrument.network
-        self.timeline.begin_epoch(epoch_length)
-        if self.instrument.options.snapshots and self.is_chief:
-            expected = self.timeline.expected_measurements()
-            self.journal.snapshots = network.snapshots(log_dir, self.faults, expected)
+        if self._journal.last:
+            return
+        network, options = self._instrument.network, self._instrument.options
+        history = self._read_history(state)
+        start = find_start(state, history.moments, lambda: fingerprint(network))
+        timeline = self._timeline = Timeline(self._schedule(), options.gradient_window, *start)
+        self._epoch_length = length = state.epoch_length
+        timeline.begin_epoch(length, state.step % length if state.step and length else 0)
+        timeline.expect_end(state.last_step)
+        if state.epochs_left:
+            timeline.final_epoch = start.epoch + state.epochs_left - 1
+        self._windows = GradientWindows(self._tap, timeline, self.faults)
+        self._tracer = Tracer(
+            self._tap.steps if self._is_chief else None,
+            network,
+            self._journal.writer,
+            self.faults,
+            history.trace,
+            self._on_leap,
+            self._journal.reporter.add_block,
+        )
+        if options.snapshots and self._is_chief:
+            expected = timeline.expected_measurements()
+            self._journal.snapshots = network.snapshots(self._log_dir, self.faults, expected)
         if network.is_built():
-            self.instrument.probes.prepare()
-        if self.is_chief:
-            self.journal.writer.open_or_explain()
-            known = next((each for each in recorded if each.moment.step == self.step), None)
-            if known is None:
-                self._initial = InitialWeights(network, self._moment(0))
-                self._on_sight(untouched=True)
-            elif known is not recorded[-1]:
-                self.journal.rewind_to(known)
-        self._windows.tap.begin(self.faults, self._on_sight)
+            self._instrument.probes.prepare()
+        if self._is_chief:
+            self._journal.writer.open_or_explain()
+            self._continue(history)
+        self._tap.begin(self.faults, self._on_sight)
+        self._go_on()
 
-    def record_initial(self) -> None:
-        """Measures the weights of the start. Call it once the probe has its examples."""
-        initial, self._initial = self._initial, None
-        if initial and initial.values:
-            probes = self.instrument.probes
-            probes.close()
-            with self.faults.guard("measuring"), self._cost.measuring():
-                out = self.instrument.measure(initial.moment, values=initial.values)
-                self.journal.write(out, probes.examples, initial.values)
+    def on_epoch_begin(self) -> None:
+        """The first epoch begins with `on_train_begin`."""
+        self._timeline.begin_epoch(self._epoch_length)
 
-    def forget_initial(self) -> None:
-        """For when the weights of the start can no longer be measured."""
-        self._initial = None
+    def on_steps_begin(self, is_observed: bool = True) -> int:
+        """Readies the tap for the next steps, and returns how many of them may run as one.
 
-    def prepare(self) -> int:
-        """Readies the tap for the next steps, and returns how many may run as one."""
-        if self.timeline.step_is_due:
-            self.record()
-        if not self.is_chief:
-            return schedules.NEVER
-        return min(self._windows.prepare(), self._most_steps)
-
-    def pause(self) -> int:
-        """Stands in for `prepare` before steps that must run as they would unobserved."""
-        self._windows.close()
-        return self._most_steps
+        Steps that are not observed, as under a profiler, open no window and are not measured.
+        """
+        self._is_observed = is_observed
+        most = 1 if self._checks_numerics else schedules.NEVER
+        if not is_observed:
+            self._windows.close()
+            return most
+        if self._timeline.step_is_due:
+            self._synchronise()
+            self._record()
+        return min(self._windows.prepare(), most) if self._is_chief else schedules.NEVER
 
     def uneventful_steps(self) -> int:
-        """How many steps from here need no `prepare` before them and no measurement after."""
-        if self._checks_numerics or self._windows.tap.mode != Mode.CLOSED:
+        """How many steps from here need no `on_steps_begin`, as no window or measurement is due."""
+        if self._checks_numerics or self._tap.mode != Mode.CLOSED:
             return 0
-        return min(self.timeline.closed_steps(), self._tracer.steps_to_fetch(self.step) - 1)
+        return min(self._timeline.closed_steps(), self._tracer.steps_to_fetch(self._step) - 1)
 
-    def advance(self, steps: int, logs: Logs = None, loss: object = None) -> None:
-        """`loss` is for a tap that cannot see it by itself."""
-        self.timeline.advance(steps)
-        if self.is_chief:
-            self._tracer.advance(self.timeline.clock, steps, loss)
-        self.latest = StepResults(logs, ends_epoch=False)
+    def on_steps_end(self, count: int = 1, logs: Logs = None, loss: object = None) -> None:
+        """Counts the steps, and measures if that is due. `loss` is for a tap that cannot see it."""
+        timeline = self._timeline
+        timeline.advance(count)
+        if self._is_chief:
+            self._tracer.advance(timeline.clock, count, loss)
+        self._latest = _StepResults(logs, ends_epoch=False)
         self._windows.forget_earlier()
         if self._checks_numerics:
-            with self.faults.guard("check_numerics"):
-                if key := self._windows.tap.first_nonfinite():
-                    self._blamed = key, self.step
-                    self.journal.blame(key, self.step)
-                    self.record()
+            self._check_numerics()
+        if not self._is_observed:
+            return
+        if self._initial and self._instrument.probes.has_all_examples:
+            self._synchronise()
+            self._record_initial()
+        if self._traits.has_callbacks and timeline.at_expected_epoch_end:
+            self.on_data_end()
+        elif timeline.step_is_due:
+            self._synchronise()
+            self._record()
+        self._go_on()
 
-    def anticipate_epoch_end(self) -> None:
-        """Measures straight after what seems to be an epoch's last step.
+    def on_data_end(self) -> None:
+        """The latest step seems to be the epoch's last, so it is measured before callbacks act."""
+        is_new = self._timeline.clock.measured != self._step and not self._latest.measurement
+        if self._timeline.epoch_is_due and is_new and self._is_chief:
+            self._synchronise()
+            self._study.training.close(is_whole=True)
+            self._record_initial()
+            with self.faults.guard("measuring"):
+                out = self._latest.measurement = self._measure()
+                self._journal.save_snapshot(out, self._instrument.probes.examples)
 
-        By the time that `end_epoch` has the logs, other code may have swapped the weights or
-        changed the learning rate.
+    def on_validation_begin(self) -> bool:
+        """Returns whether the latest step gets a record, to which the pass could add curves."""
+        timeline, traits = self._timeline, self._traits
+        is_free = not (self._instrument.options.schedule or traits.is_collective)
+        # A loop that never ends an epoch would otherwise have few of its passes recorded.
+        if is_free and not traits.tells_of_beginnings and not timeline.clock.epoch:
+            if timeline.is_far_from_measurement:
+                self._record()
+            timeline.expect_validation()
+            self._go_on()
+        return timeline.epoch_is_due or timeline.clock.measured == self._step
+
+    def on_validation_end(self, curves: CurveCollector, writer: Writer) -> None:
+        """The curves go to the validation run's `writer` with the latest step's next logs."""
+        self._latest.validation = curves, writer
+
+    def on_logs(self, logs: Mapping[str, object]) -> None:
+        """Adds what became known after the latest step, to its record too if it has one."""
+        self._latest.logs = {**self.logs, **logs}
+        if (out := self._journal.last) and out.moment.step == self._step:
+            with self.faults.guard("measuring"):
+                self._write(out)
+
+    def on_epoch_end(
+        self, logs: Logs, is_last: bool = False, is_whole: bool = True, scalars: bool = False
+    ) -> None:
+        """Ends an epoch.
+
+        Args:
+            logs: The epoch's own, which are added to those of its last step.
+            is_last: Training stops here, so this epoch is measured whatever the schedule says.
+            is_whole: False for an epoch that was cut short, and so says nothing of their length.
+            scalars: Also write the logs for the scalars dashboard, as Keras's stock callback does.
         """
-        is_new = self.timeline.clock.measured != self.step and not self.latest.measurement
-        if self.timeline.epoch_is_due and is_new and self.is_chief:
-            if self.instrument.study:
-                self.instrument.study.training.close(is_whole=True)
-            self.record_initial()
-            with self.faults.guard("measuring"):
-                out = self.latest.measurement = self._measure()
-                self.journal.save_snapshot(out, self.instrument.probes.examples)
-
-    def end_epoch(self, logs: Logs, is_last: bool = False, complete: bool = True) -> None:
-        due = is_last or self.timeline.epoch_is_due or self._is_first_bad_loss(logs)
-        self.timeline.end_epoch(complete)
-        if self.instrument.study:
-            self.instrument.study.training.close(is_whole=complete)
-        self.latest.logs, self.latest.ends_epoch = logs, True
-        if self.timeline.clock.measured == self.step:
-            self.record_initial()
-            if self.journal.last and self.journal.last.moment.step == self.step:
+        timeline = self._timeline
+        if scalars and self._is_chief:
+            self._journal.write_scalars(timeline.clock.epoch, logs)
+        self._latest.logs, self._latest.ends_epoch = {**self.logs, **(logs or {})}, True
+        is_due = is_last or timeline.epoch_is_due or self._is_first_bad_loss()
+        timeline.end_epoch(is_whole)
+        self._study.training.close(is_whole)
+        if timeline.clock.measured == self._step:
+            self._record_initial()
+            if (out := self._journal.last) and out.moment.step == self._step:
                 with self.faults.guard("measuring"):
-                    self._write(self.journal.last)
-        elif due:
-            self.record()
-        self.instrument.probes.close()  # The next epoch would only repeat its examples.
+                    self._write(self._dated(out))
+        elif is_due:
+            self._record()
+        self._instrument.probes.close()  # The next epoch would only repeat its examples.
+        if not self._traits.tells_of_beginnings:
+            self.on_epoch_begin()
+        self._go_on()
 
-    def add_logs(self, logs: Mapping[str, object]) -> None:
-        """Adds what became known after the present step, to its record too if it has one."""
-        self.latest.logs = {**(self.latest.logs or {}), **logs}
-        if self.journal.last and self.journal.last.moment.step == self.step:
-            with self.faults.guard("measuring"):
-                self._write_with_logs(self.journal.last)
+    def measure_now(self) -> None:
+        """Measures the latest step, unless that has been done."""
+        self._record()
+        self._go_on()
 
-    def record(self) -> None:
-        """Measures the present step, unless that has been done."""
-        self.record_initial()
-        if self.timeline.clock.measured != self.step:
-            if self.is_chief:
-                with self.faults.guard("measuring"):
-                    self._write(self.latest.measurement or self._measure())
-            self.timeline.mark_measured()
-            self._windows.close()
-
-    def finish(self, interrupted: bool = False) -> None:
+    def on_train_end(self, interrupted: bool = False) -> None:
         """After an interruption nobody knows whether the last step ran, so it is not measured."""
         try:
-            self.record_initial()
-            if not interrupted or self.latest.measurement:
-                self.record()
+            self._record_initial()
+            if not interrupted or self._latest.measurement:
+                self._record()
         finally:
-            self._tracer.flush(is_last=True)
-            self._windows.close()
-            with self.faults.guard(PART):
-                self._windows.tap.end()
+            self.detach()
+
+    def detach(self) -> None:
+        """Ends the run without another measurement, and frees what the tap holds."""
+        self._initial = None
+        self._tracer.flush(is_last=True)
+        self._windows.close()
+        with self.faults.guard(PART):
+            self._tap.end()
+
+    def report(self) -> None:
+        """Tells of the whole run's findings. Call it once the writer is closed."""
+        if self._is_chief and self._journal.writer.directory:
+            self._journal.conclude()
+
+    @property
+    def _step(self) -> int:
+        return self._timeline.clock.step
 
     @property
     def _checks_numerics(self) -> bool:
-        return self.instrument.options.check_numerics and self._blamed is None
+        return self._instrument.options.check_numerics and self._blamed is None
 
-    @property
-    def _most_steps(self) -> int:
-        return 1 if self._checks_numerics else schedules.NEVER
+    def _read_history(self, state: TrainingState) -> History:
+        """A run that starts at step 0 with a trace of its own replaces whatever is there."""
+        if self._is_chief and not (state.step == 0 and self._tap.steps):
+            with self.faults.guard(READING, "Earlier records are ignored"):
+                return read_back(self._journal.writer.directory or self._log_dir)
+        return History("", [])
+
+    def _continue(self, history: History) -> None:
+        """Arranges for the first record, unless the directory has one of this step already."""
+        # Every process has to send its part of the first record, or none.
+        records = history.records if self._step and not self._traits.is_collective else []
+        known = next((each for each in records if each.moment.step == self._step), None)
+        self._initial = None
+        if known is None:
+            self._initial = InitialWeights(self._instrument.network, self._moment(0))
+            self._on_sight(untouched=True)
+        elif known is not records[-1]:
+            self._journal.rewind_to(known)
+
+    def _go_on(self) -> None:
+        if not self._traits.tells_of_beginnings:
+            self.on_steps_begin()
+
+    def _synchronise(self) -> None:
+        self._latest.logs = self._traits.synchronise(self._latest.logs)
+
+    def _check_numerics(self) -> None:
+        with self.faults.guard("check_numerics"):
+            if key := self._tap.first_nonfinite():
+                self._blamed = key, self._step
+                self._journal.blame(key, self._step)
+                self._synchronise()
+                self._record()
 
     def _on_leap(self) -> None:
-        if self._spare_measurements and self.timeline.measure_soon():
+        if self._spare_measurements and self._timeline.measure_soon():
             self._spare_measurements -= 1
+
+    def _on_sight(self, untouched: bool) -> None:
+        if self._journal.snapshots and self._journal.last is None:
+            self._journal.snapshots.check()  # A model that was built late can be compared only now.
+        if self._initial and self._initial.moment.step == self._step:
+            with self.faults.guard("copying the initial weights"):
+                self._initial.copy_new(untouched)
+
+    def _record_initial(self) -> None:
+        """Measures the weights of the start, on the examples that the probe has by now."""
+        initial, self._initial = self._initial, None
+        if initial and initial.values:
+            probes = self._instrument.probes
+            probes.close()
+            with self.faults.guard("measuring"), self._cost.measuring():
+                out = self._instrument.measure(initial.moment, values=initial.values)
+                self._instrument.study_task(out, self._study)
+                self._journal.write(out, probes.examples, initial.values)
+
+    def _record(self) -> None:
+        self._record_initial()
+        if self._timeline.clock.measured != self._step:
+            if self._is_chief:
+                with self.faults.guard("measuring"):
+                    self._write(self._dated(self._latest.measurement or self._measure()))
+            self._timeline.mark_measured()
+            self._windows.close()
 
     def _measure(self) -> Measurement:
         self._tracer.flush()
-        if study := self.instrument.study:
-            study.training_loss = self._tracer.recent_loss
-            if math.isnan(study.training_loss):
-                study.training_loss = numbers_in(self.latest.logs).get("loss", math.nan)
+        if math.isnan(loss := self._tracer.recent_loss):
+            loss = numbers_in(self.logs).get("loss", math.nan)
         with self._cost.measuring():
-            self.instrument.probes.close()
+            self._instrument.probes.close()
             gradients = self._windows.collect()
-            out = self.instrument.measure(self._moment(gradients.steps), gradients)
+            out = self._instrument.measure(self._moment(gradients.steps), gradients)
+            self._instrument.study_task(out, self._study, loss)
         if self._blamed:
             (layer, name), step = self._blamed
             role = "activation" if name.partition("_")[0] == "output" else "weight"
             out.add(Tensor(layer, name, role) if layer else RUN, {"first_nonfinite_step": step})
         return out
 
-    def _write(self, out: Measurement) -> None:
-        """Adds what has become known since `out` was measured."""
-        now = self.timeline.moment(self.latest.ends_epoch, out.window_steps)
+    def _dated(self, out: Measurement) -> Measurement:
+        """The epoch may have ended since `out` was measured."""
+        now = self._timeline.moment(self._latest.ends_epoch, out.window_steps)
         out.moment = dataclasses.replace(
             out.moment,
             epoch=now.epoch,
@@ -239,52 +389,44 @@ class TrainingRun:
             epoch_length=now.epoch_length,
             population=now.population,
         )
-        self._write_with_logs(out)
+        return out
 
-    def _write_with_logs(self, out: Measurement) -> None:
+    def _write(self, out: Measurement) -> None:
+        """Writes the latest step's measurement with all that is known of that step."""
         with self.faults.guard("reading the logs"):
-            out.add_logs(self.latest.logs)
-        if (study := self.instrument.study) and out.moment.task:
-            with self.faults.guard("studying the task"), np.errstate(all="ignore"):
-                task = dataclasses.replace(
-                    decoded(out.moment.task), validation=study.validation.summary()
-                )
-                out.moment = dataclasses.replace(out.moment, task=task.encoded())
-        if self.latest.validation:
-            (curves, writer), self.latest.validation = self.latest.validation, None
+            out.add_logs(self.logs)
+        if out.task:
+            with self.faults.guard(task_study.PART), np.errstate(all="ignore"):
+                out.task = self._study.with_validation(out.task)
+        if self._latest.validation:
+            (curves, writer), self._latest.validation = self._latest.validation, None
             with self.faults.guard("precision-recall"):
-                writer.write(self.step, curves.finish(out, "val_average_precision", "Validation"))
-        self.journal.write(out, self.instrument.probes.examples)
+                writer.write(self._step, curves.finish(out, "val_average_precision", "Validation"))
+        self._journal.write(out, self._instrument.probes.examples)
 
     def _moment(self, window_steps: int) -> Moment:
-        moment = self.timeline.moment(self.latest.ends_epoch, window_steps)
+        moment = self._timeline.moment(self._latest.ends_epoch, window_steps)
+        moment = dataclasses.replace(moment, batch_size=self.batch_size)
         with self.faults.guard("reading the optimizer's step"):
-            steps = self._windows.tap.optimizer_steps()
-            names = " + ".join(sorted(self._windows.tap.optimizer_names()))
+            names = " + ".join(sorted(self._tap.optimizer_names()))
+            steps = self._tap.optimizer_steps()
             moment = dataclasses.replace(moment, optimizer_steps=steps, optimizer=names)
         return moment
 
-    def _on_sight(self, untouched: bool) -> None:
-        if self.journal.snapshots and self.journal.last is None:
-            self.journal.snapshots.check()  # A model that was built late can be compared only now.
-        if self._initial and self._initial.moment.step == self.step:
-            with self.faults.guard("copying the initial weights"):
-                self._initial.copy_new(untouched)
-
-    def _is_first_bad_loss(self, logs: Logs) -> bool:
+    def _is_first_bad_loss(self) -> bool:
         with self.faults.guard("reading the logs"):
-            is_bad = not math.isfinite(numbers_in(logs).get("loss", 0))
-            return is_bad and not self.journal.nonfinite_said
+            is_bad = not math.isfinite(numbers_in(self.logs).get("loss", 0))
+            return is_bad and not self._journal.nonfinite_said
         return False
 
     def _schedule(self) -> schedules.Schedule:
-        function = self.instrument.options.schedule
+        function = self._instrument.options.schedule
         if function is None or isinstance(function, schedules.Schedule):
             return function or schedules.Default()
 
         def ask(epoch: int) -> bool | None:
             guard = self.faults.guard("the schedule", "The default one stands in")
-            with guard, self.instrument.network.own_random_streams():
+            with guard, self._instrument.network.own_random_streams():
                 return bool(function(epoch))
             return None
 

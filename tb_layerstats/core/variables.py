@@ -3,48 +3,22 @@
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import numpy as np
 
-from tb_layerstats.core.calls import Key
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
-from tb_layerstats.core.protocols import Array, Network, Weight, WeightValues
-from tb_layerstats.faults import Faults
-from tb_layerstats.stats import catalog
-from tb_layerstats.stats.gradients import AdamState, GradientSums, SquaredNorms
+from tb_layerstats.core.model import Weight, WeightValues
+from tb_layerstats.core.protocols import Network
+from tb_layerstats.core.tap import Gradients
+from tb_layerstats.stats import Array, catalog
+from tb_layerstats.stats.gradients import GradientSums, SquaredNorms
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.record import RUN, Tensor
 
 _WEIGHTS, _GRADIENTS = "measuring weights", "measuring gradients"
-
-
-@dataclass
-class Gradients:
-    """What a window of steps leaves. The numbers that index it are the weights' keys."""
-
-    steps: int = 0
-    sums: dict[int, Callable[[], GradientSums]] = field(default_factory=dict)
-    """Each function fetches one variable's sums, so that they need not all be on the host."""
-    disconnected: set[int] = field(default_factory=set)
-    learning_rates: dict[int, float] = field(default_factory=dict)
-    one_loss: bool = True
-    """Whether all gradients are of the same loss, as the noise scale needs."""
-    flows: dict[Key, tuple[float, np.ndarray]] = field(default_factory=dict)
-    """The mean and the histogram of what passed through each `SummaryLayer`."""
-    notes: list[str] = field(default_factory=list)
-    adam: Callable[[int], AdamState | None] = lambda key: None
-    """Reads the optimizer's present state, for `GradientSums.adam`."""
-
-    def fetch(self, key: int, is_selected: bool, faults: Faults) -> GradientSums:
-        sums = self.sums[key]()
-        if is_selected:
-            with faults.guard("reading the optimizer's state"):
-                sums = dataclasses.replace(sums, adam=self.adam(key))
-        return sums
 
 
 def measure_variables(
@@ -72,9 +46,10 @@ def measure_variables(
     jobs.then(_GRADIENTS, lambda: variables.finish(gradients))
 
 
-def fingerprint(reducer: Reducer, arrays: Iterable[Array]) -> int:
-    """A checksum over a spread of each array's values."""
-    return _checksum([reducer.sample(array) for array in arrays])
+def fingerprint(network: Network) -> int:
+    """A checksum over a spread of each selected weight's values, as a record holds it."""
+    chosen = (w for w in network.weights() if network.selection.selects(w.layer, w.name))
+    return _checksum([network.reducer.sample(weight.read()) for weight in chosen])
 
 
 def _checksum(samples: list[Callable[[], np.ndarray]]) -> int:
@@ -107,7 +82,7 @@ class _Variables:
             statistics, buckets, origin = result
             out.add(dataclasses.replace(tensor, origin=origin), statistics)
             out.add_histogram("weight", tensor, buckets)
-            out.own.ask(out, tensor, "weight", value)
+            out.own.ask(out.faults, tensor, "weight", value)
 
         self._jobs.start(_WEIGHTS, compute, take, self._reducer.host_bytes(value))
 
@@ -130,7 +105,7 @@ class _Variables:
             if sums.last is not None:
                 self._last_norms[weight.key] = statistics["grad_norm"]  # It skips NaN and Inf.
                 out.add_histogram("gradient", tensor, buckets)
-                out.own.ask(out, tensor, "gradient", sums.last, value)
+                out.own.ask(out.faults, tensor, "gradient", sums.last, value)
 
         self._jobs.start(_GRADIENTS, compute, take, 3 * self._reducer.host_bytes(sums.total))
 

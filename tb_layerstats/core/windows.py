@@ -1,8 +1,7 @@
 """Opens and closes the tap's gradient windows as the timeline plans them."""
 
-from tb_layerstats.core.protocols import Tap
-from tb_layerstats.core.timeline import Mode, Timeline
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.tap import Gradients, Mode, Tap
+from tb_layerstats.core.timeline import Timeline
 from tb_layerstats.faults import Faults
 
 PART = "collecting gradients"

@@ -9,7 +9,7 @@ from tb_layerstats.diagnosis.model import Model, known, number
 from tb_layerstats.diagnosis.objective import span
 from tb_layerstats.diagnosis.progress import progress_of
 from tb_layerstats.diagnosis.series import AROUND
-from tb_layerstats.task.summary import Fit
+from tb_layerstats.task.summary import OutputSummary
 
 _OPERATIONS = "a log, square root, division or exp that can meet zero or a huge value"
 _STEEP = "a square root, norm or power at 0, where the slope is infinite. Add about 1e-6 inside it"
@@ -111,7 +111,7 @@ def _in_the_trace(model: Model, row: int, measured: Trouble | None) -> Trouble:
     )
 
 
-def _fails_itself(fit: Fit) -> bool:
+def _fails_itself(fit: OutputSummary) -> bool:
     return fit.loss_is_nonfinite and not (fit.outputs.nonfinite or fit.targets.nonfinite)
 
 

@@ -7,7 +7,7 @@ from tb_layerstats.diagnosis.finding import Severity, Trouble
 from tb_layerstats.diagnosis.model import Model, number
 from tb_layerstats.diagnosis.progress import progress_of
 from tb_layerstats.task.losses import BOUNDS, CATEGORICAL
-from tb_layerstats.task.summary import Fit, Values
+from tb_layerstats.task.summary import OutputSummary, Values
 
 _Verdict = tuple[str, str, Severity] | None
 """Evidence, advice and severity."""
@@ -36,7 +36,7 @@ def span(values: Values) -> str:
 
 
 def _first(
-    model: Model, judge: Callable[[Model, Fit], _Verdict], blames_layer: bool = True
+    model: Model, judge: Callable[[Model, OutputSummary], _Verdict], blames_layer: bool = True
 ) -> Trouble | None:
     for step, fit in progress_of(model).fits():
         if verdict := judge(model, fit):
@@ -44,11 +44,11 @@ def _first(
     return None
 
 
-def _units(fit: Fit) -> int:
+def _units(fit: OutputSummary) -> int:
     return fit.output_shape[-1] if fit.output_shape else 1
 
 
-def _unsuited(model: Model, fit: Fit) -> _Verdict:
+def _unsuited(model: Model, fit: OutputSummary) -> _Verdict:
     loss, gives, expects, term = fit.loss_name, fit.gives, fit.expects, model.term
     binary = term("a sigmoid with binary_crossentropy")
     if _units(fit) == 1 and gives in ("softmax", "log_softmax"):
@@ -90,7 +90,7 @@ def _unsuited(model: Model, fit: Fit) -> _Verdict:
     return None
 
 
-def _no_probabilities(model: Model, fit: Fit) -> _Verdict:
+def _no_probabilities(model: Model, fit: OutputSummary) -> _Verdict:
     wanted = "sigmoid" if fit.expects == "probability" else "softmax"
     # A falling loss can drive a sigmoid's input anywhere, but never its output.
     if fit.outputs.low < -_SLACK or fit.outputs.high > 1 + _SLACK or fit.gives in ("relu", "tanh"):
@@ -111,7 +111,7 @@ def _no_probabilities(model: Model, fit: Fit) -> _Verdict:
     return None
 
 
-def _out_of_reach(model: Model, fit: Fit) -> _Verdict:
+def _out_of_reach(model: Model, fit: OutputSummary) -> _Verdict:
     if fit.expects != "values" or fit.broadcasts or fit.is_weighted:
         return None
     outputs, targets = fit.outputs, fit.targets
@@ -162,7 +162,7 @@ def _rectified_logits(model: Model) -> Trouble | None:
     return None
 
 
-def _unusable(model: Model, fit: Fit) -> _Verdict:
+def _unusable(model: Model, fit: OutputSummary) -> _Verdict:
     targets, loss, units = fit.targets, fit.loss_name, _units(fit)
     is_dense = fit.target_sums.mean == fit.target_sums.mean
     if fit.is_weighted:
@@ -225,7 +225,7 @@ def _never_vary(model: Model) -> Trouble | None:
     return Trouble(None, "", 0, evidence, advice, "error")
 
 
-def _broadcast(model: Model, fit: Fit) -> _Verdict:
+def _broadcast(model: Model, fit: OutputSummary) -> _Verdict:
     if not fit.broadcasts:
         return None
     outputs, targets = (

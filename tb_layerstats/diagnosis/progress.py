@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from tb_layerstats.diagnosis.model import Model, known
-from tb_layerstats.task.summary import Fit, Task
+from tb_layerstats.task.summary import OutputSummary, Task
 
 ENOUGH_STEPS, ENOUGH_EPOCHS, FEWEST_STEPS = 200, 10, 80
 BETTER = 0.97
@@ -28,15 +28,15 @@ class Progress:
         enough = FEWEST_STEPS if epochs >= ENOUGH_EPOCHS else ENOUGH_STEPS
         self.is_long_enough = self.steps >= (_ENOUGH_WHILE_LIVE if model.is_live else enough)
 
-    def fits(self) -> list[tuple[int, Fit]]:
+    def fits(self) -> list[tuple[int, OutputSummary]]:
         """Those of the present loss, with their steps, earliest first."""
         return self._fits
 
-    def latest_fits(self) -> list[Fit]:
+    def latest_fits(self) -> list[OutputSummary]:
         return next((list(task.fits) for _, task in reversed(self.tasks) if task.fits), [])
 
     @functools.cached_property
-    def _fits(self) -> list[tuple[int, Fit]]:
+    def _fits(self) -> list[tuple[int, OutputSummary]]:
         latest = {(fit.layer, fit.loss_name) for fit in self.latest_fits()}
         found = ((step, fit) for step, task in self.tasks for fit in task.fits)
         return [(step, fit) for step, fit in found if (fit.layer, fit.loss_name) in latest]

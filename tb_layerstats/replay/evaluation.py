@@ -13,7 +13,7 @@ from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.variables import key_of, on_tensorflow, read
 from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.core.measurement import numbers_in
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 PREFIX = "probe_"
 _BATCH_SIZE = 128

@@ -12,9 +12,9 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.heads import KerasHead
 from tb_layerstats.backends.keras.probe import ChunkedProbe
-from tb_layerstats.core.precision_recall import Scored
 from tb_layerstats.replay.stage import Stage, Unfit, output_name, quoted
 from tb_layerstats.stats.labels import are_yes_or_no, is_hinge, row_classes, yes_or_no
+from tb_layerstats.task.study import Scored
 
 _TINY = 1e-30
 

@@ -12,8 +12,9 @@ from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.probe import ChunkedProbe
 from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.at_rest import AtRest
-from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.calls import Output
 from tb_layerstats.core.instrument import Instrument
+from tb_layerstats.core.model import Key
 from tb_layerstats.core.options import Options
 from tb_layerstats.faults import Faults
 from tb_layerstats.replay.architecture import nodes_of

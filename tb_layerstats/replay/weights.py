@@ -18,7 +18,7 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.private import weights_file
 from tb_layerstats.backends.keras.variables import dtype_of
 from tb_layerstats.backends.keras.walk import KerasNode
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 
 class WeightsFile:

@@ -14,7 +14,7 @@ from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import TensorExamples
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.variables import dtype_of, size_of
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.faults import Faults
 from tb_layerstats.replay import architecture, evaluation, layout, probe_file
 from tb_layerstats.replay.layout import Folder, ModelState, Snapshot

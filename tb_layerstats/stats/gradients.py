@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.blocks import LARGE, SMALL_BLOCK, dot, raw_blocks, sum_of_squares
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts

@@ -11,10 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import requests
 from tb_layerstats.stats.device.activations import DeviceActivation
-from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.device.queue import Queue
 from tb_layerstats.stats.gradients import AdamState, GradientSums, ReducedGradient, reduce_gradient

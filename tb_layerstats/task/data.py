@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tb_layerstats.core.protocols import Array
+from tb_layerstats.stats import Array
 from tb_layerstats.task.summary import Stream, Values
 
 EXAMPLES = 1024
@@ -16,50 +16,51 @@ _VALUES = 1 << 14
 _MOST_CLASSES = 64
 
 
-class Census:
-    """It copies arrays on their device, and reads them only when asked for the summary."""
+class DataSample:
+    """The first batches of a stream. They stay on their device until the summary is asked for."""
 
     def __init__(self, copy: Callable[[Array], Array], read: Callable[[Array], np.ndarray]) -> None:
         self.is_whole = self.is_weighted = False
         self._copy, self._read = copy, read
         self._inputs: list[list[Array]] = []
         self._targets: list[Array] = []
-        self._sizes: list[list[int]] = [[], []]
+        self._input_sizes: list[int] = []
+        self._target_sizes: list[int] = []
         self._is_closed = False
         self._summary: Stream | None = None
 
     @property
     def wants_inputs(self) -> bool:
-        return self._wants(self._sizes[0])
+        return self._wants(self._input_sizes)
 
     @property
     def wants_targets(self) -> bool:
-        return self._wants(self._sizes[1])
+        return self._wants(self._target_sizes)
 
     def add_inputs(self, arrays: Sequence[Array]) -> None:
         arrays = [array for array in arrays if len(array.shape) and math.prod(array.shape)]
         if self.wants_inputs:
-            self._sizes[0].append(len(arrays[0]) if arrays else EXAMPLES)
+            self._input_sizes.append(len(arrays[0]) if arrays else EXAMPLES)
             self._inputs.append([self._copy(_part_of(array)) for array in arrays[:4]])
             self._summary = None
 
     def add_targets(self, array: Array) -> None:
         if self.wants_targets and len(array.shape) and math.prod(array.shape):
-            self._sizes[1].append(len(array))
+            self._target_sizes.append(len(array))
             self._targets.append(self._copy(_part_of(array, keeps_rows=True)))
             self._summary = None
 
     def close(self, is_whole: bool) -> None:
-        """Call it where the stream ends. Only if it was all seen is the summary whole."""
-        if not self._is_closed and any(self._sizes):
-            self.is_whole = is_whole and all(map(self._wants, self._sizes))
+        """Call it where the stream ends. The summary is whole only if every batch was taken."""
+        if not self._is_closed and (self._input_sizes or self._target_sizes):
+            self.is_whole = is_whole and self.wants_inputs and self.wants_targets
             self._is_closed, self._summary = True, None
 
     def summary(self) -> Stream:
         if self._summary is None:
             inputs = [[self._read(array) for array in batch] for batch in self._inputs]
             targets = [self._read(array) for array in self._targets]
-            examples = sum(self._sizes[1]) or sum(self._sizes[0])
+            examples = sum(self._target_sizes) or sum(self._input_sizes)
             summary = _summarised(inputs, targets, examples, self.is_whole)
             self._summary = dataclasses.replace(summary, is_weighted=self.is_weighted)
         return self._summary

@@ -3,21 +3,37 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
-from tb_layerstats.core.protocols import Probe, TaskSource
-from tb_layerstats.diagnosis.progress import FEWEST_STEPS
+from tb_layerstats.stats import Array
 from tb_layerstats.task import losses
-from tb_layerstats.task.data import Census, values_of
-from tb_layerstats.task.summary import Fit, Task
+from tb_layerstats.task.data import DataSample, values_of
+from tb_layerstats.task.summary import Loop, OutputSummary, Task
 
+PART = "studying the task"
+MOST_VALUES = 1 << 20
+"""Of one head's scores, only about so many are kept for the study of the task."""
 _FEWEST_ROWS = 48
+"""With fewer examples, the baseline loss would be too uncertain to judge a model by."""
 _TRIAL_ROWS = 8
+_LARGEST_UNKNOWN = 256
+"""A loss of no known kind gets at most so many examples, as it may compare each with each."""
+_LAGGING_STEPS = 80
+"""Moving statistics lag behind for so long in a healthy run, so the modes are not compared."""
 _logger = logging.getLogger("tb_layerstats")
+
+
+class Scored(NamedTuple):
+    """One batch of a head, with the classes on the last axis."""
+
+    targets: np.ndarray
+    scores: np.ndarray
+    keep: np.ndarray | None
+    is_partial: bool = False
+    """Scores were left out, as there are too many to rank. The rest serve the study of the task."""
 
 
 class Objective(NamedTuple):
@@ -26,38 +42,70 @@ class Objective(NamedTuple):
     layer: str
     loss_name: str
     loss: losses.Loss
-    """It may raise."""
+    """The user's own function, which may raise."""
     activation: str
     batches: Sequence[Scored]
     head: int | None
     """The output's place among the probe's heads."""
     forgives: bool = False
+    """The framework hands the loss what went into the output's activation."""
     is_unreduced: bool = False
-    """It gives a value for each target, and what the loop makes of them is unknown."""
+    """The loss gives a value for each target, and what the loop makes of them is unknown."""
+
+
+class TaskSource(Protocol):
+    """Shows the losses, the modes and the loop to the study of the task."""
+
+    def copy(self, array: Array) -> Array:
+        """A copy on the same device, which nothing waits for."""
+
+    def read(self, array: Array) -> np.ndarray: ...
+
+    def objectives(self, probe: Any, scored: list[list[Scored]], step: int) -> Iterable[Objective]:
+        """`probe` is the back end's own first probe, if any. `scored` has its heads' batches."""
+
+    def has_modes(self) -> bool:
+        """Whether some layer trains on a batch's statistics, and infers on stored ones."""
+
+    def in_training_mode(self, probe: Any) -> Iterator[list[Scored]]:
+        """As `Probe.run`, with those layers in training mode."""
+
+    def loop(self, step: int) -> Loop: ...
+
+    def masks(self) -> bool:
+        """Whether some layer may know which entries of a sequence are padding."""
 
 
 class TaskStudy:
     def __init__(self, source: TaskSource) -> None:
         self.source = source
-        self.training, self.validation = (Census(source.copy, source.read) for _ in range(2))
-        self.training_loss = math.nan
-        """That of the latest steps."""
+        self.training, self.validation = (DataSample(source.copy, source.read) for _ in range(2))
         self._kinds: dict[tuple, tuple[str, bool]] = {}
-        self._constants: dict[tuple, tuple[np.ndarray, float]] = {}
+        self._baselines: dict[tuple, tuple[np.ndarray, float]] = {}
 
-    def describe(self, probe: Probe | None, scored: list[list[Scored]], step: int) -> Task:
-        """`scored` holds, for each of the probe's heads, its first batches."""
+    def describe(
+        self, probe: object, scored: list[list[Scored]], step: int, recent_loss: float
+    ) -> Task:
+        """`scored` holds the first batches of each of the probe's heads, and `recent_loss` is
+        training's own loss in the latest steps."""
         fits = []
         for objective in self.source.objectives(probe, scored, step):
             if pair := _joined(objective.batches):
-                fit = self._fit(objective, *pair)
+                fit = self._summary_of(objective, *pair)
                 if probe and step and objective.head is not None and not fit.broadcasts:
-                    fit = self._in_both_modes(fit, objective, probe, scored[objective.head], step)
+                    own = scored[objective.head]
+                    fit = self._in_both_modes(fit, objective, probe, own, step, recent_loss)
                 fits.append(fit)
         streams = self.training.summary(), self.validation.summary()
         return Task(*streams, tuple(fits), self.source.loop(step), self.source.masks())
 
-    def _fit(self, objective: Objective, outputs: np.ndarray, targets: np.ndarray) -> Fit:
+    def with_validation(self, task: Task) -> Task:
+        """A validation pass comes after the measurement that it belongs to."""
+        return dataclasses.replace(task, validation=self.validation.summary())
+
+    def _summary_of(
+        self, objective: Objective, outputs: np.ndarray, targets: np.ndarray
+    ) -> OutputSummary:
         loss = _lenient(objective.loss)
         key = (
             objective.layer,
@@ -72,7 +120,7 @@ class TaskStudy:
         expects, broadcasts = self._kinds[key]
         gives, k = losses.activation_of(outputs, objective.activation), losses.units(outputs)
         is_dense = targets.size == outputs.size
-        fit = Fit(
+        fit = OutputSummary(
             objective.layer,
             objective.loss_name,
             expects,
@@ -89,7 +137,7 @@ class TaskStudy:
         if objective.is_unreduced or has_rewards:
             return dataclasses.replace(fit, is_weighted=True)
         # A loss that compares all examples with each other would need their square in memory.
-        if broadcasts or (not expects and len(outputs) > 256):
+        if broadcasts or (not expects and len(outputs) > _LARGEST_UNKNOWN):
             outputs, targets = few
         value = loss(outputs, targets)
         fit = dataclasses.replace(
@@ -111,9 +159,9 @@ class TaskStudy:
                 fit, goes_negative=loss(best.astype(outputs.dtype), targets) < 0
             )
         if outputs.size // k >= max(_FEWEST_ROWS, 2 * k * (expects in losses.CATEGORICAL)):
-            known = self._constants.get(key)
+            known = self._baselines.get(key)
             if known is None or not np.array_equal(known[0], targets):
-                known = self._constants[key] = (
+                known = self._baselines[key] = (
                     targets,
                     losses.constant_loss(loss, outputs, targets, expects),
                 )
@@ -125,16 +173,22 @@ class TaskStudy:
         return fit
 
     def _in_both_modes(
-        self, fit: Fit, objective: Objective, probe: Probe, scored: Sequence[Scored], step: int
-    ) -> Fit:
-        """The second pass is made only if the first does far worse than training does."""
+        self,
+        fit: OutputSummary,
+        objective: Objective,
+        probe: object,
+        scored: Sequence[Scored],
+        step: int,
+        recent_loss: float,
+    ) -> OutputSummary:
+        """The probe runs again in training mode only if inference does far worse than training."""
         loss, pair = _lenient(objective.loss), _joined(scored)
         if fit.is_weighted or not (pair and fit.expects and self.source.has_modes()):
             return fit
         inference = fit.loss if scored is objective.batches else loss(*pair)
         fit = dataclasses.replace(fit, inference_loss=inference)
-        usual = self.training_loss if scored is objective.batches else fit.loss
-        if step < FEWEST_STEPS:  # Moving statistics lag at first, and no rule looks so early.
+        usual = recent_loss if scored is objective.batches else fit.loss
+        if step < _LAGGING_STEPS:
             return fit
         if inference < 1.5 * usual or inference < 0.25 * fit.constant_loss:
             return fit

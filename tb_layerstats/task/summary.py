@@ -7,14 +7,14 @@ import dataclasses
 import functools
 import json
 import math
-import typing
 from dataclasses import dataclass, field
-from typing import Any
+
+import msgspec
 
 
 @dataclass(frozen=True)
 class Values:
-    """Of the finite values in some arrays."""
+    """The range and the moments of the finite values in some arrays."""
 
     low: float = math.nan
     high: float = math.nan
@@ -33,7 +33,7 @@ class Stream:
 
     examples: int = 0
     is_whole: bool = False
-    """They stand for all of the data."""
+    """The batches stand for all of the data."""
     inputs: Values = Values()
     has_integer_inputs: bool = False
     padding: float = math.nan
@@ -51,7 +51,7 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Fit:
+class OutputSummary:
     """How one output, its targets and its loss go together."""
 
     layer: str = ""
@@ -69,7 +69,7 @@ class Fit:
     outputs: Values = Values()
     targets: Values = Values()
     target_sums: Values = Values()
-    """Over the classes, where there is a target for each."""
+    """Each example's targets summed over the classes, where there is a target for each."""
     broadcasts: bool = False
     """The loss compares each output with targets that are not its own."""
     is_weighted: bool = False
@@ -78,8 +78,9 @@ class Fit:
     loss: float = math.nan
     loss_is_nonfinite: bool = False
     constant_loss: float = math.nan
+    """The loss of the best prediction that is the same for every example, such as the mean."""
     reachable_loss: float = math.nan
-    """That of the targets themselves, clipped to the activation's range."""
+    """The loss of the targets themselves, clipped to the activation's range."""
     inference_loss: float = math.nan
     training_mode_loss: float = math.nan
 
@@ -92,16 +93,16 @@ class Loop:
     unoptimized: tuple[str, ...] = ()
     """The layers whose parameters get gradients, and which no optimizer holds."""
     unregistered: tuple[str, ...] = ()
-    """Those of them that the model keeps in a plain list or dict."""
+    """The unoptimized layers that the model keeps in a plain list or dict."""
     idle_backwards: int = 0
-    """Backward passes, where no weight has changed yet."""
+    """The backward passes so far, if no weight has changed since the first."""
     stale_updates: int = 0
     """Updates after which the gradients were added to, without ever having been cleared."""
     eval_since: int = 0
     """The first step that ran in inference mode."""
     eval_steps: int = 0
     eval_layer: str = ""
-    """One that would have worked otherwise in training mode."""
+    """A layer that would have worked differently in training mode."""
     ranks: int = 1
     ranks_apart: float = math.nan
     """The largest distance of another rank's weights from the first's, as a share of their norm."""
@@ -113,39 +114,25 @@ class Loop:
 class Task:
     training: Stream = Stream()
     validation: Stream = Stream()
-    fits: tuple[Fit, ...] = ()
+    fits: tuple[OutputSummary, ...] = ()
     loop: Loop = Loop()
     masks: bool = False
     """Some layer knows which entries are padding."""
 
     def encoded(self) -> str:
-        return json.dumps(_without_defaults(self), separators=(",", ":"))
+        return json.dumps(dataclasses.asdict(self, dict_factory=_known), separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=64)
 def decoded(text: str) -> Task:
     """Fields of a later release are passed over."""
-    return _built(Task, json.loads(text or "{}"))
+    return msgspec.convert(json.loads(text or "{}"), Task, strict=False)
 
 
-def _without_defaults(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        pairs = ((name, _without_defaults(each)) for name, each in vars(value).items())
-        usual = _defaults(value.__class__)
-        return {k: v for k, v in pairs if v == v and v not in ({}, []) and v != usual[k]}
-    if isinstance(value, float):
-        return float(f"{value:.6g}")
-    return [_without_defaults(each) for each in value] if isinstance(value, tuple) else value
-
-
-@functools.cache
-def _defaults(kind: type) -> dict[str, Any]:
-    return vars(kind())
-
-
-def _built(kind: Any, value: Any) -> Any:
-    if kinds := getattr(kind, "__annotations__", None):
-        return kind(**{k: _built(kinds[k], v) for k, v in value.items() if k in kinds})
-    if isinstance(value, list):
-        return tuple(_built(typing.get_args(kind)[0], each) for each in value)
-    return value
+def _known(fields: list[tuple[str, object]]) -> dict[str, object]:
+    """Rounds to six digits, and leaves out what is unknown, false or empty."""
+    return {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value
+        for name, value in fields
+        if (not math.isnan(value) if isinstance(value, float) else value)
+    }

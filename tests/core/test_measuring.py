@@ -9,7 +9,7 @@ import pytest
 
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.tap import Gradients
 from tb_layerstats.faults import Faults
 from tb_layerstats.selection import EVERYTHING
 from tb_layerstats.stats import catalog

@@ -8,7 +8,8 @@ import pytest
 import tb_layerstats as ls
 from tb_layerstats.core import schedules
 from tb_layerstats.core.cost import CostMeter
-from tb_layerstats.core.timeline import Mode, Timeline
+from tb_layerstats.core.tap import Mode
+from tb_layerstats.core.timeline import Timeline
 from tb_layerstats.faults import Faults
 from tests.support import our_warnings
 

@@ -54,7 +54,7 @@ def test_layers_are_stored_around_a_leap_and_nowhere_else(step):
     assert story.leaps[0] == 416
 
 
-@pytest.mark.parametrize(("seed", "noise"), itertools.product(range(4), (0.01, 0.1, 0.4)))
+@pytest.mark.parametrize(("seed", "noise"), [*itertools.product(range(4), (0.01, 0.1, 0.4))])
 def test_ordinary_noise_is_no_leap(seed, noise):
     trace = Story(4000, seed, noise).trace(stride=8)
     assert not trace.flagged(LEAP).any() and not len(trace.layer_norms().steps)
@@ -103,7 +103,10 @@ def test_a_leap_brings_a_measurement_only_if_both_windows_stay_whole():
         timeline = Timeline(Default(), 32, 512, 0)
         timeline.begin_epoch(5000)
         timeline.advance(step - 512)
-        return timeline.measure_soon(), timeline.appointments.next_step(timeline.clock)
+        is_added = timeline.measure_soon()
+        while not timeline.step_is_due:
+            timeline.advance(1)
+        return is_added, timeline.clock.step
 
     assert [next_after(step) for step in (1312, 1448, 1449)] == [
         (True, 1344),

@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from tb_layerstats.core.schedules import Clock
-from tb_layerstats.core.tracing import Steps, Tracer
+from tb_layerstats.core.tap import Steps
+from tb_layerstats.core.tracing import Tracer
 from tb_layerstats.faults import Faults
 from tb_layerstats.selection import EVERYTHING
 from tb_layerstats.storage import trace_codec
+from tb_layerstats.storage.logdir import load_folder
 from tb_layerstats.storage.trace import Trace
 
 LAYERS = ("a", "b", "c", "out")
@@ -50,7 +52,10 @@ class Story:
             return [Steps(self.loss[rows], has_loss, rates, optimizers, keys, squares)]
 
         source = SimpleNamespace(end_steps=lambda *_: None, fetch=fetch, agree=lambda _, yes: yes)
-        tracer = Tracer(source, network, writer, Faults(), lambda: self.leaps.append(clock.step))
+        past = load_folder(writer.directory).trace if writer.directory else None
+        tracer = Tracer(
+            source, network, writer, Faults(), past, lambda: self.leaps.append(clock.step)
+        )
         while clock.step < (stop or len(self.loss)):
             clock.epoch = clock.step // epoch_length
             clock.epoch_start, clock.step = clock.epoch * epoch_length, clock.step + stride

@@ -6,7 +6,7 @@ import pytest
 from tb_layerstats.diagnosis import diagnose_history
 from tb_layerstats.diagnosis.hints import HINTS
 from tb_layerstats.storage.record import Layer, Tensor
-from tb_layerstats.task.summary import Fit, Loop, Stream, Task
+from tb_layerstats.task.summary import Loop, OutputSummary, Stream, Task
 from tests.diagnosis.synthetic import Run
 from tests.diagnosis.test_catalog import vanishing
 from tests.diagnosis.test_rules import TRAINED, changed, kernels
@@ -49,7 +49,9 @@ def test_a_hint_shows_only_when_it_is_asked_for(name):
 
 @pytest.mark.parametrize(("last", "severity"), [(1.9, "error"), (1.2, "not checked")])
 def test_a_loss_that_is_still_falling_is_not_yet_called_stuck(last, severity):
-    run = with_task(Run(), fits=(Fit("out", "mse", "values", loss=last, constant_loss=1),))
+    run = with_task(
+        Run(), fits=(OutputSummary("out", "mse", "values", loss=last, constant_loss=1),)
+    )
     run.set("", "", **{"logs/loss": np.linspace(1.9, last, 10)})
     assert "not_learning" in by_severity(run, severity)
 

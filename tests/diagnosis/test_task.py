@@ -7,10 +7,10 @@ import pytest
 
 from tb_layerstats.diagnosis import diagnose_history
 from tb_layerstats.storage.trace import ROW, Block, Flag, Trace
-from tb_layerstats.task.summary import Fit, Loop, Stream, Task, Values
+from tb_layerstats.task.summary import Loop, OutputSummary, Stream, Task, Values
 from tests.diagnosis.synthetic import Run, in_torch
 
-FIT = Fit("out", "mse", "values", outputs=Values(-2, 2), targets=Values(-3, 3), loss=0.1)
+FIT = OutputSummary("out", "mse", "values", outputs=Values(-2, 2), targets=Values(-3, 3), loss=0.1)
 
 
 def findings(*changes, run=None, is_live=False, **parts):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tb_layerstats.task import losses
-from tb_layerstats.task.data import Census
-from tb_layerstats.task.summary import Fit, Task, Values, decoded
+from tb_layerstats.task.data import DataSample
+from tb_layerstats.task.summary import OutputSummary, Task, Values, decoded
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -83,12 +83,12 @@ def test_no_constant_beats_the_best_one(seed):
 
 
 def summary_of(x, y, size=32):
-    census = Census(np.copy, np.asarray)
+    sample = DataSample(np.copy, np.asarray)
     for start in range(0, len(x), size):
-        census.add_inputs([x[start : start + size]])
-        census.add_targets(y[start : start + size])
-    census.close(is_whole=True)
-    return census.summary()
+        sample.add_inputs([x[start : start + size]])
+        sample.add_targets(y[start : start + size])
+    sample.close(is_whole=True)
+    return sample.summary()
 
 
 def test_a_census_gives_moments_shares_and_order():
@@ -107,7 +107,9 @@ def test_a_census_gives_moments_shares_and_order():
 
 
 def test_a_task_survives_its_encoding_and_fields_of_a_later_release():
-    task = Task(fits=(Fit("out", "mse", output_shape=(3,), outputs=Values(0, 1, 0.5, 0.25)),))
+    task = Task(
+        fits=(OutputSummary("out", "mse", output_shape=(3,), outputs=Values(0, 1, 0.5, 0.25)),)
+    )
     again = decoded(task.encoded().replace('"layer"', '"later":[1],"layer"'))
     assert again.encoded() == task.encoded() and again.fits[0].outputs == task.fits[0].outputs
     assert np.isnan(again.fits[0].loss) and again.fits[0].output_shape == (3,)

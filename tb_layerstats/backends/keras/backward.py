@@ -12,7 +12,7 @@ import numpy as np
 from tb_layerstats.backends.keras.arrays import on_host
 from tb_layerstats.backends.keras.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.walk import ModelTree
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.tap import Gradients
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.stats.moments import Moments
 

@@ -95,6 +95,8 @@ class LayerStats(StockOutput):
         self._data = data
         self._instrument: Instrument[KerasNetwork] | None = None
         self._fit: FitAdapter | None = None
+        self._handled: set = set()
+        """The findings that `on_finding` has been given for the present model."""
         self._only_counts_batches = self.update_freq == "epoch" and not profile_batch
         # Nothing happens at a batch's end then, so Keras need not wait for the batch's result.
         self.async_safe = self._only_counts_batches and all(
@@ -115,7 +117,7 @@ class LayerStats(StockOutput):
         }
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"_instrument": None, "_fit": None}
+        return super()._settings() | {"_instrument": None, "_fit": None, "_handled": set()}
 
     def set_model(self, model: Any) -> None:
         self._abandon()
@@ -130,15 +132,23 @@ class LayerStats(StockOutput):
         per_batch = self.update_freq != "epoch"
         try:
             fit = engine().fit_adapter(
-                self._new_instrument(), self._run("train"), self.params or {}, epoch, per_batch
+                self._new_instrument(),
+                self._run("train"),
+                self.params or {},
+                epoch,
+                per_batch,
+                self.log_dir,
+                self._handled,
             )
-            fit.start(self.log_dir, self._data)
+            fit.start(self._data)
         except BaseException:
             self._instrument = None
             self._stock_close()
             raise
         self._fit = fit
-        calls = math.ceil(fit.training.step / getattr(self.model, "steps_per_execution", 1))
+        calls = math.ceil(
+            fit.training.progress.step / getattr(self.model, "steps_per_execution", 1)
+        )
         self._stock_continue_from(max(calls, fit.bookmark.stock_batches if calls else 0))
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -186,7 +196,7 @@ class LayerStats(StockOutput):
             fit.bookmark.stock_batches = self._stock_batches("train")
         super().on_train_end(logs)
         if fit:
-            fit.report()
+            fit.training.report()
 
     def _new_instrument(self) -> Instrument[KerasNetwork]:
         """The probe stays the same for as long as it can, so that curves are comparable."""
@@ -194,6 +204,8 @@ class LayerStats(StockOutput):
         if earlier and earlier.probes.ready and earlier.network.models[""] is self.model:
             earlier.faults = self._faults
             return earlier
+        if not (earlier and earlier.network.models[""] is self.model):
+            self._handled = set()
         network = KerasNetwork(self.model, self._options.selection)
         self._instrument = Instrument(network, self._options, self._faults)
         if earlier and earlier.probes.ready and self._data is not None:

@@ -10,7 +10,9 @@ from typing import Any
 from tb_layerstats.backends.keras import task
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import TensorExamples, as_batch, batch_size_of
+from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.task.data import DataSample
 
 
 def intercept_next_call(
@@ -52,6 +54,8 @@ class TrainDriver:
         self._training, self._on_first_batch = training, on_first_batch
         self.copying: TensorExamples | None = None
         """The probe, while training's batches are copied into it."""
+        self.sample: DataSample | None = None
+        """It takes training's first batches for the study of the task."""
         self.coasting = 0
         """How many of the next calls need only be counted, which `coast` does."""
         self.paused = False
@@ -60,7 +64,7 @@ class TrainDriver:
     def coast(self, function: Any, *arguments: Any) -> Any:
         result = function(*arguments)
         self.coasting -= 1
-        self._training.advance(1, result)
+        self._training.on_steps_end(1, result)
         return result
 
     def run(self, function: Any, *arguments: Any) -> Any:
@@ -68,50 +72,34 @@ class TrainDriver:
         try:
             return self._run(function, *arguments)
         except engine().end_of_data:
-            self._synchronise()
-            self._training.anticipate_epoch_end()
+            self._training.on_data_end()
             raise
 
     def _run(self, function: Any, *arguments: Any) -> Any:
         raise NotImplementedError
 
-    def _synchronise(self) -> None:
-        """Makes the model's variables hold the result of the latest step."""
+    def synchronise(self, logs: Logs) -> Logs:
+        """See `LoopTraits.synchronise`."""
+        return logs
 
     def _prepare(self) -> int:
         """Returns how many steps may run as one."""
-        return self._training.pause() if self.paused else self._training.prepare()
-
-    def _advance(self, steps: int, logs: Any) -> None:
-        training, timeline = self._training, self._training.timeline
-        training.advance(steps, logs)
-        if self.paused:
-            return
-        if training.awaits_initial and (self.copying is None or self.copying.is_full):
-            self._synchronise()
-            training.record_initial()
-        if timeline.at_expected_epoch_end:
-            self._synchronise()
-            training.anticipate_epoch_end()
-        elif timeline.step_is_due:
-            self._synchronise()
-            training.record()
+        return self._training.on_steps_begin(is_observed=not self.paused)
 
     def _wants_batches(self) -> bool:
         is_copying = self.copying is not None and not self.copying.is_full
-        study = self._training.instrument.study
-        is_counting = study is not None and study.training.wants_inputs and not engine().obstacle()
-        return is_copying or is_counting or not self._training.timeline.batch_size
+        is_counting = self.sample and self.sample.wants_inputs and not engine().obstacle()
+        return is_copying or bool(is_counting) or not self._training.batch_size
 
     def _look_at(self, batches: Iterable[Any]) -> None:
         training, copying = self._training, self.copying
         for batch in batches:
-            if not training.timeline.batch_size:
-                training.timeline.batch_size = batch_size_of(batch)
+            if not training.batch_size:
+                training.batch_size = batch_size_of(batch)
                 self._on_first_batch(batch)
-            if (study := training.instrument.study) and study.training.wants_inputs:
+            if self.sample and self.sample.wants_inputs:
                 with training.faults.guard(task.PART):
-                    task.count(study.training, as_batch(batch))
+                    task.count(self.sample, as_batch(batch))
             if copying and not copying.is_full:
                 try:
                     copying.add(batch)

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from tb_layerstats.backends.keras.network import KerasNetwork
     from tb_layerstats.backends.keras.probe import ChunkedProbe
     from tb_layerstats.backends.keras.walk import KerasNode, KerasWeight
+    from tb_layerstats.core.model import WeightValues
     from tb_layerstats.core.options import Options
-    from tb_layerstats.core.protocols import LoopTap, WeightValues
+    from tb_layerstats.core.tap import LoopTap
     from tb_layerstats.stats.device.ops import Ops
 
 _MODULES = {

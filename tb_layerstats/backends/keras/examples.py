@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.arrays import leaves, map_leaves
 from tb_layerstats.backends.keras.engine import engine, is_tensorflows
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.core.examples import Examples, room_for
-from tb_layerstats.task.data import Census
+from tb_layerstats.task.data import DataSample
 
 
 class Batch(NamedTuple):
@@ -132,9 +132,9 @@ class TensorExamples(Examples):
         chosen = (rows[place] for place in self.pick(size, self.size))
         return self.of(self.of(batch.take(row, row + 1) for batch, row in chosen).chunks(size))
 
-    def count_in(self, census: Census) -> None:
+    def count_in(self, sample: DataSample) -> None:
         for batch in self.chunks(128):
-            census.add_inputs(numeric(batch.x))
+            sample.add_inputs(numeric(batch.x))
 
     def resembles(self, data: Any) -> bool:
         """Whether the inputs in a batch have the number, ranks and features of those held."""

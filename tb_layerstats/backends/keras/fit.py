@@ -14,14 +14,13 @@ from tb_layerstats.backends.keras.scores import ScoreWatcher
 from tb_layerstats.backends.keras.task import PART as _COUNTING
 from tb_layerstats.backends.keras.task import count
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.journal import READING
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
-from tb_layerstats.core.protocols import Tap, Writer
-from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.core.protocols import Writer
+from tb_layerstats.core.reporter import Told
+from tb_layerstats.core.tap import Tap
+from tb_layerstats.core.training import LoopTraits, TrainingRun
 from tb_layerstats.faults import Faults
-from tb_layerstats.storage.history import History
-from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.task.study import TaskStudy
 
 
@@ -38,13 +37,14 @@ class FitAdapter:
         params: dict,
         epoch: int,
         batch_summaries: bool,
+        log_dir: str,
+        handled: set,
     ) -> None:
         self._network = network = instrument.network
         self.model = model = network.models[""]
         self._instrument, self._batch_summaries = instrument, batch_summaries
         self._faults: Faults = instrument.faults
         self._length = params.get("steps") or 0
-        self._epochs = params.get("epochs")
         self._optimizer = getattr(model, "optimizer", None)
         self.bookmark = bookmark_of(model)
         if params and self.bookmark.fit_params is params:
@@ -53,23 +53,23 @@ class FitAdapter:
                 "way, train with snapshots=True and use Replay.measure."
             )
         self.bookmark.fit_params = params
-        history = History("", [])
-        with self._faults.guard(READING, "Earlier records are ignored"):
-            history = read_back(writer.directory) if network.is_chief() else history
-        start, self._recorded = self.bookmark.find_start(
-            network, self._optimizer, history, epoch, self._length
+        self._state = self.bookmark.state(self._optimizer, epoch, params)
+        self._study = TaskStudy(network.task())
+        traits = LoopTraits(
+            tells_of_beginnings=True,
+            has_callbacks=True,
+            synchronise=lambda logs: self.driver.synchronise(logs),
         )
-        self._study = instrument.study = TaskStudy(network.task())
-        self.training = TrainingRun(instrument, self._install_tap(), writer, start)
-        self.training.journal.reporter.said = self.bookmark.findings
-        if self._epochs:
-            self.training.timeline.final_epoch = start.epoch + self._epochs - epoch - 1
+        told = Told(self.bookmark.printed[writer.directory], handled)
+        tap = self._install_tap()
+        self.training = TrainingRun(instrument, tap, self._study, writer, log_dir, traits, told)
         self.driver = self._make_driver()
+        self.driver.sample = self._study.training
         self._has_validated = False
         self._scores: ScoreWatcher | None = None
         self._uncounted: int | None = None
 
-    def start(self, log_dir: str, data: Any) -> None:
+    def start(self, data: Any) -> None:
         """Raises for wrong arguments, while nothing has been trained."""
         probes = self._instrument.probes
         if obstacle := self._network.obstacle_to_probing():
@@ -80,21 +80,19 @@ class FitAdapter:
                 self.driver.copying = probes.examples[""] = TensorExamples(size)
             else:
                 probes.read(data)
-        recorded, self._recorded = self._recorded, []
-        self.training.start(log_dir, recorded, self._length)
-        self.bookmark.clock = self.training.timeline.clock
-        self.bookmark.anchor(self._optimizer)
+        self.training.on_train_begin(self._state)
+        self.bookmark.anchor(self.training.progress, self._optimizer)
 
     def begin_epoch(self) -> None:
         self.driver.coasting = 0
-        self.training.timeline.begin_epoch(self._length)
+        self.training.on_epoch_begin()
 
     def begin_batch(self, batch: int, synchronise: Callable[[], Any]) -> None:
         """Counts the batch before, if it did not pass through `train`, as in a loop that calls
         the hooks by hand."""
-        if self._count_batch() and self.training.timeline.step_is_due:
+        if self._uncounted is not None:
             synchronise()
-            self.training.record()
+            self._count_batch()
         self._uncounted = batch
 
     def train(self, function: Any, *arguments: Any) -> Any:
@@ -110,8 +108,7 @@ class FitAdapter:
             self._has_validated, self._scores = True, self._watch_validation()
         if self._scores:
             self._scores.faults = self._faults
-            timeline = self.training.timeline
-            due = timeline.epoch_is_due or timeline.clock.measured == self.training.step
+            due = self.training.on_validation_begin()
             self._scores.curves = CurveCollector() if due and classifies else None
 
     def run_validation(self, function: Any, *arguments: Any) -> Any:
@@ -125,28 +122,23 @@ class FitAdapter:
     def end_validation(self, writer: Callable[[], Writer]) -> None:
         self._study.validation.close(is_whole=True)
         if self._scores and self._scores.curves:
-            self.training.latest.validation = self._scores.curves, writer()
+            self.training.on_validation_end(self._scores.curves, writer())
             self._scores.curves = None
 
     def end_epoch(self, logs: Logs) -> None:
         self._count_batch()
         stopping = bool(getattr(self.model, "stop_training", False))
-        clock = self.training.timeline.clock
-        whole = not stopping or clock.step - clock.epoch_start == self._length
-        self.training.end_epoch(logs, is_last=stopping, complete=whole)
-        self.bookmark.anchor(self._optimizer)
+        whole = not stopping or self.training.progress.epoch_step == self._length
+        self.training.on_epoch_end(logs, is_last=stopping, is_whole=whole)
+        self.bookmark.anchor(self.training.progress, self._optimizer)
 
     def finish(self, interrupted: bool = False) -> None:
         if self._scores:
             self._scores.curves = None
-        self.training.finish(interrupted)
+        self.training.on_train_end(interrupted)
         # A step that fails on JAX takes the optimizer's variables with it.
         with contextlib.suppress(RuntimeError):
-            self.bookmark.anchor(self._optimizer)
-
-    def report(self) -> None:
-        if self.training.is_chief:
-            self.training.journal.conclude()
+            self.bookmark.anchor(self.training.progress, self._optimizer)
 
     def _on_first_batch(self, batch: Any) -> None:
         """Raises, before the first step, if `data=` suits neither `train_step` nor a `call`."""
@@ -178,12 +170,11 @@ class FitAdapter:
         """The same arguments of the test function, whose batch passes `_count_validation`."""
         raise NotImplementedError
 
-    def _count_batch(self) -> bool:
+    def _count_batch(self) -> None:
         batch, self._uncounted = self._uncounted, None
         if batch is not None:
             steps = self.model.steps_per_execution
-            self.training.advance(min(steps, self._length - batch) if self._length else steps)
-        return batch is not None
+            self.training.on_steps_end(min(steps, self._length - batch) if self._length else steps)
 
     def _install_tap(self) -> Tap:
         raise NotImplementedError

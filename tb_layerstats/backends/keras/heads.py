@@ -11,9 +11,9 @@ import numpy as np
 from tb_layerstats.backends.keras.arrays import on_host, widened
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.private import class_axis, mask_of
-from tb_layerstats.core.calls import CallLog, Output
-from tb_layerstats.core.precision_recall import Head, Scored
+from tb_layerstats.core.calls import CallLog, Head, Output
 from tb_layerstats.stats.precision_recall import EXACT_SCORES, MAX_CLASSES
+from tb_layerstats.task.study import Scored
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from tb_layerstats.backends.keras.stock import writing
 from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import LoopTap, Probe, Snapshots, Writer
+from tb_layerstats.core.protocols import Probe, Snapshots, Writer
+from tb_layerstats.core.tap import LoopTap
 from tb_layerstats.faults import Faults
 from tb_layerstats.selection import EVERYTHING, Selection
 from tb_layerstats.stats.reducer import Reducer

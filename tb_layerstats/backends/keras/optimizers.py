@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.core.calls import Key
+from tb_layerstats.core.model import Key
 
 INPUT: Key = ("", "")
 """Stands for the batch among the suspects."""

@@ -19,10 +19,11 @@ from tb_layerstats.backends.keras.walk import KerasNode
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import default_size
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.precision_recall import Scored
-from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.faults import caught
+from tb_layerstats.task.study import Scored
 
 if TYPE_CHECKING:
     from tb_layerstats.backends.keras.network import KerasNetwork

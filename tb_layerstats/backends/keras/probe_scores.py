@@ -9,8 +9,8 @@ import numpy as np
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.heads import KerasHead
-from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
 from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.task.study import MOST_VALUES, Scored
 
 
 class ProbeScores:

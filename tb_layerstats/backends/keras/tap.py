@@ -7,13 +7,12 @@ from tb_layerstats.backends.keras.adam import OptimizerStates
 from tb_layerstats.backends.keras.optimizers import learning_rates, names_of
 from tb_layerstats.backends.keras.variables import key_of, steps_of
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
-from tb_layerstats.core.timeline import Mode
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.faults import Faults
 
 
 class KerasTap:
-    """Implements the part of `core.protocols.Tap` that needs no tensors."""
+    """Implements the part of `core.tap.Tap` that needs no tensors."""
 
     def __init__(self, network: ModelTree, check_numerics: bool) -> None:
         self.network, self.check_numerics = network, check_numerics

@@ -16,9 +16,8 @@ from tb_layerstats.backends.keras.heads import KerasHead, is_stock
 from tb_layerstats.backends.keras.intercept import layer_calls
 from tb_layerstats.backends.keras.probe import kept_attributes
 from tb_layerstats.backends.keras.variables import on_tensorflow
-from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
-from tb_layerstats.task.data import Census
-from tb_layerstats.task.study import Objective
+from tb_layerstats.task.data import DataSample
+from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import Loop
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ PART = "summarising the data"
 
 
 class KerasTask:
-    """Implements `core.protocols.TaskSource`."""
+    """Implements `task.study.TaskSource`."""
 
     def __init__(self, network: "KerasNetwork") -> None:
         self._network = network
@@ -152,9 +151,9 @@ class KerasTask:
         return call
 
 
-def count(census: Census, batch: Batch) -> None:
+def count(sample: DataSample, batch: Batch) -> None:
     # Weights of 0 and 1 only mask, which the study follows.
-    census.is_weighted |= any(not np.isin(w, (0, 1)).all() for w in numeric(batch.sample_weight))
-    census.add_inputs(numeric(batch.x))
+    sample.is_weighted |= any(not np.isin(w, (0, 1)).all() for w in numeric(batch.sample_weight))
+    sample.add_inputs(numeric(batch.x))
     for targets in numeric(batch.y)[:1]:
-        census.add_targets(targets)
+        sample.add_targets(targets)

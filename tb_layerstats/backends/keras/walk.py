@@ -11,7 +11,7 @@ from tb_layerstats.backends.keras import variables
 from tb_layerstats.backends.keras.engine import engine, is_tensorflows
 from tb_layerstats.backends.keras.private import sublayers
 from tb_layerstats.backends.keras.variables import is_real, is_variable, key_of
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.selection import EVERYTHING, Selection
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage import keras_conventions
@@ -26,7 +26,7 @@ _UNITS_LAST = tuple(
 
 @dataclass(eq=False)
 class KerasWeight:
-    """Implements `core.protocols.Weight`."""
+    """Implements `core.model.Weight`."""
 
     layer: str
     name: str
@@ -55,7 +55,7 @@ class KerasWeight:
 
 @dataclass(eq=False)
 class KerasNode:
-    """Implements `core.protocols.Node` for a layer, a `tf.Module` or a list of plain variables."""
+    """Implements `core.model.Node` for a layer, a `tf.Module` or a list of plain variables."""
 
     name: str
     module: Any

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """What every module keeps for PyTorch's own use."""
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+pytree = _pytree
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

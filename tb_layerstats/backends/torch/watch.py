@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from tb_layerstats.recorder import Recorder
+from tb_layerstats.core.recording import Recording
 
 if TYPE_CHECKING:
     import torch
@@ -17,7 +17,7 @@ def watch(
     optimizer: "torch.optim.Optimizer | None" = None,
     scaler: "torch.amp.GradScaler | None" = None,
     **keywords: Any,
-) -> Recorder:
+) -> Recording:
     """Records what every layer of a PyTorch model does. The training loop stays as it is.
 
     ```python
@@ -35,11 +35,11 @@ def watch(
             `Dataset`, or an iterable of such batches; by default, training's first batches.
 
     Returns:
-        A `Recorder` that counts steps by itself. It closes by `with`, by `close()` or at exit.
+        A recorder with the methods `log`, `end_epoch`, `record` and `close` of `Recorder`. It
+        counts the steps by itself, and closes by `with`, by `close()` or at exit.
     """
     # This module has to load where PyTorch is not installed, for `help` and `import *`.
-    from tb_layerstats.backends.torch.loop.arguments import check_arguments
-    from tb_layerstats.backends.torch.loop.watcher import Watcher
+    from tb_layerstats.backends.torch.arguments import Settings
+    from tb_layerstats.backends.torch.watcher import Watcher
 
-    check_arguments(loss, optimizer, scaler, keywords)
-    return Watcher(model, log_dir, loss, optimizer, scaler, **keywords)
+    return Watcher(model, log_dir, Settings(loss, optimizer, scaler, **keywords))

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.typing import ColorType
 
-from tb_layerstats.core.calls import Key
+from tb_layerstats.core.model import Key
 from tb_layerstats.figures import style
 from tb_layerstats.figures.selection import thin
 from tb_layerstats.figures.text import drawable, literal

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import kernels, outputs
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.device.parts import ValueSums
 from tb_layerstats.stats.device.queue import PendingResult, Queue
 

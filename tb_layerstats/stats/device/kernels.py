@@ -9,7 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats import Array
+from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.histogram import BUCKETS
 
 BLOCK = 1 << 25

@@ -1,11 +1,11 @@
 """What the reducers need of a framework's arrays."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
-Array: TypeAlias = Any
+from tb_layerstats.stats import Array
 
 
 class Ops(Protocol):

@@ -2,10 +2,10 @@
 
 import math
 
-from tb_layerstats.stats import sketch
+from tb_layerstats.stats import Array, sketch
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.kernels import Range, Sums
-from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.spread import WIDEST
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tb_layerstats.stats import sketch
+from tb_layerstats.stats import Array, sketch
 from tb_layerstats.stats.device import kernels
-from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats.device.ops import Ops
 
 Fetched = dict[str, np.ndarray]
 Launch = Callable[[list[Any]], Mapping[str, Array]]

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tb_layerstats.stats import spectrum
+from tb_layerstats.stats import Array, spectrum
 from tb_layerstats.stats.device import variables
 from tb_layerstats.stats.device.kernels import Sums
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.device.parts import GradientPart, WeightPart
 from tb_layerstats.stats.device.queue import Queue
 from tb_layerstats.stats.gradients import GradientSums

@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Iterator
 
-from tb_layerstats.stats import spectrum
+from tb_layerstats.stats import Array, spectrum
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.kernels import Range, Sums, flat, is_finite, pieces, stacked
-from tb_layerstats.stats.device.ops import Array, Ops
+from tb_layerstats.stats.device.ops import Ops
 
 GRAM = 1024
 """Up to this many columns, squaring WᵀW costs less than starting the many steps of Lanczos."""

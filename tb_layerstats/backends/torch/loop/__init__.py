@@ -1,1 +1,4 @@
-"""Follows a training loop: hooks become events, and each part listens for itself."""
+"""Follows a training loop: hooks become events, and each concern listens for itself.
+
+`calls`, `backward`, `optimizers` and `steps` send the events of `events`. The others listen.
+"""

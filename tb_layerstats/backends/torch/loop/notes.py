@@ -1,5 +1,7 @@
 """What a watcher says, in its record and as a warning, about what is absent."""
 
+from tb_layerstats.faults import Faults
+
 NO_UPDATES = (
     "No optimizer has updated this model's parameters, so gradient statistics are absent. An "
     "engine that updates copies of its own, as DeepSpeed does, cannot be followed."
@@ -17,8 +19,27 @@ NO_CALLS = (
     "data=, or watch what torch.compile returns."
 )
 ALONE = "The loss is the first rank's own. For the mean over all ranks, call watch() on each."
+COPYING_FAILED = "Gradient statistics are absent: copying a gradient failed."
 SHARDED_LATER = "the model was sharded after watch(), so nothing is recorded. Watch it afterwards."
 
 
 def no_activations(reason: str, cure: str = "") -> str:
     return f"Activations are absent: {reason}. {cure}".strip()
+
+
+class Notes:
+    """The sentences that each later record carries."""
+
+    def __init__(self, faults: Faults, warns: bool) -> None:
+        self.sentences: list[str] = []
+        self._faults, self._warns = faults, warns
+
+    def add(self, sentence: str, warns: bool = True) -> None:
+        if sentence not in self.sentences:
+            self.sentences.append(sentence)
+        if warns and self._warns:
+            self._faults.warn(sentence)
+
+    def withdraw(self, sentence: str) -> None:
+        if sentence in self.sentences:
+            self.sentences.remove(sentence)

@@ -1,47 +1,62 @@
 """Finds where the first non-finite gradient arose, for `check_numerics`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.model.hooks import Listener
+from tb_layerstats.backends.torch.loop.backward import BackwardPasses
+from tb_layerstats.backends.torch.loop.events import GradientSet, Listener
+from tb_layerstats.backends.torch.model.hooks import ModuleHook
 from tb_layerstats.backends.torch.model.walk import TorchNode, TorchWeight
 from tb_layerstats.backends.torch.tensors import nested
-from tb_layerstats.core.calls import Key
+from tb_layerstats.core.model import Key
 from tb_layerstats.faults import Faults
 
 INPUT: Key = ("", "")
 
 
-class NumericsCheck:
-    def __init__(self) -> None:
-        self.blamed: Key | None = None
+class NumericsCheck(Listener):
+    part = "check_numerics"
+
+    def __init__(self, backward: BackwardPasses) -> None:
+        self._backward = backward
+        self._blamed: Key | None = None
+        self._weights: Mapping[int, TorchWeight] = {}
         self._flags: dict[Key, torch.Tensor] = {}
         """Whether the input, and then each output in forward order, is not finite."""
         self._handles: list[RemovableHandle] = []
 
+    @property
+    def blamed(self) -> Key | None:
+        """Gradients that turn out to be scaled may overflow without any fault."""
+        return None if self._backward.is_withheld else self._blamed
+
     def begin(self, nodes: Sequence[TorchNode], faults: Faults) -> None:
+        self._backward.need(self)
         nodes = [node for node in nodes if node.takes_lasting_hooks]
         roots = [node for node in nodes if node.parent is None]
         for node in nodes:
             hear = functools.partial(self._note_output, node.name)
-            listener = Listener(hear, faults, "check_numerics")
-            self._handles.append(node.entrance.register_forward_hook(listener))
+            hook = ModuleHook(hear, faults, self.part)
+            self._handles.append(node.entrance.register_forward_hook(hook))
         if len(roots) == 1:  # With several models, one's input is often another's output.
-            listener = Listener(self._note_input, faults, "check_numerics")
+            hook = ModuleHook(self._note_input, faults, self.part)
             entrance = roots[0].entrance
-            self._handles.append(entrance.register_forward_pre_hook(listener, with_kwargs=True))
+            self._handles.append(entrance.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def check(self, weights: Sequence[TorchWeight], scale: torch.Tensor | None) -> None:
-        """Call it after a backward pass, with the weights that it reached."""
-        flags, self._flags = self._flags, {}
-        gradients = [_is_bad(weight.tensor.grad) for weight in weights]
-        if self.blamed or not gradients:
+    def on_parameters(self, weights: Mapping[int, TorchWeight]) -> None:
+        self._weights = weights
+
+    def on_gradients(self, gradients: GradientSet) -> None:
+        flags, self._flags, scale = self._flags, {}, gradients.scale
+        if self._blamed:
             return
-        if not torch.stack([flag.to(gradients[0].device) for flag in gradients]).any():
+        are_bad = {key: _is_bad(grad) for key, grad in gradients.grads.items()}
+        device = next(iter(are_bad.values())).device
+        if not torch.stack([flag.to(device) for flag in are_bad.values()]).any():
             return
         # Overflow is how a scaler finds its scale, unless scaling cannot be the cause.
         if scale is not None and scale > 1 and not (flags and list(flags.values())[-1]):
@@ -55,12 +70,12 @@ class NumericsCheck:
             return called.get(layer, -1)
 
         # A bad gradient reaches every layer before its source, so the deepest is nearest to it.
-        bad = [weight for weight, flag in zip(weights, gradients, strict=True) if flag]
+        bad = [self._weights[key] for key, flag in are_bad.items() if flag]
         deepest = sorted(bad, key=depth)[-1]
         forward = (key for key, flag in flags.items() if flag)
-        self.blamed = next(forward, (deepest.layer, deepest.name))
+        self._blamed = next(forward, (deepest.layer, deepest.name))
 
-    def end(self) -> None:
+    def on_close(self) -> None:
         self._flags = {}
         while self._handles:
             self._handles.pop().remove()
@@ -75,7 +90,7 @@ class NumericsCheck:
             self._note((layer, name), tensor)
 
     def _note(self, key: Key, tensor: torch.Tensor) -> None:
-        if torch.is_grad_enabled() and not (self.blamed or private.in_backward()):
+        if torch.is_grad_enabled() and not (self._blamed or private.in_backward()):
             self._flags[key] = _is_bad(tensor) | self._flags.get(key, False)
 
 

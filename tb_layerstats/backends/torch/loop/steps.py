@@ -1,161 +1,167 @@
-"""Notes each step's loss, gradient norms and rate where they arise, and fetches them in blocks."""
+"""Decides when a step has ended, and tells the listeners and the core."""
 
-from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Container
 
-import numpy as np
 import torch
-from torch.optim import Optimizer
+from torch import nn
 
-from tb_layerstats.backends.torch.tensors.norms import Norms, norms_of
-from tb_layerstats.backends.torch.tensors.scalars import Number
-from tb_layerstats.backends.torch.tensors.transfer import Parcel
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.distributed import world_size
+from tb_layerstats.backends.torch.loop import notes
+from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
+from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
+from tb_layerstats.backends.torch.model.conventions import is_sequence_first
+from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.model.walk import TorchNode
+from tb_layerstats.backends.torch.probe.examples import Call
+from tb_layerstats.backends.torch.ranks.mean import OverRanks
+from tb_layerstats.backends.torch.ranks.store import Ranks
+from tb_layerstats.backends.torch.tensors.scalars import held
 from tb_layerstats.core.measurement import Mean
-from tb_layerstats.core.tracing import Steps
+from tb_layerstats.core.training import TrainingRun
 
-_UNSEEN = None, None
-_MOST_UPDATES = 256
-"""In one step. Others may go on updating after the optimizer that makes the steps has stopped."""
-
-
-class _Update(NamedTuple):
-    optimizer: int
-    rates: list[Any]
-    passes: list[tuple[Norms, list[int]]]
-    """With each, the keys for which the update has used it."""
-    skipped: Any
-    """A fused optimizer is called even for a step that the scaler skips."""
+_PART = "counting a step"
+_PATIENCE = 1000
+"""Backward passes without an update, after which none will come."""
 
 
-@dataclass
-class _Step:
-    losses: list[Any] = field(default_factory=list)
-    updates: list[_Update] = field(default_factory=list)
-    has_other: bool = False
+class StepCounter(Listener):
+    """Sends `on_step_end` and `on_step_begin`. It has to be the last to hear of an update."""
 
+    part = _PART
 
-class TorchSteps:
-    """Implements `core.protocols.StepSource` for one process."""
-
-    def __init__(self) -> None:
-        self.keys: tuple[int, ...] = ()
-        """Those of all parameters, in the model's order."""
-        self._latest: dict[int, tuple[Norms, int]] = {}
-        """Each gradient that no update has used yet: its pass, and the id of that `.grad`."""
-        self._first_only = self._has_other = False
-        self._updates: deque[_Update] = deque(maxlen=_MOST_UPDATES)
-        self._ended: list[_Step] = []
-        self._travelling: deque[tuple[list[_Step], Parcel]] = deque()
-
-    def note_gradients(self, grads: Mapping[int, torch.Tensor], found: list[Norms]) -> None:
-        for norms in found:
-            for key in norms.keys:
-                if not (self._first_only and key in self._latest):
-                    self._latest[key] = norms, id(grads[key])
-
-    def begin_update(
-        self, optimizer: Optimizer, parameters: list[torch.Tensor], has_closure: bool, first: bool
+    def __init__(
+        self, training: TrainingRun, events: Events, ranks: Ranks, counts_updates: bool
     ) -> None:
-        """With `first`, only the first of the closure's backward passes counts."""
-        self._first_only, assigned = first, {}
-        for parameter in parameters:
-            key, grad = id(parameter), parameter.grad
-            if first or (grad is None and not has_closure):
-                self._latest.pop(key, None)
-            elif not has_closure and self._latest.get(key, _UNSEEN)[1] != id(grad):
-                assigned[key] = grad  # The loop has set this `.grad` itself.
-        if assigned:
-            self.note_gradients(
-                assigned, norms_of(assigned, getattr(optimizer, "grad_scale", None))
-            )
+        """Without `counts_updates`, a trainer calls `end_steps`."""
+        self._training, self._events, self._ranks = training, events, ranks
+        self._counts_updates = counts_updates
+        self._losses: list[object] = []
+        self._backwards = 0
 
-    def end_update(
-        self, optimizer: Optimizer, parameters: list[torch.Tensor], withheld: bool
+    def on_loss(self, value: object) -> None:
+        self._losses.append(held(value))
+
+    def on_backward(self) -> None:
+        self._backwards += 1
+        if self._backwards > _PATIENCE:  # No step may ever end, and the list must not grow forever.
+            del self._losses[:-_PATIENCE]
+
+    def on_update(self, update: Update) -> None:
+        if update.is_step and self._counts_updates:
+            self.end_steps(1)
+
+    def end_steps(self, count: int) -> None:
+        losses, self._losses, self._backwards = self._losses, [], 0
+        self._events.send(Listener.on_step_end, count, losses)
+        logs: dict[str, object] = {"loss": Mean(losses)} if losses else {}
+        if logs and self._ranks.are_together:
+            topic = f"loss/{self._training.progress.step}"
+            logs["loss"] = OverRanks(self._ranks, topic, logs["loss"])
+        self._training.on_steps_end(count, logs)
+        self._events.send(Listener.on_step_begin, self._training.progress.step)
+
+
+class SkippedSteps(Listener):
+    """Ends the steps that a `GradScaler` skips. It has to be the first to hear of any event.
+
+    A scaler has no hooks, so a skip shows only later, as a round of it without an update.
+    """
+
+    part = _PART
+
+    def __init__(
+        self, scaler: torch.amp.GradScaler, counter: StepCounter, updates: OptimizerUpdates
     ) -> None:
-        self._first_only = False
-        passes: dict[int, tuple[Norms, list[int]]] = {}
-        for key in map(id, parameters):
-            if (found := self._latest.pop(key, None)) and not withheld:
-                passes.setdefault(id(found[0]), (found[0], []))[1].append(key)
-        groups = (group for group in optimizer.param_groups if group["params"])
-        rates = [_copied(group["lr"]) for group in groups if group.get("lr") is not None]
-        skipped = _copied(getattr(optimizer, "found_inf", 0))
-        self._updates.append(_Update(id(optimizer), rates, list(passes.values()), skipped))
+        self._scaler, self._counter, self._updates = scaler, counter, updates
+        self._round: Container[int] | None = None
+        """The scaler's round in which the step under way had a backward pass."""
 
-    def note_other_update(self) -> None:
-        """A model that is not watched may be this one's adversary."""
-        self._has_other = True
+    def check(self) -> None:
+        ended = self._round
+        if ended is not None and ended is not private.scaler_round(self._scaler):
+            self._round, leader = None, self._updates.leader
+            if ended and (leader is None or id(leader) in ended):
+                self._counter.end_steps(1)
 
-    def end_steps(self, count: int, loss: object) -> None:
-        """Lightning counts each optimizer's update as a step, and tells of them together."""
-        updates = list(self._updates)
-        self._updates.clear()
-        steps = [_Step(has_other=self._has_other) for _ in range(count)]
-        self._has_other = False
-        if len(updates) == count > 1:
-            for step, update in zip(steps, updates, strict=True):
-                step.updates = [update, *(u._replace(rates=[], passes=[]) for u in updates)]
-        else:
-            steps[-1].updates = updates
-        if isinstance(loss, Mean):
-            steps[-1].losses = [v.tensor if isinstance(v, Number) else v for v in loss.values]
-        self._ended += steps
+    def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
+        self.check()
 
-    def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
-        if self._ended:
-            steps, self._ended = self._ended, []
-            self._travelling.append((steps, Parcel(_tensors_in(steps))))
-        arrived = []
-        while self._travelling and (wait or self._travelling[0][1].has_arrived()):
-            with np.errstate(all="ignore"):
-                arrived.append(self._unpack(*self._travelling.popleft()))
-        return arrived
+    def on_loss(self, value: object) -> None:
+        self.check()
 
-    def agree(self, step: int, has_leapt: bool) -> bool:
-        return has_leapt
+    def on_validation_loss(self, loss: nn.Module, arguments: object, value: object) -> None:
+        self.check()
 
-    def _unpack(self, steps: list[_Step], parcel: Parcel) -> Steps:
-        out = Steps.blank(len(steps), self.keys)
-        arrived = dict(zip(map(id, _tensors_in(steps)), parcel.open(), strict=True))
+    def on_backward(self) -> None:
+        self.check()
+        self._round = private.scaler_round(self._scaler)
 
-        def number(held: Any) -> float:
-            value = np.asarray(arrived.get(id(held), held))
-            return float(value.item() if value.size == 1 else value.mean(dtype=np.float64))
-
-        alike: dict[tuple, list[tuple[int, np.ndarray, float]]] = {}
-        for i, step in enumerate(steps):
-            if step.losses:
-                out.losses[i] = sum(map(number, step.losses)) / len(step.losses)
-                out.has_loss[i] = True
-            if rates := [number(rate) for update in step.updates for rate in update.rates]:
-                out.rates[i] = min(rates), max(rates)
-            out.optimizers[i] = len({u.optimizer for u in step.updates}) + step.has_other
-            for update in step.updates:
-                for norms, used in () if number(update.skipped) else update.passes:
-                    scale = 1.0 if norms.scale is None else number(norms.scale)
-                    row = i, arrived[id(norms.values)], scale
-                    alike.setdefault((norms.keys, tuple(used)), []).append(row)
-        column = {key: i for i, key in enumerate(self.keys)}
-        for (keys, updated), rows in alike.items():
-            index = {key: at for at, key in enumerate(keys)}
-            pairs = [(index[key], column[key]) for key in updated if key in column]
-            sources, targets = np.array(pairs, np.intp).reshape(-1, 2).T
-            places, values, scales = map(np.array, zip(*rows, strict=True))
-            out.squares[places[:, None], targets] = (values[:, sources] / scales[:, None]) ** 2
-        return out
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._round = None
 
 
-def _copied(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+class MissingUpdates(Listener):
+    """Says so if the model has backward passes or steps, and no optimizer updates it."""
+
+    part = _PART
+
+    def __init__(self, said: notes.Notes, has_scaler: bool) -> None:
+        self._notes, self._has_scaler = said, has_scaler
+        self._backwards = 0
+        self._has_updated = False
+
+    def on_backward(self) -> None:
+        self._backwards += 1
+        if self._backwards == _PATIENCE:
+            self._say()
+
+    def before_update(self, update: Update) -> None:
+        self._has_updated = True
+        self._notes.withdraw(notes.NO_UPDATES)
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._backwards = 0
+        if not self._has_scaler:  # A scaler skips the first updates while it finds its scale.
+            self._say()
+
+    def on_close(self) -> None:
+        if self._backwards:
+            self._say()
+
+    def _say(self) -> None:
+        if not self._has_updated:
+            self._notes.add(notes.NO_UPDATES)
 
 
-def _tensors_in(steps: list[_Step]) -> list[torch.Tensor]:
-    held: list[Any] = []
-    for step in steps:
-        held += step.losses
-        for update in step.updates:
-            held += [*update.rates, update.skipped]
-            held += [part for made, _ in update.passes for part in (made.values, made.scale)]
-    return [each for each in held if isinstance(each, torch.Tensor)]
+class FirstStep(Listener):
+    """Learns from the first step how large a batch is, and whether every rank is watching."""
+
+    part = _PART
+
+    def __init__(
+        self, training: TrainingRun, tree: ModuleTree, ranks: Ranks, said: notes.Notes
+    ) -> None:
+        self._training, self._tree, self._ranks, self._notes = training, tree, ranks, said
+        self._sizes: list[int] = []
+        self._backwards = 0
+        self._is_over = False
+
+    def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
+        if node.parent is None and not self._is_over:
+            self._sizes.append(Call((args, kwargs)).size())
+
+    def on_backward(self) -> None:
+        self._backwards += 1
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        if self._is_over:
+            return
+        self._is_over = True
+        self._ranks.call_the_roll()
+        if self._ranks.have_met and not self._ranks.are_together:
+            self._notes.add(notes.ALONE, warns=False)
+        # The size is clear if each backward pass followed one call, with the examples first.
+        is_clear = len(self._sizes) == self._backwards and len(self._tree.models) == 1
+        if is_clear and not any(is_sequence_first(node.module) for node in self._tree.nodes()):
+            self._training.batch_size = self._training.batch_size or sum(self._sizes) * world_size()

@@ -1,78 +1,101 @@
 """What the calls of the loss under `no_grad` show of a validation pass."""
 
-import math
-from collections.abc import Callable
-
 import torch
 from torch import nn
 
+from tb_layerstats.backends.torch.loop.capture import Capture
+from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
+from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
+from tb_layerstats.backends.torch.ranks.mean import OverRanks
 from tb_layerstats.backends.torch.ranks.store import Ranks
-from tb_layerstats.backends.torch.tensors.scalars import OverRanks, held
-from tb_layerstats.core.precision_recall import CurveCollector, Head
+from tb_layerstats.backends.torch.tensors.scalars import held
+from tb_layerstats.core.calls import Head
+from tb_layerstats.core.instrument import Instrument
+from tb_layerstats.core.precision_recall import CurveCollector
+from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.training import TrainingRun
 from tb_layerstats.stats.reducer import Reducer
-from tb_layerstats.storage import files
 
 
-class ValidationPasses:
-    """Adds each pass to the record of the step that it follows."""
+class ValidationPasses(Listener):
+    """Adds each pass to the record of the step that it follows, and sends `on_validation_end`.
+
+    A pass is over when training turns out to have gone on.
+    """
+
+    part = "following the validation"
 
     def __init__(
         self,
         training: TrainingRun,
-        log_dir: str,
-        ranks: Ranks | None,
-        may_measure: bool,
-        find_head: Callable[[], Head | None],
+        instrument: Instrument,
+        writer: Writer,
+        events: Events,
+        ranks: Ranks,
+        capture: Capture,
     ) -> None:
-        """With `may_measure`, a pass may bring about a measurement of its own."""
-        self._training, self._ranks = training, ranks
-        self._may_measure, self._find_head = may_measure, find_head
-        network, faults = training.instrument.network, training.faults
-        self._writer = network.writer(files.join(log_dir, "validation"), faults)
+        self._training, self._instrument, self._writer = training, instrument, writer
+        self._events, self._ranks, self._capture = events, ranks, capture
         self._present: _Pass | None = None
-        self._previous_step = training.step
+        self._has_stepped = self._is_in_step = False
 
-    def add(self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor) -> None:
+    def on_validation_loss(
+        self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor
+    ) -> None:
+        if not self._has_stepped:
+            return
         if self._present is None:
-            self.measure_if_far()
-            timeline = self._training.timeline
-            is_wanted = timeline.clock.measured == timeline.clock.step or timeline.epoch_is_due
             # One rank sees only its share of the examples.
-            head = self._find_head() if is_wanted and not self._ranks else None
-            self._present = _Pass(head, self._training.instrument.network.reducer)
+            wants_curves = self._training.on_validation_begin() and not self._ranks.are_together
+            head = self._scored_head() if wants_curves else None
+            self._present = _Pass(head, self._instrument.network.reducer)
         self._present.add(loss, arguments, value)
 
-    def measure_if_far(self) -> None:
-        """A loop that never ends an epoch would otherwise have few of its passes recorded."""
-        training, clock = self._training, self._training.timeline.clock
-        if not self._may_measure or clock.epoch:
-            return
-        if clock.step >= _far_from(clock.measured):
-            training.record()
-        if period := clock.step - self._previous_step:  # Later passes will likely be as far apart.
-            passes = max(math.ceil((_far_from(clock.measured) - clock.step) / period), 1)
-            training.timeline.appointments.steps["validation"] = clock.step + passes * period
-        self._previous_step = clock.step
-        training.prepare()
-
     def end(self) -> dict[str, object]:
-        """Leaves the pass's curves for the record of this step, and returns its logs."""
+        """Ends the pass, if there is one, and returns its logs for the caller to add."""
         ended, self._present = self._present, None
         if ended is None or not ended.count:
             return {}
         if ended.curves:
-            self._training.latest.validation = ended.curves, self._writer
-        loss, topic = ended.loss(), f"validation/{self._training.step}"
-        if self._ranks:  # Many loops validate on the first rank only.
+            self._training.on_validation_end(ended.curves, self._writer)
+        self._events.send(Listener.on_validation_end)
+        loss, topic = ended.loss(), f"validation/{self._training.progress.step}"
+        if self._ranks.are_together:  # Many loops validate on the first rank only.
             loss = OverRanks(self._ranks, topic, loss, ended.count, stands_alone=True)
         return {"val_loss": loss}
 
+    def report(self) -> None:
+        if self._present and (logs := self.end()):
+            self._training.on_logs(logs)
 
-def _far_from(step: int) -> float:
-    """A pass gets a measurement of its own from there on."""
-    return max(step + 32, 1.05 * step)
+    def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
+        self.report()
+
+    def on_loss(self, value: object) -> None:
+        self._is_in_step = True
+        self.report()
+
+    def on_backward(self) -> None:
+        self.report()
+
+    def before_update(self, update: Update) -> None:
+        self.report()
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._has_stepped, self._is_in_step = True, False
+        self.report()
+
+    def _scored_head(self) -> Head | None:
+        """The output that the calls of the loss score, if there can be no doubt."""
+        probes = self._instrument.probes
+        if not self._is_in_step:  # Otherwise more examples are to come.
+            self._capture.stop()
+            probes.try_to_prepare(self._training.faults)
+        found = [head for probe in probes.ready for head in probe.heads]
+        is_clear = len(found) == 1 and self._capture.one_loss_a_call
+        selects = self._instrument.network.selection.selects
+        return found[0] if is_clear and selects(*found[0].output.key) else None
 
 
 class _Pass:

@@ -26,7 +26,7 @@ class _Idle:
         return getattr, (contextlib.nullcontext, "__exit__")
 
 
-class Listener(_Idle):
+class ModuleHook(_Idle):
     """Does nothing while a graph is made, in a copy of the module, or during our own calls."""
 
     def __init__(self, hear: Callable[..., None], faults: Faults, part: str) -> None:

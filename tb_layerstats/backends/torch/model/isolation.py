@@ -13,7 +13,7 @@ from torch import nn
 from tb_layerstats.backends.randomness import own_python_streams
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model.walk import TorchWeight
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 _CONTAINERS = (list, dict, set, OrderedDict, defaultdict, deque)
 _SPARE_BYTES = 64 << 20

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import conventions
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage.record import Layer, Tensor
@@ -21,7 +21,7 @@ _ONLY_HOLD_WEIGHTS = (ParametrizationList, nn.ParameterList, nn.ParameterDict)
 
 @dataclass(eq=False)
 class TorchNode:
-    """Implements `core.protocols.Node`."""
+    """Implements `core.model.Node`."""
 
     name: str
     module: nn.Module
@@ -58,7 +58,7 @@ class TorchNode:
 
 @dataclass(eq=False)
 class TorchWeight:
-    """Implements `core.protocols.Weight` for a parameter or a buffer."""
+    """Implements `core.model.Weight` for a parameter or a buffer."""
 
     layer: str
     name: str

@@ -1,20 +1,21 @@
 """Gradients at fixed weights, for a model that is not training."""
 
 import itertools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
+from torch import nn
 
-from tb_layerstats.backends.torch.loop.window import GradientWindow, copied
 from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.probe.examples import Call
 from tb_layerstats.backends.torch.tensors import nested
-from tb_layerstats.backends.torch.tensors.memory import HOST
+from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
+from tb_layerstats.backends.torch.tensors.memory import HOST, as_float
 from tb_layerstats.backends.torch.tensors.norms import norms_of
-from tb_layerstats.core.variables import Gradients
-
-if TYPE_CHECKING:
-    from tb_layerstats.backends.torch.probe.forward import HookProbe
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.backends.window import Arrays, GradientWindow, Update
+from tb_layerstats.core.tap import Gradients
 
 
 class FixedBackward:
@@ -26,24 +27,33 @@ class FixedBackward:
 
     way_to_a_loss = 'have the model return it in a dict, as "loss", or use watch() for a few steps'
 
-    def __init__(self, probe: "HookProbe", batch_size: int) -> None:
-        self._probe, self._most = probe, batch_size
-        self.batch_size = probe.size_of(next(probe.chunks(batch_size)))
+    def __init__(
+        self,
+        tree: ModuleTree,
+        model: nn.Module,
+        call: Callable[[Call], object],
+        batches: Callable[[], Iterable[Call]],
+        batch_size: int,
+    ) -> None:
+        """`call` runs the model on one of the `batches`, which all have `batch_size` examples."""
+        self._tree, self._model, self._call, self._batches = tree, model, call, batches
+        self.batch_size = batch_size
         self.uses_loss = False
 
     def gradients(self, most_batches: int | None) -> Gradients:
-        probe, window = self._probe, GradientWindow()
-        parameters = [p for p in probe.root.module.parameters() if p.requires_grad]
-        chunks = (c for c in probe.chunks(self._most) if probe.size_of(c) == self.batch_size)
-        with isolated(probe.root.module, probe.network.weights(), training=True):
-            for chunk in itertools.islice(chunks, most_batches):
+        window = GradientWindow(ARITHMETIC, Transfer)
+        parameters = [p for p in self._model.parameters() if p.requires_grad]
+        with isolated(self._model, self._tree.weights(), training=True):
+            for batch in itertools.islice(self._batches(), most_batches):
                 with torch.enable_grad():
-                    loss = self._loss(probe.call(chunk))
+                    loss = self._loss(self._call(batch))
                 found = torch.autograd.grad(loss, parameters, allow_unused=True)
                 grads = {id(p): g for p, g in zip(parameters, found, strict=True) if g is not None}
                 for norms in norms_of(grads, None):
-                    kept = copied(grads, norms, dict.fromkeys(norms.keys, norms.values.device))
-                    window.add([(p, kept[id(p)]) for p in parameters if id(p) in kept], {})
+                    dense: Arrays = {
+                        (key,): grads[key].to_dense().to(as_float(grads[key])) for key in norms.keys
+                    }
+                    window.add(Update(norms.keys, norms.squares(), dense))
         sums = window.collect()
         return Gradients(sums=sums, disconnected=set(map(id, parameters)) - set(sums))
 

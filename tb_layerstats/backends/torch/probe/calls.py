@@ -35,7 +35,7 @@ class _Value:
 
 @dataclass(eq=False)
 class _Function:
-    """Implements `core.protocols.Node` for an activation that is no module."""
+    """Implements `core.model.Node` for an activation that is no module."""
 
     name: str
     activation: str

@@ -18,7 +18,7 @@ from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST, on_its_way, wait_for
 from tb_layerstats.core.examples import MAX_BYTES, Examples, room_for
-from tb_layerstats.task.data import Census
+from tb_layerstats.task.data import DataSample
 
 BATCH_SIZE = 32
 """Stands in where nothing tells the size of training's batches."""
@@ -143,9 +143,9 @@ class CallExamples(Examples):
         examples.close()
         return examples
 
-    def count_in(self, census: Census) -> None:
+    def count_in(self, sample: DataSample) -> None:
         for call in self.calls:
-            census.add_inputs(nested.tensors(call.inputs)[:1])
+            sample.add_inputs(nested.tensors(call.inputs)[:1])
 
     def add(self, call: Call) -> None:
         if count := self.admit(call.size(), call.nbytes):

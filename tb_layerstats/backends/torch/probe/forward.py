@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tb_layerstats.backends.torch.model import conventions
 from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.attending import Attending
@@ -31,14 +31,12 @@ from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
 from tb_layerstats.core.activations import CHUNK_BYTES
-from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.core.examples import default_size
+from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.precision_recall import Head, Scored
-from tb_layerstats.core.protocols import Consumer, WeightValues
-
-if TYPE_CHECKING:
-    from tb_layerstats.backends.torch.network import TorchNetwork
+from tb_layerstats.core.protocols import Consumer
+from tb_layerstats.task.study import Scored
 
 _DEVICE_CHUNK_BYTES = 128 << 20
 """On an accelerator, starting each operation costs more than its work, unless chunks are large."""
@@ -52,7 +50,7 @@ class HookProbe:
     """Implements `core.protocols.Probe`. Raises, when made, if the model cannot run."""
 
     def __init__(
-        self, network: "TorchNetwork", root: TorchNode, examples: CallExamples, options: Options
+        self, network: ModuleTree, root: TorchNode, examples: CallExamples, options: Options
     ) -> None:
         self.root, self.examples, self.network = root, examples, network
         self.outputs: list[Output] = []
@@ -145,7 +143,13 @@ class HookProbe:
     def backward(self, batch_size: int) -> FixedBackward | None:
         if not any(parameter.requires_grad for parameter in self.root.module.parameters()):
             return None
-        return FixedBackward(self, batch_size or self.examples.batch_size or BATCH_SIZE)
+        most = batch_size or self.examples.batch_size or BATCH_SIZE
+        size = self.size_of(next(self.chunks(most)))
+
+        def batches() -> Iterator[Call]:
+            return (chunk for chunk in self.chunks(most) if self.size_of(chunk) == size)
+
+        return FixedBackward(self.network, self.root.module, self.call, batches, size)
 
     @property
     def _device(self) -> torch.device:

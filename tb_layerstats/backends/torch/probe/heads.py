@@ -10,10 +10,10 @@ from torch import nn
 
 from tb_layerstats.backends.torch.probe.examples import Target
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
-from tb_layerstats.core.calls import Output
-from tb_layerstats.core.precision_recall import Head, Scored
+from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.stats.precision_recall import MAX_CLASSES
 from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.task.study import Scored
 
 CATEGORICAL = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 """These take the classes on axis 1."""

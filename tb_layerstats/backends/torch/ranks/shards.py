@@ -14,12 +14,15 @@ from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.ranks.store import Ranks
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Measurement
-from tb_layerstats.core.protocols import WeightValues
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.options import Options
+from tb_layerstats.core.tap import Gradients
+from tb_layerstats.faults import Faults
 from tb_layerstats.stats.device import requests
 from tb_layerstats.stats.device.parts import GradientPart, ReducedShards, WeightPart
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.storage.record import Moment
+from tb_layerstats.task.study import PART, TaskStudy
 
 SECONDS = 30.0
 """How long the first rank waits for the others to reduce their shards."""
@@ -39,14 +42,18 @@ class _Shard(NamedTuple):
     size: int
     weight: WeightPart | None
     sums: GradientSums | None
-    """Its numbers only."""
+    """The count and the norms only, without tensors."""
     gradient: GradientPart | None
 
 
 class RankInstrument(Instrument[TorchNetwork]):
     """On the first rank it takes the whole measurement. On any other it sends its part."""
 
-    ranks: Ranks | None = None
+    def __init__(
+        self, network: TorchNetwork, options: Options, faults: Faults, ranks: Ranks
+    ) -> None:
+        super().__init__(network, options, faults)
+        self._ranks = ranks
 
     def measure(
         self,
@@ -58,16 +65,21 @@ class RankInstrument(Instrument[TorchNetwork]):
         with self.network.unchanging():
             return self._measure(moment, gradients or Gradients(), values, summaries)
 
+    def study_task(self, out: Measurement, study: TaskStudy, recent_loss: float = math.nan) -> None:
+        with self.network.unchanging():
+            if self._ranks.rank:
+                with self.faults.guard(PART):
+                    study.source.loop(out.moment.step)  # This sends the rank's part.
+            else:
+                super().study_task(out, study, recent_loss)
+
     def _measure(
         self, moment: Moment, gradients: Gradients, values: WeightValues | None, summaries: bool
     ) -> Measurement:
         weights = self.network.weights()
         sharded = [weight for weight in weights if weight.is_sharded]
         found = self._exchange(moment.step, sharded, gradients, values) if sharded else []
-        if self.ranks and self.ranks.rank:
-            if self.study:
-                with self.faults.guard("studying the task"):
-                    self.study.source.loop(moment.step)  # This sends its part.
+        if self._ranks.have_met and self._ranks.rank:
             return Measurement(moment, self.faults, self._own, False)
         if not sharded:
             return super().measure(moment, gradients, values, summaries)
@@ -94,7 +106,8 @@ class RankInstrument(Instrument[TorchNetwork]):
         values: WeightValues | None,
     ) -> list[list[_Shard]] | None:
         """Each weight's shards in order, or None if one is missing."""
-        ranks, own, topic = self.ranks, None, f"shards/{step}"
+        ranks = self._ranks if self._ranks.have_met else None
+        own, topic = None, f"shards/{step}"
         if ranks and not ranks.all_watch() and step:
             return None
         queue = contextlib.closing(self.network.reducer.queue)

@@ -14,36 +14,40 @@ from typing import Any
 import torch.distributed as dist
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.distributed import rank, world_size
 
 _MOST_TIMEOUTS = 2
-"""After these, a kind of topic is no longer waited for."""
+"""After so many timeouts, the first rank stops waiting for that kind of topic."""
 _PIECE = 4 << 20
 """The store refuses values of over 8 MB."""
 _watches: Counter[int] = Counter()
 
 
-def world_size() -> int:
-    return int(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else 1
-
-
-def rank() -> int:
-    return int(dist.get_rank()) if world_size() > 1 else 0
-
-
 class Ranks:
-    def __init__(self, names: Sequence[str]) -> None:
-        """The n-th watchers of models with these parameter `names` belong together."""
-        signature = zlib.crc32(" ".join(names).encode())
-        _watches[signature] += 1
-        prefix = f"tb_layerstats/{signature}/{_watches[signature]}"
+    def __init__(self) -> None:
         self.rank, self._others = rank(), range(1, world_size())
-        self._store = dist.PrefixStore(prefix, private.default_store())
-        self._store.set(f"watching/{self.rank}", "")
+        self.have_met = False
+        """Whether `meet` has opened the store."""
+        self.are_together = False
+        """Whether `call_the_roll` has found every rank of several watching."""
         self._timeouts: Counter[str] = Counter()
         self._posts: Counter[tuple[str, int]] = Counter()
 
+    def meet(self, names: Sequence[str]) -> None:
+        """The n-th watchers of models with these parameter `names` belong together."""
+        if self._others:
+            signature = zlib.crc32(" ".join(names).encode())
+            _watches[signature] += 1
+            prefix = f"tb_layerstats/{signature}/{_watches[signature]}"
+            self._store = dist.PrefixStore(prefix, private.default_store())
+            self._store.set(f"watching/{self.rank}", "")
+            self.have_met = True
+
+    def call_the_roll(self) -> None:
+        """Call it after the first step, which has had to wait for every rank."""
+        self.are_together = self.have_met and self.all_watch()
+
     def all_watch(self) -> bool:
-        """After the first step this is certain, as that step has had to wait for every rank."""
         return bool(self._store.check([f"watching/{each}" for each in (0, *self._others)]))
 
     def send(self, topic: str, value: object) -> None:

@@ -1,25 +1,28 @@
-"""Reaches the tensors in what modules take and return."""
+"""Reaches the tensors in what modules take and return.
+
+PyTorch's pytrees know the built-in containers and the registered ones. Models also pass mappings,
+sequences and dataclasses that nobody has registered, such as a tokenizer's output.
+"""
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from tb_layerstats.backends.torch.private import pytree
+
 
 def leaves(value: object) -> Iterator[object]:
-    """Everything in tuples, lists, dicts and dataclasses. A packed sequence is one leaf."""
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    if isinstance(value, list | tuple) and not isinstance(value, PackedSequence):
-        for item in value:
-            yield from leaves(item)
-    elif value is not None:
-        yield value
+    """Everything in the containers but None. A packed sequence is one leaf."""
+    for leaf in pytree.tree_leaves(value, is_leaf=lambda each: isinstance(each, PackedSequence)):
+        if not isinstance(leaf, PackedSequence) and (entries := _entries(leaf)) is not None:
+            yield from leaves(entries)
+        elif leaf is not None:
+            yield leaf
 
 
 def tensors(value: object) -> list[torch.Tensor]:
@@ -41,26 +44,34 @@ def float_outputs(result: object) -> list[tuple[str, torch.Tensor]]:
 
 def mapped(function: Callable[[Any], object], value: Any) -> Any:
     """The same structure, with `function` applied to whatever is no container."""
+
+    def visit(leaf: object) -> object:
+        entries = _entries(leaf)
+        return function(leaf) if entries is None else _refilled(leaf, mapped(function, entries))
+
+    return pytree.tree_map(visit, value)
+
+
+def _entries(value: object) -> dict | None:
+    """What an unregistered container holds, or None if `value` is no container."""
     if isinstance(value, Mapping):
-        items = {key: mapped(function, item) for key, item in value.items()}
-        return items if type(value) is dict else _refilled(value, items)
+        return dict(value)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        parts = [mapped(function, item) for item in value]
-        kind: Any = type(value)
-        return kind(*parts) if hasattr(value, "_fields") else kind(parts)
+        return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(twin, field.name, mapped(function, getattr(value, field.name)))
-        return twin
-    return function(value)
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
 
 
-def _refilled(original: Mapping, items: dict) -> object:
+def _refilled(original: Any, entries: dict) -> object:
     """Keeps the class, since a model may read the entries as attributes."""
+    if isinstance(original, tuple):
+        kind: Any = type(original)
+        return kind(*entries.values()) if hasattr(kind, "_fields") else kind(entries.values())
     twin = copy.copy(original)
-    if not hasattr(twin, "__setitem__"):
-        return items
-    for key, item in items.items():
-        twin[key] = item
+    if isinstance(twin, Mapping) and not hasattr(twin, "__setitem__"):
+        return entries
+    put = operator.setitem if isinstance(twin, Mapping | list) else object.__setattr__
+    for key, entry in entries.items():
+        put(twin, key, entry)
     return twin

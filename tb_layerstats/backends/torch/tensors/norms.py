@@ -1,21 +1,33 @@
 """The norms of a backward pass's gradients, which the trace and the window share."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.tensors.memory import widest
 
 
-class Norms(NamedTuple):
-    """Of some gradients of one device and type."""
+@dataclass(eq=False)
+class Norms:
+    """The norms of some gradients that share a device and a type."""
 
     keys: tuple[int, ...]
     """The ids of their parameters."""
     values: torch.Tensor
     scale: torch.Tensor | None
-    """That of the loss, which is still in the values."""
+    """The loss scale, which is still in the values."""
+
+    def scale_on_device(self) -> torch.Tensor | None:
+        if (scale := self.scale) is None:
+            return None
+        return scale.to(self.values.device, non_blocking=scale.is_cpu).reshape(())
+
+    def squares(self) -> torch.Tensor:
+        """Each ‖g‖² without the loss scale, on the device."""
+        values, scale = self.values.to(widest(self.values.device)), self.scale_on_device()
+        return (values if scale is None else values / scale).square()
 
 
 def norms_of(grads: Mapping[int, torch.Tensor], scale: torch.Tensor | None) -> list[Norms]:

@@ -8,7 +8,7 @@ import torch
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors.memory import widest
-from tb_layerstats.backends.torch.tensors.transfer import Parcel
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
 
 
 def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
@@ -72,4 +72,4 @@ class TorchOps:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
     def fetch(self, arrays: Sequence[torch.Tensor]) -> list[np.ndarray]:
-        return Parcel(arrays).open()
+        return Transfer(arrays).result()

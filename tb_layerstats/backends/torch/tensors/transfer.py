@@ -8,7 +8,7 @@ import torch
 from tb_layerstats.backends.torch import private
 
 
-class Parcel:
+class Transfer:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._shapes = [tensor.shape for tensor in tensors]
         self._copies: list[tuple[list[int], torch.Tensor]] = []
@@ -30,10 +30,10 @@ class Parcel:
             if can_overlap:
                 self._events.append(torch.accelerator.current_stream(device).record_event())
 
-    def has_arrived(self) -> bool:
+    def is_done(self) -> bool:
         return all(event.query() for event in self._events)
 
-    def open(self) -> list[np.ndarray]:
+    def result(self) -> list[np.ndarray]:
         """Waits if need be. Narrow floats become float32."""
         for event in self._events:
             if not event.query():
@@ -51,5 +51,5 @@ class Parcel:
 def numbers(values: Sequence[torch.Tensor | float]) -> list[float]:
     """Those of single values, with one wait for each device that holds any."""
     far = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
-    fetched = dict(zip(map(id, far), Parcel(far).open(), strict=True))
+    fetched = dict(zip(map(id, far), Transfer(far).result(), strict=True))
     return [fetched[id(each)].item() if id(each) in fetched else float(each) for each in values]

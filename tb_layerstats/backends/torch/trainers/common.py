@@ -1,126 +1,112 @@
-"""A watcher whose steps, epochs and logs come from a trainer."""
+"""What the trainers' callbacks share: a watcher whose steps, epochs and logs are the trainer's."""
 
-import dataclasses
+import copy
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from tb_layerstats.arguments import directory
-from tb_layerstats.backends.torch.loop.arguments import check_arguments
-from tb_layerstats.backends.torch.loop.watcher import Watcher
+from tb_layerstats.backends.torch.arguments import Settings
 from tb_layerstats.backends.torch.tensors.scalars import held_if_single
-from tb_layerstats.core.options import Options
-from tb_layerstats.core.resume import Start
+from tb_layerstats.backends.torch.watcher import Watcher
+from tb_layerstats.core.resume import TrainingState
 
 FOLDER = "layerstats"
 """Within the trainer's own logs. TensorBoard reads only one writer's files in a folder."""
 
 
-@dataclasses.dataclass
-class Progress:
-    """Where the trainer stands as it starts. A count that is unknown is 0."""
-
-    step: int
-    epoch: int
-    epoch_length: int
-    last_step: int
-
-
-class Settings:
-    """A callback's arguments, checked as far as they can be without the model."""
-
-    def __init__(self, log_dir: str | os.PathLike[str] | None, keywords: dict[str, Any]) -> None:
-        self.log_dir = None if log_dir is None else directory("log_dir", log_dir)
-        self.loss, self.optimizer, self.scaler = (
-            keywords.pop(name, None) for name in ("loss", "optimizer", "scaler")
-        )
-        self.keywords = keywords
-        check_arguments(self.loss, self.optimizer, self.scaler, keywords)
-        if "initial_step" in keywords:
-            raise TypeError("The steps come from the trainer. Leave initial_step= out.")
-        names = {field.name for field in dataclasses.fields(Options)}
-        checked = Options(**{name: keywords[name] for name in names & keywords.keys()})
-        keywords |= {"include": checked.include, "exclude": checked.exclude}
-
-
 class TrainerWatcher(Watcher):
-    _counts_updates = False
-
     def __init__(
-        self, model: nn.Module, log_dir: str, settings: Settings, scaler: Any, progress: Progress
+        self, model: nn.Module, log_dir: str, settings: Settings, state: TrainingState
     ) -> None:
-        """`log_dir` and `scaler` are the trainer's, and yield to the user's."""
-        self._progress = progress
-        super().__init__(
-            model,
-            settings.log_dir or log_dir,
-            settings.loss,
-            settings.optimizer,
-            settings.scaler or scaler,
-            initial_step=progress.step,
-            **settings.keywords,
-        )
+        self._state = state
+        super().__init__(model, log_dir, settings, state)
 
-    def listen_to(self, module: nn.Module, hear: Callable[..., None]) -> None:
+    @property
+    def is_open(self) -> bool:
+        return not self._is_closed
+
+    def follow(self, module: nn.Module, hear: Callable[..., None]) -> None:
         """Until it closes, calls `hear(args, kwargs, result)` after each call of the module."""
-        self._listen_to(module, hear)
+        self._losses.follow(module, hear)
 
-    def reach(self, step: int) -> None:
-        if step > self._training.step:
-            self.advance(step - self._training.step)
+    def show_graph(self, loss: object) -> None:
+        """The graph behind a loss that has not been backpropagated shows outputs and targets."""
+        self._losses.show_graph(loss)
 
     def offer_batch(self, batch: object) -> None:
-        if self._is_copying:
-            self._capture.take_targets_from(batch)
+        self._capture.take_targets_from(batch)
+
+    def reach(self, step: int) -> None:
+        if (count := step - self._training.progress.step) > 0:
+            self._counter.end_steps(count)
 
     def add_logs(self, logs: Mapping[str, object], is_validation: bool = False) -> None:
-        if is_validation and self._validation:
-            self._validation.measure_if_far()
-        self._training.add_logs(self._joined(logs))
+        if is_validation:
+            self._training.on_validation_begin()
+        self._training.on_logs(self._joined(logs))
 
     def finish_epoch(self, logs: Mapping[str, object], is_last: bool) -> None:
-        training, length = self._training, self._progress.epoch_length
-        self._stop_copying()
-        # One that was cut short says nothing of how long an epoch is.
-        complete = training.step - training.timeline.clock.epoch_start >= length
-        is_last |= 0 < self._progress.last_step <= training.step
-        if complete or not is_last:
-            training.end_epoch(self._joined(logs), is_last, complete)
-            training.timeline.begin_epoch(length)
-            training.prepare()
+        training, progress = self._training, self._training.progress
+        self._capture.stop()
+        is_whole = progress.epoch_step >= self._state.epoch_length
+        is_last |= 0 < self._state.last_step <= progress.step
+        if is_whole or not is_last:
+            training.on_epoch_end(self._joined(logs), is_last, is_whole)
         else:
-            training.add_logs(self._joined(logs))
-            training.record()
-
-    def abandon(self) -> None:
-        self._close(interrupted=True)
+            training.on_logs(self._joined(logs))
+            training.measure_now()
 
     def _joined(self, logs: Mapping[str, object]) -> dict[str, object]:
         """A step's own loss stays, since a trainer's is a running mean."""
-        known = dict(self._training.latest.logs or {})
         given = {name: held_if_single(value) for name, value in logs.items()}
-        own = {"loss": known["loss"]} if "loss" in known else {}
-        return known | self._end_validation() | given | own
+        if "loss" in self._training.logs:
+            given.pop("loss", None)
+        return self._validation.end() | given
 
-    def _restart(self) -> None:
-        progress = self._progress
-        recorded = self._earlier_records() if progress.step else []
-        self._start(Start(progress.step, progress.epoch), recorded, progress.epoch_length)
-        self._training.timeline.appointments.steps["the end"] = progress.last_step
-        if progress.epoch_length:  # A checkpoint may lie within an epoch.
-            self._training.timeline.clock.epoch_start -= progress.step % progress.epoch_length
-        self._training.prepare()
+
+class WatchingCallback:
+    """Holds the arguments, and a watcher from the start of training to its end."""
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        self._log_dir = None if log_dir is None else directory("log_dir", log_dir)
+        self._settings = Settings(**keywords)
+        if "initial_step" in keywords:
+            raise TypeError("The steps come from the trainer. Leave initial_step= out.")
+        self._watcher: TrainerWatcher | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_watcher": None}
+
+    def _watch(
+        self,
+        model: nn.Module,
+        log_dir: str,
+        scaler: torch.amp.GradScaler | None,
+        state: TrainingState,
+    ) -> TrainerWatcher:
+        """`log_dir` and `scaler` are the trainer's, and yield to the user's."""
+        settings = copy.copy(self._settings)
+        settings.scaler = settings.scaler or scaler
+        self._watcher = TrainerWatcher(model, self._log_dir or log_dir, settings, state)
+        return self._watcher
+
+    def _end(self, error: BaseException | None = None) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher:
+            watcher.__exit__(None if error is None else type(error))
 
 
 def guarded(hook: Callable[..., None]) -> Callable[..., None]:
     """Gives a callback's method its open watcher, if any, and turns a fault into a warning."""
 
-    def run(callback: Any, *args: Any, **kwargs: Any) -> None:
-        watcher: TrainerWatcher | None = callback._watcher
-        if watcher and not watcher._closed:
-            with watcher._instrument.faults.guard("following the trainer"):
+    def run(callback: WatchingCallback, *args: object, **kwargs: object) -> None:
+        watcher = callback._watcher
+        if watcher and watcher.is_open:
+            with watcher.faults.guard("following the trainer"):
                 hook(callback, watcher, *args, **kwargs)
 
     return run

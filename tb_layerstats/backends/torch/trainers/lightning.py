@@ -5,16 +5,22 @@ import math
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
 
 from tb_layerstats.backends.torch.trainers.common import (
     FOLDER,
-    Progress,
-    Settings,
     TrainerWatcher,
+    WatchingCallback,
     guarded,
 )
+from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.storage import files
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 # Lightning is published under two names, and each trainer takes only its own callbacks.
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
@@ -23,7 +29,7 @@ _CALLBACKS: list[Any] = [
 ]
 
 
-class LayerStats(*_CALLBACKS):  # type: ignore[misc]
+class LayerStats(WatchingCallback, *_CALLBACKS):  # type: ignore[misc]
     """Records what every layer does under a Lightning trainer.
 
     ```python
@@ -36,69 +42,74 @@ class LayerStats(*_CALLBACKS):  # type: ignore[misc]
     """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
-        self._settings = Settings(log_dir, keywords)
-        self._watcher: TrainerWatcher | None = None
+        super().__init__(log_dir, **keywords)
         self._before_validation: dict[str, object] = {}
         self._of_validation: set[str] = set()
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_watcher": None}
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: "Trainer", module: nn.Module) -> None:
         batches, length = trainer.num_training_batches, 0
         # With several optimizers, `global_step` counts the updates of each.
         if module.automatic_optimization and math.isfinite(batches):
             length = math.ceil(batches / trainer.accumulate_grad_batches)
         ends = (trainer.max_steps, (trainer.max_epochs or 0) * length)
         last = min((end for end in ends if end > 0), default=0)
-        progress = Progress(trainer.global_step, trainer.current_epoch, length, last)
+        step, epoch = trainer.global_step, trainer.current_epoch
+        state = TrainingState(step, epoch, epoch_length=length, last_step=last)
         # `trainer.log_dir` is a collective, which would hang if only some ranks came here.
         own = getattr(trainer.logger, "log_dir", None) or trainer.default_root_dir
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         log_dir = files.join(os.fspath(own), FOLDER)
-        self._watcher = TrainerWatcher(module, log_dir, self._settings, scaler, progress)
+        self._watch(module, log_dir, scaler, state)
 
     @guarded
     def on_before_backward(
-        self, watcher: TrainerWatcher, trainer: Any, module: Any, loss: Any
+        self, watcher: TrainerWatcher, trainer: "Trainer", module: nn.Module, loss: object
     ) -> None:
-        watcher.study_loss(loss)
+        watcher.show_graph(loss)
 
     @guarded
     def on_train_batch_end(
-        self, watcher: TrainerWatcher, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any
+        self,
+        watcher: TrainerWatcher,
+        trainer: "Trainer",
+        module: nn.Module,
+        outputs: object,
+        batch: object,
+        *_: object,
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if loss is not None and self._settings.loss is None:
+        if isinstance(loss, torch.Tensor) and self._settings.loss is None:
             # The trainer has divided it, so that the gradients of a step add up to a mean.
             watcher.log(loss=loss * trainer.accumulate_grad_batches)
         watcher.offer_batch(batch)
         watcher.reach(trainer.global_step)
 
     @guarded
-    def on_validation_start(self, watcher: TrainerWatcher, trainer: Any, module: Any) -> None:
+    def on_validation_start(
+        self, watcher: TrainerWatcher, trainer: "Trainer", module: nn.Module
+    ) -> None:
         self._before_validation = dict(trainer.callback_metrics)
 
     @guarded
-    def on_validation_end(self, watcher: TrainerWatcher, trainer: Any, module: Any) -> None:
+    def on_validation_end(
+        self, watcher: TrainerWatcher, trainer: "Trainer", module: nn.Module
+    ) -> None:
         metrics, earlier = trainer.callback_metrics, self._before_validation
         new = {name: value for name, value in metrics.items() if value is not earlier.get(name)}
         self._of_validation |= new.keys()
         watcher.add_logs(new, is_validation=True)
 
     @guarded
-    def on_train_epoch_end(self, watcher: TrainerWatcher, trainer: Any, module: Any) -> None:
+    def on_train_epoch_end(
+        self, watcher: TrainerWatcher, trainer: "Trainer", module: nn.Module
+    ) -> None:
         # The trainer keeps the results of a validation pass however old they are.
         metrics = trainer.callback_metrics.items()
         logs = {name: value for name, value in metrics if name not in self._of_validation}
         watcher.finish_epoch(logs, is_last=trainer.should_stop)
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.close()
+    def on_train_end(self, trainer: "Trainer", module: nn.Module) -> None:
+        self._end()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        watcher, self._watcher = self._watcher, None
-        if watcher:
-            watcher.abandon()
+    def on_exception(self, trainer: "Trainer", module: nn.Module, exception: BaseException) -> None:
+        self._end(exception)

@@ -17,6 +17,7 @@ from tb_layerstats.backends.keras.engines.jax.step_function import (
 )
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
 from tb_layerstats.backends.keras.functions import refusal
+from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.windows import PART
 
 
@@ -28,7 +29,7 @@ class JaxDriver(BatchDriver):
         self._state, iterator = arguments
         logs = self._steps(function, Execution.of(next(iterator)))
         self.coasting -= 1
-        self._training.advance(1, logs)
+        self._training.on_steps_end(1, logs)
         return logs, self._state
 
     def _run(self, function: Any, *arguments: Any) -> Any:
@@ -40,11 +41,11 @@ class JaxDriver(BatchDriver):
             self._tap.go_blind()
             function = function.withdraw()
         if not isinstance(function, StepFunction):
-            self._ready()
+            self._prepare()
             if self._wants_batches() and not engine().obstacle():
                 self._look_at(execution.batches())
             logs = self._keep(function(state, execution.iterator()))
-            self._advance(execution.size, logs)
+            self._training.on_steps_end(execution.size, logs)
             return logs, self._state
 
         def run_one(batch: Any) -> Any:
@@ -85,13 +86,14 @@ class JaxDriver(BatchDriver):
         private.hand_back(self._model, self._state)
         return logs
 
-    def _synchronise(self) -> None:
-        super()._synchronise()
-        private.load_state(self._model)
+    def synchronise(self, logs: Logs) -> Logs:
+        if self._state:  # It is empty in a loop that calls the callback's hooks by hand.
+            private.load_state(self._model)
+        return super().synchronise(logs)
 
     def _look_at(self, batches: Iterable[Any]) -> None:
-        if not self._training.timeline.batch_size:
-            self._synchronise()  # The first batch may bring the making of the probe.
+        if not self._training.batch_size:
+            private.load_state(self._model)  # The first batch may bring the making of the probe.
         super()._look_at(batches)
 
     def _read_trace(self, traced: Any) -> None:

@@ -20,7 +20,8 @@ from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsPr
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.probe import Run, Way
 from tb_layerstats.core.calls import Output
-from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.protocols import Consumer
 
 
 class JaxBackward(OpsBackward):

@@ -9,7 +9,7 @@ import keras
 
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.walk import ModelTree
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 Arrays = dict[int, Any]
 """By the ids of their variables."""

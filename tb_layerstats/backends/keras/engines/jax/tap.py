@@ -15,7 +15,7 @@ from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
 from tb_layerstats.backends.keras.variables import size_of
 from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow, Update
-from tb_layerstats.core.timeline import Mode
+from tb_layerstats.core.tap import Mode
 
 _SHARE = 0.25
 """The most of an accelerator's memory that a window may take."""
@@ -37,18 +37,18 @@ for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "part
     jax.tree_util.register_dataclass(_kind, _arrays, _static)
 
 
-class _Parcel:
-    """Implements `keras_ops.steps.Parcel`."""
+class _Transfer:
+    """Implements `keras_ops.steps.Transfer`."""
 
     def __init__(self, arrays: Iterable[Any]) -> None:
         self._arrays = list(arrays)
         for array in self._arrays:
             array.copy_to_host_async()
 
-    def has_arrived(self) -> bool:
+    def is_done(self) -> bool:
         return all(array.is_ready() for array in self._arrays)
 
-    def open(self) -> list[np.ndarray]:
+    def result(self) -> list[np.ndarray]:
         return [np.asarray(array) for array in self._arrays]
 
 
@@ -73,7 +73,7 @@ class _Listener(ForwardListener):
 
 
 class JaxTap(UpdateTap):
-    _listener, _parcel = _Listener, _Parcel
+    _listener, _transfer = _Listener, _Transfer
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
         if self.mode == Mode.CLOSED and mode != Mode.CLOSED and not self.is_blind:
@@ -90,7 +90,7 @@ class JaxTap(UpdateTap):
         return result[0]
 
     def _new_window(self) -> GradientWindow:
-        return GradientWindow(_ARITHMETIC, _Parcel)
+        return GradientWindow(_ARITHMETIC, _Transfer)
 
 
 def _room() -> float:

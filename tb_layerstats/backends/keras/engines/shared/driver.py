@@ -7,6 +7,7 @@ from tb_layerstats.backends.keras.arrays import on_host
 from tb_layerstats.backends.keras.driver import TrainDriver
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
+from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.training import TrainingRun
 
 
@@ -20,7 +21,6 @@ class BatchDriver(TrainDriver):
     ) -> None:
         super().__init__(training, on_first_batch)
         self._model, self._tap = model, tap
-        self._has_blamed = False
 
     def _execute(
         self,
@@ -31,36 +31,21 @@ class BatchDriver(TrainDriver):
     ) -> Any:
         """Runs one call's `count` batches: at once, unless something is to be seen among them."""
         wants_batches = self._wants_batches() and not engine().obstacle()
-        if self._ready() >= count and not (self._tap.is_listening or wants_batches):
+        if self._prepare() >= count and not (self._tap.is_listening or wants_batches):
             logs = run_all()
-            self._advance(count, logs)
+            self._training.on_steps_end(count, logs)
         else:
             for batch in batches:
-                self._ready()
+                self._prepare()
                 if wants_batches:
                     self._look_at([batch])
                 logs = run_one(batch)
-                self._advance(1, logs)
+                self._training.on_steps_end(1, logs)
         if self._model.steps_per_execution == 1 and not (wants_batches or self.paused):
             self.coasting = self._training.uneventful_steps()
         return logs
 
-    def _ready(self) -> int:
-        if self._training.timeline.step_is_due:
-            self._synchronise()
-        return self._prepare()
-
-    def _advance(self, steps: int, logs: Any) -> None:
-        if self._tap.first_nonfinite() and not self._has_blamed:  # A measurement follows at once.
-            self._has_blamed, logs = True, _on_host(logs)
-            self._synchronise()
-        super()._advance(steps, logs)
-
-    def _synchronise(self) -> None:
-        self._training.latest.logs = _on_host(self._training.latest.logs)
-
-
-def _on_host(logs: Any) -> Any:
-    return engine().nest.map_structure(
-        lambda value: on_host(value) if engine().is_dense(value) else value, logs
-    )
+    def synchronise(self, logs: Logs) -> Logs:
+        return engine().nest.map_structure(
+            lambda value: on_host(value) if engine().is_dense(value) else value, logs
+        )

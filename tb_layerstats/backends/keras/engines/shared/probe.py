@@ -15,7 +15,8 @@ from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.intercept import Listener, layer_calls
 from tb_layerstats.backends.keras.private import seed_states, spare_loss
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe
-from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.calls import Output
+from tb_layerstats.core.model import Key
 
 
 class OpsProbe(ChunkedProbe):

@@ -25,21 +25,20 @@ from tb_layerstats.backends.keras.private import batch_counter
 from tb_layerstats.backends.keras.step_loss import StepLoss
 from tb_layerstats.backends.keras.tap import KerasTap
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.steps import Parcel, Part, Rows, RowSteps
+from tb_layerstats.backends.steps import Part, Rows, RowSteps, Transfer
 from tb_layerstats.backends.window import GradientWindow, Update
 from tb_layerstats.core import tracing
-from tb_layerstats.core.calls import Key
-from tb_layerstats.core.timeline import Mode
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.model import Key
+from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
 from tb_layerstats.faults import Faults
 
 
 class UpdateTap(KerasTap):
-    """Implements `core.protocols.Tap`."""
+    """Implements `core.tap.Tap`."""
 
     _listener: type[ForwardListener]
-    _parcel: Callable[[Sequence[Any]], Parcel]
+    _transfer: Callable[[Sequence[Any]], Transfer]
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics)
@@ -48,7 +47,7 @@ class UpdateTap(KerasTap):
         self.forward = self._listener(network, check_numerics)
         self.unreached: set[int] = set()
         """The keys of the variables whose gradient is only a stand-in of zeros."""
-        self.steps = RowSteps(self._parcel, self.unreached) if trace else None
+        self.steps = RowSteps(self._transfer, self.unreached) if trace else None
         self._window: GradientWindow | None = None
         self._blamed: Key | None = None
 
@@ -230,10 +229,11 @@ class UpdateTap(KerasTap):
             return None
         forward = [key for key in update.suspects if self.forward.flags.get((place, key), False)]
         # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
-        may_overflow = skips_steps(self._optimizers[update.keys[0]]) and update.scale > 1
+        keys = [key for key in update.keys if key is not None]
+        may_overflow = skips_steps(self._optimizers[keys[0]]) and update.scale > 1
         if may_overflow and not (forward and forward[-1] == update.suspects[-1]):
             return None
-        weights = [weight for key in update.keys if (weight := self._weights[key])]
+        weights = [weight for key in keys if (weight := self._weights[key])]
         first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])
         return forward[0] if forward else (first.layer, first.name)
 

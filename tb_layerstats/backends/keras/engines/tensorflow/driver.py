@@ -60,9 +60,9 @@ class GraphDriver(TrainDriver):
                 # Keras must meet the end itself: in older releases that moves the optimizer's step.
                 return function(iterator)
             else:
-                training.anticipate_epoch_end()
+                training.on_data_end()
                 break
-            self._advance(count, logs)
+            training.on_steps_end(count, logs)
         if self._splitter.steps == 1 and not self._needs_batches() and not self.paused:
             self.coasting = training.uneventful_steps()
         return logs
@@ -93,8 +93,7 @@ class GraphDriver(TrainDriver):
         return left if 0 < left < self._splitter.steps else self._splitter.steps
 
     def _steps_left(self) -> int:
-        clock = self._training.timeline.clock
-        return clock.epoch_start + self._announced - clock.step
+        return self._announced - self._training.progress.epoch_step
 
 
 class TestDriver:

@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.engines.tensorflow.private import local_variab
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
 from tb_layerstats.backends.keras.optimizers import INPUT
 from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
-from tb_layerstats.core.calls import Key
+from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import BUCKETS, even_buckets
 from tb_layerstats.summary_layer import SummaryLayer
 

@@ -16,7 +16,7 @@ from tb_layerstats.backends.keras.intercept import optimizer_updates
 from tb_layerstats.backends.keras.scores import PART, ScoreWatcher
 from tb_layerstats.backends.keras.step_loss import StepLoss
 from tb_layerstats.core import tracing
-from tb_layerstats.core.timeline import Mode
+from tb_layerstats.core.tap import Mode
 
 
 class TrainHook(Hook):

@@ -12,7 +12,7 @@ from tb_layerstats.faults import Faults
 
 
 class RecorderTap(GraphTap):
-    """Implements `core.protocols.LoopTap`."""
+    """Implements `core.tap.LoopTap`."""
 
     observed = False
     _owns_its_traces = False  # The user may later call a traced step from one that XLA compiles.

@@ -25,9 +25,10 @@ from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.private import seed_states
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe, Run, Way
 from tb_layerstats.backends.keras.walk import KerasNode
-from tb_layerstats.core.calls import Key, Output
+from tb_layerstats.core.calls import Output
+from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.faults import caught
 from tb_layerstats.stats.activations import NARROW
 

@@ -16,7 +16,7 @@ from tb_layerstats.backends.keras.engines.tensorflow.private import (
 from tb_layerstats.backends.keras.engines.tensorflow.randomness import own_random_streams
 from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
 from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.summary.private import default_writer
 
 

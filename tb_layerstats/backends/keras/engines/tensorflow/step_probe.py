@@ -18,9 +18,10 @@ from tb_layerstats.backends.keras.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.probe import BATCH_SIZE, Way, kept_attributes, kept_weights
 from tb_layerstats.backends.keras.walk import KerasNode
+from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.precision_recall import Scored
-from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.core.protocols import Consumer
+from tb_layerstats.task.study import Scored
 
 
 class StepProbe(CallProbe):

@@ -16,7 +16,8 @@ from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_gra
 from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
 from tb_layerstats.backends.keras.optimizers import present_rate, skips_steps
 from tb_layerstats.backends.keras.walk import KerasWeight
-from tb_layerstats.core.tracing import FETCH_STEPS, Steps
+from tb_layerstats.core.tap import Steps
+from tb_layerstats.core.tracing import FETCH_STEPS
 
 _STAMPS = 1 << 22
 """A row starts with its step's count modulo this, which float32 holds exactly."""
@@ -41,7 +42,7 @@ class _Block(NamedTuple):
 
 
 class GraphSteps:
-    """Implements `core.protocols.StepSource`."""
+    """Implements `core.tap.StepSource`."""
 
     def __init__(self, steps_per_call: int, counts_itself: bool) -> None:
         """With `counts_itself`, each step calls `end_step`. Otherwise the host counts."""

@@ -46,9 +46,8 @@ from tb_layerstats.backends.keras.private import batch_counter
 from tb_layerstats.backends.keras.tap import KerasTap
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
 from tb_layerstats.core import tracing
-from tb_layerstats.core.calls import Key
-from tb_layerstats.core.timeline import Mode
-from tb_layerstats.core.variables import Gradients
+from tb_layerstats.core.model import Key
+from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.faults import Faults
 
 _PART = "collecting gradients"
@@ -57,7 +56,7 @@ GROUP_VALUES = 1 << 23
 
 
 class GraphTap(KerasTap):
-    """Implements `core.protocols.Tap`."""
+    """Implements `core.tap.Tap`."""
 
     _owns_its_traces = True
 

@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.engines.tensorflow import ops
 from tb_layerstats.backends.keras.engines.tensorflow.branch import reaches, when
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Share
-from tb_layerstats.core.timeline import Mode
+from tb_layerstats.core.tap import Mode
 from tb_layerstats.stats.gradients import GradientSums
 
 _SMALL = 1 << 16  # A sparse gradient up to this size is as cheap as a dense one.

@@ -14,7 +14,7 @@ from tb_layerstats.backends.keras.engines.torch.probe import TorchProbe
 from tb_layerstats.backends.keras.engines.torch.stateless import StatelessFunction, shielded
 from tb_layerstats.backends.keras.walk import KerasWeight
 from tb_layerstats.backends.torch.model import isolation
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 
 class TorchEngine(Engine):

@@ -13,7 +13,8 @@ from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsPr
 from tb_layerstats.backends.keras.engines.torch.stateless import shielded
 from tb_layerstats.backends.keras.examples import Batch
 from tb_layerstats.backends.keras.probe import Run, Way
-from tb_layerstats.core.protocols import Consumer, WeightValues
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.protocols import Consumer
 
 
 class TorchBackward(OpsBackward):

@@ -15,7 +15,7 @@ import torch
 from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
 from tb_layerstats.backends.torch.model.isolation import isolated
-from tb_layerstats.core.protocols import WeightValues
+from tb_layerstats.core.model import WeightValues
 
 _FIRST_BUFFERS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 """By module."""

@@ -21,28 +21,10 @@ from tb_layerstats.backends.keras.step_loss import StepLoss, TrackedLoss
 from tb_layerstats.backends.keras.walk import ModelTree
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors import memory
-from tb_layerstats.backends.torch.tensors.transfer import Parcel
-from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow
+from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.backends.window import COPIES, GradientWindow
 from tb_layerstats.faults import Faults
-
-
-def _unscaled(gradients: list[torch.Tensor], scale: Any, counts: Any) -> list[torch.Tensor]:
-    """A crowded device leaves the gradients to the host, so the scalars go where they are."""
-    found = [each / scale.to(each.device) for each in gradients]
-    return found if counts is None else [each.where(counts.to(each.device), 0) for each in found]
-
-
-def _copied(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [each.clone() for each in tensors]
-
-
-def _added(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> list[torch.Tensor]:
-    private.add_each(totals, terms)
-    return totals
-
-
-def _chosen(flag: torch.Tensor, new: list[torch.Tensor], old: list[torch.Tensor]) -> list[Any]:
-    return [one.where(flag.to(one.device), other) for one, other in zip(new, old, strict=True)]
 
 
 class _Listener(ForwardListener):
@@ -59,7 +41,7 @@ class _EagerLoss(StepLoss):
 
 
 class TorchTap(UpdateTap):
-    _listener, _parcel = _Listener, Parcel
+    _listener, _transfer = _Listener, Transfer
     _patches_classes = True
     _crowded: frozenset[torch.device] = frozenset()
 
@@ -83,7 +65,7 @@ class TorchTap(UpdateTap):
     def _new_window(self) -> GradientWindow:
         tensors = [weight.variable.value for weight in self.recorded()]
         self._crowded = frozenset(memory.crowded_devices(tensors, COPIES))
-        return GradientWindow(Arithmetic(_unscaled, _copied, _added, _chosen, torch.unbind), Parcel)
+        return GradientWindow(ARITHMETIC, Transfer)
 
     def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
         # Each call of PyTorch's takes microseconds, even when it has nothing to do.

@@ -2,36 +2,33 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.probe import heads
-from tb_layerstats.backends.torch.task.audit import Habits
-from tb_layerstats.backends.torch.task.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.probe.forward import HookProbe
+from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
-from tb_layerstats.core.precision_recall import MOST_VALUES, Scored
 from tb_layerstats.task.data import EXAMPLES
-from tb_layerstats.task.study import Objective
+from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import Loop
-
-if TYPE_CHECKING:
-    from tb_layerstats.backends.torch.network import TorchNetwork
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 _MOST_CALLS = 64
 
 
 class TorchTask:
-    """Implements `core.protocols.TaskSource`."""
+    """Implements `task.study.TaskSource`."""
 
-    def __init__(self, network: "TorchNetwork") -> None:
-        self.habits: Habits | None = None
-        self._network = network
+    def __init__(
+        self, network: ModuleTree, describe_loop: Callable[[int], Loop] | None = None
+    ) -> None:
+        self._network, self._describe_loop = network, describe_loop
         self._first: list[_Pair] = []
         self._recent: deque[_Pair] = deque(maxlen=_MOST_CALLS)
         self._moving: list[nn.Module] = []
@@ -85,7 +82,9 @@ class TorchTask:
             self._forget_surplus()
         return targets
 
-    def objectives(self, probe: Any, scored: list[list[Scored]], step: int) -> Iterator[Objective]:
+    def objectives(
+        self, probe: HookProbe | None, scored: list[list[Scored]], step: int
+    ) -> Iterator[Objective]:
         pairs = list(self._recent) if step else self._first
         if step:
             self._recent.clear()
@@ -119,7 +118,7 @@ class TorchTask:
     def has_modes(self) -> bool:
         return bool(self._moving)
 
-    def in_training_mode(self, probe: Any) -> Iterator[list[Scored]]:
+    def in_training_mode(self, probe: HookProbe) -> Iterator[list[Scored]]:
         """Only the layers with running statistics change their mode."""
         batches = []
         with isolated(probe.root.module, self._network.weights()):
@@ -132,7 +131,7 @@ class TorchTask:
         return iter(batches)
 
     def loop(self, step: int) -> Loop:
-        return self.habits.describe(step) if self.habits else Loop()
+        return self._describe_loop(step) if self._describe_loop else Loop()
 
     def masks(self) -> bool:
         """A mask is an argument or a packed sequence here, so only its absence can be doubted."""

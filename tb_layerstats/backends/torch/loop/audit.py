@@ -1,8 +1,7 @@
 """Notices what a training loop leaves out: clearing gradients, updating, leaving `eval()`."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -11,13 +10,13 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.distributed import world_size
+from tb_layerstats.backends.torch.loop.events import Listener, Update
 from tb_layerstats.backends.torch.model.isolation import is_isolated
-from tb_layerstats.backends.torch.ranks.store import Ranks, world_size
-from tb_layerstats.backends.torch.tensors.transfer import Parcel, numbers
+from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.ranks.store import Ranks
+from tb_layerstats.backends.torch.tensors.transfer import Transfer, numbers
 from tb_layerstats.task.summary import Loop
-
-if TYPE_CHECKING:
-    from tb_layerstats.backends.torch.network import TorchNetwork
 
 _WATCHED_UPDATES = 8
 _MOST_PASSES = 512
@@ -25,15 +24,17 @@ _SECONDS = 5.0
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
-class Habits:
-    def __init__(self, network: "TorchNetwork", count_steps: Callable[[], int]) -> None:
-        self.ranks: Ranks | None = None
-        self._network, self._count_steps = network, count_steps
-        self._roots = [private.unwrapped(root) for root in network.models.values()]
+class LoopAudit(Listener):
+    part = "checking the loop"
+
+    def __init__(self, tree: ModuleTree, ranks: Ranks) -> None:
+        self._tree, self._ranks = tree, ranks
+        self._steps_done = 0
+        self._roots = [private.unwrapped(root) for root in tree.models.values()]
         self._held: set[int] = set()
         """The parameters of all optimizers that have updated the model."""
         self._backwards = self._updates = self._calls = self._most_calls = 0
-        self._first_sample: Parcel | None = None
+        self._first_sample: Transfer | None = None
         self._handle: RemovableHandle | None = None
         self._watched: torch.Tensor | None = None
         self._watched_updates = 0
@@ -43,12 +44,15 @@ class Habits:
         """The first and the latest step in inference mode, and their number."""
         self._eval_layer = ""
         self._is_in_eval = False
-        """Of the latest backward pass. Earlier ones of a step may only make adversarial inputs."""
+        """Of the latest backward pass, as earlier ones may only make adversarial inputs."""
 
-    def note_loss(self) -> None:
+    def count_loss(self) -> None:
         self._calls += 1
 
-    def note_backward(self) -> None:
+    def on_step_begin(self, steps_done: int) -> None:
+        self._steps_done = steps_done
+
+    def on_backward(self) -> None:
         if not self._backwards:
             self._first_sample = self._sample()
         self._backwards += 1
@@ -56,30 +60,27 @@ class Habits:
         # With several models, one that only passes gradients on may well be in inference mode.
         self._is_in_eval = not any(root.training for root in self._roots)
 
-    def note_optimizer(self, optimizer: Optimizer) -> None:
+    def on_optimizer(self, optimizer: Optimizer) -> None:
         self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}
 
-    def note_update(self, optimizer: Optimizer) -> None:
+    def on_update(self, update: Update) -> None:
+        optimizer = update.optimizer
         self._updates += 1
         if self._is_in_eval:
-            step = self._count_steps() + 1
+            step = self._steps_done + 1
             first, latest, count = self._eval_steps or (step, 0, 0)
             self._eval_steps = [first, step, count + (step != latest)]
             if not count:
                 self._eval_layer = next(self._layers_with_modes(), "")
         parameters = (p for group in optimizer.param_groups for p in group["params"])
-        if (
-            self._updates == 1
-            and not isinstance(optimizer, LBFGS)
-            and not self._network.is_sharded()
-        ):
+        if self._updates == 1 and not isinstance(optimizer, LBFGS) and not self._tree.is_sharded():
             self._watch(list(parameters))
         elif self._handle and any(each is self._watched for each in parameters):
             self._watched_updates += 1
             if self._watched_updates == _WATCHED_UPDATES or len(self._leftovers) > _MOST_PASSES:
-                self.end()
+                self.on_close()
 
-    def end(self) -> None:
+    def on_close(self) -> None:
         if self._handle:
             self._handle.remove()
         self._handle = None
@@ -123,7 +124,7 @@ class Habits:
             has_gradient = parameter.requires_grad and parameter.grad is not None
             return has_gradient and id(parameter) not in self._held
 
-        weights = self._network.weights()
+        weights = self._tree.weights()
         known = {weight.key for weight in weights}
         hidden = [
             name
@@ -134,7 +135,7 @@ class Habits:
         return tuple(dict.fromkeys([*hidden, *layers]))[:16], tuple(hidden[:16])
 
     def _in_plain_containers(self) -> Iterator[tuple[str, nn.Module]]:
-        for node in self._network.nodes():
+        for node in self._tree.nodes():
             for name, held in vars(node.module).items():
                 if name in private.MODULE_ATTRIBUTES or not isinstance(held, list | tuple | dict):
                     continue
@@ -147,7 +148,7 @@ class Habits:
     def _layers_with_modes(self) -> Iterator[str]:
         """Dropout in a frozen base is often switched off on purpose."""
         in_base = not all(p.requires_grad for root in self._roots for p in root.parameters())
-        for node in self._network.nodes():
+        for node in self._tree.nodes():
             module = node.module
             learns = any(p.requires_grad for p in module.parameters(recurse=False))
             in_base &= not learns
@@ -156,25 +157,25 @@ class Habits:
             if (drops or normalizes) and not module.training:
                 yield node.name
 
-    def _sample(self) -> Parcel:
+    def _sample(self) -> Transfer:
         """A few values of each parameter."""
-        learning = (w.tensor for w in self._network.weights() if w.tensor.requires_grad)
+        learning = (w.tensor for w in self._tree.weights() if w.tensor.requires_grad)
         flats = (private.local_part(each).reshape(-1) for each in learning)
-        return Parcel([flat[:: len(flat) // 16 | 1] for flat in flats])
+        return Transfer([flat[:: len(flat) // 16 | 1] for flat in flats])
 
     def _compare_ranks(self, step: int) -> float:
-        if self.ranks is None or self._network.is_sharded():
+        if not self._ranks.are_together or self._tree.is_sharded():
             return math.nan
         own, topic = _values(self._sample()), f"weights/{step}"
-        if self.ranks.rank:
-            self.ranks.send(topic, own)
+        if self._ranks.rank:
+            self._ranks.send(topic, own)
             return math.nan
         others = [
-            each for each in self.ranks.receive(topic, _SECONDS) or () if len(each) == len(own)
+            each for each in self._ranks.receive(topic, _SECONDS) or () if len(each) == len(own)
         ]
         gaps = [np.linalg.norm(each - own) / np.linalg.norm(own) for each in others]
         return float(max(gaps, default=math.nan))
 
 
-def _values(sample: Parcel) -> np.ndarray:
-    return np.concatenate([[], *sample.open()])
+def _values(sample: Transfer) -> np.ndarray:
+    return np.concatenate([[], *sample.result()])

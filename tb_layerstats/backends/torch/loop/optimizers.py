@@ -1,12 +1,8 @@
-"""Hears the optimizers that update a model, and knows which of them makes the steps."""
+"""Turns the optimizers' updates into events, and knows whose updates are the steps."""
 
-import gc
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -14,42 +10,36 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.adam import step_counts
+from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
 from tb_layerstats.backends.torch.model.hooks import is_capturing
-from tb_layerstats.backends.torch.network import TorchNetwork
-from tb_layerstats.faults import Faults
+from tb_layerstats.backends.torch.model.tree import ModuleTree
 
-_PART = "following the optimizer"
 _PATIENCE = 1000
 """Updates by other optimizers in a row, after which the steps must have stopped."""
 
 
-class Updates:
-    """`before(optimizer, has_closure, is_new)` and `after(optimizer, is_step)` frame each one."""
+class OptimizerUpdates(Listener):
+    """Sends `on_optimizer`, `before_update`, `on_update` and `on_other_update`."""
 
-    def __init__(
-        self,
-        network: TorchNetwork,
-        optimizer: Optimizer | None,
-        faults: Faults,
-        before: Callable[[Optimizer, bool, bool], None],
-        after: Callable[[Optimizer, bool], None],
-    ) -> None:
-        self._network, self._faults, self._before, self._after = network, faults, before, after
-        self._is_chosen = optimizer is not None
-        self._leader = None if optimizer is None else weakref.ref(innermost(optimizer))
+    part = "following the optimizer"
+
+    def __init__(self, tree: ModuleTree, events: Events, chosen: Optimizer | None) -> None:
+        self._tree, self._events, self._faults = tree, events, events.faults
+        self._is_chosen = chosen is not None
+        self._leader = None if chosen is None else weakref.ref(innermost(chosen))
         self._led = self._waited = 0
+        """The leader's updates, and the other optimizers' since its last."""
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[int, set[int]]]
         self._known = weakref.WeakKeyDictionary()
+        """For each, how many parameters it holds, and the ids of those that are the model's."""
         self._active: tuple[weakref.ref[Optimizer], bool] | None = None
         """The optimizer whose update is under way, and whether it has a closure."""
         self._handles: list[RemovableHandle] = []
-        self.on_other: Callable[[], None] = lambda: None
-        """Called for each update of some other model."""
 
     @property
     def leader(self) -> Optimizer | None:
+        """The optimizer whose updates are the steps."""
         return self._leader() if self._leader else None
 
     @property
@@ -68,18 +58,18 @@ class Updates:
             register_optimizer_step_post_hook(torch.compiler.disable(self._leave)),
         ]
 
-    def note_backward(self) -> None:
+    def on_backward(self) -> None:
         if self._active and not self._active[1]:  # An exception must have ended that update.
             self._active = None
 
-    def end(self) -> None:
+    def on_close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
     def _enter(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if is_capturing():
             return self._faults.warn("updates that a CUDA graph replays are not seen or counted.")
-        with self._faults.guard(_PART):
+        with self._faults.guard(self.part):
             outer = self._active and self._active[0]()
             if outer is not None and outer is not optimizer:  # One optimizer wraps another.
                 return
@@ -90,27 +80,35 @@ class Updates:
             if self._known[optimizer][1]:
                 has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
                 self._active = weakref.ref(optimizer), has_closure
-                self._before(optimizer, has_closure, is_new)
+                if is_new:
+                    self._events.send(Listener.on_optimizer, optimizer)
+                self._events.send(Listener.before_update, self._update(optimizer, has_closure))
             else:
-                self.on_other()
+                self._events.send(Listener.on_other_update)
 
     def _leave(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if self._active is None or self._active[0]() is not optimizer:
             return
-        self._active = None
-        with self._faults.guard(_PART):
-            is_step = innermost(optimizer) is self.leader
+        has_closure, self._active = self._active[1], None
+        with self._faults.guard(self.part):
+            update = self._update(optimizer, has_closure)
+            is_step = update.is_step
             self._led += is_step
             self._waited = 0 if is_step else self._waited + 1
-            self._after(optimizer, is_step)
+            self._events.send(Listener.on_update, update)
             if self._waited == _PATIENCE:
                 self._faults.warn(
                     f"the optimizer whose updates are the steps has made none for {_PATIENCE:,} "
                     "of another's, so nothing is measured. Pass that one as optimizer=."
                 )
 
+    def _update(self, optimizer: Optimizer, has_closure: bool) -> Update:
+        ours = self._known[optimizer][1]
+        parameters = [p for g in optimizer.param_groups for p in g["params"] if id(p) in ours]
+        return Update(optimizer, parameters, has_closure, innermost(optimizer) is self.leader)
+
     def _meet(self, optimizer: Optimizer, count: int) -> None:
-        keys = keys_of(optimizer) & {weight.key for weight in self._network.weights()}
+        keys = keys_of(optimizer) & {w.key for w in self._tree.weights() if w.is_parameter}
         leader, is_first_sight = self.leader, optimizer not in self._known
         self._known[optimizer] = count, keys
         # A later phase of training makes a new optimizer for the same parameters.
@@ -125,7 +123,7 @@ def keys_of(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
-def innermost(optimizer: Any) -> Optimizer:
+def innermost(optimizer: Optimizer) -> Optimizer:
     """Lightning, Accelerate and others wrap the optimizer that does the work."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
@@ -135,17 +133,3 @@ def innermost(optimizer: Any) -> Optimizer:
 def steps_of(optimizer: Optimizer | None) -> int:
     """The updates that its state remembers. Plain SGD keeps no count."""
     return int(max(step_counts(optimizer).values(), default=0)) if optimizer else 0
-
-
-def find_helpers(keys: set[int]) -> tuple[bool, bool]:
-    """Whether a `GradScaler` is in the middle of an update, and whether any of these parameters
-    is under `DistributedDataParallel`.
-
-    Nothing leads from a model or an optimizer to either, and gradients that are scaled or not
-    averaged look like any others. So the garbage collector is asked, once for each optimizer.
-    """
-    kinds = (torch.amp.GradScaler, DistributedDataParallel)
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    wrappers = [each for each in found if isinstance(each, DistributedDataParallel)]
-    is_scaled = any(private.scaler_round(each) for each in found if each not in wrappers)
-    return is_scaled, any(id(p) in keys for each in wrappers for p in each.parameters())

@@ -1,0 +1,67 @@
+"""Finds the step that training starts from. A checkpoint may be loaded until the first update."""
+
+import dataclasses
+from collections.abc import Callable
+
+from tb_layerstats.backends.torch.loop.backward import BackwardPasses
+from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
+from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates, steps_of
+from tb_layerstats.backends.torch.model.walk import TorchNode
+from tb_layerstats.backends.torch.network import TorchNetwork
+from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.core.variables import fingerprint
+
+
+class Start(Listener):
+    """Tells the core that training begins, and again whenever the model turns out to be another."""
+
+    part = "finding the first step"
+
+    def __init__(
+        self,
+        training: TrainingRun,
+        state: TrainingState,
+        network: TorchNetwork,
+        events: Events,
+        backward: BackwardPasses,
+        updates: OptimizerUpdates,
+        on_sharded_later: Callable[[], None],
+    ) -> None:
+        self._training, self._network, self._events = training, network, events
+        self._backward, self._updates, self._on_sharded_later = backward, updates, on_sharded_later
+        self._state = dataclasses.replace(state, fingerprint=fingerprint(network))
+        self._is_built, self._is_sharded = network.is_built(), network.is_sharded()
+        self._has_called = self._is_settled = False
+
+    def begin(self) -> None:
+        counted = steps_of(self._updates.leader)
+        self._training.on_train_begin(dataclasses.replace(self._state, optimizer_steps=counted))
+        self._events.send(Listener.on_step_begin, self._training.progress.step)
+
+    def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
+        if self._has_called:
+            return
+        self._has_called = True
+        if self._network.is_sharded() != self._is_sharded:
+            return self._on_sharded_later()
+        self._backward.find_parameters()
+        if (present := fingerprint(self._network)) != self._state.fingerprint:
+            self._state = dataclasses.replace(self._state, fingerprint=present)
+            self.begin()
+        self._network.has_run = True
+
+    def on_result(self, node: TorchNode, result: object) -> None:
+        if not self._is_built:  # A lazy module makes its parameters in its first call.
+            self._is_built = self._network.is_built()
+            self._backward.find_parameters()
+
+    def before_update(self, update: Update) -> None:
+        if not self._is_settled:
+            self._is_settled = True
+            self._network.has_run |= not update.has_closure
+            if self._state.step is None and steps_of(self._updates.leader):
+                self.begin()
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._has_called = self._is_settled = True

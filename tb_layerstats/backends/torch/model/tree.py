@@ -1,0 +1,131 @@
+"""The watched modules as one tree of layers and weights."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import torch
+from torch import nn
+
+from tb_layerstats.backends.torch import distributed, private
+from tb_layerstats.backends.torch.model import isolation
+from tb_layerstats.backends.torch.model.walk import (
+    TorchNode,
+    TorchWeight,
+    by_key,
+    is_sharded,
+    walk,
+    weights_of,
+)
+from tb_layerstats.backends.torch.tensors import memory
+from tb_layerstats.backends.torch.tensors.ops import TorchOps
+from tb_layerstats.selection import Selection
+from tb_layerstats.stats.reducer import Reducer
+
+OLDEST = "2.6"
+
+
+class ModuleTree:
+    def __init__(self, models: object, selection: Selection) -> None:
+        if torch.__version__ < OLDEST:
+            raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
+        self.models = by_key(models)
+        self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
+        self.rank = distributed.rank()
+        self._shards: dict[tuple[int, str], torch.Tensor] = {}
+        self.selection = Selection(*map(_with_slashes, selection))
+        self.loss: nn.Module | None = None
+        self.called: set[str] = set()
+        """The modules whose calls have been copied."""
+        self.has_run = False
+        """A forward pass has moved the buffers since training started."""
+        for node in self.nodes():
+            _refuse_unsupported(node.module)
+        self.reducer = Reducer(TorchOps())
+
+    def nodes(self) -> list[TorchNode]:
+        return self._held[0] if self._held else walk(self.models)
+
+    def weights(self) -> list[TorchWeight]:
+        if self._held:
+            return self._held[1]
+        weights = list(weights_of(self.nodes(), self._shards))
+        crowded = memory.crowded_devices((weight.tensor for weight in weights), 1)
+        for weight in weights:
+            if (weight.is_parameter or not self.has_run) and (weight.is_sharded or not self.rank):
+                device = weight.tensor.device
+                weight.keep_on = memory.HOST if device in crowded else device
+        return weights
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """While no code of the loop's runs, one walk through the model serves all who ask."""
+        outer, self._held = self._held, (self.nodes(), self.weights())
+        try:
+            yield
+        finally:
+            self._held = outer
+
+    def is_built(self) -> bool:
+        return all(map(has_weights, self.models.values()))
+
+    def is_sharded(self) -> bool:
+        """`fully_shard` renames the class. During a call, the parameters do not show it."""
+        return any(
+            type(node.module).__name__.startswith("FSDP")
+            or any(map(is_sharded, node.module.parameters(recurse=False)))
+            for node in self.nodes()
+        )
+
+    def is_chief(self) -> bool:
+        """Every rank follows the schedule, to know when its part is due. Only the first writes."""
+        return True
+
+    def own_random_streams(self) -> AbstractContextManager[None]:
+        return isolation.own_random_streams(weight.tensor.device for weight in self.weights())
+
+    def obstacle_to_probing(self) -> str:
+        modules = [node.module for node in self.nodes()]
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+            return "TorchScript modules take no hooks"
+        parameters = (p for model in self.models.values() for p in model.parameters())
+        # DeepSpeed marks the parameters that it has partitioned.
+        if self.is_sharded() or any(hasattr(parameter, "ds_id") for parameter in parameters):
+            return "a sharded model cannot run on one rank alone"
+        return ""
+
+    def probe_roots(self) -> list[TorchNode]:
+        """A model with no `forward` stands for the outermost modules in it that have one."""
+        roots, shells = [], set()
+        for node in self.nodes():
+            is_outermost = node.parent is None or node.parent.name in shells
+            if is_outermost and not private.has_forward(node.module):
+                shells.add(node.name)
+            elif (is_outermost and node.module is not self.loss) or node.name in self.called:
+                roots.append(node)
+        return roots
+
+
+def _with_slashes(patterns: Iterable[str]) -> tuple[str, ...]:
+    return tuple(pattern.replace(".", "/") for pattern in patterns)
+
+
+def has_weights(module: nn.Module) -> bool:
+    tensors = (*module.parameters(), *module.buffers())
+    return not any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors)
+
+
+def _refuse_unsupported(module: nn.Module) -> None:
+    if type(module).__name__ == "FullyShardedDataParallel":
+        raise TypeError("FullyShardedDataParallel cannot be watched. Use FSDP2's fully_shard.")
+    sharded = filter(is_sharded, module.parameters(recurse=False))
+    if not all(map(_is_split_once, sharded)):
+        raise TypeError(
+            "Only parameters that are split along one axis can be watched, as by fully_shard. "
+            "Tensor parallelism cannot."
+        )
+
+
+def _is_split_once(tensor: torch.Tensor) -> bool:
+    kinds = [type(placement).__name__ for placement in tensor.placements]
+    return kinds.count("Shard") == 1 and set(kinds) <= {"Shard", "Replicate"}

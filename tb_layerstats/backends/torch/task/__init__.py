@@ -1,1 +1,0 @@
-"""What a PyTorch loop shows of its data, its loss and its own mistakes."""

@@ -1,0 +1,219 @@
+"""What `watch` returns: it sets the listeners of `loop/` on a model, and takes them off again."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping
+from typing import ClassVar, NoReturn
+
+import torch
+
+from tb_layerstats.arguments import directory
+from tb_layerstats.backends.torch.arguments import Settings
+from tb_layerstats.backends.torch.distributed import world_size
+from tb_layerstats.backends.torch.loop import notes, steps
+from tb_layerstats.backends.torch.loop.audit import LoopAudit
+from tb_layerstats.backends.torch.loop.backward import BackwardPasses
+from tb_layerstats.backends.torch.loop.calls import LossCalls, ModelCalls
+from tb_layerstats.backends.torch.loop.capture import Capture
+from tb_layerstats.backends.torch.loop.events import Events
+from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
+from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
+from tb_layerstats.backends.torch.loop.start import Start
+from tb_layerstats.backends.torch.loop.study import TrainingBatches, ValidationBatches
+from tb_layerstats.backends.torch.loop.tap import TorchTap
+from tb_layerstats.backends.torch.loop.trace import TraceListener
+from tb_layerstats.backends.torch.loop.trust import GradientTrust
+from tb_layerstats.backends.torch.loop.validation import ValidationPasses
+from tb_layerstats.backends.torch.loop.window import WindowListener
+from tb_layerstats.backends.torch.network import TorchNetwork
+from tb_layerstats.backends.torch.ranks.shards import RankInstrument
+from tb_layerstats.backends.torch.ranks.steps import RankSteps
+from tb_layerstats.backends.torch.ranks.store import Ranks
+from tb_layerstats.backends.torch.tensors.scalars import held_if_single
+from tb_layerstats.core.recording import Recording
+from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.core.tap import StepSource
+from tb_layerstats.core.training import LoopTraits, TrainingRun
+from tb_layerstats.faults import Faults
+from tb_layerstats.storage import files
+
+_NOT_NEEDED = {
+    "step": "watch() counts the steps by itself. Leave the call of step() out.",
+    "observe": "watch() sees the gradients by itself. Leave the call of observe() out.",
+}
+
+
+class Watcher(Recording):
+    """See `watch`. A `trainer` says where it stands, and then ends the steps itself."""
+
+    _live: ClassVar[list["Watcher"]] = []
+
+    def __init__(
+        self,
+        model: object,
+        log_dir: str | os.PathLike[str],
+        settings: Settings,
+        trainer: TrainingState | None = None,
+    ) -> None:
+        path = directory("log_dir", log_dir)
+        # The working directory may have changed by the time that the process exits.
+        self._path = path if files.is_remote(path) else os.path.abspath(path)
+        self._process = os.getpid()
+        self._ended_because = ""
+        """Why it has closed, if the user did not ask for that."""
+        self.faults = Faults()
+        network = self._network = TorchNetwork(model, settings.options.selection)
+        network.loss = settings.loss
+        settings.check_against(network)
+        ranks = Ranks()
+        instrument = RankInstrument(network, settings.options, self.faults, ranks)
+        if settings.data is not None:
+            instrument.probes.read(settings.data, settings.batch_size)
+        if network.obstacle_to_probing() or network.rank:
+            instrument.probes.examples.clear()
+        elif network.is_built():
+            instrument.probes.prepare()  # Wrong data must not end an earlier run.
+        for other in list(self._live):
+            if other._is_superseded_by(self):
+                other._ended_because = "a later watch() has taken its place"
+                other.close()
+        self._attach(instrument, ranks, settings, trainer)
+        self._live.append(self)
+        atexit.register(self._close_at_exit)
+
+    log = torch.compiler.disable(Recording.log)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(_NOT_NEEDED.get(name, f"The recorder of watch() has no {name!r}."))
+
+    def _attach(
+        self,
+        instrument: RankInstrument,
+        ranks: Ranks,
+        settings: Settings,
+        trainer: TrainingState | None,
+    ) -> None:
+        network, options, scaler = self._network, settings.options, settings.scaler
+        has_scaler, obstacle = scaler is not None, network.obstacle_to_probing()
+        events = self._events = Events(self.faults)
+        said = notes.Notes(self.faults, warns=not network.rank)
+
+        calls = ModelCalls(network, events)
+        self._losses = LossCalls(settings.loss, events)
+        backward = BackwardPasses(network, events, scaler)
+        self._updates = OptimizerUpdates(network, events, settings.optimizer)
+
+        trust = GradientTrust(network, backward, said, has_scaler)
+        numerics = NumericsCheck(backward) if options.check_numerics else None
+        window = WindowListener(network.selection, backward, said, has_scaler)
+        trace = TraceListener() if options.trace else None
+        source: StepSource | None = trace.source if trace else None
+        if source and world_size() > 1:
+            source = RankSteps(source, network, ranks)
+        tap = TorchTap(window, source, numerics, self._updates, said)
+        audit = LoopAudit(network, ranks)
+        batches = TrainingBatches(network, tap, audit)
+        copies_examples = not (obstacle or network.rank or settings.data is not None)
+        wanted = options.most_examples if copies_examples else 0
+        self._capture = Capture(network, instrument.probes, wanted, calls, said)
+
+        self._writer = network.writer(self._path, self.faults)
+        traits = LoopTraits(has_callbacks=trainer is not None, is_collective=network.is_sharded())
+        training = TrainingRun(instrument, tap, batches.study, self._writer, self._path, traits)
+        self._training, training.batch_size = training, settings.batch_size
+        writer = network.writer(files.join(self._path, "validation"), self.faults)
+        self._validation = ValidationPasses(
+            training, instrument, writer, events, ranks, self._capture
+        )
+        self._counter = steps.StepCounter(training, events, ranks, counts_updates=not trainer)
+        self._skips = None
+        if has_scaler and not trainer:
+            self._skips = steps.SkippedSteps(scaler, self._counter, self._updates)
+        state = trainer or TrainingState(settings.initial_step)
+        start = Start(training, state, network, events, backward, self._updates, self._give_up)
+
+        # The order matters: a skipped step or a validation pass ends before the next step is
+        # heard, the start is settled before gradients are kept, and the core hears last.
+        listeners = (
+            *(self._skips, self._validation, start, calls, self._losses, self._updates),
+            *(trust, backward, numerics, trace, window, tap, audit, batches, self._capture),
+            ValidationBatches(batches.study.validation, calls, self.faults),
+            steps.MissingUpdates(said, has_scaler),
+            steps.FirstStep(training, network, ranks, said),
+            self._counter,
+        )
+        events.add(*filter(None, listeners))
+        try:
+            start.begin()
+        except BaseException:
+            events.close()
+            raise
+        backward.need(self, bool(trace or self._skips))
+        backward.find_parameters()
+        if obstacle:
+            said.add(notes.no_activations(obstacle))
+        with self.faults.guard("meeting the other ranks"):
+            ranks.meet([weight.layer for weight in network.weights()])
+        if numerics:
+            numerics.begin(network.nodes(), self.faults)
+        calls.begin(with_children=copies_examples)
+        self._updates.begin()
+        self._losses.begin()
+
+    def _log(self, loss: object) -> None:
+        self._losses.log(loss)
+
+    def _end_epoch(self, logs: Mapping[str, object]) -> None:
+        if self._skips:
+            self._skips.check()
+        self._capture.stop()
+        given = {name: held_if_single(value) for name, value in logs.items()}
+        super()._end_epoch(self._validation.end() | given)
+
+    def _record(self) -> None:
+        self._catch_up()
+        super()._record()
+
+    def _catch_up(self) -> None:
+        """Ends what only the next step would have shown to be over."""
+        if self._skips:
+            self._skips.check()
+        self._validation.report()
+
+    def _accepts(self, method: str) -> bool:
+        """A loop must not fail over a recorder that it has not closed itself."""
+        if self._ended_because:
+            self.faults.warn(f"this recorder is closed: {self._ended_because}.")
+        return not self._ended_because and super()._accepts(method)
+
+    def _is_superseded_by(self, new: "Watcher") -> bool:
+        """A notebook's cell has run again, or a sweep has gone on to its next model."""
+        mine, theirs = (
+            {id(node.module) for node in each._network.nodes() if node.parent is None}
+            for each in (self, new)
+        )
+        return self._path == new._path or mine == theirs or self._updates.are_over
+
+    def _give_up(self) -> None:
+        self.faults.warn(notes.SHARDED_LATER)
+        self._ended_because = "the model was sharded after watch()"
+        self._training.detach()
+        self._close(interrupted=True)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            with self.faults.guard("closing"):
+                self._close(interrupted=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+
+    def _close(self, interrupted: bool) -> None:
+        if self._is_closed:
+            return
+        atexit.unregister(self._close_at_exit)
+        self._live.remove(self)
+        try:
+            with self.faults.guard("closing"):
+                self._catch_up()
+        finally:
+            self._events.close()
+            super()._close(interrupted or self._updates.is_under_way)

@@ -1,0 +1,81 @@
+"""What `Recorder` and the object that `watch` returns have in common."""
+
+import abc
+import contextlib
+import numbers
+from collections.abc import Mapping
+from typing import TypeVar
+
+from tb_layerstats.core.protocols import Writer
+from tb_layerstats.core.training import TrainingRun
+
+_Self = TypeVar("_Self", bound="Recording")
+
+
+class Recording(abc.ABC):
+    """The calls that a hand-written loop makes."""
+
+    _training: TrainingRun
+    _writer: Writer
+    _is_closed = False
+
+    def log(self, *, loss: object) -> None:
+        """Notes the loss of the step under way. It is read later, so the step does not wait for it.
+
+        Args:
+            loss: A number or a tensor. The values given during one step are averaged.
+        """
+        if self._accepts("log"):
+            if not isinstance(loss, numbers.Real) and not hasattr(loss, "__array__"):
+                raise TypeError(f"loss must be a number or a tensor. Received: loss={loss!r:.100}")
+            self._log(loss)
+
+    def end_epoch(self, logs: Mapping[str, object] | None = None) -> None:
+        """Ends an epoch.
+
+        Args:
+            logs: Numbers such as `{"loss": 0.3}`, for the record and the scalars dashboard.
+        """
+        if self._accepts("end_epoch"):
+            if not isinstance(logs, Mapping | None):
+                raise TypeError(f'logs must be a dict, such as {{"loss": 0.3}}. Received: {logs!r}')
+            self._end_epoch(logs or {})
+
+    def record(self) -> None:
+        """Measures now. Gradient statistics are there only if a window happens to be open."""
+        if self._accepts("record"):
+            self._record()
+
+    def close(self) -> None:
+        """Measures the last step, closes the file and prints any findings."""
+        self._close(interrupted=False)
+
+    def __enter__(self: _Self) -> _Self:
+        self._accepts("__enter__")
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self._close(interrupted=kind is not None)
+
+    @abc.abstractmethod
+    def _log(self, loss: object) -> None: ...
+
+    def _end_epoch(self, logs: Mapping[str, object]) -> None:
+        self._training.on_epoch_end(logs, scalars=True)
+
+    def _record(self) -> None:
+        self._training.measure_now()
+
+    def _accepts(self, method: str) -> bool:
+        """Whether the call is to be carried out. Raises if it is a mistake."""
+        if self._is_closed:
+            raise RuntimeError(f"{method}() was called on a closed Recorder. Make a new one.")
+        return True
+
+    def _close(self, interrupted: bool) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            with contextlib.closing(self._writer):
+                self._training.on_train_end(interrupted)
+            if not interrupted:
+                self._training.report()
