@@ -8,7 +8,7 @@ TORCH ?= torch==2.13.0 lightning transformers peft accelerate
 WORKERS ?= 3
 BUNDLE_SOURCES := $(shell find frontend/src -type f) frontend/package-lock.json hatch_build.py
 
-.PHONY: demo test test-fast test-all test-engines test-install test-oldest lint bench proto
+.PHONY: demo test test-long test-ranges test-oldest lint bench proto
 
 # TensorFlow logs pages as it starts, and announces oneDNN at any log level unless that is off.
 demo: export TF_CPP_MIN_LOG_LEVEL ?= 3
@@ -21,18 +21,11 @@ test: $(VENV)/.test
 	$(BIN)/python -m tests.browser.fetch
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
-test-fast:
-	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
+test-long:
+	$(MAKE) test ARGS='-m long $(ARGS)'
 
-test-all:
-	$(MAKE) test ARGS='-m "" $(ARGS)'
-
-test-engines: $(VENV)/.test
-	$(BIN)/python -m pytest tests/backends/engines -m "" $(ARGS)
-
-test-install: $(VENV)/.test
-	$(BIN)/python -m tests.browser.fetch
-	$(BIN)/python -m pytest tests/test_packaging.py -m "" $(ARGS)
+test-ranges:
+	$(MAKE) test WORKERS=0 ARGS='-m ranges $(ARGS)'
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"

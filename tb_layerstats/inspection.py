@@ -6,7 +6,7 @@ import logging
 import re
 from collections import Counter
 from pathlib import PurePosixPath
-from typing import Any
+from types import ModuleType
 
 from tb_layerstats.backends.networks import network_of
 from tb_layerstats.core.at_rest import AtRest
@@ -17,7 +17,7 @@ from tb_layerstats.diagnosis.finding import format_gaps
 from tb_layerstats.diagnosis.verdict import not_checked
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.record import Moment
+from tb_layerstats.storage.record import Moment, Tensor
 from tb_layerstats.task.study import TaskStudy
 from tb_layerstats.words import printable
 
@@ -39,7 +39,7 @@ class Inspection:
         self._gaps = not_checked(history, self.findings)
         self.metrics: dict[str, float] = {}
         self._notes = history.moments[0].notes
-        cells: dict[Any, dict[str, float]] = {tensor: {} for tensor in history.tensors}
+        cells: dict[Tensor, dict[str, float]] = {tensor: {} for tensor in history.tensors}
         for statistic in history.statistics:
             for tensor, values in history.series(statistic):
                 cells[tensor][statistic] = float(values[0])
@@ -85,8 +85,8 @@ class Inspection:
 
 
 def inspect(
-    model: Any,
-    data: Any = None,
+    model: object,
+    data: object = None,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -138,7 +138,7 @@ def _number(value: float) -> str:
     return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
 
 
-def _mlflow_with_active_run() -> Any:
+def _mlflow_with_active_run() -> ModuleType:
     try:
         import mlflow
     except ImportError as error:

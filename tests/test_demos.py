@@ -10,8 +10,6 @@ import tb_layerstats as ls
 from demo import autoencoder, digits, fashion_mnist, information_bottleneck, replay
 from tests.support import Table, quiet, summaries
 
-pytestmark = pytest.mark.slow
-
 
 def run(demo, logdir, *arguments, epochs=1):
     with quiet():

@@ -23,8 +23,6 @@ import tb_layerstats as ls
 from tests.browser.tab import Tab, browser  # noqa: F401
 from tests.plugin.server import LAUNCHER, tensorboard
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[1]
 BUNDLE = "tb_layerstats/plugin/static/index.js"
 MOST_BUNDLE_BYTES = 450_000
@@ -183,7 +181,7 @@ def assert_it_works(name, environment, folder, variables, browser):
 
 IN_EVERY_RUN = [("full", "git"), ("slim", "wheel")]
 WAYS = [
-    pytest.param(name, way, marks=[] if (name, way) in IN_EVERY_RUN else pytest.mark.matrix)
+    pytest.param(name, way, marks=[] if (name, way) in IN_EVERY_RUN else pytest.mark.long)
     for name in FOLDERS
     for way in ("folder", "git", "wheel", "sdist")
 ]
@@ -215,7 +213,7 @@ def test_an_install_does_its_job(name, way, clone, built, no_node, browser, tmp_
     assert_it_works(name, environment, tmp_path, no_node, browser)
 
 
-@pytest.mark.matrix
+@pytest.mark.ranges
 @pytest.mark.parametrize(
     ("name", "python", "choice"),
     [

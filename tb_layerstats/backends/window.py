@@ -15,7 +15,7 @@ from tb_layerstats.stats import Array
 from tb_layerstats.stats.gradients import GradientSums
 
 COPIES = 6
-"""Of each variable: the sum, the last gradient and the weight before it, both old and new."""
+"""The copies of a variable: its sum, last gradient and earlier weight, each old and new."""
 _MOST_PENDING = 64
 _NOTHING = 0, 0.0, 0.0
 Arrays = dict[tuple[int, ...], Array]

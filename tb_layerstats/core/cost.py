@@ -27,7 +27,7 @@ class CostMeter:
     def add(self, seconds: float, elapsed: float) -> None:
         self._spent += seconds
         self._count += 1
-        # The longest is no guide: it may hold the tracing, or a stall that is not ours.
+        # The longest measurement is left out: it may include tracing, or a stall that is not ours.
         self._longest = max(self._longest, seconds)
         if self._spent - self._longest > max(SECONDS, SHARE * (elapsed - self._longest)):
             each = self._spent / self._count

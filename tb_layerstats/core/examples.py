@@ -1,5 +1,7 @@
 """How many examples a probe holds. Each back end has a subclass that stores them."""
 
+import abc
+
 from tb_layerstats.task.data import DataSample
 
 MAX_BYTES = 256_000_000
@@ -31,7 +33,7 @@ def room_for(example_bytes: float, used: int = 0) -> int:
     return max(int((MAX_BYTES - used) / max(example_bytes, 1)), int(not used))
 
 
-class Examples:
+class Examples(abc.ABC):
     """Takes examples until it has `wanted` of them or `MAX_BYTES`."""
 
     def __init__(self, wanted: int) -> None:
@@ -48,9 +50,9 @@ class Examples:
     def close(self) -> None:
         self._wanted = self.size
 
+    @abc.abstractmethod
     def count_in(self, sample: DataSample) -> None:
         """Adds the examples to a sample of the data, for a model that is not training."""
-        raise NotImplementedError
 
     def admit(self, offered: int, size_in_bytes: int) -> int:
         """Counts in as many of a batch's examples as there is room for, and returns that number."""

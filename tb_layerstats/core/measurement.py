@@ -39,12 +39,12 @@ class Measurement:
         self.wants_summaries = wants_summaries
         self.summaries: list[summaries.Value] = []
         self.layers: dict[str, Layer] = {}
-        """In forward order."""
+        """The layers by name, in forward order."""
         self.scored: list[list[Scored]] = []
         """For each head of the first probe, its first batches."""
         self.task: Task | None = None
         self.window_steps = 0
-        self.powers: list[SquaredNorms] = []
+        self.squared_norms: list[SquaredNorms] = []
         """The noise scale is computed from these when the epoch's length is known."""
         self._tensors: dict[tuple[str, str], Tensor] = {("", ""): RUN}
         self._rows: dict[tuple[str, str], dict[str, float]] = {("", ""): {}}
@@ -81,7 +81,7 @@ class Measurement:
         return None if math.isfinite(self._rows["", ""].get("logs/loss", 0)) else "the loss"
 
     def record(self) -> Record:
-        scale = noise_scale(self.powers, self.moment.batch_size, self.moment.population)
+        scale = noise_scale(self.squared_norms, self.moment.batch_size, self.moment.population)
         self._rows["", ""].pop("noise_scale", None)
         self.add(RUN, {"noise_scale": scale})
         rows = self._ordered()

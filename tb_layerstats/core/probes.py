@@ -14,8 +14,8 @@ from tb_layerstats.faults import Faults, caught, cause_of
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.words import listed
 
-_TELLING = 8
-"""Fewer examples may well be of one class by chance."""
+_ENOUGH_TO_TELL = 8
+"""With fewer examples than this, all may well be of one class by chance."""
 
 
 class ProbeSet:
@@ -97,7 +97,7 @@ class ProbeSet:
             self._name_the_unseen(out, trained)
 
     def _statistics_of(self, name: str) -> ProbeStatistics:
-        """They are set up late, because the probe's size may depend on training's batch size."""
+        """These are set up late, as the probe's size may depend on training's batch size."""
         if name not in self._statistics:
             probe = self._probes[name]
             self._statistics[name] = ProbeStatistics(probe, self._network, self._options)
@@ -149,7 +149,7 @@ class ProbeSet:
     @staticmethod
     def _warn_of_one_class(out: Measurement, each: ProbeStatistics) -> None:
         classifies = any(head.task != "regression" for head in each.probe.heads)
-        labels = each.labels if classifies and each.size >= _TELLING else None
+        labels = each.labels if classifies and each.size >= _ENOUGH_TO_TELL else None
         if labels is not None and len(set(labels) - {UNKNOWN}) == 1:
             out.faults.warn(
                 "the probe holds examples of one class only, so I(T;Y) and precision-recall "

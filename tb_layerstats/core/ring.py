@@ -1,4 +1,4 @@
-"""Holds the recent steps' gradient norms, and gives up those around a leap, by layer."""
+"""Holds the recent steps' gradient norms, and hands over each layer's around a leap."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from tb_layerstats.storage.trace import ABSENT, LayerNorms, joined
 
 BEFORE, AFTER = 48, 32
 _SPARE_LEAPS = 16
-"""A run may store so many leaps at once. After that it earns a byte with every step."""
+"""A run may store this many leaps in a row. After that, it may store one byte for each step."""
 
 
 @dataclass

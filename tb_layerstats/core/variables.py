@@ -124,7 +124,7 @@ class _Variables:
             for tensor, power in self._powers.items():
                 if power.steps != longest:
                     out.add(tensor, {"window": power.steps})
-            out.powers = powers if gradients.one_loss else []
+            out.squared_norms = powers if gradients.one_loss else []
         rates = set(gradients.learning_rates.values())
         if len(rates) == 1:
             out.add(RUN, {"learning_rate": rates.pop()})

@@ -12,7 +12,7 @@ from tb_layerstats.task.summary import Stream, Values
 EXAMPLES = 1024
 _FEWEST_BATCHES, _MOST_BATCHES = 8, 64
 _VALUES = 1 << 14
-"""Of each array in a batch, only about so many are looked at."""
+"""About this many values of each array in a batch are looked at."""
 _MOST_CLASSES = 64
 
 
@@ -89,7 +89,7 @@ def _part_of(array: Array, keeps_rows: bool = False) -> Array:
 def _summarised(
     inputs: list[list[np.ndarray]], targets: list[np.ndarray], examples: int, is_whole: bool
 ) -> Stream:
-    # Of several inputs, the largest of those in floating point is the one that could do harm.
+    # Among several inputs, the floating-point one with the largest values could do most harm.
     columns = [(list(column), values_of(column)) for column in zip(*inputs, strict=False)]
     columns.sort(key=lambda c: (c[0][0].dtype.kind == "f", c[1].nonfinite > 0, c[1].size))
     arrays, values = columns[-1] if columns else ([], Values())

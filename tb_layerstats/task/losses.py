@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 Loss = Callable[[np.ndarray, np.ndarray], float]
-"""Of outputs and targets."""
+"""A loss as a function of outputs and targets."""
 
 CATEGORICAL = ("probabilities", "log_probabilities", "softmax_logits")
 BOUNDS = {

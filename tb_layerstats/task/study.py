@@ -1,4 +1,4 @@
-"""Looks at the task as a whole: where data, outputs and loss meet."""
+"""Studies the task as a whole: the data, the outputs, and what the loss makes of them."""
 
 import dataclasses
 import logging
@@ -15,14 +15,14 @@ from tb_layerstats.task.summary import Loop, OutputSummary, Task
 
 PART = "studying the task"
 MOST_VALUES = 1 << 20
-"""Of one head's scores, only about so many are kept for the study of the task."""
+"""The study of the task keeps about this many scores of each head."""
 _FEWEST_ROWS = 48
 """With fewer examples, the baseline loss would be too uncertain to judge a model by."""
 _TRIAL_ROWS = 8
 _LARGEST_UNKNOWN = 256
-"""A loss of no known kind gets at most so many examples, as it may compare each with each."""
+"""A loss of no known kind gets at most this many examples, as it may compare each with each."""
 _LAGGING_STEPS = 80
-"""Moving statistics lag behind for so long in a healthy run, so the modes are not compared."""
+"""Before this step the modes are not compared, as moving statistics lag even in a healthy run."""
 _logger = logging.getLogger("tb_layerstats")
 
 
@@ -48,7 +48,7 @@ class Objective(NamedTuple):
     head: int | None
     """The output's place among the probe's heads."""
     forgives: bool = False
-    """The framework hands the loss what went into the output's activation."""
+    """The framework forgives a needless activation, by handing the loss what went into it."""
     is_unreduced: bool = False
     """The loss gives a value for each target, and what the loop makes of them is unknown."""
 
@@ -88,16 +88,16 @@ class TaskStudy:
     ) -> Task:
         """`scored` holds the first batches of each of the probe's heads, and `recent_loss` is
         training's own loss in the latest steps."""
-        fits = []
+        summaries = []
         for objective in self.source.objectives(probe, scored, step):
             if pair := _joined(objective.batches):
-                fit = self._summary_of(objective, *pair)
-                if probe and step and objective.head is not None and not fit.broadcasts:
+                summary = self._summary_of(objective, *pair)
+                if probe and step and objective.head is not None and not summary.broadcasts:
                     own = scored[objective.head]
-                    fit = self._in_both_modes(fit, objective, probe, own, step, recent_loss)
-                fits.append(fit)
+                    summary = self._in_both_modes(summary, objective, probe, own, step, recent_loss)
+                summaries.append(summary)
         streams = self.training.summary(), self.validation.summary()
-        return Task(*streams, tuple(fits), self.source.loop(step), self.source.masks())
+        return Task(*streams, tuple(summaries), self.source.loop(step), self.source.masks())
 
     def with_validation(self, task: Task) -> Task:
         """A validation pass comes after the measurement that it belongs to."""
@@ -120,7 +120,7 @@ class TaskStudy:
         expects, broadcasts = self._kinds[key]
         gives, k = losses.activation_of(outputs, objective.activation), losses.units(outputs)
         is_dense = targets.size == outputs.size
-        fit = OutputSummary(
+        summary = OutputSummary(
             objective.layer,
             objective.loss_name,
             expects,
@@ -135,19 +135,19 @@ class TaskStudy:
         )
         has_rewards = is_dense and expects in losses.CATEGORICAL and _has_rewards(targets, k)
         if objective.is_unreduced or has_rewards:
-            return dataclasses.replace(fit, is_weighted=True)
+            return dataclasses.replace(summary, is_weighted=True)
         # A loss that compares all examples with each other would need their square in memory.
         if broadcasts or (not expects and len(outputs) > _LARGEST_UNKNOWN):
             outputs, targets = few
         value = loss(outputs, targets)
-        fit = dataclasses.replace(
-            fit, loss=value, loss_is_nonfinite=_is_nonfinite(objective, value, outputs, targets)
+        summary = dataclasses.replace(
+            summary, loss=value, loss_is_nonfinite=_is_nonfinite(objective, value, outputs, targets)
         )
         if broadcasts or not expects:
-            return fit
+            return summary
         if (
             expects in ("probability", "sigmoid_logits")
-            and not 0 <= fit.targets.low <= fit.targets.high <= 1
+            and not 0 <= summary.targets.low <= summary.targets.high <= 1
         ):
             sure = 0.999 if expects == "probability" else 7
             best = (
@@ -155,8 +155,8 @@ class TaskStudy:
                 if is_dense
                 else outputs
             )
-            fit = dataclasses.replace(
-                fit, goes_negative=loss(best.astype(outputs.dtype), targets) < 0
+            summary = dataclasses.replace(
+                summary, goes_negative=loss(best.astype(outputs.dtype), targets) < 0
             )
         if outputs.size // k >= max(_FEWEST_ROWS, 2 * k * (expects in losses.CATEGORICAL)):
             known = self._baselines.get(key)
@@ -165,16 +165,16 @@ class TaskStudy:
                     targets,
                     losses.constant_loss(loss, outputs, targets, expects),
                 )
-            fit = dataclasses.replace(fit, constant_loss=known[1])
+            summary = dataclasses.replace(summary, constant_loss=known[1])
         if expects == "values":
-            fit = dataclasses.replace(
-                fit, reachable_loss=losses.reachable_loss(loss, outputs, targets, gives)
+            summary = dataclasses.replace(
+                summary, reachable_loss=losses.reachable_loss(loss, outputs, targets, gives)
             )
-        return fit
+        return summary
 
     def _in_both_modes(
         self,
-        fit: OutputSummary,
+        summary: OutputSummary,
         objective: Objective,
         probe: object,
         scored: Sequence[Scored],
@@ -183,22 +183,22 @@ class TaskStudy:
     ) -> OutputSummary:
         """The probe runs again in training mode only if inference does far worse than training."""
         loss, pair = _lenient(objective.loss), _joined(scored)
-        if fit.is_weighted or not (pair and fit.expects and self.source.has_modes()):
-            return fit
-        inference = fit.loss if scored is objective.batches else loss(*pair)
-        fit = dataclasses.replace(fit, inference_loss=inference)
-        usual = recent_loss if scored is objective.batches else fit.loss
+        if summary.is_weighted or not (pair and summary.expects and self.source.has_modes()):
+            return summary
+        inference = summary.loss if scored is objective.batches else loss(*pair)
+        summary = dataclasses.replace(summary, inference_loss=inference)
+        usual = recent_loss if scored is objective.batches else summary.loss
         if step < _LAGGING_STEPS:
-            return fit
-        if inference < 1.5 * usual or inference < 0.25 * fit.constant_loss:
-            return fit
+            return summary
+        if inference < 1.5 * usual or inference < 0.25 * summary.constant_loss:
+            return summary
         batches = []
         for heads in self.source.in_training_mode(probe):
             batches.append(heads[objective.head or 0])
             if sum(batch.scores.size for batch in batches) >= MOST_VALUES:
                 break
         pair = _joined(batches)
-        return dataclasses.replace(fit, training_mode_loss=loss(*pair) if pair else math.nan)
+        return dataclasses.replace(summary, training_mode_loss=loss(*pair) if pair else math.nan)
 
 
 def _joined(batches: Sequence[Scored]) -> tuple[np.ndarray, np.ndarray] | None:

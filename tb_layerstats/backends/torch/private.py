@@ -1,7 +1,7 @@
 """Every private name of PyTorch that this package uses."""
 
 from collections.abc import Callable, Container
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
@@ -9,7 +9,7 @@ from torch.utils import _pytree
 
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-"""What every module keeps for PyTorch's own use."""
+"""The attributes that every module keeps for PyTorch's own use."""
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 pytree = _pytree
@@ -44,7 +44,7 @@ def replace_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
+    """A counter that rises with each change in place."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
@@ -59,22 +59,22 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
-def loss_scale(scaler: Any) -> torch.Tensor | None:
+def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """The scale, on its device. `get_scale()` would wait for that device."""
     return scaler._scale if scaler.is_enabled() else None
 
 
-def scaler_round(scaler: Any) -> Container[int]:
-    """The ids of the optimizers that the scaler has served. Each `update()` makes a new one."""
+def optimizers_served(scaler: torch.amp.GradScaler) -> Container[int]:
+    """The ids of the optimizers that the scaler has served. `update()` replaces the container."""
     return getattr(scaler, "_per_optimizer_states", ())
 
 
 def is_replica(module: nn.Module) -> bool:
-    """`DataParallel` makes one for each device, with the hooks of the original."""
+    """`DataParallel` makes a replica for each device, with the hooks of the original."""
     return bool(getattr(module, "_is_replica", False))
 
 
-def default_store() -> Any:
+def default_store() -> "torch.distributed.Store":
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -85,7 +85,7 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """Each one's L2 norm, in at least 32 bits. For one device and type, a GPU needs one kernel."""
+    """The L2 norm of each tensor, in at least 32 bits. On a GPU they take one kernel."""
     wider = torch.float32 if tensors[0].itemsize < 4 else None
     # On a CPU `_foreach_norm` adds in one run, which is slow and errs by 5e-4 at 8 million values.
     are_long = [each.numel() > _SHORT for each in tensors] if tensors[0].is_cpu else []
@@ -107,7 +107,7 @@ def _long_norm(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """A copy of them all in a row, without a call from Python for each."""
+    """Copies the tensors into one vector, without a call from Python for each."""
     flat = torch._C._nn.flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat
 
@@ -126,14 +126,14 @@ def add_each(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> None:
         torch._foreach_add_(totals, terms)
 
 
-def has_weights(node: Any) -> bool:
+def has_weights(node: torch.autograd.graph.Node) -> bool:
     """Whether a loss was given weights. Ask only if `saved_by_loss` has answered."""
     return any(
         getattr(node, name, None) is not None for name in ("_saved_weight", "_saved_pos_weight")
     )
 
 
-def saved_by_loss(node: Any) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+def saved_by_loss(node: torch.autograd.graph.Node) -> tuple[torch.Tensor, torch.Tensor, int] | None:
     """A loss's outputs, targets and ignored label; None once the backward pass has freed them."""
     # Under activation checkpointing, unpacking a saved tensor would run the forward pass again.
     if getattr(node._raw_saved_self, "unpack_hook", None) is not None:
@@ -153,7 +153,7 @@ def _signed(number: int) -> int:
 
 
 def has_forward(module: nn.Module) -> bool:
-    """A `LightningModule` defines one that only raises."""
+    """A `LightningModule` defines a `forward` that only raises, which does not count."""
     name = getattr(module.forward, "__qualname__", "")
     return name not in ("_forward_unimplemented", "LightningModule.forward")
 
@@ -163,11 +163,11 @@ def is_redirected(module: nn.Module) -> bool:
     return getattr(module.forward, "__name__", "") == "wrapped_forward"
 
 
-def unheard() -> Any:
+def without_function_modes() -> AbstractContextManager[object]:
     """A context whose operations no `TorchFunctionMode` hears, which also makes them quicker."""
     return torch._C.DisableTorchFunction()
 
 
-def run_uncompiled() -> Any:
+def run_uncompiled() -> AbstractContextManager[object]:
     """A context in which compiled parts run as plain Python, so that nothing is compiled anew."""
     return torch.compiler.set_stance("force_eager")

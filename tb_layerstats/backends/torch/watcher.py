@@ -154,7 +154,7 @@ class Watcher(Recording):
         if obstacle:
             said.add(notes.no_activations(obstacle))
         with self.faults.guard("meeting the other ranks"):
-            ranks.meet([weight.layer for weight in network.weights()])
+            ranks.connect([weight.layer for weight in network.weights()])
         if numerics:
             numerics.begin(network.nodes(), self.faults)
         calls.begin(with_children=copies_examples)

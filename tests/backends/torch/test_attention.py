@@ -208,7 +208,6 @@ def test_each_call_counts_apart_and_exclude_leaves_one_out(tmp_path):
     assert table.layers("attention_entropy") == ["0", "0#2"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["GPT2", "Llama", "Bert"])
 def test_transformers_gives_the_same_numbers_fused_and_eager(name, tmp_path):
     transformers = pytest.importorskip("transformers")

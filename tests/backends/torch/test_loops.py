@@ -454,7 +454,6 @@ class Own(nn.Sequential):
         return super().forward(x)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("make", [nn.Sequential, Own])
 def test_calls_inside_a_compiled_graph_leave_a_note(make, tmp_path):
     torch.compiler.reset()
@@ -469,7 +468,6 @@ def test_calls_inside_a_compiled_graph_leave_a_note(make, tmp_path):
     assert Table(tmp_path).layers("grad_norm") == ["0", "2"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("order", ["before", "after", "in place", "whole step", "optimizer"])
 def test_compiling_meets_no_graph_break_and_no_second_compilation(order, tmp_path):
     counts = []

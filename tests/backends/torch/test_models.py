@@ -105,7 +105,6 @@ class Case:
     optimizer: Callable = lambda parameters: torch.optim.Adam(parameters, 0.01)
     shapes: dict = field(default_factory=dict)
     """What the record must say of some outputs."""
-    slow: bool = False
 
 
 CASES = {
@@ -179,16 +178,13 @@ CASES = {
         bert,
         ["bert/encoder/layer/0/attention/self/query", "bert/embeddings", "classifier"],
         lambda model, x: model(input_ids=ids(x), attention_mask=torch.ones_like(x)).logits,
-        slow=True,
     ),
-    "LoRA": Case(lora, ["base_model/model/0", "base_model/model/0/lora_B/default"], slow=True),
+    "LoRA": Case(lora, ["base_model/model/0", "base_model/model/0/lora_B/default"]),
 }
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize(
-    "case", [pytest.param(c, id=n, marks=[pytest.mark.slow] * c.slow) for n, c in CASES.items()]
-)
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_the_promises_hold(case, tmp_path):
     def program(watch):
         model, loss = case.make(), nn.CrossEntropyLoss()

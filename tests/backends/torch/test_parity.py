@@ -14,7 +14,6 @@ NAMES = {"conv": "0", "relu": "1", "pool": "2", "hidden": "4", "tanh": "5", "out
 TENSORS = {"kernel": "weight"}
 
 
-@pytest.mark.slow
 def test_keras_and_pytorch_record_the_same_numbers(tmp_path):
     keras = pytest.importorskip("keras")
     layers = keras.layers

@@ -44,9 +44,9 @@ def test_the_scaler():
     optimizer = torch.optim.SGD([weight])
     scaler.scale(weight.sum()).backward()
     scaler.step(optimizer)
-    assert private.loss_scale(scaler) == 8 and id(optimizer) in private.scaler_round(scaler)
+    assert private.loss_scale(scaler) == 8 and id(optimizer) in private.optimizers_served(scaler)
     scaler.update()
-    assert not private.scaler_round(scaler)
+    assert not private.optimizers_served(scaler)
 
 
 def test_norms_are_taken_in_32_bits():
@@ -82,7 +82,7 @@ def test_a_mode_can_be_kept_from_hearing():
             return func(*args)
 
     with Mode():
-        with private.unheard():
+        with private.without_function_modes():
             value.sin()
         value.cos()
     assert heard == ["cos"]

@@ -6,8 +6,6 @@ from benchmarks.diagnosis.pytorch import CASES, findings_of
 from demo import char_transformer
 from tests.support import Table, quiet
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("name", ["deep_sigmoid", "negative_bias_cnn", "detach", "mlp"])
 def test_the_verdict_is_the_one_that_keras_gets(name, tmp_path):

@@ -10,8 +10,6 @@ from tests.backends.torch import loops
 from tests.backends.torch.programs import ranks
 from tests.support import Table, start_python, summaries, traced
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -75,9 +75,7 @@ COPIES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "export")) for n in COPIES]
-)
+@pytest.mark.parametrize("name", COPIES)
 def test_a_copy_works_and_records_nothing(name, tmp_path):
     model, loss = seeded(mlp), nn.CrossEntropyLoss()
     with quiet(), ls.watch(model, tmp_path, loss=loss, check_numerics=True):
@@ -149,7 +147,6 @@ def test_a_probe_that_fails_warns_once_and_costs_nothing_else(tmp_path):
     assert len(Table(tmp_path).over_time("grad_global_norm")) == STEPS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepcopy", "pickle"])
 def test_a_copy_compiles_whole(name, tmp_path):
     torch.compiler.reset()

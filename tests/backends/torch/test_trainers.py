@@ -15,7 +15,6 @@ from tests.backends.torch import loops
 from tests.backends.torch.loops import STEPS, Truth, batches, compare, mlp, seeded
 from tests.support import Table, quiet, run_python
 
-pytestmark = pytest.mark.slow
 X, Y = map(torch.cat, zip(*batches(), strict=True))
 
 

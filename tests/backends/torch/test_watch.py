@@ -203,7 +203,6 @@ print(ls.inspect(model, torch.randn(20, 4)))
 """
 
 
-@pytest.mark.slow
 def test_it_needs_no_tensorflow_and_closes_at_exit(tmp_path):
     assert "grad_norm" in run_python("-W", "error::UserWarning", "-c", WITHOUT_TENSORFLOW, tmp_path)
     table = Table(tmp_path)

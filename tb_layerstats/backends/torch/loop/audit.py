@@ -44,7 +44,7 @@ class LoopAudit(Listener):
         """The first and the latest step in inference mode, and their number."""
         self._eval_layer = ""
         self._is_in_eval = False
-        """Of the latest backward pass, as earlier ones may only make adversarial inputs."""
+        """The mode at the latest backward pass. Earlier ones may only make adversarial inputs."""
 
     def count_loss(self) -> None:
         self._calls += 1
@@ -164,7 +164,7 @@ class LoopAudit(Listener):
         return Transfer([flat[:: len(flat) // 16 | 1] for flat in flats])
 
     def _compare_ranks(self, step: int) -> float:
-        if not self._ranks.are_together or self._tree.is_sharded():
+        if not self._ranks.all_are_watching or self._tree.is_sharded():
             return math.nan
         own, topic = _values(self._sample()), f"weights/{step}"
         if self._ranks.rank:

@@ -11,7 +11,7 @@ from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.examples import Call, CallExamples, Target
 from tb_layerstats.backends.torch.tensors import nested
-from tb_layerstats.backends.torch.tensors.memory import HOST, on_its_way
+from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host
 from tb_layerstats.core.probes import ProbeSet
 from tb_layerstats.faults import cause_of
 
@@ -33,7 +33,7 @@ class Capture(Listener):
         self._examples: dict[str, CallExamples] = {}
         self._nodes: dict[str, TorchNode] = {}
         self._open: dict[str, Call] = {}
-        self._finished: list[tuple[Call, list[heads.Site | None]]] = []
+        self._finished: list[tuple[Call, list[heads.StorageView | None]]] = []
         """The copied calls of this forward pass, with their results."""
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
@@ -58,7 +58,7 @@ class Capture(Listener):
 
     def on_result(self, node: TorchNode, result: object) -> None:
         if call := self._open.pop(node.name, None):
-            self._finished.append((call, list(map(heads.site_of, nested.tensors(result)))))
+            self._finished.append((call, list(map(heads.view_of, nested.tensors(result)))))
 
     def on_loss_call(self, loss: nn.Module, arguments: list[torch.Tensor]) -> None:
         if self._finished and len(arguments) > 1 and heads.takes_targets(loss):
@@ -126,6 +126,6 @@ class Capture(Listener):
             call.targets.clear()
             self._finished = [pair for pair in self._finished if pair[0] is not call]
         else:
-            call.targets.append(target._replace(values=on_its_way(target.values)))
+            call.targets.append(target._replace(values=start_copy_to_host(target.values)))
             for examples in self._examples.values():
                 examples.senders.add(targets.device)

@@ -91,7 +91,7 @@ class Listener:
         """An optimizer has updated some other model."""
 
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
-        """So many steps are over, with an update or skipped by a scaler, and not yet measured."""
+        """`count` steps are over, updated or skipped by a scaler, and not yet measured."""
 
     def on_validation_loss(
         self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor

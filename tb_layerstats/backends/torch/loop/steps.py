@@ -55,7 +55,7 @@ class StepCounter(Listener):
         losses, self._losses, self._backwards = self._losses, [], 0
         self._events.send(Listener.on_step_end, count, losses)
         logs: dict[str, object] = {"loss": Mean(losses)} if losses else {}
-        if logs and self._ranks.are_together:
+        if logs and self._ranks.all_are_watching:
             topic = f"loss/{self._training.progress.step}"
             logs["loss"] = OverRanks(self._ranks, topic, logs["loss"])
         self._training.on_steps_end(count, logs)
@@ -79,7 +79,7 @@ class SkippedSteps(Listener):
 
     def check(self) -> None:
         ended = self._round
-        if ended is not None and ended is not private.scaler_round(self._scaler):
+        if ended is not None and ended is not private.optimizers_served(self._scaler):
             self._round, leader = None, self._updates.leader
             if ended and (leader is None or id(leader) in ended):
                 self._counter.end_steps(1)
@@ -95,7 +95,7 @@ class SkippedSteps(Listener):
 
     def on_backward(self) -> None:
         self.check()
-        self._round = private.scaler_round(self._scaler)
+        self._round = private.optimizers_served(self._scaler)
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._round = None
@@ -158,8 +158,8 @@ class FirstStep(Listener):
         if self._is_over:
             return
         self._is_over = True
-        self._ranks.call_the_roll()
-        if self._ranks.have_met and not self._ranks.are_together:
+        self._ranks.check_all_watch()
+        if self._ranks.is_connected and not self._ranks.all_are_watching:
             self._notes.add(notes.ALONE, warns=False)
         # The size is clear if each backward pass followed one call, with the examples first.
         is_clear = len(self._sizes) == self._backwards and len(self._tree.models) == 1

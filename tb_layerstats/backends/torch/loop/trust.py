@@ -63,5 +63,5 @@ def _find_helpers(keys: set[int]) -> tuple[bool, bool]:
     kinds = (torch.amp.GradScaler, DistributedDataParallel)
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
     wrappers = [each for each in found if isinstance(each, DistributedDataParallel)]
-    is_scaled = any(private.scaler_round(each) for each in found if each not in wrappers)
+    is_scaled = any(private.optimizers_served(each) for each in found if each not in wrappers)
     return is_scaled, any(id(p) in keys for each in wrappers for p in each.parameters())

@@ -47,7 +47,7 @@ class ValidationPasses(Listener):
             return
         if self._present is None:
             # One rank sees only its share of the examples.
-            wants_curves = self._training.on_validation_begin() and not self._ranks.are_together
+            wants_curves = self._training.on_validation_begin() and not self._ranks.all_are_watching
             head = self._scored_head() if wants_curves else None
             self._present = _Pass(head, self._instrument.network.reducer)
         self._present.add(loss, arguments, value)
@@ -61,7 +61,7 @@ class ValidationPasses(Listener):
             self._training.on_validation_end(ended.curves, self._writer)
         self._events.send(Listener.on_validation_end)
         loss, topic = ended.loss(), f"validation/{self._training.progress.step}"
-        if self._ranks.are_together:  # Many loops validate on the first rank only.
+        if self._ranks.all_are_watching:  # Many loops validate on the first rank only.
             loss = OverRanks(self._ranks, topic, loss, ended.count, stands_alone=True)
         return {"val_loss": loss}
 

@@ -22,7 +22,7 @@ from tb_layerstats.selection import Selection
 from tb_layerstats.stats.gradients import GradientSums
 
 _COPIES = 4
-"""Of each parameter: the sum, the last gradient, the one under way, and the weight before it."""
+"""The copies of a parameter: the sum, the last gradient, the next one, and the earlier weight."""
 _SMALL = 1 << 16
 """A table with sparse gradients is copied only up to this size, unless the step is known to be
 the window's last."""

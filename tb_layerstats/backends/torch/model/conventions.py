@@ -53,7 +53,7 @@ def described_layer(name: str, module: nn.Module) -> Layer:
 
 
 def activation(module: nn.Module) -> str:
-    """It is known for PyTorch's own classes only, as a subclass may do more."""
+    """The function that a module applies last. It is unknown for a subclass, which may do more."""
     if type(module) is nn.Hardtanh:
         return "hard_tanh" if (module.min_val, module.max_val) == (-1, 1) else ""
     if type(module) in (nn.RNN, nn.RNNCell):
@@ -64,7 +64,7 @@ def activation(module: nn.Module) -> str:
 
 
 def output_unit_axis(module: nn.Module, rank: int) -> int | None:
-    """For one example's output of that rank. None where the units stay as in the input."""
+    """The axis of units in one example's output, or None where they stay as in the input."""
     last = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, *_TABLES, *_RECURRENT)
     if isinstance(module, last) or _is_conv1d_of_transformers(module):
         return -1
@@ -88,7 +88,7 @@ def weight_unit_axis(module: nn.Module, name: str, rank: int) -> int:
 
 
 def purpose(module: nn.Module, name: str, rank: int) -> str:
-    """That of a parameter. It is empty where neither the class nor the name tells."""
+    """What a parameter is for. It is empty where neither the class nor the name tells."""
     if "bias" in name.split("_") or name == "beta":
         return "bias"
     scales = "Norm" in type(module).__name__ or rank < 2
@@ -121,7 +121,10 @@ def default_bound(module: nn.Module) -> float:
 
 
 def origin(module: nn.Module, purpose: str, moments: Moments, largest_weight: float) -> str:
-    """What a bias or a normalisation's scale shows. `largest_weight` is the bias's matrix's."""
+    """Whether a bias or a normalisation's scale shows the model to be "fresh" or "trained".
+
+    `largest_weight` is the largest magnitude in the matrix that the bias belongs to.
+    """
     is_norm_scale = purpose == "scale" and "Norm" in type(module).__name__
     if not (purpose == "bias" or is_norm_scale) or moments.size < 2 or moments.nonfinite:
         return ""
@@ -141,5 +144,5 @@ def is_sequence_first(module: nn.Module) -> bool:
 
 
 def _is_conv1d_of_transformers(module: nn.Module) -> bool:
-    """It is a linear layer, whose weight has the inputs first."""
+    """Transformers' `Conv1D` is a linear layer, whose weight has the inputs first."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,9 +11,9 @@ from tb_layerstats.faults import Faults
 
 
 class _Idle:
-    """What a copy of the module gets."""
+    """The hook that a copy of the module gets in place of ours."""
 
-    def __call__(self, module: torch.nn.Module, *call: Any) -> None:
+    def __call__(self, module: torch.nn.Module, *call: object) -> None:
         pass
 
     def __deepcopy__(self, memo: object) -> "_Idle":
@@ -32,7 +31,7 @@ class ModuleHook(_Idle):
     def __init__(self, hear: Callable[..., None], faults: Faults, part: str) -> None:
         self._hear, self._faults, self._part = hear, faults, part
 
-    def __call__(self, module: torch.nn.Module, *call: Any) -> None:
+    def __call__(self, module: torch.nn.Module, *call: object) -> None:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return
         if not (is_isolated() or is_capturing() or private.is_replica(module)):

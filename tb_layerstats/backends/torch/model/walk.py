@@ -28,9 +28,10 @@ class TorchNode:
     """The module itself, out of its wrappers."""
     parent: "TorchNode | None"
     entrance: nn.Module
-    """Where its calls can be heard: a compiled wrapper's hooks run outside the graph."""
+    """The module that gets our hooks. It is the compiled wrapper if there is one, whose hooks run
+    outside the graph."""
     only_holds_weights: bool = False
-    """It supplies them to a module above it, whose output stands for its own."""
+    """The module only supplies weights to one above it, whose output stands for its own."""
     prefix: str = ""
     """What the names of the modules in it start with."""
     looped: bool = False
@@ -66,9 +67,9 @@ class TorchWeight:
     key: int
     owner: nn.Module
     attribute: str
-    """Its name in `owner`. A parametrization's original has that of what it stands for."""
+    """The tensor's name in `owner`. A parametrization's original is named as what it becomes."""
     keep_on: torch.device | None = None
-    """Where `keep` puts its copy. With None it gives none."""
+    """Where `keep` puts its copy. If it is None, no copy is made."""
     _values: WeightValues = field(default_factory=dict)
 
     @property
@@ -213,5 +214,5 @@ def _has_values(tensor: torch.Tensor) -> bool:
 
 
 def split_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """For a sharded tensor: the axis of the mesh over which it is split, and its own that is."""
+    """The axis of the device mesh over which a sharded tensor is split, and the tensor's axis."""
     return next((i, p.dim) for i, p in enumerate(tensor.placements) if p.is_shard())

@@ -18,7 +18,7 @@ from tb_layerstats.backends.torch.tensors.memory import as_float, widest
 from tb_layerstats.stats.attention import MASKED
 
 SCORES = 1 << 19
-"""Those that exist at a time on a CPU. An accelerator takes eight times as many."""
+"""How many scores exist at a time on a CPU. An accelerator takes eight times as many."""
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
 

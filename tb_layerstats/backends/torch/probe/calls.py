@@ -6,7 +6,6 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import conventions
 from tb_layerstats.backends.torch.model.walk import TorchNode
-from tb_layerstats.backends.torch.probe.attending import Attending
+from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.core.calls import CallLog, Output
 from tb_layerstats.storage.record import Layer
@@ -62,8 +61,8 @@ class ForwardPass(TorchFunctionMode):
         self,
         nodes: Sequence[TorchNode],
         arrange: Arrange,
-        on_output: Callable[[Output, Any], None],
-        attending: Attending | None = None,
+        on_output: Callable[[Output, torch.Tensor], None],
+        attention: AttentionCalls | None = None,
     ) -> None:
         super().__init__()
         self.log = CallLog()
@@ -72,7 +71,7 @@ class ForwardPass(TorchFunctionMode):
         self._nodes = [node for node in nodes if not node.only_holds_weights]
         self._names = {node.name for node in nodes}
         self._arrange, self._on_output = arrange, on_output
-        self._attending = attending
+        self._attention = attention
         self._values = WeakIdKeyDictionary()
         self._calls: Counter[str] = Counter()
         self._stack: list[TorchNode] = []
@@ -94,16 +93,16 @@ class ForwardPass(TorchFunctionMode):
         return self.log.output_of(value) if is_same else None
 
     def __torch_function__(
-        self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         if (getattr(func, "__module__", "") or "").endswith("distributed_c10d"):
             raise RuntimeError(f"it calls {func.__name__}, in which the other ranks take no part")
         activation = conventions.ACTIVATION_FUNCTIONS.get(getattr(func, "__name__", ""))
         node = None
         if activation and args and self._stack and not self._is_busy:
             node = self._function(activation, args[0])
-        if self._attending and self._stack and not self._is_busy:
-            result = self._attending.call(self._stack[-1].name, func, args, kwargs or {})
+        if self._attention and self._stack and not self._is_busy:
+            result = self._attention.call(self._stack[-1].name, func, args, kwargs or {})
         else:
             result = func(*args, **kwargs or {})
         if node:
@@ -111,7 +110,7 @@ class ForwardPass(TorchFunctionMode):
         return result
 
     def _function(self, activation: str, argument: torch.Tensor) -> _Function | None:
-        """It is named after the module whose output it takes, or else the one that calls it."""
+        """A function is named after the module whose output it takes, or else after its caller."""
         caller = self._stack[-1]
         if conventions.activation(caller.module):
             return None
@@ -131,12 +130,12 @@ class ForwardPass(TorchFunctionMode):
 
     def _leave(self, node: TorchNode, module: nn.Module, args: tuple, result: object) -> None:
         self._stack.pop()
-        with private.unheard():
+        with private.without_function_modes():
             self._visit(node, result, node.parent is None or isinstance(module, nn.Sequential))
 
     def _visit(self, node: TorchNode | _Function, result: object, is_container: bool) -> None:
         self._calls[node.name] += 1
-        attended = self._attending.take(node.name) if self._attending else []
+        attended = self._attention.take(node.name) if self._attention else []
         if (call := self._calls[node.name]) > MOST_CALLS:
             return
         self._is_busy = True
@@ -170,7 +169,7 @@ class ForwardPass(TorchFunctionMode):
         )
 
     def _before(self, output: Output) -> Iterator[Output]:
-        """The earlier ones, from the latest back."""
+        """The outputs that came before this one, from the latest back."""
         outputs = itertools.dropwhile(lambda each: each is not output, reversed(self.log.outputs))
         return itertools.islice(outputs, 1, None)
 

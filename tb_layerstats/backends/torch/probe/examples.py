@@ -16,19 +16,19 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.backends.torch.tensors import nested
-from tb_layerstats.backends.torch.tensors.memory import HOST, on_its_way, wait_for
+from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host, wait_for
 from tb_layerstats.core.examples import MAX_BYTES, Examples, room_for
 from tb_layerstats.task.data import DataSample
 
 BATCH_SIZE = 32
-"""Stands in where nothing tells the size of training's batches."""
+"""The batch size that is assumed where nothing tells the size of training's batches."""
 _UNCHANGING = (numbers.Number, str, bytes, enum.Enum, slice, torch.dtype, torch.device, torch.Size)
 
 
 class Target(NamedTuple):
     values: torch.Tensor
     place: int | None = None
-    """That of its scores among the result's tensors; None if only their shapes can tell."""
+    """The place of its scores among the result's tensors; None if only shapes can tell."""
     class_axis: int | None = None
     only_labels: bool = False
     """The loss did not get any of the model's results as they were."""
@@ -38,13 +38,13 @@ class Target(NamedTuple):
 class Call:
     """The arguments of one call, on the host."""
 
-    inputs: Any
+    inputs: tuple[tuple, dict[str, object]]
     """The positional arguments and the keywords."""
     targets: list[Target] = field(default_factory=list)
     devices: list[torch.device] | None = None
     """Where training had each tensor. It is None for `data=`."""
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
-    """By the type of device."""
+    """The type that autocast was set to, for each type of device on which it was on."""
 
     @classmethod
     def copied(cls, args: tuple, kwargs: Mapping[str, object]) -> "Call":
@@ -54,7 +54,7 @@ class Call:
         def copied(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 devices.append(leaf.device)
-                return on_its_way(leaf)
+                return start_copy_to_host(leaf)
             if leaf is None or isinstance(leaf, _UNCHANGING):
                 return leaf
             raise TypeError(f"the model takes a {type(leaf).__name__}, which cannot be copied")
@@ -77,17 +77,19 @@ class Call:
         return 0
 
     def take(self, rows: Iterable[int], axis: int = 0) -> "Call":
-        """Some of its examples. A tensor with no axis of their number is common to them all."""
+        """A call of some of the examples. A tensor that has no axis of examples is kept whole."""
         size, index = self.size(axis), torch.tensor(list(rows), device=HOST)
 
-        def taken(leaf: Any) -> Any:
-            own = batch_axis(leaf.shape, size, axis) if isinstance(leaf, torch.Tensor) else None
+        def taken(leaf: object) -> object:
+            if not isinstance(leaf, torch.Tensor):
+                return leaf
+            own = batch_axis(leaf.shape, size, axis)
             return leaf if own is None else leaf.index_select(own, index)
 
         targets = [target._replace(values=taken(target.values)) for target in self.targets]
         return dataclasses.replace(self, inputs=nested.mapped(taken, self.inputs), targets=targets)
 
-    def arguments(self, device: torch.device) -> Any:
+    def arguments(self, device: torch.device) -> tuple[tuple, dict[str, object]]:
         """Fresh copies, since a model may write to its inputs. `device` is for `data=`."""
         devices = itertools.repeat(device) if self.devices is None else iter(self.devices)
 
@@ -188,7 +190,7 @@ def _as_call(batch: Any) -> Call:
     return call
 
 
-def _labels_in(inputs: Any) -> list[Target]:
+def _labels_in(inputs: tuple[tuple, dict[str, object]]) -> list[Target]:
     """Transformers' classifiers take their targets as a keyword. Language models shift theirs."""
     labels = inputs[1].get("labels")
     is_class = isinstance(labels, torch.Tensor) and labels.ndim == 1
@@ -209,7 +211,7 @@ def sampled(call: Call, wanted: int, axis: int = 0) -> Call:
 
 
 def _rows(size: int, count: int) -> list[int]:
-    """In a random order, so that the first few of them are a fair sample too."""
+    """Chooses rows in a random order, so that the first few of them are a fair sample too."""
     return list(np.random.default_rng(0).choice(size, min(count, size), replace=False).tolist())
 
 
@@ -223,7 +225,7 @@ def _batches(data: Any, wanted: int) -> Iterator[object]:
 
 
 def _twin(loader: DataLoader) -> DataLoader:
-    """Iterating the loader itself would move its sampler and generator, and start its workers."""
+    """Copies a loader. Iterating the user's would move its sampler and start its workers."""
     dataset = loader.dataset
     order: dict[str, object] = {"batch_size": loader.batch_size}
     if not isinstance(dataset, IterableDataset):

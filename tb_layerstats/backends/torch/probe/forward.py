@@ -15,7 +15,7 @@ from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
-from tb_layerstats.backends.torch.probe.attending import Attending
+from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
 from tb_layerstats.backends.torch.probe.backlog import Backlog
 from tb_layerstats.backends.torch.probe.backward import FixedBackward
 from tb_layerstats.backends.torch.probe.calls import ForwardPass, Place
@@ -41,7 +41,7 @@ from tb_layerstats.task.study import Scored
 _DEVICE_CHUNK_BYTES = 128 << 20
 """On an accelerator, starting each operation costs more than its work, unless chunks are large."""
 _MOST_SCORES = 1 << 24
-"""Those that are held back until the model has been restored."""
+"""At most this many scores are held back until the model has been restored."""
 _TINY = 4096
 _Shapes = dict[Place, tuple[int, ...]]
 
@@ -60,9 +60,9 @@ class HookProbe:
         self._nodes = [node for node in network.nodes() if node.is_within(root)]
         self._sequence_first = any(conventions.is_sequence_first(n.module) for n in self._nodes)
         self._axis = 0
-        """That of the examples in the model's first input."""
+        """The axis of the examples in the model's first input."""
         self._output_axes: dict[Place, int | None] | None = None
-        """It stays None for a model whose calls cannot be divided."""
+        """Each output's axis of examples. It stays None if the model's calls cannot be divided."""
         self._largest = 1
         self._joins = False
         self._most, self._calls = examples.wanted, examples.calls
@@ -201,8 +201,8 @@ class HookProbe:
             elif known := waiting.pop(output.key, None):
                 backlog.add(known, tensor.detach())
 
-        attending = Attending(lambda layer: self.network.selection.selects(layer, "output"))
-        _, result = self._pass(chunk, hand_over, attending)
+        attention = AttentionCalls(lambda layer: self.network.selection.selects(layer, "output"))
+        _, result = self._pass(chunk, hand_over, attention)
         backlog.finish()
         for skipped in waiting.values():  # This says that it has no value for these examples.
             consume(
@@ -231,7 +231,7 @@ class HookProbe:
         self,
         chunk: Call,
         on_output: Callable[[Output, torch.Tensor], None],
-        attending: Attending | None = None,
+        attention: AttentionCalls | None = None,
     ) -> tuple[ForwardPass, object]:
         size = self.size_of(chunk)
 
@@ -246,7 +246,7 @@ class HookProbe:
                 return tensor if len(tensor) == 1 and tensor.ndim > 1 else tensor[None]
             return tensor.movedim(axis, 0)
 
-        forward = ForwardPass(self._nodes, arrange, on_output, attending)
+        forward = ForwardPass(self._nodes, arrange, on_output, attention)
         with forward.listening():
             return forward, self.call(chunk)
 
@@ -309,7 +309,7 @@ class HookProbe:
             self._calls = [sampled(first, self._most, self._axis)]
 
     def _common_targets(self, sample: Call) -> list:
-        """None count unless every call has the same kind."""
+        """The sample's targets, provided that every call has targets of the same kind."""
         kinds = {tuple(target[1:] for target in call.targets) for call in self.examples.calls}
         return sample.targets if len(kinds) == 1 else []
 

@@ -1,9 +1,10 @@
 """Reads from autograd's graph which loss was called on what, and which activation came last."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 
 from tb_layerstats.backends.torch import private
 
@@ -40,15 +41,15 @@ class LossCall(NamedTuple):
     """The targets came first."""
 
 
-def last_activation(node: Any) -> str:
-    """The graph shows it also where it is a function, or lies outside the model."""
+def last_activation(node: Node | None) -> str:
+    """The activation that made a tensor, also if it is a function or lies outside the model."""
     node = _past_reshapes(node)
     return "" if node is None else _ACTIVATIONS.get(node.name(), "")
 
 
 def call_behind(value: torch.Tensor) -> LossCall | None:
     """For the result of one of PyTorch's loss functions, until the backward pass has run."""
-    node: Any = value.grad_fn
+    node = value.grad_fn
     reduction, is_by_target = "mean", False
     while node is not None and node.name().startswith(("Div", "Mul", "Mean")):
         if any(other is not None for other, _ in node.next_functions[1:]):
@@ -67,9 +68,10 @@ def call_behind(value: torch.Tensor) -> LossCall | None:
     if kind is nn.NLLLoss:
         inner = _past_reshapes(before)
         # `cross_entropy` is a log-softmax and then this. Its results serve as raw scores too.
-        is_whole = inner is not None and inner.name() == "LogSoftmaxBackward0"
-        if is_whole and last_activation(inner.next_functions[0][0]):
-            kind, before = nn.CrossEntropyLoss, inner.next_functions[0][0]
+        if inner is not None and inner.name() == "LogSoftmaxBackward0":
+            scores = inner.next_functions[0][0]
+            if last_activation(scores):
+                kind, before = nn.CrossEntropyLoss, scores
         loss = kind(ignore_index=ignored, reduction=reduction)
         return LossCall(loss, outputs, targets, last_activation(before))
     if outputs.ndim == 2 and outputs.stride(1) == targets.stride(0) == 0:  # They were broadcast.
@@ -78,7 +80,7 @@ def call_behind(value: torch.Tensor) -> LossCall | None:
     return LossCall(loss, outputs, targets, last_activation(before)) if before else None
 
 
-def _past_reshapes(node: Any) -> Any:
+def _past_reshapes(node: Node | None) -> Node | None:
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
     return node

@@ -27,13 +27,13 @@ class TorchHead(Head):
     """Its place among the tensors of the model's result."""
     target_index: int
     class_axis: int | None
-    """Of the result as the model returns it; None where each example has one score."""
+    """The axis of classes as the model returns them; None where each example has one score."""
 
 
 def scored(
     reducer: Reducer, scores: torch.Tensor, targets: torch.Tensor, class_axis: int | None
 ) -> Callable[[], Scored]:
-    """The function fetches a copy, together with all else that the reducer has been asked for."""
+    """Returns a function that fetches a copy, along with all that the reducer has queued."""
     if class_axis is not None:
         targets = targets.movedim(class_axis, -1) if targets.shape == scores.shape else targets
         scores = scores.movedim(class_axis, -1)
@@ -71,7 +71,7 @@ def find(
 def classes(
     found: Sequence[TorchHead], results: Sequence[torch.Tensor], targets: Sequence[Target]
 ) -> int:
-    """Those of the first head that has one label an example, or else 0."""
+    """The number of classes of the first head that has one label for each example, or else 0."""
     for head in found:
         scores, labels = results[head.index], targets[head.target_index].values
         count = 1 if head.class_axis is None else scores.shape[head.class_axis]
@@ -81,8 +81,8 @@ def classes(
     return 0
 
 
-class Site(NamedTuple):
-    """Where a result lies. Holding it instead would keep logits alive that training has freed."""
+class StorageView(NamedTuple):
+    """Where a result lies in memory. Holding the tensor would keep training from freeing it."""
 
     storage: "weakref.ref[torch.UntypedStorage]"
     shape: torch.Size
@@ -91,31 +91,34 @@ class Site(NamedTuple):
 
     def seen_in(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The result, if `tensor` is a view of all of it."""
-        site = site_of(tensor)
-        if site is None or site.storage() is not self.storage():
+        view = view_of(tensor)
+        if view is None or view.storage() is not self.storage():
             return None
-        if (site.offset, site.shape.numel()) != (self.offset, self.shape.numel()):
+        if (view.offset, view.shape.numel()) != (self.offset, self.shape.numel()):
             return None
         return tensor.detach().as_strided(self.shape, self.stride, self.offset)
 
 
-def site_of(tensor: torch.Tensor) -> Site | None:
+def view_of(tensor: torch.Tensor) -> StorageView | None:
     try:
         storage = weakref.ref(tensor.untyped_storage())
-        return Site(storage, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return StorageView(storage, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
     except RuntimeError:  # Sparse and nested tensors have none, nor those inside `torch.func`.
         return None
 
 
 def paired(
-    scores: torch.Tensor, targets: torch.Tensor, results: Sequence[Site | None], loss: nn.Module
+    scores: torch.Tensor,
+    targets: torch.Tensor,
+    results: Sequence[StorageView | None],
+    loss: nn.Module,
 ) -> Target | None:
     """The loss's targets in the layout of the result that `scores` is, or is a view of."""
     by_class = scores.ndim > 1 and (
         isinstance(loss, CATEGORICAL) or scores.ndim == targets.ndim + 1
     )
-    for index, site in enumerate(results):
-        if site is None or (result := site.seen_in(scores)) is None:
+    for index, view in enumerate(results):
+        if view is None or (result := view.seen_in(scores)) is None:
             continue
         if not by_class:
             if targets.shape == scores.shape and _same_order(scores, result):

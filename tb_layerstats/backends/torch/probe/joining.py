@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ def joined(calls: Iterable[Call], most: int, axis: int) -> Iterator[Call]:
 
 
 def can_join(calls: Iterable[Call], most: int, axis: int, run: _Run, first_example: _Run) -> bool:
-    """Not if what becomes of an example depends on the others in its batch.
+    """Calls cannot be joined if an example's outputs depend on the others in its batch.
 
     `run` gives a call's results. Those may hide it, as when the last layer starts at zero, so
     `first_example` gives all outputs of one example.
@@ -67,9 +66,9 @@ def _tensors(call: Call) -> list[torch.Tensor]:
 
 
 def _outline(call: Call) -> object:
-    """All but the values of its tensors."""
+    """Describes everything about a call except the values of its tensors."""
 
-    def outlined(leaf: Any) -> object:
+    def outlined(leaf: object) -> object:
         return (leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
 
     # Keywords in another order would compare as equal, but give their tensors in another order.
@@ -96,7 +95,7 @@ def _join(calls: list[Call], axis: int) -> Call:
         return first
     columns = zip(*map(_tensors, calls), strict=True)
 
-    def join(leaf: Any) -> Any:
+    def join(leaf: object) -> object:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         own, parts = batch_axis(leaf.shape, size, axis), next(columns)

@@ -79,7 +79,7 @@ class RankInstrument(Instrument[TorchNetwork]):
         weights = self.network.weights()
         sharded = [weight for weight in weights if weight.is_sharded]
         found = self._exchange(moment.step, sharded, gradients, values) if sharded else []
-        if self._ranks.have_met and self._ranks.rank:
+        if self._ranks.is_connected and self._ranks.rank:
             return Measurement(moment, self.faults, self._own, False)
         if not sharded:
             return super().measure(moment, gradients, values, summaries)
@@ -106,7 +106,7 @@ class RankInstrument(Instrument[TorchNetwork]):
         values: WeightValues | None,
     ) -> list[list[_Shard]] | None:
         """Each weight's shards in order, or None if one is missing."""
-        ranks = self._ranks if self._ranks.have_met else None
+        ranks = self._ranks if self._ranks.is_connected else None
         own, topic = None, f"shards/{step}"
         if ranks and not ranks.all_watch() and step:
             return None

@@ -53,7 +53,7 @@ class RankSteps:
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
         own = [self._sharded_first(steps) for steps in self._own.fetch(wait, is_last)]
-        if not self._ranks.are_together:
+        if not self._ranks.all_are_watching:
             for steps in own if self._portions else ():
                 steps.squares[:] = ABSENT
             return own
@@ -75,7 +75,7 @@ class RankSteps:
 
     def agree(self, step: int, has_leapt: bool) -> bool:
         """The first rank decides. No rank can reach the next round before it has said so."""
-        if not self._ranks.are_together:
+        if not self._ranks.all_are_watching:
             return has_leapt and not self._tree.is_sharded()
         turn = step // FETCH_STEPS
         if has_leapt and not self._ranks.rank:

@@ -17,7 +17,7 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import rank, world_size
 
 _MOST_TIMEOUTS = 2
-"""After so many timeouts, the first rank stops waiting for that kind of topic."""
+"""After this many timeouts, the first rank stops waiting for that kind of topic."""
 _PIECE = 4 << 20
 """The store refuses values of over 8 MB."""
 _watches: Counter[int] = Counter()
@@ -26,14 +26,14 @@ _watches: Counter[int] = Counter()
 class Ranks:
     def __init__(self) -> None:
         self.rank, self._others = rank(), range(1, world_size())
-        self.have_met = False
-        """Whether `meet` has opened the store."""
-        self.are_together = False
-        """Whether `call_the_roll` has found every rank of several watching."""
+        self.is_connected = False
+        """Whether `connect` has opened the store."""
+        self.all_are_watching = False
+        """Whether `check_all_watch` has found every rank of several watching."""
         self._timeouts: Counter[str] = Counter()
         self._posts: Counter[tuple[str, int]] = Counter()
 
-    def meet(self, names: Sequence[str]) -> None:
+    def connect(self, names: Sequence[str]) -> None:
         """The n-th watchers of models with these parameter `names` belong together."""
         if self._others:
             signature = zlib.crc32(" ".join(names).encode())
@@ -41,11 +41,11 @@ class Ranks:
             prefix = f"tb_layerstats/{signature}/{_watches[signature]}"
             self._store = dist.PrefixStore(prefix, private.default_store())
             self._store.set(f"watching/{self.rank}", "")
-            self.have_met = True
+            self.is_connected = True
 
-    def call_the_roll(self) -> None:
+    def check_all_watch(self) -> None:
         """Call it after the first step, which has had to wait for every rank."""
-        self.are_together = self.have_met and self.all_watch()
+        self.all_are_watching = self.is_connected and self.all_watch()
 
     def all_watch(self) -> bool:
         return bool(self._store.check([f"watching/{each}" for each in (0, *self._others)]))

@@ -9,7 +9,7 @@ from tb_layerstats.backends.torch import private
 
 HOST = torch.device("cpu")
 _SHARE = 0.1
-"""The most of an accelerator's memory that they may take."""
+"""The largest share of an accelerator's memory that the copies may take."""
 
 
 def crowded_devices(tensors: Iterable[torch.Tensor], copies: int) -> set[torch.device]:
@@ -28,7 +28,7 @@ def _room(device: torch.device) -> float:
     return float(min(_SHARE * total, free / 2))
 
 
-def on_its_way(tensor: torch.Tensor) -> torch.Tensor:
+def start_copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     """A copy on the host, which is not to be read before `wait_for` its device."""
     return tensor.detach().to(HOST, copy=True, non_blocking=tensor.is_cuda)
 

@@ -61,7 +61,7 @@ class TorchOps:
 
     def run(self, kernel: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
         with (
-            private.unheard(),
+            private.without_function_modes(),
             torch.no_grad(),
             torch.autocast(arrays[0].device.type, enabled=False),
         ):

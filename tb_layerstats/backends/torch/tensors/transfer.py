@@ -49,7 +49,7 @@ class Transfer:
 
 
 def numbers(values: Sequence[torch.Tensor | float]) -> list[float]:
-    """Those of single values, with one wait for each device that holds any."""
+    """Reads single values as floats, with one wait for each device that holds any."""
     far = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
     fetched = dict(zip(map(id, far), Transfer(far).result(), strict=True))
     return [fetched[id(each)].item() if id(each) in fetched else float(each) for each in values]

@@ -6,7 +6,7 @@ on their way are not followed, and so their layer has no attention statistics.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -29,19 +29,21 @@ _KNOWN = {*_FUSED, *_PRODUCTS, *_MASKINGS, *_SCALINGS, *_MOVES, "softmax"}
 
 class _Scores(NamedTuple):
     layer: str
-    """The one that made the product."""
+    """The layer that made the product."""
     plain: torch.Tensor | None = None
     """The values without masks and biases, once any have been applied."""
     version: int = 0
 
 
-class Attending:
+class AttentionCalls:
     def __init__(self, is_wanted: Callable[[str], bool]) -> None:
         self._is_wanted = is_wanted
         self._followed = WeakIdKeyDictionary()
         self._found: dict[str, list[torch.Tensor | str]] = {}
 
-    def call(self, layer: str, function: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, layer: str, function: Callable[..., object], args: tuple, kwargs: dict[str, object]
+    ) -> object:
         """Makes a call on behalf of that layer, and returns its result."""
         full_name = getattr(function, "__name__", "")
         name, scores = full_name.strip("_"), None
@@ -58,11 +60,16 @@ class Attending:
         return result
 
     def take(self, layer: str) -> list[torch.Tensor | str]:
-        """The sums of each time that it has attended, or what went wrong."""
+        """Returns the sums of each attention that the layer has computed, or what went wrong."""
         return self._found.pop(layer, [])
 
     def _before(
-        self, layer: str, name: str, function: Any, args: tuple, kwargs: dict[str, Any]
+        self,
+        layer: str,
+        name: str,
+        function: Callable[..., object],
+        args: tuple,
+        kwargs: dict[str, object],
     ) -> _Scores | None:
         """Returns what is known of the call's result, if that holds scores."""
         if name in _FUSED:
@@ -74,13 +81,18 @@ class Attending:
             return self._follow(name, function, args, kwargs, operands)
         return None
 
-    def _holds_scores(self, value: Any) -> bool:
-        """It no longer does after a change in place that was not followed."""
+    def _holds_scores(self, value: object) -> bool:
+        """A tensor stops counting as scores after a change in place that was not followed."""
         scores = self._followed.get(value) if isinstance(value, torch.Tensor) else None
         return scores is not None and scores.version == private.version_of(value)
 
     def _follow(
-        self, name: str, function: Any, args: tuple, kwargs: dict[str, Any], operands: list[Any]
+        self,
+        name: str,
+        function: Callable[..., object],
+        args: tuple,
+        kwargs: dict[str, object],
+        operands: list[torch.Tensor],
     ) -> _Scores | None:
         tensor = operands[0]
         layer, plain, _ = scores = self._followed[tensor]
@@ -100,7 +112,7 @@ class Attending:
         return scores
 
 
-def _product(layer: str, name: str, args: tuple, kwargs: dict[str, Any]) -> _Scores | None:
+def _product(layer: str, name: str, args: tuple, kwargs: dict[str, object]) -> _Scores | None:
     factors = nested.tensors((args, kwargs))[-2:]
     if len(factors) < 2 or any(x.ndim < 3 or isinstance(x, torch.nn.Parameter) for x in factors):
         return None
