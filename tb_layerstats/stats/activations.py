@@ -1,14 +1,15 @@
 """Reduces one layer's output over the probe, batch by batch."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from tb_layerstats.stats import sketch
+from tb_layerstats.stats import Array, sketch
 from tb_layerstats.stats.blocks import finite_blocks
 from tb_layerstats.stats.histogram import GridHistogram, histogram
+from tb_layerstats.stats.moments import FourMoments
 from tb_layerstats.stats.spread import WIDEST, Spread
-from tb_layerstats.stats.tails import FourMoments
 
 RANGES = {
     "sigmoid": (0.0, 1.0),
@@ -29,12 +30,17 @@ class ReducedActivation:
 
     It keeps the values if `whole`, and otherwise a grid histogram and a sketch of them. `bounds`
     is the range of the activation function, and `unit_axis` counts the axes of one example.
+    `to_numpy` converts each batch.
     """
 
     def __init__(
-        self, whole: bool, bounds: tuple[float, float] | None = None, unit_axis: int = -1
+        self,
+        whole: bool,
+        bounds: tuple[float, float] | None = None,
+        unit_axis: int = -1,
+        to_numpy: Callable[[Array], np.ndarray] = np.asarray,
     ) -> None:
-        self.whole = whole
+        self.whole, self._to_numpy = whole, to_numpy
         margin = 0.01 * (bounds[1] - bounds[0]) if bounds else 0
         self._ends = bounds and (bounds[0] + margin, bounds[1] - margin)
         """A value is saturated unless it lies between these two."""
@@ -58,8 +64,11 @@ class ReducedActivation:
         """The bytes that an instance holds once all examples are in."""
         return examples * (4 * width if whole else 2 * sketch.COLUMNS) + 4 * min(width, WIDEST)
 
-    def add(self, batch: np.ndarray, examples: int) -> None:
-        batch = np.ascontiguousarray(batch)
+    def add(self, batch: Array, examples: int) -> None:
+        with np.errstate(all="ignore"):  # A back end may call this from a thread of its own.
+            self._add(np.ascontiguousarray(self._to_numpy(batch)), examples)
+
+    def _add(self, batch: np.ndarray, examples: int) -> None:
         earlier, before = self._note_shape(batch.shape, examples), self.moments.squares
         for block in finite_blocks(batch):
             self.moments.add(block, quick=True)
@@ -79,7 +88,7 @@ class ReducedActivation:
             self._sketch.add(batch.reshape(examples, -1))
 
     def finish(self) -> bool:
-        """Follows the last batch. False means that the output needs a careful reducer."""
+        """Ends the pass. False asks for the output again, with allowance for extreme values."""
         return True
 
     @property
@@ -117,7 +126,7 @@ class ReducedActivation:
         return self._batches[0]
 
     def matrix(self) -> np.ndarray | None:
-        """One row an example, exact or sketched; None if examples have no common width."""
+        """Gives a row for each example, exact or sketched, or None if their shapes differ."""
         if not self._has_matrix:
             return None
         if self.whole:

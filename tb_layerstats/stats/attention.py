@@ -1,11 +1,11 @@
-"""Merges what a back end has summed of an attention layer's scores, where they were computed."""
+"""The statistics of an attention layer, from sums that a back end has made of its scores."""
 
 import math
 
 import numpy as np
 
 MASKED = -5e3
-"""A term this far below zero that is added to a score is a mask. The mildest in use is −10,000."""
+"""A term below this, added to a score, is taken for a mask. Real masks are −10,000 or less."""
 
 
 class ReducedAttention:

@@ -7,16 +7,16 @@ import numpy as np
 
 BLOCK = 1 << 18
 SMALL_BLOCK = 1 << 16
-"""For work that makes several float64 copies."""
+"""The block size for work that makes several float64 copies."""
 LARGE = 1 << 19
-"""From this size on, a variable's sums too are made in runs of float32."""
+"""A variable with this many values is summed in runs of float32, which is faster."""
 RUN = 256
-"""The values that are summed in float32, before float64 takes over."""
+"""This many values are summed in float32, and those sums are then added in float64."""
 
 
 class Block(NamedTuple):
     values: np.ndarray
-    """Finite, flat, never empty; float32 or float64."""
+    """They are finite and flat, of float32 or float64, and there is at least one."""
     low: float
     high: float
 
@@ -27,7 +27,7 @@ def float_type(dtype: np.dtype) -> type:
 
 
 def raw_blocks(array: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
-    """Flat floating-point pieces, in C order, without a copy of the whole."""
+    """Yields flat floating-point pieces in C order, and never copies the whole array."""
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
     dtype = float_type(array.dtype)
     for start in range(0, array.size, size):
@@ -47,14 +47,14 @@ def finite_blocks(array: np.ndarray) -> Iterator[Block]:
 
 
 def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
-    """Groups of whole rows, as float64 copies."""
+    """Yields groups of whole rows, as float64 copies."""
     rows = max(1, SMALL_BLOCK // max(1, matrix.shape[1]))
     for start in range(0, len(matrix), rows):
         yield matrix[start : start + rows].astype(np.float64)
 
 
 def dot(one: np.ndarray, other: np.ndarray) -> float:
-    """Σ of the products, to about 1e-7 in float32 too. Such short runs wake no thread of BLAS."""
+    """Is exact to about 1e-7 even in float32. Its runs are too short to wake BLAS's threads."""
     one, other = one.reshape(-1), other.reshape(-1)
     whole = one.size - one.size % RUN
     runs = one[:whole].reshape(-1, 1, RUN) @ other[:whole].reshape(-1, RUN, 1)
@@ -63,13 +63,13 @@ def dot(one: np.ndarray, other: np.ndarray) -> float:
 
 
 def sum_of(values: np.ndarray) -> float:
-    """Of flat values, as exactly as `dot`."""
+    """Sums flat values in runs, as `dot` does."""
     whole = values.size - values.size % RUN
     runs = np.einsum("ij->i", values[:whole].reshape(-1, RUN))
     return float(runs.sum(dtype=np.float64)) + float(values[whole:].sum(dtype=np.float64))
 
 
 def sum_of_squares(values: np.ndarray) -> float:
-    # Not `dot`: BLAS wakes threads that go on spinning, and compete with training.
+    # `np.dot` would wake BLAS's threads, which go on spinning and compete with training.
     flat = values.reshape(-1)
     return float(np.einsum("i,i->", flat, flat))

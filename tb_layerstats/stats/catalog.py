@@ -34,8 +34,8 @@ class Statistic:
     about: str
     formula: Callable[[Any], float] | None = None
     """Takes one tensor's `ReducedWeight`, `ReducedGradient`, `ReducedActivation` or
-    `ReducedAttention`, and gives NaN where the statistic is absent. Without one, the part that
-    knows the value adds it."""
+    `ReducedAttention`, and gives NaN where the statistic is absent. Without a formula, the code
+    that knows the value adds it to the measurement."""
     unit: str = ""
     """A statistic in "%" is stored as a fraction."""
     scale: Literal["log", "linear", "auto"] = "auto"
@@ -171,7 +171,7 @@ _DECLARED = (
 )
 # fmt: on
 STATISTICS = {statistic.name: statistic for statistic in _DECLARED}
-"""In the order in which the dashboard lists them."""
+"""They are in the order in which the dashboard lists them."""
 
 
 def describe(name: str, own: Container[str] = ()) -> Statistic:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
 from tb_layerstats.stats.weights import abs_sum
 
-_N = TypeVar("_N", int, float)
-
 
 class AdamState(NamedTuple):
-    """The arguments of `count_under_epsilon`."""
+    """Adam's two moments, and the value of √second under which its ε shrinks the update."""
 
     second: Array
     first: Array
@@ -28,7 +26,7 @@ class AdamState(NamedTuple):
 
 @dataclass
 class GradientSums:
-    """What a window leaves of one variable's gradients, in a back end's own kind of array."""
+    """The sums of one variable's gradients over a window, in a back end's own kind of array."""
 
     count: int
     total: Array
@@ -95,7 +93,7 @@ class ReducedGradient:
     total: Moments
     """The moments of Σ g."""
     last: Moments
-    """The moments of the last gradient, to which the next two fields also belong."""
+    """The moments of the last gradient. `abs_sum` and `histogram` describe that gradient too."""
     abs_sum: float
     histogram: Callable[[], np.ndarray]
     update: UpdateSums
@@ -136,16 +134,17 @@ def reduce_gradient(
 ) -> ReducedGradient:
     """Makes the sums with NumPy. `GradientPart.reduced` makes the same from a device's results.
 
-    `weight` is the value after the window, `widened` if the variable itself has under 32 bits.
+    `weight` is the value after the window. `widened` says that it was converted from 16 bits.
     """
     gradient, before = np.empty(0) if sums.last is None else sums.last, sums.weight_before
     total, last = Moments.of(sums.total), Moments.of(gradient)
-    change, lost = (0.0, math.nan), (0, 0)
+    change, lost = [0.0, math.nan], (0, 0)
     if before is not None:
-        change = _added(in_parts(_change_and_size, before, weight))
+        change = np.sum(in_parts(_change_and_size, before, weight), axis=0).tolist()
         if sums.last is not None and (widened or weight.itemsize < 4):
             lost = _count_lost_updates(before, weight, gradient)
-    update = UpdateSums(*change, *lost, *(count_under_epsilon(*sums.adam) if sums.adam else (0, 0)))
+    under = count_under_epsilon(*sums.adam) if sums.adam else (0, 0)
+    update = UpdateSums._make([*change, *lost, *under])
     norms = SquaredNorms.of(sums, total, sums.total.dtype)
     buckets = functools.partial(histogram, gradient, moments=last)
     return ReducedGradient(norms, total, last, abs_sum(gradient, last), buckets, update)
@@ -158,10 +157,6 @@ def _count_lost_updates(before: np.ndarray, after: np.ndarray, last: np.ndarray)
         with_gradient += int(np.count_nonzero(has_gradient))
         lost += int(np.count_nonzero(has_gradient & (old == new)))
     return lost, with_gradient
-
-
-def _added(pairs: list[tuple[_N, _N]]) -> tuple[_N, _N]:
-    return sum(pair[0] for pair in pairs), sum(pair[1] for pair in pairs)
 
 
 def count_under_epsilon(second: np.ndarray, first: np.ndarray, limit: float) -> tuple[int, int]:
@@ -183,7 +178,7 @@ def count_under_epsilon(second: np.ndarray, first: np.ndarray, limit: float) -> 
             unused += never
         return under, unused
 
-    under, unused = _added(in_parts(of_part, second, first))
+    under, unused = np.sum(in_parts(of_part, second, first), axis=0).tolist()
     return under, second.size - unused
 
 

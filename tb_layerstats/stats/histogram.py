@@ -1,6 +1,7 @@
 """Histograms as TensorBoard stores them: rows of (left edge, right edge, count)."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,7 @@ from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
 
 BUCKETS = 30
-_ROUNDING = 2.0**-21  # covers three float32 roundings, with room
+_ROUNDING = 2.0**-21  # This is more than three roundings of float32.
 
 
 def histogram(
@@ -18,7 +19,7 @@ def histogram(
 ) -> np.ndarray:
     """The buckets of `tf.summary.histogram`, over the finite values.
 
-    `moments` of the same array save the pass that finds its extremes.
+    If the array's `moments` are given, no pass is needed to find its extremes.
     """
     if moments is not None:
         low, high, finite = moments.low, moments.high, moments.finite
@@ -37,7 +38,7 @@ def histogram(
             return np.sum([_count(values, low, high, buckets) for values in blocks], axis=0)
 
         counts += np.sum(in_parts(of_part, array), axis=0)
-        counts[-2] += counts[-1]  # the last bucket is closed on the right
+        counts[-2] += counts[-1]  # The last bucket is closed on the right.
     return even_buckets(low, high, counts[:-1])
 
 
@@ -50,7 +51,7 @@ def even_buckets(low: float, high: float, counts: np.ndarray) -> np.ndarray:
 
 
 class GridHistogram:
-    """For data that arrives in pieces and cannot be kept.
+    """A histogram of data that arrives in pieces and cannot be kept.
 
     Edges are multiples of a power of two, so buckets merge exactly as the range grows. Counts
     are exact; there are 20 to 40 buckets instead of 30.
@@ -61,52 +62,39 @@ class GridHistogram:
     def __init__(self) -> None:
         self._low, self._high = math.inf, -math.inf
         self._exponent = -1000
+        """A value x lies in the cell ⌊x / 2^exponent⌋."""
         self._counts: dict[int, int] = {}
 
     def add(self, block: Block) -> None:
-        _, first, size = self.cover(block.low, block.high)
-        if size == 1:
+        self._cover(block.low, block.high)
+        first, last = self._cell(block.low), self._cell(block.high)
+        if first == last:
             counts = np.array([block.values.size])
         else:
             narrow = abs(self._exponent) < 100
             values = block.values if narrow else block.values.astype(np.float64)
             cells = values * 2.0**-self._exponent
-            if first:  # otherwise none is negative, and the cast rounds down
+            if first:  # Otherwise no value is negative, and the cast rounds down.
                 np.floor(cells, out=cells)
                 cells -= first
-            counts = _count_bytes(cells.astype(np.uint8), size)
-        self.add_counts(first, counts)
-
-    def cover(self, low: float, high: float) -> tuple[int, int, int]:
-        """Makes room for a range. Returns e, for which x lies in cell ⌊x / 2ᵉ⌋, and then the
-        range's first cell and its number of cells."""
-        self._low, self._high = min(self._low, low), max(self._high, high)
-        self._widen()
-        return self._exponent, self._cell(low), self._cell(high) - self._cell(low) + 1
-
-    def add_counts(self, first: int, counts: np.ndarray) -> None:
-        for cell, count in enumerate(counts.tolist(), first):
-            self._counts[cell] = self._counts.get(cell, 0) + count
+            counts = _count_bytes(cells.astype(np.uint8), last - first + 1)
+        self._add_cells(self._exponent, enumerate(counts.tolist(), first))
 
     def add_finer(
         self, low: float, high: float, exponent: int, first: int, counts: np.ndarray
     ) -> None:
         """Takes the counts of cells of width 2^`exponent`, from cell `first` on."""
-        if low == high:
-            return self.add_counts(self.cover(low, high)[1], counts.sum(keepdims=True))
-        self._low, self._high = min(self._low, low), max(self._high, high)
-        self._widen(exponent)
-        shift = self._exponent - exponent
-        for cell, count in enumerate(counts.tolist(), first):
-            if count:
-                self._counts[cell >> shift] = self._counts.get(cell >> shift, 0) + count
+        if low == high:  # A single value must not decide the width of the cells.
+            self._cover(low, high)
+            self._add_cells(self._exponent, [(self._cell(low), int(counts.sum()))])
+        else:
+            self._cover(low, high, exponent)
+            self._add_cells(exponent, enumerate(counts.tolist(), first))
 
     def merge(self, other: "GridHistogram") -> None:
         if other._counts:
-            self._low, self._high = min(self._low, other._low), max(self._high, other._high)
-            self._widen(other._exponent)
-        for cell, count in other._counts.items():
-            self.add_counts(cell >> self._exponent - other._exponent, np.array([count]))
+            self._cover(other._low, other._high, other._exponent)
+            self._add_cells(other._exponent, other._counts.items())
 
     def buckets(self) -> np.ndarray:
         if self._low >= self._high:
@@ -117,7 +105,7 @@ class GridHistogram:
         counts = np.array([self._counts.get(cell, 0) for cell in cells])
         edges = np.ldexp(np.arange(len(cells) + 1.0) + cells.start, self._exponent)
         edges = edges.clip(self._low, self._high)
-        if edges[-2] == edges[-1]:  # the maximum sits on an edge, and would get an empty width
+        if edges[-2] == edges[-1]:  # The maximum is on an edge, so its bucket would have no width.
             counts[-2] += counts[-1]
             counts, edges = counts[:-1], edges[:-1]
         return np.column_stack([edges[:-1], edges[1:], counts])
@@ -125,21 +113,25 @@ class GridHistogram:
     def _cell(self, value: float) -> int:
         return math.floor(math.ldexp(value, -self._exponent))
 
-    def _widen(self, least: int = -1000) -> None:
+    def _add_cells(self, exponent: int, counts: Iterable[tuple[int, int]]) -> None:
+        for cell, count in counts:
+            if count:
+                cell >>= self._exponent - exponent
+                self._counts[cell] = self._counts.get(cell, 0) + count
+
+    def _cover(self, low: float, high: float, least: int = -1000) -> None:
+        """Widens the cells to take in the range, and to an exponent of at least `least`."""
+        self._low, self._high = min(self._low, low), max(self._high, high)
         before, self._exponent = self._exponent, max(self._exponent, least)
-        largest = max(-self._low, self._high)
-        if largest:  # no finer than float64 can tell apart
+        if largest := max(-self._low, self._high):  # Float64 cannot tell finer cells apart.
             self._exponent = max(self._exponent, math.frexp(largest)[1] - 52)
         if 0 < (span := self._high - self._low) < math.inf:  # This only shortens the search.
             self._exponent = max(self._exponent, math.frexp(span)[1] - 7)
         while self._cell(self._high) - self._cell(self._low) >= self._MOST:
             self._exponent += 1
         if self._exponent != before:
-            merged: dict[int, int] = {}
-            for cell, count in self._counts.items():
-                cell >>= self._exponent - before
-                merged[cell] = merged.get(cell, 0) + count
-            self._counts = merged
+            finer, self._counts = self._counts, {}
+            self._add_cells(before, finer.items())
 
 
 def _shrink(low: float, high: float) -> float:

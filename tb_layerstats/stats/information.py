@@ -8,7 +8,7 @@ import numpy as np
 from tb_layerstats.stats.blocks import row_blocks, sum_of_squares
 from tb_layerstats.stats.neighbours import kernel_sums, relative_sums
 
-_NEAR = 1e3  # float32 is twice as fast, and exact enough if no squared norm is larger
+_NEAR = 1e3  # Float32 is twice as fast, and exact enough if no squared norm is larger than this.
 
 
 def entropy(symbols: np.ndarray) -> float:
@@ -18,7 +18,8 @@ def entropy(symbols: np.ndarray) -> float:
 
 def binning(t: np.ndarray, y: np.ndarray, width: float) -> tuple[float, float]:
     known: dict[bytes, int] = {}
-    rows = (row for block in row_blocks(t) for row in np.floor(block / width) + 0.0)  # no −0.0
+    # Adding 0.0 turns −0.0 into 0.0, whose bytes differ.
+    rows = (row for block in row_blocks(t) for row in np.floor(block / width) + 0.0)
     symbols = np.array([known.setdefault(row.tobytes(), len(known)) for row in rows])
     total = entropy(symbols)
     within = entropy(symbols * (y.max() + 1) + y) - entropy(y)
@@ -38,7 +39,7 @@ def adaptive(t: np.ndarray, y: np.ndarray, noise: float) -> tuple[float, float]:
     varies = (t != t[0]).any(axis=0)
     if not varies.any():
         return 0.0, 0.0
-    t = t.compress(varies, axis=1) if varies.mean() < 0.8 else t  # as with dead units
+    t = t.compress(varies, axis=1) if varies.mean() < 0.8 else t  # Skips dead units.
     order = np.argsort(y, kind="stable")
     points = _standardised_quickly(t[order], noise) if t.dtype == np.float32 else None
     points = _standardised(t[order], noise) if points is None else points
@@ -52,16 +53,16 @@ def adaptive(t: np.ndarray, y: np.ndarray, noise: float) -> tuple[float, float]:
 
 
 def _standardised(t: np.ndarray, noise: float) -> np.ndarray | None:
-    """Centred, and scaled so that the added noise has variance 1. None for a constant layer.
+    """Centres the rows, and scales them so that the added noise has variance 1.
 
-    It may overwrite `t`.
+    It returns None for a constant layer, and may overwrite `t`.
     """
     points = t.astype(np.float64, copy=False)
-    points /= max(points.max(), -points.min()) or 1.0  # squares must not overflow or vanish
+    points /= max(points.max(), -points.min()) or 1.0  # Squares must not overflow or vanish.
     centred = points - points.mean(axis=0)
     by_distance = np.argsort(np.einsum("ij,ij->i", centred, centred), kind="stable")
     del centred
-    points -= points[by_distance[0]].copy()  # equal rows become exact zeros
+    points -= points[by_distance[0]].copy()  # Equal rows become exact zeros.
     for count in (len(t) - len(t) // 100, len(t)):
         kept = points[by_distance[:count]]
         centre = kept.mean(axis=0)
@@ -75,7 +76,7 @@ def _standardised(t: np.ndarray, noise: float) -> np.ndarray | None:
 
 
 def _standardised_quickly(t: np.ndarray, noise: float) -> np.ndarray | None:
-    """`_standardised` without leaving float32. None where that would not be exact enough."""
+    """Does the same in float32, or returns None where that would not be exact enough."""
     mean = t.mean(axis=0, dtype=np.float64)
     origin = mean.astype(np.float32)
     with np.errstate(all="ignore"):

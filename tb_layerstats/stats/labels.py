@@ -8,7 +8,7 @@ UNKNOWN = -1
 
 
 def single_labels(targets: np.ndarray, task: str | None) -> np.ndarray | None:
-    """One class index for each example, or None where an example has no single label.
+    """Gives a class index for each example, or None if the examples have no single label.
 
     Where `task` is a classification, an example whose label is not known gets `UNKNOWN`.
     """
@@ -32,7 +32,7 @@ def single_labels(targets: np.ndarray, task: str | None) -> np.ndarray | None:
 
 
 def guess_task(targets: np.ndarray, scores: np.ndarray, activation: str) -> str:
-    """Tells the task from the data, for an output whose loss does not say."""
+    """Guesses the task from the data, for an output whose loss does not show it."""
     if targets.dtype.kind in "OSU":
         return "regression"
     if targets.size != scores.size:
@@ -55,7 +55,7 @@ def guess_task(targets: np.ndarray, scores: np.ndarray, activation: str) -> str:
 def are_yes_or_no(targets: np.ndarray) -> bool:
     """Whether, besides -1 and NaN, there is at most one value below a half and one above it.
 
-    That holds for 0 and 1 and for their smoothed forms, and not for such as pixel intensities.
+    That holds for 0 and 1 and for their smoothed forms, but not for pixel intensities.
     """
     values = np.unique(targets[np.isfinite(targets) & (targets != UNKNOWN)])
     no, yes = ((values >= 0) & (values < 0.5)).sum(), ((values > 0.5) & (values <= 1)).sum()
@@ -74,7 +74,7 @@ def yes_or_no(targets: np.ndarray, hinge: bool) -> np.ndarray:
 
 
 def row_classes(rows: np.ndarray) -> np.ndarray:
-    """The class with the largest share in each row; `UNKNOWN` if none has more than all others."""
+    """Gives the class with the largest share in each row, or `UNKNOWN` for a tie."""
     largest = rows.max(axis=1, keepdims=True)
     clear = (largest[:, 0] > 0) & ((rows == largest).sum(axis=1) == 1)
     return np.where(clear, rows.argmax(axis=1), UNKNOWN)

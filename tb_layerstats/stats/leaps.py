@@ -1,7 +1,7 @@
-"""Tells, as steps come in, where a series leaps out of its own noise.
+"""Finds, as steps come in, where a series leaps out of its own noise.
 
-Steps are taken in stretches. Each leaves its median and its peak above that median, so that a
-falling loss does not pass for noise, and an earlier leap spoils only its own stretch.
+Steps are grouped in stretches. Of each, the median and the peak above that median are kept. So a
+falling loss is not mistaken for noise, and an earlier leap spoils only its own stretch.
 """
 
 import math
@@ -16,18 +16,19 @@ _LEVEL_STRETCHES, _NOISE_STRETCHES, _MEMORY = 3, 8, 128
 _NOISE_FACTOR = 3.5
 """The usual peak of 16 Gaussian values is 1.77 deviations, so this asks for about six."""
 RARE = 5
-"""A peak that so many stretches have reached is part of the noise, however heavy its tail."""
+"""A peak that this many stretches have reached is part of the noise, however heavy its tail."""
 MATERIAL = 0.15
+"""A loss must rise by this share of its level, or of its fall so far if that is more."""
 
 
 @dataclass(frozen=True)
 class Kind:
     over_rare: float
-    """By how much a leap must pass the peaks that come now and then."""
+    """A leap must be this many times as high as the occasional peaks. See `RARE`."""
     is_loss: bool
 
     def least_rise(self, start: float, level: float) -> float:
-        """A smaller one does not matter, however quiet the series has become."""
+        """A smaller rise than this does not matter, however quiet the series has become."""
         if self.is_loss:
             return MATERIAL * max(start - level, abs(level))
         return max(3 * level, start - level)

@@ -1,4 +1,4 @@
-"""Count, extremes, mean and spread of the finite values in a stream of arrays."""
+"""The count, extremes and moments of the finite values in a stream of arrays."""
 
 import math
 
@@ -37,11 +37,12 @@ class Moments:
         return whole
 
     def add(self, block: Block, quick: bool = False) -> None:
-        """Takes in finite values. The caller keeps `size`, which counts the others too.
+        """Takes in finite values. The caller adds to `size`, which counts NaN and Inf too.
 
         `quick` allows sums in float32, which err by 1e-6 times the values' spread.
         """
-        self._add_block(block, *((quick and _in_float32(block)) or _in_float64(block.values)))
+        mean, deviations = (quick and _in_float32(block)) or _in_float64(block.values)
+        self._add_block(block, mean, deviations)
 
     def merge(self, other: "Moments") -> None:
         self.size += other.size
@@ -49,7 +50,7 @@ class Moments:
             self.add_sums(other.finite, other._mean, other._deviations, other.low, other.high)
 
     def add_sums(self, count: int, mean: float, deviations: float, low: float, high: float) -> None:
-        """As `add`, for values that were reduced elsewhere. `deviations` is Σ (x − mean)²."""
+        """Takes in values that were summed elsewhere. `deviations` is Σ (x − mean)²."""
         gap, share = mean - self._mean, count / (self.finite + count)
         self._deviations += deviations + gap * (gap * self.finite * share)
         self._mean += gap * share
@@ -84,8 +85,55 @@ class Moments:
         self.add_sums(block.values.size, mean, deviations, block.low, block.high)
 
 
+class FourMoments(Moments):
+    """Also keeps the third and fourth moments, merged by Pébay's extension of Chan's rule."""
+
+    _third = _fourth = 0.0
+
+    def add_higher(
+        self, count: int, mean: float, deviations: float, shift: float, third: float, fourth: float
+    ) -> None:
+        """Takes Σ (x − mean + shift)ᵏ for k of 3 and 4. Call `add_sums` for these values next."""
+        third -= _moved(count, deviations, 0.0, 0.0, -shift)[0]
+        fourth -= _moved(count, deviations, third, 0.0, -shift)[1]
+        gap, share = mean - self._mean, count / (self.finite + count)
+        ours = _moved(self.finite, self._deviations, self._third, self._fourth, gap * share)
+        theirs = _moved(count, deviations, third, fourth, gap * (share - 1))
+        self._third, self._fourth = ours[0] + theirs[0], ours[1] + theirs[1]
+
+    @property
+    def kurtosis(self) -> float:
+        variance = self._deviations / (self.finite or math.nan)
+        # Below this, fourth powers are lost even in float64.
+        return self._fourth / self._deviations / variance if variance > 1e-140 else math.nan
+
+    def _add_block(self, block: Block, mean: float, deviations: float) -> None:
+        values, count = block.values, block.values.size
+        sums = 0.0, 0.0, 0.0
+        if block.low < block.high:
+            if not 1e-7 < block.high - block.low < 1e7:
+                values = values.astype(np.float64, copy=False)
+            # A mean that is small beside the spread need not be subtracted first.
+            origin = values.dtype.type(0 if count * mean * mean < deviations else mean)
+            shifted = values - origin if origin else values
+            squares = shifted * shifted
+            sums = mean - float(origin), dot(squares, shifted), dot(squares, squares)
+        self.add_higher(count, mean, deviations, *sums)
+        super()._add_block(block, mean, deviations)
+
+
+def _moved(count: int, second: float, third: float, fourth: float, by: float) -> list[float]:
+    """Turns sums of powers about the mean into the third and fourth about the mean plus `by`."""
+    if not count:
+        return [0.0, 0.0]
+    return [
+        third - by * (3 * second + count * by * by),
+        fourth - by * (4 * third - by * (6 * second + count * by * by)),
+    ]
+
+
 def _in_float64(values: np.ndarray) -> tuple[float, float]:
-    """The mean, and the sum of squared deviations from it."""
+    """Returns the mean, and the sum of squared deviations from it."""
     origin = float(values[0])
     shifted = values.astype(np.float64)
     shifted -= origin
@@ -95,7 +143,7 @@ def _in_float64(values: np.ndarray) -> tuple[float, float]:
 
 
 def _in_float32(block: Block) -> tuple[float, float] | None:
-    """As `_in_float64`. None if squares would leave the range, or the mean drown the spread."""
+    """Is faster, but gives None if the squares would leave the range or hide a small spread."""
     values, largest = block.values, max(-block.low, block.high)
     if values.dtype != np.float32 or values.size % RUN or not 1e-12 < largest < 1e12:
         return None

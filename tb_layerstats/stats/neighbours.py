@@ -5,17 +5,16 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from tb_layerstats.stats import blas
+from tb_layerstats.stats.threads import one_blas_thread
 
 _FLOOR = -80.0  # Below it, exp gives subnormal numbers, which are slow.
 _ISOLATED = np.exp(_FLOOR + 30)  # A smaller kernel value is too near the floor to divide by.
 _FAR = 1e9  # Past this ‖p‖²/2, even float64 loses a small distance in a difference of products.
-STRIP = 128
+STRIP = 128  # The kernel is computed for this many rows at a time.
 _FEW = 2048  # With more examples, BLAS's threads save more than they cost.
 
 
@@ -30,33 +29,32 @@ class Sums(NamedTuple):
 
 def kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     """The kernel is symmetric, so each pair is computed once and counted for both examples."""
-    with _threads_for(points):
-        return _kernel_sums(points, y)
-
-
-def _kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     nearest, everyone, own = np.zeros((3, len(y)))
     halves = _halves(points)
-    for start, logs in _lower_strips(points, halves):
-        rows = slice(start, start + len(logs))
-        for row in np.flatnonzero(halves[rows] > _FAR).tolist():
-            _redo_near_pairs(logs[row], points, start + row)
-        kernel = np.exp(logs.clip(_FLOOR, 0, out=logs), out=logs)
-        np.fill_diagonal(kernel[:, start:], 0)
-        nearest[rows], everyone[rows] = kernel.max(axis=1), np.einsum("ij->i", kernel)
-        np.maximum(nearest[:start], kernel[:, :start].max(axis=0), out=nearest[:start])
-        everyone[:start] += kernel[:, :start].sum(axis=0)
-        first = int(np.searchsorted(y, y[start]))  # Earlier columns are of other classes.
-        kin = kernel[:, first:]
-        if y[rows][-1] != y[start]:
-            kin = kin * (y[rows, None] == y[first : rows.stop])
-        own[rows] = np.einsum("ij->i", kin)
-        own[first:start] += kin[:, : start - first].sum(axis=0)
+    with _threads_for(points):
+        for start in range(0, len(points), STRIP):
+            rows = slice(start, start + STRIP)
+            logs = points[rows] @ points[: rows.stop].T  # This becomes ln k, up to the diagonal.
+            logs -= halves[rows, None]
+            logs -= halves[: rows.stop]
+            for row in np.flatnonzero(halves[rows] > _FAR).tolist():
+                _redo_near_pairs(logs[row], points, start + row)
+            kernel = np.exp(logs.clip(_FLOOR, 0, out=logs), out=logs)
+            np.fill_diagonal(kernel[:, start:], 0)
+            nearest[rows], everyone[rows] = kernel.max(axis=1), np.einsum("ij->i", kernel)
+            np.maximum(nearest[:start], kernel[:, :start].max(axis=0), out=nearest[:start])
+            everyone[:start] += kernel[:, :start].sum(axis=0)
+            first = int(np.searchsorted(y, y[start]))  # Earlier columns are of other classes.
+            same = kernel[:, first:]
+            if y[rows][-1] != y[start]:
+                same = same * (y[rows, None] == y[first : rows.stop])
+            own[rows] = np.einsum("ij->i", same)
+            own[first:start] += same[:, : start - first].sum(axis=0)
     return Sums(nearest, everyone, own)
 
 
 def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
-    """`everyone` and `own` as multiples of `nearest`, also where that is too small for a float."""
+    """Divides `everyone` and `own` by `nearest`, also where that is too small for a float."""
     everyone, own = sums.everyone / sums.nearest, sums.own / sums.nearest
     isolated = np.flatnonzero(sums.nearest < _ISOLATED)
     if len(isolated):
@@ -74,7 +72,7 @@ def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.nda
 
 
 def _threads_for(points: np.ndarray) -> contextlib.AbstractContextManager[None]:
-    return blas.one_thread() if len(points) <= _FEW else contextlib.nullcontext()
+    return one_blas_thread() if len(points) <= _FEW else contextlib.nullcontext()
 
 
 def _halves(points: np.ndarray) -> np.ndarray:
@@ -86,13 +84,3 @@ def _redo_near_pairs(logs: np.ndarray, points: np.ndarray, index: int) -> None:
     rounding = 1e-12 * _halves(points[[index]])
     near = np.flatnonzero(~(logs < _FLOOR - rounding))
     logs[near] = -_halves(points[near] - points[index])
-
-
-def _lower_strips(points: np.ndarray, halves: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each strip of rows of ln k, up to the diagonal, after the index of its first row."""
-    for start in range(0, len(points), STRIP):
-        stop = start + STRIP
-        logs = points[start:stop] @ points[:stop].T
-        logs -= halves[start:stop, None]
-        logs -= halves[:stop]
-        yield start, logs

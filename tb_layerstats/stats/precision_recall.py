@@ -30,13 +30,14 @@ class Curve:
 
 
 class _Tally(NamedTuple):
-    scores: np.ndarray
-    """In rising order."""
-    counts: np.ndarray | None = None
-    """How many examples each stands for, unless that is one."""
+    """Scores in rising order."""
 
-    def from_each(self, thresholds: np.ndarray) -> np.ndarray:
-        """How many examples have at least that score."""
+    scores: np.ndarray
+    counts: np.ndarray | None = None
+    """How many examples each score stands for. None means one each."""
+
+    def at_least(self, thresholds: np.ndarray) -> np.ndarray:
+        """Counts, for each threshold, the examples whose score reaches it."""
         below = self.scores.searchsorted(thresholds)
         if self.counts is None:
             return len(self.scores) - below
@@ -97,7 +98,7 @@ class PrecisionRecall:
             self._summarise()
 
     def curves(self) -> list[Curve]:
-        """One for each class that has a positive example. If there are none, `notes` says why."""
+        """Gives a curve for each class with a positive example. If none has, `notes` says why."""
         curves = [self._curve(*each) for each in self._tallies()]
         if self._usable and not curves:
             self._give_up("no example has both a positive label and finite scores")
@@ -188,8 +189,8 @@ class PrecisionRecall:
 
         Tied positives share one precision, so that is the mean of each positive's precision.
         """
-        true = yes.from_each(yes.scores)
-        precision, total = true / (true + no.from_each(yes.scores)), true.item(0)
+        true = yes.at_least(yes.scores)
+        precision, total = true / (true + no.at_least(yes.scores)), true.item(0)
         positives = threshold_counts(self._probabilities(yes.scores), yes.counts)
         negatives = threshold_counts(self._probabilities(no.scores), no.counts)
         summed = precision if yes.counts is None else precision * yes.counts
@@ -249,7 +250,7 @@ class _Sample:
 
 
 def _one_rank_in_each(runs: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """With an offset for each run, some scores would be drawn twice and make false ties."""
+    """All runs share one random offset, or some scores would be drawn twice and seem tied."""
     return runs.cumsum() - 1 - (random.random() * runs).astype(np.int64)
 
 

@@ -32,18 +32,14 @@ class Reducer:
     def is_on_host(self, array: Array) -> bool:
         if isinstance(array, ReducedShards):
             return False
-        is_numpy = isinstance(array, np.ndarray | np.generic)
-        return is_numpy or self._ops is None or self._ops.device_of(array) is None
+        return not (ops := self._ops_for(array)) or ops.device_of(array) is None
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """Waits for the device. The result may share the array's memory."""
-        is_numpy = isinstance(array, np.ndarray | np.generic)
-        return np.asarray(array) if is_numpy or not self._ops else self._ops.to_numpy(array)
+        return ops.to_numpy(array) if (ops := self._ops_for(array)) else np.asarray(array)
 
     def itemsize(self, array: Array) -> int:
-        if isinstance(array, np.ndarray | np.generic) or not self._ops:
-            return np.asarray(array).itemsize
-        return int(self._ops.itemsize(array))
+        return ops.itemsize(array) if (ops := self._ops_for(array)) else np.asarray(array).itemsize
 
     def host_bytes(self, array: Array) -> int:
         """The bytes that the host has to work through to reduce the array."""
@@ -60,7 +56,7 @@ class Reducer:
         return lambda: result()["values"]
 
     def sample(self, array: Array) -> Callable[[], np.ndarray]:
-        """A few hundred evenly spaced values."""
+        """Fetches a few hundred evenly spaced values."""
         if isinstance(array, ReducedShards):
             return lambda: np.empty(0)
         stride = math.prod(array.shape) // 256 | 1
@@ -90,14 +86,17 @@ class Reducer:
         whole: bool,
         bounds: tuple[float, float] | None,
         unit_axis: int,
-        is_careful: bool = False,
+        is_extreme: bool = False,
     ) -> ReducedActivation:
-        """Makes a reducer whose `add` takes arrays like `like`. See `ReducedActivation.finish`."""
+        """Makes a reducer for arrays like `like`. `is_extreme` allows for huge or tiny values."""
         if not self.is_on_host(like):
-            return DeviceActivation(self.queue, whole, bounds, unit_axis, is_careful)
-        if isinstance(like, np.ndarray) or not self._ops:
-            return ReducedActivation(whole, bounds, unit_axis)
-        return _HostActivation(self._ops, whole, bounds, unit_axis)
+            return DeviceActivation(self.queue, whole, bounds, unit_axis, is_extreme)
+        if whole and (ops := self._ops_for(like)):  # The model may go on to change it in place.
+            return ReducedActivation(whole, bounds, unit_axis, lambda x: ops.to_numpy(ops.kept(x)))
+        return ReducedActivation(whole, bounds, unit_axis, self.to_numpy)
+
+    def _ops_for(self, array: Array) -> Ops | None:
+        return None if isinstance(array, np.ndarray | np.generic) else self._ops
 
     def _gradient_on_host(self, sums: GradientSums, weight: Array) -> ReducedGradient:
         total, last, before = (
@@ -108,19 +107,3 @@ class Reducer:
             adam = AdamState(self.to_numpy(adam.second), self.to_numpy(adam.first), adam.limit)
         sums = dataclasses.replace(sums, total=total, last=last, weight_before=before, adam=adam)
         return reduce_gradient(sums, self.to_numpy(weight), self.itemsize(weight) < 4)
-
-
-class _HostActivation(ReducedActivation):
-    """Takes a framework's arrays that lie in the host's memory."""
-
-    def __init__(
-        self, ops: Ops, whole: bool, bounds: tuple[float, float] | None, unit_axis: int
-    ) -> None:
-        super().__init__(whole, bounds, unit_axis)
-        self._ops = ops
-
-    def add(self, batch: Array, examples: int) -> None:
-        with np.errstate(all="ignore"):
-            super().add(
-                self._ops.to_numpy(self._ops.kept(batch) if self.whole else batch), examples
-            )

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 COLUMNS = 509
-"""A prime, so that the positions of one channel spread over all columns."""
+"""It is a prime, so that the positions of one channel spread over all columns."""
 _LEVELS = 32767
 
 
@@ -30,11 +30,11 @@ class Sketch:
         scale[scale == 0] = 1
         folded /= scale
         folded *= _LEVELS
-        with np.errstate(invalid="ignore"):  # the scale keeps such a row NaN
+        with np.errstate(invalid="ignore"):  # A row with NaN gets it back from its scale.
             self._pieces.append((np.rint(folded, out=folded).astype(np.int16), scale))
 
     def matrix(self) -> np.ndarray:
-        """One row an example; not finite where the example's activations were not."""
+        """Gives a row for each example. It is not finite if the example's activations were not."""
         levels, scales = map(np.concatenate, zip(*self._pieces, strict=True))
         matrix = np.divide(levels, _LEVELS, dtype=scales.dtype)
         matrix *= scales

@@ -1,33 +1,35 @@
 """A matrix's largest singular value σ₁, from a bounded number of passes over it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import ModuleType
 
 import numpy as np
 
-from tb_layerstats.stats import blas
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.blocks import float_type
-from tb_layerstats.stats.threads import in_parts
+from tb_layerstats.stats.threads import in_parts, one_blas_thread
 
 GRAM = 512
 """Up to this many columns, one product of the matrix with itself costs less than the passes."""
 _EXACT = 48
+"""Up to this many, it is cheapest to find all the eigenvalues of that product."""
 _BLOCK = 1 << 17
 MOST_STEPS = 32
-"""They find a value just above a dense bulk of others. One that stands out takes 8 or 12."""
+"""This many steps of Lanczos find a value just above a dense bulk. An outlier takes 8 or 12."""
 SQUARINGS = 9
-"""Of WᵀW, on an accelerator. They are about as exact as those steps."""
+"""An accelerator squares WᵀW this many times instead, which is about as exact."""
 
 
 def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
-    """Of `value` as units × everything else. It is finite, with the largest entry `largest` > 0."""
+    """Reads `value` as units × everything else. It must be finite, with max |x| `largest` > 0."""
     units = value.shape[unit_axis]
     if unit_axis == 0:
         matrix = value.reshape(units, -1)
     else:
         matrix = np.moveaxis(value, unit_axis, -1).reshape(-1, units)
     matrix = matrix.astype(float_type(value.dtype), copy=False)
-    scale = scale_for(largest)
+    scale = 1.0 if 1e-10 < largest < 1e10 else largest  # The squares must fit into float32.
     if scale != 1:
         matrix = np.divide(matrix, scale, dtype=np.float64)
     tall = matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
@@ -43,43 +45,43 @@ def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
 
         return np.sum(in_parts(of_part, tall), axis=0)
 
-    with blas.one_thread():
-        if columns <= GRAM:
-            square = top_of_gram(np.sum(in_parts(lambda part: part.T @ part, tall), axis=0))
-        else:
-            square = lanczos(multiply, columns)
-    return scale * math.sqrt(square)
+    with one_blas_thread():
+        if columns > GRAM:
+            return scale * math.sqrt(_lanczos(multiply, columns))
+        gram = np.sum(in_parts(lambda part: part.T @ part, tall), axis=0)
+        if columns > _EXACT:
+            return scale * math.sqrt(_lanczos(lambda v: gram @ v.astype(gram.dtype), columns))
+        return scale * math.sqrt(np.linalg.eigvalsh(gram.astype(np.float64))[-1])
 
 
-def scale_for(largest: float) -> float:
-    """What to divide a matrix by, so that its squares stay well inside float32's range."""
-    return 1.0 if 1e-10 < largest < 1e10 else largest
+def lanczos_steps(
+    xp: ModuleType, multiply: Callable[[Array], Array], vector: Array
+) -> Iterator[tuple[Array, Array]]:
+    """Yields each entry on the diagonal of Lanczos's tridiagonal matrix, and the one below it.
+
+    `multiply(v)` is WᵀWv, along the last axis. The largest value needs no reorthogonalisation.
+    """
+    previous = 0.0
+    for _ in range(MOST_STEPS):
+        following = multiply(vector) - previous
+        along = xp.sum(following * vector, axis=-1, keepdims=True)
+        following = following - along * vector
+        length = xp.sqrt(xp.sum(following * following, axis=-1, keepdims=True))
+        yield along, length
+        previous, vector = length * vector, following / length
 
 
-def top_of_gram(gram: np.ndarray) -> float:
-    """σ₁² of W, given WᵀW."""
-    if len(gram) <= _EXACT:
-        return float(np.linalg.eigvalsh(gram.astype(np.float64))[-1])
-    return lanczos(lambda vector: gram @ vector.astype(gram.dtype), len(gram))
-
-
-def lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
-    """σ₁² of W, where `multiply(v)` is WᵀWv. The largest value needs no reorthogonalisation."""
-    vector, previous, length, top = first_vector(size), np.zeros(size), 0.0, 0.0
+def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
+    """Returns σ₁², as soon as it has converged."""
     tridiagonal = np.zeros((MOST_STEPS + 1, MOST_STEPS + 1))
-    for step in range(1, MOST_STEPS + 1):
-        following = multiply(vector) - length * previous
-        along = tridiagonal[step - 1, step - 1] = float(following @ vector)
-        following -= along * vector
-        length = tridiagonal[step, step - 1] = math.sqrt(following @ following)
+    for step, ([along], [length]) in enumerate(lanczos_steps(np, multiply, first_vector(size)), 1):
+        tridiagonal[step - 1 : step + 1, step - 1] = along, length
         is_spent = length <= 1e-7 * along
         if is_spent or (step >= 8 and step % 4 == 0):
             values, vectors = np.linalg.eigh(tridiagonal[:step, :step])
-            top = float(values[-1])
-            if is_spent or length * abs(vectors[-1, -1]) < 1e-4 * top:
+            if is_spent or length * abs(vectors[-1, -1]) < 1e-4 * values[-1]:
                 break
-        previous, vector = vector, following / length
-    return top
+    return float(values[-1])
 
 
 def first_vector(size: int) -> np.ndarray:
@@ -89,7 +91,7 @@ def first_vector(size: int) -> np.ndarray:
 
 
 def top_of_steps(alongs: np.ndarray, lengths: np.ndarray) -> float:
-    """What `lanczos` makes of its steps, where all were taken without a look at them."""
+    """Returns σ₁² from all of `lanczos_steps`, which a device takes without stopping early."""
     is_spent = ~(lengths > 1e-6 * alongs.max(where=np.isfinite(alongs), initial=0))
     steps = int(is_spent.argmax()) + 1 if is_spent.any() else len(alongs)
     tridiagonal = np.diag(alongs[:steps]) + np.diag(lengths[: steps - 1], -1)
@@ -97,7 +99,7 @@ def top_of_steps(alongs: np.ndarray, lengths: np.ndarray) -> float:
 
 
 def top_of_squarings(traces: np.ndarray) -> float:
-    """σ₁², from the traces of G = WᵀW and of what repeating G ← (G / trace G)² makes of it.
+    """Returns σ₁² from the trace of G = WᵀW, and those after each G ← (G / trace G)².
 
     The last trace stands for the largest value of the matrix before it. That is exact where the
     values at the top are equal, or one stands out.

@@ -8,7 +8,7 @@ from tb_layerstats.stats import sketch
 from tb_layerstats.stats.blocks import BLOCK, dot
 
 WIDEST = (1 << 17) - 1
-"""A wider example is folded to this prime, which keeps the sum of variances to about 0.4%."""
+"""A wider example is sketched to this prime width, which keeps its variance to about 0.4%."""
 
 
 class Spread:

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def thinned(values: np.ndarray, stretches: int) -> np.ndarray:
-    """The rising indices of both ends, and of each stretch's least and greatest finite value.
+    """Gives the indices of both ends, and of each stretch's least and greatest finite value.
 
     Each stretch also keeps its first value that is not finite. Early stretches are split further,
     so that the start stays sharp on a logarithmic axis.

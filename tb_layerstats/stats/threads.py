@@ -1,22 +1,25 @@
 """Shares NumPy work among the cores that training leaves idle during a measurement.
 
-No thread outlives the call that started it, so there is none to mind at a fork or at exit.
+No thread outlives the call that started it, so a fork or an exit needs no special care.
 """
 
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import numpy as np
+import threadpoolctl
 
 PART = 1 << 21
 """The values in one part of an array. Results depend on it, and not on the number of cores."""
 _MOST_HELPERS = 7
 _A = TypeVar("_A")
 _R = TypeVar("_R")
+_blas_lock, _blas_limit, _blas_users = threading.Lock(), contextlib.ExitStack(), 0
 
 
 class Job(Generic[_R]):
@@ -51,7 +54,7 @@ def helper_threads(most: int) -> Iterator[Callable[[Job], None]]:
     pool = ThreadPoolExecutor(max(min((os.cpu_count() or 1) - 1, most), 1), "tb_layerstats")
 
     def offer(job: Job) -> None:
-        # No thread starts at the system's limit, or once the main thread has ended. The job
+        # A thread cannot start at the system's limit, or once the main thread has ended. The job
         # then runs when its result is asked for.
         with contextlib.suppress(RuntimeError):
             pool.submit(job.run)
@@ -63,7 +66,7 @@ def helper_threads(most: int) -> Iterator[Callable[[Job], None]]:
 
 
 def mapped(function: Callable[[_A], _R], items: Sequence[_A]) -> list[_R]:
-    """Like `map`, on several threads, of which the calling thread is one."""
+    """Works like `map`, on several threads, of which the calling thread is one."""
     jobs = [Job(functools.partial(function, item)) for item in items]
     with helper_threads(_MOST_HELPERS) as offer:
         for job in jobs[1:]:
@@ -81,3 +84,28 @@ def in_parts(function: Callable[..., _R], *arrays: np.ndarray) -> list[_R]:
     rows = max(PART * len(first) // first.size, 1)
     starts = range(0, len(first), rows)
     return mapped(lambda at: function(*(each[at : at + rows] for each in arrays)), starts)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keeps BLAS's threads asleep. Once woken, they spin and slow the next dozen training steps.
+
+    The limit holds for the whole process, so the first caller sets it and the last one lifts it.
+    """
+    global _blas_users
+    with _blas_lock:
+        if not _blas_users:
+            _blas_limit.enter_context(_blas_libraries().limit(limits=1))
+        _blas_users += 1
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users -= 1
+            if not _blas_users:
+                _blas_limit.close()
+
+
+@functools.cache
+def _blas_libraries() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(internal_api="openblas")

@@ -82,7 +82,7 @@ def has_spectrum(moments: Moments) -> bool:
 
 
 def units_last(value: np.ndarray, unit_axis: int) -> np.ndarray:
-    """A view in the layout that the definitions refer to: positions, inputs, then units."""
+    """Gives a view with the axes in the order that the docs assume: positions, inputs, units."""
     if value.ndim < 2 or unit_axis not in (0, 1):
         return value
     return np.moveaxis(value, (1 - unit_axis, unit_axis), (-2, -1))
@@ -114,7 +114,7 @@ def _row_sums(matrix: np.ndarray) -> tuple[float, float]:
 
 
 def _quick_row_sums(matrix: np.ndarray) -> tuple[float, float]:
-    """As `_row_sums`, but in float32, unless the rows' means would drown their spread."""
+    """Does the same in float32, unless the rows' means are so large as to hide their spread."""
     squares, sums = np.zeros((2, len(matrix)))
     for start in range(0, matrix.shape[1], 4 * RUN):
         part = matrix[:, start : start + 4 * RUN]

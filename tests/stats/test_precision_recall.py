@@ -264,7 +264,7 @@ def test_memory_does_not_grow_with_the_scores(monkeypatch):
     assert peak < 200 * logits.nbytes / 10 and collector.examples == 2_000_000
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_over_ten_million_small_logits():
     rng = np.random.default_rng(0)
     truth = rng.random((110_000, 100)) < 0.2

@@ -1,4 +1,4 @@
-"""The arithmetic that runs on the device. Nothing in it depends on a value, so nothing waits.
+"""The arithmetic that runs on the device. It never branches on a value, so the host never waits.
 
 A kernel returns a dict of small arrays. To start an operation costs more than to run most of them,
 so a kernel for variables takes several of one shape at a time, and gives each a row of its results.
@@ -16,7 +16,7 @@ from tb_layerstats.stats.histogram import BUCKETS
 BLOCK = 1 << 25
 """The values that one operation takes at a time. Several copies of that size exist meanwhile."""
 CELLS = 132
-"""The cells of a grid. A range covers 64 to 128, and the last counts values that are not finite."""
+"""A grid has this many cells. A range covers 64 to 128, and the last one counts NaN and Inf."""
 Sums = dict[str, Array]
 
 
@@ -26,7 +26,7 @@ class Range(NamedTuple):
     low: Array
     high: Array
     factor: Array | None
-    """A power of two that brings the largest value near 1, so that no power of it is lost."""
+    """A power of two that brings the largest value near 1, so that its powers stay in range."""
 
 
 def stacked(ops: Ops, arrays: Sequence[Array]) -> Array:
@@ -34,7 +34,7 @@ def stacked(ops: Ops, arrays: Sequence[Array]) -> Array:
 
 
 def pieces(ops: Ops, stack: Array) -> Iterator[Array]:
-    """Slices along the second axis, in no fewer than 32 bits."""
+    """Yields slices along the second axis, as floats of at least 32 bits."""
     length = piece_length(tuple(stack.shape))
     for start in range(0, stack.shape[1], length):
         yield as_float(ops, stack[:, start : start + length] if length < stack.shape[1] else stack)
@@ -86,7 +86,7 @@ def power_sums(ops: Ops, rows: Array, finite: Array | None, span: Range, order: 
     if finite is not None:
         sums["count"] = xp.sum(finite, axis=1, keepdims=True)
         rows, count = xp.where(finite, rows, 0.0), ops.cast(sums["count"], 32)
-    # Held within the range, the origin leaves a constant no spread from rounding.
+    # The origin is clipped to the range, so that rounding cannot give a constant a spread.
     mean = xp.sum(rows, axis=1, keepdims=True) / count
     sums["origin"] = xp.minimum(xp.maximum(mean, low), high)
     gaps = _masked(ops, rows - sums["origin"], finite, 0.0)
@@ -108,7 +108,7 @@ def even_counts(ops: Ops, rows: Array, finite: Array, span: Range) -> Sums:
 
 
 def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers: Array) -> Sums:
-    """Counts on a grid that is finer than any `GridHistogram` of these values, and so merges."""
+    """Counts on a grid that is finer than any `GridHistogram` of these values, to merge into it."""
     xp, (low, high, _) = ops.xp, span
     width = xp.maximum(high / 64 - low / 64, xp.maximum(-low, high) * 2.0**-60)
     density = inverse_power(ops, width, powers)
@@ -118,7 +118,7 @@ def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers
 
 
 def stacked_sums(ops: Ops, parts: Sequence[Sums], name: str) -> Sums:
-    """The sums of each piece, along a new second axis, with `name` before their own names."""
+    """Stacks the pieces' sums along a new second axis, and puts `name` before their keys."""
     keys, stack = parts[0], ops.xp.stack
     if len(parts) == 1:
         return {f"{name}.{key}": parts[0][key][:, None] for key in keys}

@@ -14,14 +14,13 @@ from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.queue import Fetched
 from tb_layerstats.stats.gradients import GradientSums, ReducedGradient, SquaredNorms, UpdateSums
 from tb_layerstats.stats.histogram import BUCKETS, GridHistogram, even_buckets
-from tb_layerstats.stats.moments import Moments
-from tb_layerstats.stats.tails import FourMoments
+from tb_layerstats.stats.moments import FourMoments, Moments
 from tb_layerstats.stats.weights import ReducedWeight, count_zero_slices, has_spectrum, units_last
 
 
 @dataclass
 class ValueSums:
-    """The sums over a tensor's entries that do not depend on their places."""
+    """The sums over a tensor's entries that do not depend on the entries' positions."""
 
     moments: Moments = field(default_factory=Moments)
     grid: GridHistogram = field(default_factory=GridHistogram)
@@ -56,15 +55,16 @@ class ValueSums:
         if "buckets" in sums:
             self.counts = sums["buckets"][:BUCKETS] + (0.0 if self.counts is None else self.counts)
         if "cells" in sums:
-            exponent = 1 - math.frexp(number["density"])[1]
-            self.grid.add_finer(
-                low, high, exponent, int(number["cell"]), sums["cells"].ravel()[:-1]
-            )
+            exponent, first = 1 - math.frexp(number["density"])[1], int(number["cell"])
+            self.grid.add_finer(low, high, exponent, first, sums["cells"].ravel()[:-1])
 
-    def merge(self, other: "ValueSums") -> None:
-        self.moments.merge(other.moments)
-        self.absolute += other.absolute
-        self.grid.merge(other.grid)
+    @classmethod
+    def joined(cls, parts: "list[ValueSums]") -> "ValueSums":
+        whole = cls(absolute=sum(part.absolute for part in parts))
+        for part in parts:
+            whole.moments.merge(part.moments)
+            whole.grid.merge(part.grid)
+        return whole
 
     def histogram(self) -> np.ndarray:
         if self.counts is None:
@@ -134,7 +134,7 @@ class WeightPart:
     zeros: int = 0
     """The entries of a vector that are zero."""
     spectral_norm: float = math.nan
-    """It is absent for shards, whose ranks would have to meet for each product."""
+    """It is absent for shards, as the ranks would have to exchange every product."""
 
     @classmethod
     def of(cls, fetched: Fetched, shape: tuple[int, ...], axis: int) -> "WeightPart":
@@ -143,9 +143,9 @@ class WeightPart:
             part.zeros = int(fetched["zeros"])
             return part
         part.rows = RowSums.of(fetched, shape, axis)
-        square = math.nan
         if not has_spectrum(part.values.moments):
             return part
+        square = math.nan
         if "traces" in fetched:
             square = spectrum.top_of_squarings(fetched["traces"])
         elif "alongs" in fetched:
@@ -156,7 +156,7 @@ class WeightPart:
     @classmethod
     def joined(cls, parts: "list[WeightPart]", along: int) -> "WeightPart":
         rows = RowSums.joined([part.rows for part in parts if part.rows], along)
-        return cls(_merged([part.values for part in parts]), rows, sum(p.zeros for p in parts))
+        return cls(ValueSums.joined([p.values for p in parts]), rows, sum(p.zeros for p in parts))
 
     def reduced(self, unit_axis: int) -> ReducedWeight:
         values, rows, moments = self.values, self.rows, self.values.moments
@@ -185,16 +185,15 @@ class GradientPart:
     def of(cls, fetched: Fetched, size: int) -> "GradientPart":
         names = (name for name in UpdateSums._fields if f"update.{name}" in fetched)
         update = {name: sum(fetched[f"update.{name}"].tolist()) for name in names}
+        update.setdefault("size", math.nan)
         total, last = (ValueSums.of(fetched, name, size) for name in ("total", "last"))
-        return cls(
-            fetched["total.low"].dtype, total, last, UpdateSums(size=math.nan)._replace(**update)
-        )
+        return cls(fetched["total.low"].dtype, total, last, UpdateSums(**update))
 
     @classmethod
     def joined(cls, parts: "list[GradientPart]") -> "GradientPart":
         update = UpdateSums._make(map(sum, zip(*(part.update for part in parts), strict=True)))
-        total, last = _merged([p.total for p in parts]), _merged([p.last for p in parts])
-        return cls(parts[0].dtype, total, last, update)
+        total = ValueSums.joined([part.total for part in parts])
+        return cls(parts[0].dtype, total, ValueSums.joined([part.last for part in parts]), update)
 
     def reduced(self, window: GradientSums) -> ReducedGradient:
         total, last = self.total.moments, self.last
@@ -212,10 +211,3 @@ class ReducedShards(Generic[_Part]):
     """Stands for a sharded tensor that its ranks have reduced already."""
 
     part: _Part
-
-
-def _merged(parts: list[ValueSums]) -> ValueSums:
-    whole = ValueSums()
-    for part in parts:
-        whole.merge(part)
-    return whole

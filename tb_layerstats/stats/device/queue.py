@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.ops import Ops
 
 Fetched = dict[str, np.ndarray]
-Launch = Callable[[list[Any]], Mapping[str, Array]]
+Launch = Callable[[list], Mapping[str, Array]]
 
 
 class PendingResult:
@@ -34,16 +33,16 @@ class PendingResult:
 class Queue:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
-        self._groups: dict[Hashable, tuple[Launch, int, list[tuple[Any, PendingResult]]]] = {}
+        self._groups: dict[Hashable, tuple[Launch, int, list[tuple[object, PendingResult]]]] = {}
         self._due: list[tuple[Mapping[str, Array], list[PendingResult], bool]] = []
         self._constants: dict[Hashable, Array] = {}
 
     def send(self, arrays: Mapping[str, Array]) -> PendingResult:
-        """Has the arrays fetched with the next transfer."""
+        """Adds the arrays to the next transfer."""
         self._due.append((arrays, [result := PendingResult(self)], False))
         return result
 
-    def batch(self, kind: Hashable, size: int, launch: Launch, request: Any) -> PendingResult:
+    def batch(self, kind: Hashable, size: int, launch: Launch, request: object) -> PendingResult:
         """`launch` will get several requests of that kind, and give each a row of its results.
 
         `size` is the number of values in the largest of the request's arrays.
@@ -84,11 +83,16 @@ class Queue:
             self._constants[key] = self.ops.upload(make(), like)
         return self._constants[key]
 
+    def dtype(self, like: Array) -> np.dtype:
+        """The type in which the kernels reduce such an array."""
+        return np.dtype(np.float64 if self.ops.itemsize(like) == 8 else np.float32)
+
     def powers(self, like: Array) -> Array:
-        """The normal powers of two in the type that `like` is reduced in, with 1 in the middle."""
-        dtype = np.float64 if self.ops.itemsize(like) == 8 else np.float32
+        """The table of all normal powers of two, with 1 in the middle."""
+        dtype = self.dtype(like).type
         most = -np.finfo(dtype).minexp
-        return self.constant(dtype, lambda: np.ldexp(dtype(1), np.arange(-most, most + 1)), like)
+        exponents = np.arange(-most, most + 1)
+        return self.constant(("powers", most), lambda: np.ldexp(dtype(1), exponents), like)
 
     def signs(self, like: Array) -> Array:
         """The signs of the sketch, at least one for each value of an example."""

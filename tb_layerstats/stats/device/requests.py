@@ -1,8 +1,8 @@
 """Queues the kernels for a variable, so that those of one shape run together."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -28,10 +28,8 @@ def weight(
     def launch(values: list[Array]) -> Sums:
         columns, start = min(shape[axis], size // shape[axis]), None
         if is_matrix and columns > variables.GRAM:
-            dtype = np.float64 if ops.itemsize(value) == 8 else np.float32
-            start = ops.upload(spectrum.first_vector(columns).astype(dtype), value)
-        sums: Sums = ops.run(variables.weight, queue.powers(value), start, values, **settings)
-        return sums
+            start = ops.upload(spectrum.first_vector(columns).astype(queue.dtype(value)), value)
+        return ops.run(variables.weight, queue.powers(value), start, values, **settings)
 
     result = queue.batch((*_kinds(queue, value), *settings.values()), size, launch, value)
     return lambda: WeightPart.of(result(), shape, axis)
@@ -43,21 +41,16 @@ def gradient(
     ops = queue.ops
     arrays = _with_an_axis(sums.total, sums.last, sums.weight_before, weight)
     if not (size := math.prod(arrays[0].shape)):
-        dtype = np.dtype(np.float64 if ops.itemsize(sums.total) == 8 else np.float32)
-        return lambda: GradientPart(dtype)
+        return functools.partial(GradientPart, queue.dtype(sums.total))
 
     def launch(requests: list[list[Array]]) -> Sums:
         lists = (None if each[0] is None else list(each) for each in zip(*requests, strict=True))
-        found: Sums = ops.run(
-            variables.gradient, queue.powers(arrays[0]), *lists, histogram=histogram
-        )
-        return found
+        return ops.run(variables.gradient, queue.powers(arrays[0]), *lists, histogram=histogram)
 
-    def launch_epsilon(requests: list[Any]) -> Sums:
+    def launch_epsilon(requests: list[tuple[float, Array, Array]]) -> Sums:
         limits, seconds, firsts = map(list, zip(*requests, strict=True))
         uploaded = ops.upload(np.array(limits, np.float32), seconds[0])
-        found: Sums = ops.run(variables.under_epsilon, uploaded, seconds, firsts)
-        return found
+        return ops.run(variables.under_epsilon, uploaded, seconds, firsts)
 
     results = [queue.batch((histogram, *_kinds(queue, *arrays)), size, launch, arrays)]
     if sums.adam:
@@ -67,7 +60,7 @@ def gradient(
     return lambda: GradientPart.of({k: v for each in results for k, v in each().items()}, size)
 
 
-def _with_an_axis(*arrays: Array | None) -> list[Any]:
+def _with_an_axis(*arrays: Array | None) -> list[Array]:
     return [each if each is None or len(each.shape) else each[None] for each in arrays]
 
 

@@ -54,12 +54,11 @@ def gradient(
         sums |= _values(ops, last, kernels.range_of(ops, last, powers), powers, "last", histogram)
     if not befores:
         return sums
-    counts_lost = bool(lasts) and ops.itemsize(weights[0]) < 4
-    stacks = [stacked(ops, befores), stacked(ops, weights), *([last] if counts_lost else [])]
+    compared = [stacked(ops, befores), stacked(ops, weights)]
+    compared += [last] if lasts and ops.itemsize(weights[0]) < 4 else []
+    stacks = (pieces(ops, flat(ops, each)) for each in compared)
     parts = []
-    for old, new, *gradients in zip(
-        *(pieces(ops, flat(ops, each)) for each in stacks), strict=True
-    ):
+    for old, new, *gradients in zip(*stacks, strict=True):
         part = {}
         if gradients:
             has_gradient = xp.logical_and(is_finite(ops, gradients[0]), gradients[0] != 0)
@@ -75,7 +74,7 @@ def gradient(
 
 
 def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) -> Sums:
-    """As `stats.gradients.count_under_epsilon`."""
+    """Makes the counts that `stats.gradients.count_under_epsilon` makes on the host."""
     xp, parts = ops.xp, []
     stacks = (pieces(ops, flat(ops, stacked(ops, each))) for each in (seconds, firsts))
     for second, first in zip(*stacks, strict=True):
@@ -113,14 +112,13 @@ def _rows(ops: Ops, piece: Array, span: Range, axis: int) -> Sums:
 
 
 def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | None) -> Sums:
-    """What `stats.spectrum` needs to find σ₁² of each matrix, times its factor squared."""
+    """Gives what `stats.spectrum` needs to find σ₁² of each matrix, as scaled by its factor."""
     xp, count, units = ops.xp, stack.shape[0], stack.shape[axis]
     if axis == 1:
         matrix = xp.reshape(stack, (count, units, -1))
     else:
         matrix = xp.reshape(xp.moveaxis(stack, axis, -1), (count, -1, units))
     tall = xp.swapaxes(matrix, 1, 2) if matrix.shape[1] < matrix.shape[2] else matrix
-
     factor = xp.reshape(span.factor, (count, 1, 1))
 
     def blocks() -> Iterator[Array]:
@@ -135,13 +133,11 @@ def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | Non
             traces.append(xp.sum(xp.diagonal(power, 0, 1, 2), axis=1))
         return {"traces": xp.stack(traces, axis=1)}
     held = list(blocks()) if math.prod(tall.shape) <= kernels.BLOCK else None
-    vector, previous = xp.broadcast_to(start, (count, 1, start.shape[0])), 0.0
-    alongs, lengths = [], []
-    for _ in range(spectrum.MOST_STEPS):
+
+    def multiply(vector: Array) -> Array:
         products = (vector @ xp.swapaxes(block, 1, 2) @ block for block in held or blocks())
-        following = functools.reduce(xp.add, products) - previous
-        alongs.append(xp.sum(following * vector, axis=2, keepdims=True))
-        following = following - alongs[-1] * vector
-        lengths.append(xp.sqrt(xp.sum(following * following, axis=2, keepdims=True)))
-        previous, vector = lengths[-1] * vector, following / lengths[-1]
+        return functools.reduce(xp.add, products)
+
+    first = xp.broadcast_to(start, (count, 1, start.shape[0]))
+    alongs, lengths = zip(*spectrum.lanczos_steps(xp, multiply, first), strict=True)
     return {"alongs": xp.concatenate(alongs, axis=2), "lengths": xp.concatenate(lengths, axis=2)}

@@ -166,7 +166,7 @@ def test_a_wide_output(name, axis, width, reducer, monkeypatch):
 def test_the_spread_of_examples_of_several_lengths(whole, noise, scale, reducer, monkeypatch):
     monkeypatch.setattr(kernels, "BLOCK", 2 * 3 * 200)
     batches = [scale * batch for batch in of_several_lengths(200, noise)]
-    ours = reducer.activation(drawn(), whole, None, -1, is_careful=scale > 1)
+    ours = reducer.activation(drawn(), whole, None, -1, is_extreme=scale > 1)
     for batch in batches:
         ours.add(torch.from_numpy(batch).to(DEVICE), len(batch))
     assert ours.finish()
