@@ -3,10 +3,9 @@
 import math
 import numbers
 import os
-from typing import Any
 
 
-def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
+def whole_number(name: str, value: object, least: int = 1, also: str = "") -> int:
     cure = f"{name} must be a whole number of at least {least}{also}. Received: {name}={value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(cure)
@@ -15,7 +14,7 @@ def whole_number(name: str, value: Any, least: int = 1, also: str = "") -> int:
     return int(value)
 
 
-def number_above(name: str, value: Any, bound: float = 0) -> float:
+def number_above(name: str, value: object, bound: float = 0) -> float:
     cure = f"{name} must be a finite number above {bound}. Received: {name}={value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(cure)
@@ -24,7 +23,7 @@ def number_above(name: str, value: Any, bound: float = 0) -> float:
     return float(value)
 
 
-def directory(name: str, value: Any) -> str:
+def directory(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str):
         raise TypeError(f'{name} must be a path, such as "runs/a". Received: {name}={value!r}')

@@ -11,10 +11,10 @@ _logger = logging.getLogger("tb_layerstats")
 
 @contextlib.contextmanager
 def caught() -> Iterator[list[Exception]]:
-    """A list to keep exceptions in for a while, which is emptied at the end.
+    """Gives a list in which to keep exceptions, and releases them at the end.
 
-    Kept longer, an exception and the frames in its traceback hold each other, and so those of
-    `fit()`. Its iterator then waits for the garbage collector, where it can stall for a minute.
+    An exception and the frames of its traceback hold each other, and so keep `fit()`'s iterator
+    alive. Left to the garbage collector, that iterator can stall the program for a minute.
     """
     errors: list[Exception] = []
     try:
@@ -25,7 +25,7 @@ def caught() -> Iterator[list[Exception]]:
 
 
 def _release(error: BaseException | None) -> None:
-    """Older Keras releases keep an exception in a frame of its context's traceback."""
+    """Also clears the exception's context, in whose frames some Keras versions store it."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -40,7 +40,7 @@ class Faults:
 
     def __init__(self, training: bool = True) -> None:
         self._said: set[str] = set()
-        self._comfort = "; training goes on" if training else ""
+        self._reassurance = "; training goes on" if training else ""
 
     def guard(self, part: str, outcome: str = "It is skipped") -> "_Guard":
         return _Guard(self, part, outcome)
@@ -49,7 +49,7 @@ class Faults:
         if part not in self._said:
             _logger.debug("%s failed", part, exc_info=error)
         _release(error)
-        self.warn(f"{part} failed ({cause_of(error)}). {outcome}{self._comfort}.", part)
+        self.warn(f"{part} failed ({cause_of(error)}). {outcome}{self._reassurance}.", part)
 
     def warn(self, message: str, key: str | None = None) -> None:
         if (key or message) in self._said:
@@ -62,7 +62,7 @@ class Faults:
 
 
 class _Guard:
-    """Every step passes a dozen of these, and a generator would take thrice as long."""
+    """It is a class because each step enters a dozen, and `contextmanager` is 3 times as slow."""
 
     def __init__(self, faults: Faults, part: str, outcome: str) -> None:
         self._faults, self._part, self._outcome = faults, part, outcome

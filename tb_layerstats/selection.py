@@ -1,8 +1,10 @@
 """The user's choice of layers and tensors."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+Patterns = str | Iterable[str] | None
 
 
 class Selection(NamedTuple):
@@ -16,6 +18,19 @@ class Selection(NamedTuple):
 
 
 EVERYTHING = Selection()
+
+
+def as_patterns(argument: str, value: Patterns, example: str = "block1/*") -> tuple[str, ...]:
+    """Checks one pattern or several. `argument` is what the user wrote before them: "include="."""
+    if value is None:
+        return ()
+    given = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(pattern, str) for pattern in given):
+        raise TypeError(
+            f'{argument} takes a glob pattern such as "{example}", or a list of them. '
+            f"Received: {argument}{value!r:.100}"
+        )
+    return given
 
 
 def matches(pattern: str, layer: str, tensor: str) -> bool:

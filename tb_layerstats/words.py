@@ -8,7 +8,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:
-    """Each once, and at most `most` of them."""
+    """Joins the distinct names with commas, and only counts those after the first `most`."""
     distinct = list(dict.fromkeys(names))
     more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(distinct[:most]) + more

@@ -22,6 +22,7 @@ def test_digits(tmp_path):
     assert Table(tmp_path / "tanh").layers("val_average_precision") == ["digit"]
 
 
+@pytest.mark.long
 def test_fashion_mnist_from_a_folder(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, 200 * 784, np.uint8)
     labels = np.arange(200, dtype=np.uint8) % 10
@@ -45,6 +46,7 @@ def test_the_autoencoder_logs_both_models_and_its_own_summaries(tmp_path):
         assert (step, buckets[:, 2].sum()) == (29, count)
 
 
+@pytest.mark.long
 def test_the_three_runs_of_the_transformer_get_three_verdicts(tmp_path):
     pytest.importorskip("torch")
     from demo import instability
@@ -55,6 +57,7 @@ def test_the_three_runs_of_the_transformer_get_three_verdicts(tmp_path):
     assert verdicts == [("corrupt", "spike"), ("too_fast", "attention_collapse")]
 
 
+@pytest.mark.long
 def test_replay_makes_the_composed_animation(tmp_path):
     run(replay, tmp_path)
     with Image.open(tmp_path / "replay.gif") as gif:
@@ -67,6 +70,7 @@ def test_the_papers_task_has_every_pattern_and_nearly_balanced_labels():
     assert round(y.mean(), 3) == 0.512
 
 
+@pytest.mark.long
 def test_the_papers_run_measures_all_patterns_and_draws_both_figures(tmp_path, capsys):
     run(information_bottleneck, tmp_path, epochs=2)
     assert capsys.readouterr().out.count("peak to end") == 4

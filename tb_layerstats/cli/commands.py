@@ -26,7 +26,7 @@ from tb_layerstats.replay import movie
 from tb_layerstats.replay.names import VIEWS, parse_views
 from tb_layerstats.storage import hparams
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.logdir import load_runs
+from tb_layerstats.storage.logdir import load_runs, only_run
 from tb_layerstats.storage.output_file import replacing
 from tb_layerstats.storage.subset import Subset
 from tb_layerstats.words import counted, listed
@@ -158,7 +158,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    pair = Pair(*(compare.only_run(logdir, _load(logdir)) for logdir in (args.base, args.other)))
+    pair = Pair(*(only_run(logdir, list(_load(logdir))) for logdir in (args.base, args.other)))
     found = differences(pair)
     if args.json:
         answer(json.dumps([dataclasses.asdict(difference) for difference in found], indent=2))

@@ -1,23 +1,8 @@
-"""Picks the two runs of `tb-layerstats compare`, and puts their differences into words."""
-
-import os
-from collections.abc import Iterable
+"""Puts the differences that `tb-layerstats compare` has found into words."""
 
 from tb_layerstats.comparison.differences import in_words
 from tb_layerstats.comparison.pair import Difference, Pair
-from tb_layerstats.storage.history import History
-from tb_layerstats.words import listed, printable
-
-
-def only_run(logdir: str, histories: Iterable[History]) -> History:
-    """The run in `logdir` itself, or else the only one below it."""
-    runs = [history for history in histories if history.records]
-    if len(runs) > 1 and runs[0].run != ".":
-        raise ValueError(
-            f"{logdir} holds several runs: {listed((run.run for run in runs), 5)}. Pass the "
-            f"directory of one, such as {os.path.join(logdir, runs[0].run)}."
-        )
-    return runs[0]
+from tb_layerstats.words import printable
 
 
 def in_text(pair: Pair, found: list[Difference], base: str, other: str) -> str:

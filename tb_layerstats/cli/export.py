@@ -89,7 +89,7 @@ def write_hdf5(runs: Iterable[History], path: Path, advance: Advance) -> None:
 
 
 def writers(trace: bool) -> dict[str, Writer]:
-    """By suffix. With `trace`, they write the trace in place of the measurements."""
+    """Maps each suffix to its writer. With `trace`, they write the trace and no measurements."""
     pieces = _traces if trace else _measurements
     return {
         ".csv": functools.partial(write_csv, pieces),

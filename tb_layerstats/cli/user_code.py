@@ -55,7 +55,7 @@ def _build(spec: str) -> object:
 
 
 def _module(source: str) -> ModuleType:
-    """Imports a module by name, or a file as its neighbours would import it."""
+    """Imports a module by its name, or a file with its folder on the import path."""
     if source.endswith(".py"):
         path = Path(source).expanduser().resolve()
         if not path.is_file():

@@ -22,12 +22,12 @@ _LABELS = {
 
 
 def differences(pair: Pair) -> list[Difference]:
-    """The most telling ones. There are none between runs that differ only as two seeds do."""
+    """Returns the most telling ones, and none for runs that differ only as two seeds do."""
     with np.errstate(all="ignore"):
         clues = [*set_up.clues(pair), *drift.clues(pair)]
 
     def seen_at(clue: Clue) -> int:
-        """The trace knows of a step sooner than a measurement does, which says nothing of cause."""
+        """Rounds up to a measurement, or what the trace shows would always seem the cause."""
         return int(np.searchsorted(pair.steps, clue.difference.step))
 
     def place(clue: Clue) -> tuple[int, Rank, float]:
@@ -52,7 +52,7 @@ def differences(pair: Pair) -> list[Difference]:
 
 
 def in_words(difference: Difference) -> tuple[str, str, str]:
-    """What differs, the base's value and the other's."""
+    """Returns the label of what differs, the base's value and the other's."""
     described = catalog.describe(difference.statistic)
     label = _LABELS.get(difference.statistic, described.label)
 

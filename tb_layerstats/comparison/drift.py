@@ -18,15 +18,12 @@ _FLOORS = {"weight_norm": 1e-38, "update_ratio": 1e-8, "activation_std": 1e-6, "
 _LOSS_STEPS = 32
 
 
-def clues(pair: Pair) -> Iterator[Clue]:
-    yield from _broken(pair)
-    yield from _layers(pair)
-    yield from _loss(pair)
-    yield from _leaps(pair)
+def clues(pair: Pair) -> list[Clue]:
+    return [*_broken(pair), *_layers(pair), *_loss(pair), *_leaps(pair)]
 
 
 def _broken(pair: Pair) -> Iterator[Clue]:
-    """NaN in only one of the runs, or a gradient in only one."""
+    """Finds NaN that only one of the runs has, and gradients that only one has."""
     for statistic in ("weight_nonfinite", "activation_nonfinite"):
         base, other = pair.matched(statistic)
         apart = ((base > 0) & (other == 0)) | ((base == 0) & (other > 0))
@@ -42,7 +39,7 @@ def _broken(pair: Pair) -> Iterator[Clue]:
         if pair.tensors[row].is_kernel:
             at = int(np.flatnonzero(flows)[np.flatnonzero(np.r_[True, ~apart[row]])[-1]])
             difference = pair.at(row, at, "grad_norm", base[row, at], other[row, at])
-            # A cut stops the gradient of all layers before it, so the deepest is nearest to it.
+            # Where the graph is cut, all earlier layers lose their gradient. The last goes first.
             is_cut = math.isnan(base[row, at] + other[row, at])
             yield Clue(difference, Rank.BROKEN if is_cut else Rank.GRADIENTS, -row)
 
@@ -52,22 +49,23 @@ def _layers(pair: Pair) -> Iterator[Clue]:
     is_kernel = np.array([[tensor.is_kernel] for tensor in tensors], bool)
     sizes = np.array([[max(abs(math.prod(tensor.shape)), 1)] for tensor in tensors], float)
     units = np.array([[max(tensor.units, 1)] for tensor in tensors], float)
-    is_twin = _same_draws(pair)
-    luck = np.where(is_start, _luck(pair, is_twin), _luck(pair))
+    same_draws = _same_draws(pair)
+    in_training = _seed_effect(pair, np.zeros_like(same_draws))
+    by_seed = np.where(is_start, _seed_effect(pair, same_draws), in_training)
 
     # Chance moves the norm of n random values by about 1/√n, and that of very few by far more.
     chance = np.maximum(6 / np.sqrt(sizes), 12 / sizes)
-    # Biases start at 0 and then wander, so only their start says anything.
+    # Biases start at 0 and then wander, so they are compared only at the start.
     weights = np.where(is_start, np.maximum(chance, 0.1), np.where(is_kernel, 0.3 + chance, np.inf))
-    outputs = math.log(1.5) + luck + np.where(is_start, 0, math.log(1.5))
-    weights[is_twin, 0] = 0.02
-    # Near a loss of 0, the size of a gradient hangs on a few hard examples.
+    outputs = math.log(1.5) + by_seed + np.where(is_start, 0, math.log(1.5))
+    weights[same_draws, 0] = 0.02
+    # Near a loss of 0, the size of a gradient depends on a few hard examples.
     losses = _losses(pair)
     is_learnt = np.fmax(*(now / _start(whole) for whole, now in losses)) < 0.2
     steps = np.where(is_kernel, np.where(is_learnt, math.log(100), math.log(3)), np.inf)
-    steps = steps + luck.max(initial=0) / 2
+    steps = steps + by_seed.max(initial=0) / 2
 
-    shares = 0.15 + 2.5 / np.sqrt(units) + luck / 20
+    shares = 0.15 + 2.5 / np.sqrt(units) + by_seed / 20
     for statistic, rank, tolerance in (
         ("weight_norm", Rank.WEIGHTS, weights),
         ("update_ratio", Rank.UPDATES, steps),
@@ -96,24 +94,24 @@ def _layers(pair: Pair) -> Iterator[Clue]:
             yield Clue(pair.at(row, at, statistic, base[row, at], other[row, at]), rank, order)
 
 
-def _luck(pair: Pair, is_twin: np.ndarray | None = None) -> np.ndarray:
-    """Four deviations of the log ratio of two seeds' outputs, which narrow layers add up to.
+def _seed_effect(pair: Pair, same_draws: np.ndarray) -> np.ndarray:
+    """How far two seeds can move each row's output: four deviations of the ratio's logarithm.
 
-    A kernel that `is_twin` has the same values in both runs, and adds nothing.
+    Each kernel adds to it, a narrow one most, unless it has the same initial values in both runs.
     """
     families = {layer.name: layer.family for layer in pair.other.layers}
     variance, variances = 0.0, []
     for row, tensor in enumerate(pair.tensors):
         if tensor.is_kernel:
-            variance += 0 if is_twin is not None and is_twin[row] else 2 / max(tensor.units, 4)
+            variance += 0 if same_draws[row] else 2 / max(tensor.units, 4)
         elif tensor.purpose == "scale" and families.get(tensor.layer) != "batch_norm":
-            variance /= 4  # A norm sets the size anew. Batch norm does so only in training.
+            variance /= 4  # Normalisation resets the size, but batch norm only in training.
         variances.append([variance])
     return 4 * np.sqrt(variances)
 
 
 def _same_draws(pair: Pair) -> np.ndarray:
-    """Whether each tensor starts from the same random values in both runs, but for their scale."""
+    """Whether each tensor starts from the same random values in both runs, up to a scale."""
     means, spreads = pair.matched("weight_mean"), pair.matched("weight_std")
     base, other = (mean[:, 0] / spread[:, 0] for mean, spread in zip(means, spreads, strict=True))
     return (np.abs(other / base - 1) < 1e-4) & (pair.steps[0] == 0)
@@ -131,16 +129,17 @@ def _gaps(pair: Pair, base: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _outside(values: np.ndarray, step: int, table: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """The range always takes in the measurements on either side of `step`, however far."""
+    """How far values lie outside the table's range around `step`. See the module's docstring."""
     start, stop, before, after = np.searchsorted(steps, [step / 2, 2 * step + 1, step + 1, step])
+    # The measurements on either side of `step` always count, however far away they are.
     around = table[:, max(min(start, before - 1), 0) : max(stop, after + 1)]
     return values - np.clip(values, np.fmin.reduce(around, axis=1), np.fmax.reduce(around, axis=1))
 
 
 def _onsets(excess: np.ndarray, is_start: np.ndarray) -> dict[int, int]:
-    """For each row that passes its tolerance and stays there, the column where that began.
+    """Maps each row that exceeds its tolerance to the column in which it passed half of it.
 
-    It must pass twice in a row, at step 0, or twofold at the end. It began where it passed half.
+    A row must exceed it at two measurements in a row, or at step 0, or twofold at the last one.
     """
     onsets = {}
     for row in np.flatnonzero((np.abs(excess) > 1).any(axis=1)).tolist():
@@ -165,10 +164,8 @@ def _losses(pair: Pair) -> list[tuple[np.ndarray, np.ndarray]]:
 def _loss_of(history: History, is_traced: bool) -> np.ndarray:
     if not is_traced:
         return history.get("logs/loss")
-    losses, ends = (
-        history.trace.rows["loss"],
-        np.searchsorted(history.trace.steps, history.steps + 1),
-    )
+    losses = history.trace.rows["loss"]
+    ends = np.searchsorted(history.trace.steps, history.steps + 1)
     parts = (losses[max(end - _LOSS_STEPS, 0) : end] for end in ends)
     return np.array([np.median(part) if len(part) else np.nan for part in parts], float)
 
@@ -179,9 +176,8 @@ def _start(losses: np.ndarray) -> float:
 
 def _loss(pair: Pair) -> Iterator[Clue]:
     (whole, base), (other_whole, other) = _losses(pair)
-    tolerance = np.fmax(
-        0.25 * max(_start(whole), _start(other_whole)), np.fmin(abs(base), abs(other))
-    )
+    start = max(_start(whole), _start(other_whole))
+    tolerance = np.fmax(0.25 * start, np.fmin(abs(base), abs(other)))
     gaps = _gaps(pair, whole[None], other_whole[None])
     for at in _onsets(gaps / tolerance, pair.steps == 0).values():
         values = finite(base[at]), finite(other[at])
@@ -189,36 +185,32 @@ def _loss(pair: Pair) -> Iterator[Clue]:
 
 
 def _leaps(pair: Pair) -> Iterator[Clue]:
-    """What the traces show at one exact step."""
-    traces = pair.base.trace, pair.other.trace
-    steps, *rows = np.intersect1d(traces[0].steps, traces[1].steps, True, return_indices=True)
-    has = traces[0].has("loss")[rows[0]] & traces[1].has("loss")[rows[1]]
-    if not has.any():
+    """Finds the exact steps at which the traced losses part."""
+    steps, base, other = pair.traced("loss")
+    if not len(steps):
         return
-    steps = steps[has]
-    base, other = (t.rows["loss"][r][has].astype(float) for t, r in zip(traces, rows, strict=True))
+    base, other = base.astype(float), other.astype(float)
 
     def clue(at: int, rank: Rank) -> Clue:
         values = finite(base[at]), finite(other[at])
         return Clue(Difference("", "", "loss", int(steps[at]), *values), rank, at)
 
     # The first loss comes before any update, so it differs only with the data or the loss itself.
-    luck = _luck(pair, _same_draws(pair)).max(initial=0) / 2
-    if steps[0] == 1 and abs(np.log(other[0] / base[0])) > math.log(3) + luck:
+    by_seed = _seed_effect(pair, _same_draws(pair)).max(initial=0) / 2
+    if steps[0] == 1 and abs(np.log(other[0] / base[0])) > math.log(3) + by_seed:
         yield clue(0, Rank.FIRST_LOSS)
-    # Runs that were equal to the last digit share their seeds, and rounding parts them only slowly.
+    # Runs with equal losses so far share their seeds. Rounding would part them only slowly.
     change = np.abs(other - base) / np.fmax(np.abs(base), np.abs(other))
     at = int(np.argmax(change > 1e-5))
     if at >= 8 and change[at] > 0.05:
         yield clue(at, Rank.DATA)
     if np.isfinite(base[-1]) != np.isfinite(other[-1]):
         yield clue(int(np.flatnonzero(np.r_[True, np.isfinite(base + other)])[-1]), Rank.DATA)
-    for trace, calm in zip(traces, (other, base), strict=True):
-        for episode in episodes_of(trace):
+    for run, calm in ((pair.base, other), (pair.other, base)):
+        for episode in episodes_of(run.trace):
             near = calm[(episode.step / 2 <= steps) & (steps <= 2 * episode.step)]
-            is_alone = episode.statistic == "loss" and episode.peak > 2 * np.fmax.reduce(
-                near, initial=0
-            )
+            highest = np.fmax.reduce(near, initial=0)
+            is_alone = episode.statistic == "loss" and episode.peak > 2 * highest
             if is_alone and steps[0] <= episode.step <= steps[-1]:
                 rank = Rank.DATA if episode.cause == "batch" else Rank.LOSS
                 yield clue(int(np.searchsorted(steps, episode.step)), rank)

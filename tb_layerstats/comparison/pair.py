@@ -1,4 +1,4 @@
-"""Two runs with their tensors and measurements matched, and what is said of a difference."""
+"""Two runs with their tensors and measurements matched, and a difference between them."""
 
 import enum
 import math
@@ -16,17 +16,17 @@ Value = float | str | bool | None
 @dataclass(frozen=True)
 class Difference:
     layer: str
-    """As the other run calls it; empty for the whole model."""
+    """It is the other run's name for the layer, and empty for the whole model."""
     tensor: str
     statistic: str
     step: int
     base: Value
     other: Value
-    """None where the run has no such value, or one that is not finite."""
+    """Either value is None where its run has no such value, or one that is not finite."""
 
 
 class Rank(enum.IntEnum):
-    """Of differences that show at the same measurement, the earlier here brings about the later."""
+    """Orders the differences that show at the same measurement, from causes to effects."""
 
     SET_UP = enum.auto()
     FIRST_LOSS = enum.auto()
@@ -40,6 +40,8 @@ class Rank(enum.IntEnum):
 
 
 class Clue(NamedTuple):
+    """A difference, with what decides its place in the list."""
+
     difference: Difference
     rank: Rank
     order: float = 0
@@ -47,7 +49,7 @@ class Clue(NamedTuple):
 
 
 class Pair:
-    """`tensors` are those of both runs, as the other describes them, in its forward order.
+    """`tensors` are those that both runs have, as the other describes them, in its forward order.
 
     `steps` are the other's measurements within the steps that the base covers.
     """
@@ -69,14 +71,13 @@ class Pair:
 
         if not (base.records and other.records):
             raise ValueError("One of the runs has no readable measurement.")
-        self.columns = np.flatnonzero(
-            (base.steps[0] <= other.steps) & (other.steps <= base.steps[-1])
-        )
+        is_covered = (base.steps[0] <= other.steps) & (other.steps <= base.steps[-1])
+        self.columns = np.flatnonzero(is_covered)
         if not len(self.columns):
             raise ValueError("The runs have no steps in common, so they cannot be compared.")
         self.steps = other.steps[self.columns]
         self.nearest = np.array([np.abs(base.steps - step).argmin() for step in self.steps])
-        """The base's measurement for each of `steps`."""
+        """The index of the base's measurement that is nearest to each of `steps`."""
 
     def tables(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
         """The base's values and the other's, for `tensors` and each run's own measurements."""
@@ -85,9 +86,15 @@ class Pair:
         return base, other
 
     def matched(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
-        """The same for `steps`."""
+        """The base's values and the other's, for `tensors` and `steps`."""
         base, other = self.tables(statistic)
         return base[:, self.nearest], other[:, self.columns]
+
+    def traced(self, statistic: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The steps at which both traces have the statistic, the base's values and the other's."""
+        base, other = (run.trace.rows[run.trace.has(statistic)] for run in (self.base, self.other))
+        steps, i, j = np.intersect1d(base["step"], other["step"], True, return_indices=True)
+        return steps, base[statistic][i], other[statistic][j]
 
     def at(self, row: int, column: int, statistic: str, base: float, other: float) -> Difference:
         step = int(self.steps[column])

@@ -1,6 +1,7 @@
-"""Differences that no seed brings about: in the model, the optimizer, the batch or the rate."""
+"""Differences that a seed cannot cause: in the model, the optimizer, the batch or the rate."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,23 +24,22 @@ def _model(pair: Pair) -> Iterator[Difference]:
     sizes, other_sizes = _sizes(pair.base), _sizes(pair.other)
     for layer in pair.other.layers:
         twin = layers.pop(pair.base_name.get(layer.name, ""), None)
-        compared: list[tuple[str, Value, Value]] = [
-            ("class", twin.kind if twin else None, layer.kind)
-        ]
+        kind = twin.kind if twin else None
+        compared: list[tuple[str, Value, Value]] = [("class", kind, layer.kind)]
         if twin:
             compared.append(("activation", twin.activation or None, layer.activation or None))
-            compared.append(("parameters", sizes.get(twin.name, 0), other_sizes.get(layer.name, 0)))
+            compared.append(("parameters", sizes[twin.name], other_sizes[layer.name]))
         for name, base, other in [each for each in compared if each[1] != each[2]][:1]:
             yield Difference(layer.name, "", name, step, base, other)
     for layer in layers.values():
         yield Difference(layer.name, "", "class", step, layer.kind, None)
 
 
-def _sizes(history: History) -> dict[str, int]:
-    sizes: dict[str, int] = {}
+def _sizes(history: History) -> Counter[str]:
+    sizes: Counter[str] = Counter()
     for tensor in history.tensors:
         if tensor.role == "weight":
-            sizes[tensor.layer] = sizes.get(tensor.layer, 0) + math.prod(tensor.shape)
+            sizes[tensor.layer] += math.prod(tensor.shape)
     return sizes
 
 
@@ -67,14 +67,9 @@ def _settings(pair: Pair) -> Iterator[Difference]:
 
 def _rates(pair: Pair) -> Iterator[Difference]:
     """The trace has the exact step. Only measurements know the rates of single variables."""
-    traces = pair.base.trace, pair.other.trace
-    steps, *rows = np.intersect1d(traces[0].steps, traces[1].steps, True, return_indices=True)
-    base, other = (
-        np.where(trace.has("learning_rate"), trace.rows["learning_rate"], np.nan)[chosen]
-        for trace, chosen in zip(traces, rows, strict=True)
-    )
+    steps, base, other = pair.traced("learning_rate")
     if (at := _parting(base, other)) is not None:
-        rates = (float(str(values[at])) for values in (base, other))  # 0.001, not 0.00100000005
+        rates = (float(str(values[at])) for values in (base, other))  # Not 0.00100000005.
         yield Difference("", "", "learning_rate", int(steps[at]), *rates)
         return
     is_shared = pair.base.steps[pair.nearest] == pair.steps
@@ -90,17 +85,15 @@ def _rates(pair: Pair) -> Iterator[Difference]:
 
 
 def _parting(base: np.ndarray, other: np.ndarray) -> int | None:
+    """The first index at which two series of rates differ, if they do."""
     apart = np.abs(base - other) > _RATE_TOLERANCE * np.fmax(base, other)
     if not apart.any():
         return None
-    # A schedule that waits for a plateau takes the same stairs, at times that depend on the seed.
-    stairs = [values[np.r_[True, np.diff(values) != 0]] for values in (_known(base), _known(other))]
+    # A schedule that waits for a plateau drops to the same rates, at times that depend on the seed.
+    known = (values[~np.isnan(values)] for values in (base, other))
+    stairs = [values[np.r_[True, np.diff(values) != 0]] for values in known]
     count = min(map(len, stairs))
     is_stairs = all((values[1:] < 0.95 * values[:-1]).all() for values in stairs)
     if count > 1 and is_stairs and np.allclose(stairs[0][:count], stairs[1][:count], atol=0):
         return None
     return int(apart.argmax())
-
-
-def _known(values: np.ndarray) -> np.ndarray:
-    return values[~np.isnan(values)]

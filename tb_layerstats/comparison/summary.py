@@ -35,7 +35,7 @@ class Metric(NamedTuple):
 
 
 def settings_of(history: History) -> dict[str, float | str]:
-    """Those of `SETTINGS` that the run has recorded."""
+    """Returns the values of those `SETTINGS` that the run has recorded."""
     rates = np.r_[history.trace.rows["learning_rate"], history.built_in("learning_rate").ravel()]
     rates = rates[np.isfinite(rates)]
     # A variable may have been added or replaced since an earlier record.
@@ -61,12 +61,18 @@ def metrics_of(history: History) -> dict[str, Metric]:
     for statistic in history.statistics:
         name = statistic.removeprefix(LOGS)
         if name != statistic and name not in ("learning_rate", "lr"):
-            values = history.get(statistic)
-            values = values[np.isfinite(values) | history.logged_nonfinite(statistic)]
+            _, values = _logged(history, statistic)
             is_lower, is_higher = (bool(way.search(name.lower())) for way in (_LOWER, _HIGHER))
             if len(values):
                 metrics[name] = _metric(values, "min" if is_lower else "max" if is_higher else "")
     return metrics
+
+
+def _logged(history: History, statistic: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which training logged a value, and the values, with any NaN that it logged."""
+    values = history.get(statistic)
+    has = np.isfinite(values) | history.logged_nonfinite(statistic)
+    return history.steps[has], values[has]
 
 
 def _metric(values: np.ndarray, goal: str) -> Metric:
@@ -80,9 +86,7 @@ def loss_outline(history: History) -> tuple[np.ndarray, np.ndarray]:
     has = history.trace.has("loss")
     steps, losses = history.trace.steps[has], history.trace.rows["loss"][has].astype(np.float64)
     if not len(steps):
-        losses = history.get("logs/loss")
-        has = np.isfinite(losses) | history.logged_nonfinite("logs/loss")
-        steps, losses = history.steps[has], losses[has]
+        steps, losses = _logged(history, "logs/loss")
     if not len(steps):
         return steps, losses
     edges = np.unique(np.linspace(0, len(steps), _POINTS + 1).round().astype(np.intp))

@@ -8,8 +8,9 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import PercentFormatter
 
 from tb_layerstats.figures import style
-from tb_layerstats.figures.selection import Patterns, Plotted, Source
+from tb_layerstats.figures.selection import Plotted, Source
 from tb_layerstats.figures.text import drawable, literal, shorten
+from tb_layerstats.selection import Patterns
 
 _MAX_ROW_LABELS, _MAX_COLUMN_LABELS = 16, 5
 

@@ -10,8 +10,9 @@ from matplotlib.ticker import PercentFormatter
 
 from tb_layerstats.diagnosis.cited import Cited
 from tb_layerstats.figures import style
-from tb_layerstats.figures.selection import Patterns, Plotted, Source
+from tb_layerstats.figures.selection import Plotted, Source
 from tb_layerstats.figures.text import literal
+from tb_layerstats.selection import Patterns
 from tb_layerstats.stats.catalog import LOGS, Statistic
 from tb_layerstats.storage.history import History
 
@@ -59,7 +60,7 @@ def gradient_snr(logdir: Source, *, layers: Patterns = None, ax: Axes | None = N
 def draw(shown: Plotted, ax: Axes | None, floors: Iterable[np.ndarray] = ()) -> Axes:
     """Draws a line for each selected tensor and statistic, and a dashed one for each floor."""
     ax, steps, statistics = style.prepare(ax), shown.history.steps, shown.statistics
-    colors = style.layer_colors(shown.history, ax)
+    colors = style.layer_colors(shown.history.layers, ax)
     tables = np.array([shown.table(statistic.name) for statistic in statistics])
     entries = []
     for row, (tensor, label) in enumerate(zip(shown.tensors, shown.labels(), strict=True)):
@@ -90,7 +91,7 @@ def draw(shown: Plotted, ax: Axes | None, floors: Iterable[np.ndarray] = ()) -> 
 
 def against_threshold(history: History, cited: Cited, layer: str, ax: Axes) -> None:
     """Draws what a finding cites, for its layer and the last one, with the rule's threshold."""
-    ax, colors = style.prepare(ax), style.layer_colors(history, ax)
+    ax, colors = style.prepare(ax), style.layer_colors(history.layers, ax)
     own = next(line for line in cited.series if line[0].layer == layer)
     entries = [
         (_line(ax, history.steps, values, color=colors[tensor.layer]), tensor.layer)

@@ -9,8 +9,9 @@ from matplotlib.colors import SymLogNorm
 from matplotlib.lines import Line2D
 
 from tb_layerstats.figures import style
-from tb_layerstats.figures.selection import Patterns, Plotted, Source, thin
+from tb_layerstats.figures.selection import Plotted, Source, thin
 from tb_layerstats.figures.text import shorten
+from tb_layerstats.selection import Patterns
 from tb_layerstats.stats.catalog import STATISTICS
 
 _MAX_CHAINS = 100
@@ -46,7 +47,7 @@ def information_plane(
 
 
 def _paths(ax: Axes, shown: Plotted, x: np.ndarray, y: np.ndarray) -> None:
-    colors = style.layer_colors(shown.history, ax)
+    colors = style.layer_colors(shown.history.layers, ax)
     entries = []
     for tensor, label, xs, ys in zip(shown.tensors, shown.labels(), x, y, strict=True):
         known, color = np.isfinite(xs + ys), colors.get(tensor.layer, style.GREY)
@@ -77,13 +78,11 @@ def _ceilings(ax: Axes, shown: Plotted) -> None:
     size, entropy = (np.fmax.reduce(shown.history.get(s)) for s in ("probe_size", "label_entropy"))
     if size > 0:
         ax.axvline(np.log2(size), color=style.GREY, linestyle=":", linewidth=1)
-        look = {"xycoords": ("data", "axes fraction"), "ha": "right", "va": "bottom"}
+        look = {"xycoords": ax.get_xaxis_transform(), "ha": "right", "va": "bottom"}
         style.note(ax, "log₂ N", (np.log2(size), 0), (-2, 2), **look)
     if entropy > 0:
         ax.axhline(entropy, color=style.GREY, linestyle=":", linewidth=1)
-        style.note(
-            ax, "H(Y)", (0, entropy), (3, 1), xycoords=("axes fraction", "data"), va="bottom"
-        )
+        style.note(ax, "H(Y)", (0, entropy), (3, 1), xycoords=ax.get_yaxis_transform(), va="bottom")
     flags = [shown.table(f"info_{axis}_at_ceiling") == 1 for axis in ("xt", "ty")]
     if count := int(np.any(flags, axis=(0, 2)).sum()):
         text = f"{count} of {len(shown.tensors)} layers reach\na ceiling of the probe."

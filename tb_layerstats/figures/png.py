@@ -25,7 +25,7 @@ def image_png(image: Image.Image) -> bytes:
 
 
 def drawing_png(inks: np.ndarray, palette: bytes) -> bytes:
-    """For an even width and at most 16 inks.
+    """Encodes indices into a palette of at most 16 colours. The width must be even.
 
     Pillow would filter the rows, which makes the file of a line drawing a quarter larger.
     """

@@ -32,7 +32,7 @@ _TICKS = np.linspace(0, 1, 6)
 
 
 def legend_rows(curves: list[Curve]) -> list[tuple[str, float, np.ndarray]]:
-    """The name, average precision and curve of each line. The first one is the headline."""
+    """The name, average precision and curve of each line. The first is for the whole output."""
     if len(curves) == 1:
         name = f"class {curves[0].label}" if curves[0].label else "model"
         return [(name, curves[0].average_precision, curves[0].precisions)]
@@ -67,7 +67,7 @@ def precision_recall_png(curves: list[Curve], title: str) -> bytes:
 
 @functools.cache
 def _axes() -> Image.Image:
-    """What all images share. A pixel is an index into the greys and colours."""
+    """Draws the axes, which all images share. A pixel is an index into the greys and colours."""
     image = Image.new("L", (_HEIGHT, _WIDTH))
     _write(image, _HEIGHT - _y(0.5), 20, "Precision", align=0.5)
     image = image.transpose(Image.Transpose.ROTATE_90)
@@ -120,7 +120,7 @@ def _write(
 
 @functools.cache
 def _letter(character: str, points: float) -> np.ndarray:
-    """Its pixels, in the palette's greys."""
+    """Returns a character's pixels, in the palette's greys."""
     font = _font(points)
     cover = Image.new("L", (round(font.getlength(character)), sum(font.getmetrics())))
     ImageDraw.Draw(cover).text((0, 0), character, 255, font)
@@ -133,5 +133,5 @@ def _font(points: float) -> ImageFont.FreeTypeFont:
     """The font of the other figures, found without importing matplotlib."""
     size, package = points * _DPI / 72, importlib.util.find_spec("matplotlib")
     path = Path((package and package.origin) or "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    # Where a system keeps its fonts apart, Pillow looks for the same name there.
+    # If the file is missing, Pillow looks for the same name among the system's fonts.
     return ImageFont.truetype(str(path), size, layout_engine=ImageFont.Layout.BASIC)

@@ -7,15 +7,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from tb_layerstats.selection import matches
+from tb_layerstats.selection import Patterns, as_patterns, matches
 from tb_layerstats.stats import catalog
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.logdir import load_runs
+from tb_layerstats.storage.logdir import load_runs, only_run
 from tb_layerstats.storage.record import Tensor
 from tb_layerstats.words import listed
 
 Source = str | os.PathLike[str] | History
-Patterns = str | Sequence[str] | None
 MAX_LINES = 10
 _T = TypeVar("_T")
 
@@ -29,7 +28,11 @@ class Plotted:
     def __init__(
         self, logdir: Source, statistics: Sequence[str], layers: Patterns, limit: int = MAX_LINES
     ) -> None:
-        self.history = history = logdir if isinstance(logdir, History) else _one_run(logdir)
+        if isinstance(logdir, History):
+            self.history = history = logdir
+        else:
+            self.history = history = only_run(logdir, load_runs(logdir))
+            history.warn_of_notices(stacklevel=3)
         self.statistics = [catalog.describe(name, history.own_statistics) for name in statistics]
         found = _select(history, statistics, layers)
         self.tensors = thin(found, limit) if layers is None else found
@@ -56,20 +59,6 @@ def thin(items: Sequence[_T], limit: int = MAX_LINES) -> list[_T]:
     return [items[place] for place in places.round().astype(int)]
 
 
-def _one_run(logdir: str | os.PathLike[str]) -> History:
-    """The run in `logdir` itself, or else the only one below it."""
-    runs = (history for history in load_runs(logdir) if history.records)
-    history = next(runs)
-    if history.run != "." and (second := next(runs, None)):
-        raise ValueError(
-            f"{os.fspath(logdir)} holds several runs, among them {history.run!r} and "
-            f"{second.run!r}. Pass the directory of one, such as "
-            f"{os.path.join(logdir, history.run)}."
-        )
-    history.warn_of_notices(stacklevel=4)
-    return history
-
-
 def _select(history: History, statistics: Sequence[str], layers: Patterns) -> list[Tensor]:
     found = set()
     for statistic in statistics:
@@ -83,7 +72,7 @@ def _select(history: History, statistics: Sequence[str], layers: Patterns) -> li
     tensors = [tensor for tensor in history.tensors if tensor in found]
     if layers is None:
         return [t for t in tensors if t.role != "weight" or t.is_kernel] or tensors
-    patterns = [layers] if isinstance(layers, str) else list(layers)
+    patterns = as_patterns("layers=", layers)
     chosen = [t for t in tensors if any(matches(pattern, *t.key) for pattern in patterns)]
     if not chosen:
         raise ValueError(

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import FigureBase
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter
 
 from tb_layerstats.diagnosis.marks import Mark
 from tb_layerstats.figures import style
@@ -38,7 +37,7 @@ def true_loss(history: History, marks: Sequence[Mark], *, ax: Axes) -> Axes:
             entries.append((line, label))
     if entries:
         style.legend(ax, entries)
-    _step_axis(ax)
+    style.linear_step_axis(ax)
     return ax
 
 
@@ -58,7 +57,7 @@ def around(history: History, mark: Mark, figure: FigureBase) -> None:
     if has_layers:
         _layers(history, mark, axes[-1])
     axes[-1].set_xlim(mark.first - 0.5, mark.last + 0.5)
-    _step_axis(axes[-1])
+    style.linear_step_axis(axes[-1])
     figure.align_ylabels()
 
 
@@ -79,7 +78,7 @@ def _curve(trace: Trace, statistic: str, chosen: np.ndarray, ax: Axes) -> None:
 
 
 def _layers(history: History, mark: Mark, ax: Axes) -> None:
-    """Each layer is divided by its own usual norm, or the leap would drown in their differences."""
+    """Divides each layer by its usual norm, as the layers' differences would hide the leap."""
     steps, layers, norms = history.trace.layer_norms(mark.first, mark.last)
     depth = {layer.name: i for i, layer in enumerate(history.layers)}
     order = sorted(range(len(layers)), key=lambda i: depth.get(layers[i], len(depth)))
@@ -92,7 +91,7 @@ def _layers(history: History, mark: Mark, ax: Axes) -> None:
         sizes = sizes / np.ma.median(calm, axis=1, keepdims=True)
     extent = (mark.first - 0.5, mark.last + 0.5, len(layers) - 0.5, -0.5)
     if sizes.count():
-        # Relative colours are for rises. Neither noise nor a fall may use up the ramp.
+        # The scale starts at the usual norm and spans a decade or more, so that only rises show.
         low = 1 if is_relative else sizes.min()
         norm = LogNorm(low, max(sizes.max(), 10 * low))
         colors = style.ramp("magma", 0.98, 0.12)
@@ -105,9 +104,3 @@ def _layers(history: History, mark: Mark, ax: Axes) -> None:
         ax.imshow(broken, grey, aspect="auto", interpolation="none", extent=extent)
         style.note(ax, "Grey: NaN or Inf", (1, 1), (0, 2), ha="right")
     name_rows(ax, [layers[i] for i in order])
-
-
-def _step_axis(ax: Axes) -> None:
-    ax.locator_params(axis="x", integer=True, nbins=5)
-    ax.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
-    ax.set_xlabel("Training step")

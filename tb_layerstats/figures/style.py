@@ -11,10 +11,11 @@ from matplotlib.colors import ListedColormap, to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter, LogFormatterSciNotation
+from matplotlib.ticker import LogFormatterSciNotation
+from matplotlib.typing import ColorType
 
 from tb_layerstats.figures.text import literal, shorten
-from tb_layerstats.storage.history import History
+from tb_layerstats.storage.record import Layer
 
 GREY = "#808080"
 Point = tuple[float, float]
@@ -29,13 +30,13 @@ def prepare(ax: Axes | None) -> Axes:
     return ax
 
 
-def layer_colors(history: History, ax: Axes) -> dict[str, Any]:
+def layer_colors(layers: Sequence[Layer], ax: Axes) -> dict[str, ColorType]:
     """Colours layers by depth, as the dashboard does. The whole model takes the text colour."""
     *rgb, opacity = to_rgba(ax.get_facecolor())
     dark = opacity > 0 and np.mean(rgb) < 0.4
-    shades = np.linspace(*((0.3, 1.0) if dark else (0.05, 0.85)), len(history.layers))
+    shades = np.linspace(*((0.3, 1.0) if dark else (0.05, 0.85)), len(layers))
     colors = matplotlib.colormaps["viridis"](shades)
-    named = {layer.name: tuple(c) for layer, c in zip(history.layers, colors, strict=True)}
+    named = {layer.name: tuple(c) for layer, c in zip(layers, colors, strict=True)}
     return {"": matplotlib.rcParams["text.color"], **named}
 
 
@@ -53,7 +54,7 @@ def colorbar(ax: Axes, shades: ScalarMappable, label: str, extend: str = "neithe
 
 
 def note(ax: Axes, text: str, at: Point, offset: Point, **look: Any) -> Text:
-    """Writes small grey text, `offset` points away from `at`, a share of the axes' size."""
+    """Writes small grey text, `offset` points away from `at`, which is in shares of the axes."""
     usual: dict[str, Any] = {"xycoords": "axes fraction", "fontsize": "x-small", "color": GREY}
     return literal(ax.annotate(text, at, offset, textcoords="offset points", **usual | look))
 
@@ -61,15 +62,19 @@ def note(ax: Axes, text: str, at: Point, offset: Point, **look: Any) -> Text:
 def step_axis(ax: Axes, steps: np.ndarray) -> None:
     """A long run gets a logarithmic axis, or its early measurements would fall on one spot."""
     positive = steps[steps > 0]
-    if len(positive) and positive[-1] >= 100 * positive[0]:
-        if len(positive) == len(steps):
-            ax.set_xscale("log")
-        else:
-            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])), linscale=0.5)
-            ax.set_xlim(0, 1.2 * positive[-1])
+    if not len(positive) or positive[-1] < 100 * positive[0]:
+        return linear_step_axis(ax)
+    if len(positive) == len(steps):
+        ax.set_xscale("log")
     else:
-        ax.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
-        ax.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(positive[0])), linscale=0.5)
+        ax.set_xlim(0, 1.2 * positive[-1])
+    ax.set_xlabel("Training step")
+
+
+def linear_step_axis(ax: Axes) -> None:
+    ax.locator_params(axis="x", integer=True, nbins=5, min_n_ticks=1)
+    ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.set_xlabel("Training step")
 
 

@@ -1,4 +1,4 @@
-"""Users' names in a figure: never read as mathematics, and in a font that has their letters."""
+"""Draws users' names in a font that has their letters, and never as mathematics."""
 
 import functools
 

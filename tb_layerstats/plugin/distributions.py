@@ -8,7 +8,7 @@ from tb_layerstats.storage.history import History
 from tb_layerstats.storage.metadata import histogram_tag
 
 PERCENTILES = (0.0, 6.68, 15.87, 30.85, 50.0, 69.15, 84.13, 93.32, 100.0)
-"""TensorBoard's Distributions tab has the same. For a normal they are half a deviation apart."""
+"""These are TensorBoard's own. In a Gaussian, the inner ones are half a deviation apart."""
 _ROLES = {"weight": "weight", "gradient": "weight", "activation": "activation"}
 
 

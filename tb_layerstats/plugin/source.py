@@ -1,4 +1,4 @@
-"""Reads summaries through TensorBoard's data provider, whichever loader is behind."""
+"""Reads summaries through TensorBoard's data provider, from either of its two loaders."""
 
 import math
 from collections.abc import Collection
@@ -7,16 +7,9 @@ from dataclasses import dataclass
 import grpc
 from tensorboard.context import RequestContext
 from tensorboard.data import provider
-from tensorboard.plugins.histogram import metadata as histogram_metadata
 
 from tb_layerstats.storage import hparams
-from tb_layerstats.storage.metadata import (
-    HPARAMS_PLUGIN,
-    HPARAMS_TAG,
-    PLUGIN_NAME,
-    RECORD_TAG,
-    TRACE_TAG,
-)
+from tb_layerstats.storage.metadata import HPARAMS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 
 MAX_READ_BYTES = 240 << 20
 """The Rust loader refuses an answer over 256 MiB."""
@@ -35,27 +28,14 @@ class Source:
 
     def runs(self) -> list[str]:
         """Lists the runs that have records, in the order in which they were started."""
-        found = self.data.list_tensors(
-            self.context,
-            experiment_id=self.experiment,
-            plugin_name=PLUGIN_NAME,
-            run_tag_filter=provider.RunTagFilter(tags=[RECORD_TAG]),
-        )
+        found = self._series(PLUGIN_NAME, RECORD_TAG)
         known = self.data.list_runs(self.context, experiment_id=self.experiment)
         started = {run.run_name: run.start_time for run in known}
-        with_records = (run for run, tags in found.items() if tags)
-        return sorted(with_records, key=lambda run: (started.get(run) or math.inf, run))
+        return sorted(found, key=lambda run: (started.get(run) or math.inf, run))
 
     def hparams(self) -> dict[str, hparams.HParams]:
-        found = self.data.list_tensors(
-            self.context,
-            experiment_id=self.experiment,
-            plugin_name=HPARAMS_PLUGIN,
-            run_tag_filter=provider.RunTagFilter(tags=[HPARAMS_TAG]),
-        )
-        logged = {
-            run: hparams.decode(t.plugin_content) for run in found for t in found[run].values()
-        }
+        found = self._series("hparams", HPARAMS_TAG)
+        logged = {run: hparams.decode(series.plugin_content) for run, series in found.items()}
         return hparams.assign(logged, set(self.runs()))
 
     def latest(self, run: str) -> dict[str, provider.TensorDatum]:
@@ -81,7 +61,15 @@ class Source:
                 return points, len(points) == limit
 
     def histograms(self, run: str, tags: Collection[str]) -> dict[str, list[provider.TensorDatum]]:
-        return self._read(histogram_metadata.PLUGIN_NAME, run, tags, _MAX_HISTOGRAMS)
+        return self._read("histograms", run, tags, _MAX_HISTOGRAMS)
+
+    def _series(self, plugin: str, tag: str) -> dict[str, provider.TensorTimeSeries]:
+        """Describes the tag in each run that has it."""
+        wanted = provider.RunTagFilter(tags=[tag])
+        found = self.data.list_tensors(
+            self.context, experiment_id=self.experiment, plugin_name=plugin, run_tag_filter=wanted
+        )
+        return {run: tags[tag] for run, tags in found.items() if tags}
 
     def _points(self, run: str, tag: str, limit: int) -> list[provider.TensorDatum]:
         return self._read(PLUGIN_NAME, run, [tag], limit).get(tag, [])

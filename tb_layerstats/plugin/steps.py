@@ -18,7 +18,7 @@ def trace(history: History, first: int, last: int) -> Json:
     rows = whole.rows[start:stop]
     bad = {name: whole.nonfinite(name)[start:stop] for name in STATISTICS}
     kept = [thinned(rows[name], STRETCHES) for name in STATISTICS]
-    # An absent value is NaN too, and must not crowd out a value that really is.
+    # An absent value is NaN too, so a true NaN could otherwise be thinned away in its favour.
     kept += [thinned(flags, STRETCHES) for flags in bad.values() if flags.any()]
     # The slider shows the loss at each measurement.
     kept.append(np.flatnonzero(np.isin(rows["step"], history.steps)))

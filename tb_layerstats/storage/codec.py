@@ -1,4 +1,4 @@
-"""Records to bytes and back."""
+"""Encodes records as bytes, and decodes them."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ class UnreadableRecord(ValueError):
 
 
 class NewerRecord(UnreadableRecord):
-    """A later release wrote the bytes, in a format that this one does not know."""
+    """The bytes have a higher format version than this package can read."""
 
 
 def encode(record: Record) -> bytes:
@@ -72,7 +72,7 @@ def unsealed(data: bytes, newest: int) -> bytes:
 def decode_all(
     decode: Callable[[bytes], _Decoded], blobs: Iterable[bytes], noun: str
 ) -> tuple[list[_Decoded], list[str]]:
-    """What can be read, and sentences on what cannot."""
+    """Returns what can be decoded, and sentences that tell the user what was skipped."""
     decoded, damaged, newer = [], 0, 0
     for blob in blobs:
         try:
@@ -94,7 +94,7 @@ def _encode_column(statistic: str, column: Column, size: int) -> pb.Column:
     return pb.Column(
         statistic=statistic,
         present=np.packbits(present).tobytes(),
-        values=column.values.astype("<f8" if wide else "<f4").tobytes(),
+        values=column.values.astype(_WIDE if wide else _NARROW).tobytes(),
         wide=wide,
     )
 

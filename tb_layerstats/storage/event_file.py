@@ -68,7 +68,7 @@ class EventFile:
                     intact = _checksum(data) == int.from_bytes(file.read(_FOOTER_BYTES), "little")
                     if intact:
                         yield data
-                if not intact:  # a torn frame is shorter than it says, and others may follow it
+                if not intact:  # A torn frame is shorter than it says, and others may follow it.
                     after = _next_header(file, position + 1, end)
                     self.skipped_bytes += after - position
                 position = after
@@ -101,7 +101,7 @@ def _length(header: bytes) -> int | None:
 
 def _next_header(file: BinaryIO, start: int, end: int) -> int:
     """The position of the next header with a right checksum, or `end`."""
-    stride = 4096  # damage is usually short, so look near first
+    stride = 4096  # Damage is usually short, so the search starts with small reads.
     while start < end:
         file.seek(start)
         block = file.read(stride + _HEADER.size - 1)

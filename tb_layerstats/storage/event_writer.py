@@ -15,13 +15,13 @@ from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.summaries import Value
 
 OWNER_FILE = ".layerstats-writer"
-"""Names the newest of a directory's writers. It is no lock, so a dead writer blocks nobody."""
+"""This file names a directory's newest writer. It is no lock, so a dead writer blocks nobody."""
 MOST_RESENT_BYTES = 128 << 10
-"""An object store takes a whole file again with every write. This bounds the waste for a file."""
+"""An object store is sent the whole file with every write. After this much, a new file begins."""
 
 
 class EventWriter:
-    """Holds no file open, so there is nothing to lose by abandoning it."""
+    """It holds no file open, so nothing is lost if it is never closed."""
 
     def __init__(self, directory: str, faults: Faults) -> None:
         self.directory = directory
@@ -32,7 +32,7 @@ class EventWriter:
         self._end_file()
 
     def open_or_explain(self) -> None:
-        """For before training, when a directory that cannot be written is a wrong argument."""
+        """Call it before training, so that a directory that cannot be written raises at once."""
         try:
             if not self._written:
                 self._append(b"")
@@ -40,7 +40,7 @@ class EventWriter:
             raise unwritable(self.directory, error) from error
 
     def write(self, step: int, values: Sequence[Value]) -> None:
-        """On return the values are in the file, where a kill cannot lose them."""
+        """When it returns, the values are in the file, and survive if the process is killed."""
         if values:
             self.write_frames(_framed(step=step, summary={"value": values}))
 
@@ -72,7 +72,7 @@ class EventWriter:
 
     def _append(self, frames: bytes) -> None:
         is_first = not self._written and not self._claim()
-        # Readers go by the order of names. One made before the check precedes any newcomer's.
+        # Readers sort files by name. A name made before the check sorts before a newer writer's.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.layerstats.{nanoseconds:09}.{self._identity}"
         self._check_owner()
@@ -98,11 +98,11 @@ class EventWriter:
             self._written.append(self._name)
         self._resent += self._size
         self._size += len(frames)
-        if is_first and self._claim():  # Another has started at the same moment.
+        if is_first and self._claim():  # Another writer has started at the same moment.
             self._end_file()
 
     def _claim(self) -> bool:
-        """Only where another has written, so that a plain run holds nothing but event files."""
+        """Writes `OWNER_FILE` if another writer has used the directory, and says whether so."""
         try:
             names = files.names_in(self.directory)
         except OSError:  # A store that cannot be read may still take writes.
@@ -121,10 +121,10 @@ class EventWriter:
             self._move_aside()
 
     def _move_aside(self) -> None:
-        """Readers take a newer writer for a restart, and drop what it overlaps.
+        """Moves to a subfolder, as readers would take a newer writer for a restart of this run.
 
-        Nothing tells a live writer from an abandoned one until it writes again, so it is the older
-        one that yields. Its files are copied, not moved: the newer may have resumed from them.
+        The older writer moves, because the newer cannot know whether the older is still alive.
+        Its files are copied, not moved, since the newer may have resumed from them.
         """
         shared, own = self.directory, files.join(self.directory, f"writer-{self._identity}")
         files.make_folder(own)

@@ -1,5 +1,6 @@
 """Local and remote paths, through fsspec."""
 
+import contextlib
 import os
 import posixpath
 import re
@@ -13,7 +14,7 @@ _MOUNTS = Path("/proc/self/mountinfo")
 
 
 def locate(path: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """The file system that holds `path`, and what it calls that path."""
+    """Returns the file system that holds `path`, and the path's name within it."""
     if not is_remote(path):  # In a local name, "::" does not chain file systems.
         return fsspec.filesystem("file"), os.path.abspath(path)
     try:
@@ -35,7 +36,7 @@ def join(folder: str, *names: str) -> str:
 
 
 def kind(path: str) -> str | None:
-    """Gives "directory", "file" or None. Unlike fsspec's `isdir`, it hides no failure to look."""
+    """Gives "directory", "file" or None. Unlike fsspec's `isdir`, it lets errors through."""
     system, name = locate(path)
     system.invalidate_cache()  # A run that is still training keeps adding files.
     try:
@@ -54,7 +55,7 @@ def names_in(folder: str) -> list[str]:
     """The sorted names of a folder's entries. A folder that is missing has none."""
     if kind(folder) != "directory":
         return []
-    if not is_remote(folder):  # fsspec would look at every file.
+    if not is_remote(folder):  # fsspec would also ask for every file's size.
         return sorted(os.listdir(folder))
     system, name = locate(folder)
     return sorted(posixpath.basename(entry.rstrip("/")) for entry in system.ls(name, detail=False))
@@ -71,11 +72,9 @@ def sizes_in(folder: str) -> dict[str, int]:
     sizes = {}
     with os.scandir(folder) as listing:
         for entry in listing:
-            try:
+            with contextlib.suppress(FileNotFoundError):  # It may have gone since the listing.
                 if entry.is_file():
                     sizes[entry.name] = entry.stat().st_size
-            except FileNotFoundError:  # It has gone since the listing.
-                continue
     return sizes
 
 
@@ -121,7 +120,7 @@ def walk(top: str) -> Iterator[tuple[str, list[str]]]:
         for folder, _, names in system.walk(root, on_error="raise"):
             yield top.rstrip("/") + folder[len(root.rstrip("/")) :], names
         return
-    # Like TensorBoard, and unlike fsspec, this follows links, but for those that close a loop.
+    # Like TensorBoard, and unlike fsspec, this follows links, unless they close a loop.
     for folder, subfolders, names in os.walk(top, followlinks=True):
         way = Path(os.path.relpath(folder, top))
         passed = {os.path.realpath(os.path.join(top, step)) for step in (way, *way.parents)}

@@ -71,21 +71,21 @@ class History:
     ) -> "History":
         """Takes records and blocks in the order written. Unreadable ones become a notice.
 
-        Of each record, only what `narrow` leaves is held.
+        Each record passes through `narrow`, which can drop what is not needed.
         """
         records, of_records = codec.decode_all(lambda b: narrow(codec.decode(b)), blobs, "record")
         blocks, of_blocks = codec.decode_all(trace_codec.decode, trace_blobs, "trace block")
         return cls(run, records, [*notices, *of_records, *of_blocks], Trace(blocks))
 
     def inherit(self, earlier: "History") -> None:
-        """Saves the work that `earlier` has done on the records with which both begin."""
+        """Reuses the tables that `earlier` has built, for the records with which both begin."""
         if earlier._row == self._row:
             is_same = [*map(operator.is_, earlier.records, self.records), False]
             tables, shared = earlier._inherited | earlier._values, is_same.index(False)
             self._inherited = {name: table[:, :shared] for name, table in tables.items()}
 
     def tasks(self) -> list[tuple[Moment, Task]]:
-        """For each record that says something of the task."""
+        """Gives the moment and the task of each record that describes the task."""
         return [(record.moment, record.task) for record in self.records if record.moment.task]
 
     def warn_of_notices(self, stacklevel: int) -> None:
@@ -115,7 +115,7 @@ class History:
         return self._values[statistic]
 
     def built_in(self, statistic: str) -> np.ndarray:
-        """As `values`, but absent wherever a statistic of the user's had that name."""
+        """Gives `values`, with NaN wherever a statistic of the user's had that name."""
         if statistic not in self.own_statistics:
             return self.values(statistic)
         own = [statistic in moment.own_statistics for moment in self.moments]
@@ -161,7 +161,7 @@ def drop_overwritten(records: Iterable[Record]) -> list[Record]:
 
 
 def _join(orders: Iterable[dict[_K, _V]]) -> list[_V]:
-    """Merges ordered dicts. The first one wins, and a key it lacks follows its own predecessor."""
+    """Merges ordered dicts. Earlier ones win, and a new key goes after the key that it followed."""
     joined: dict[_K, _V] = {}
     for order in orders:
         extra: dict[_K | None, list[tuple[_K, _V]]] = {}

@@ -1,8 +1,8 @@
 """What Keras's names say about its layers and variables.
 
-The Keras back end states these things in its records. Records that name no framework were written
-by a release that stated none of them, so `upgrade` works them out in the same way. No other reader
-may draw conclusions from a framework's names.
+The Keras back end states these things in its records. A record that names no framework is Keras's
+and states none of them, so `upgrade` works them out in the same way. No other reader may
+draw conclusions from a framework's names.
 """
 
 import dataclasses
@@ -60,7 +60,7 @@ def origin(tensor: Tensor, kind: str, std: float) -> str:
 
 
 def layer_keys(framework: str, layers: Iterable[Layer]) -> dict[str, str]:
-    """For each name, what matches that layer between runs.
+    """Maps each layer's name to a key that is the same in another run of the same model.
 
     Keras's numbers become positions: `dense_3` and `dense_9` are both `dense@0` if each is its
     model's first Dense. A name that the user chose stays. The class of an enclosing layer is not

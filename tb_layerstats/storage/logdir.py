@@ -11,11 +11,7 @@ from tb_layerstats.storage.record import Record
 from tb_layerstats.words import listed
 
 Progress = Callable[[int, int], None]
-"""Called with the number of runs done and their total."""
-
-
-class NoRecords(ValueError):
-    """The directory holds nothing that tb_layerstats wrote and can read."""
+"""It is called with the number of runs done and their total."""
 
 
 def load_runs(
@@ -27,7 +23,7 @@ def load_runs(
 ) -> Iterator[History]:
     """Yields, one at a time, each run that has records or notices, named as TensorBoard does.
 
-    Raises `FileNotFoundError` for a missing directory and `NoRecords` where none has a record.
+    Raises `FileNotFoundError` for a missing directory and `ValueError` if no run has a record.
     It fills `hparams` with what TensorBoard's HParams logged in each folder. Only the runs that
     `choose` picks are opened, and of each record only what `narrow` leaves is held.
     """
@@ -39,7 +35,7 @@ def load_runs(
         if event_files(names)
     }
     if not folders:
-        raise NoRecords(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")
+        raise ValueError(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")
     found, notices = False, []
     runs = choose(list(folders))
     for done, run in enumerate(runs, 1):
@@ -51,19 +47,31 @@ def load_runs(
         if history.records or history.notices:
             yield history
     if notices and not found:
-        raise NoRecords(f"{top} holds no readable Layer Stats record. {' '.join(notices)}")
+        raise ValueError(f"{top} holds no readable Layer Stats record. {' '.join(notices)}")
     if not found and len(runs) < len(folders):
-        raise NoRecords(f"There are no Layer Stats records in {listed(runs)}. Choose other runs.")
+        raise ValueError(f"There are no Layer Stats records in {listed(runs)}. Choose other runs.")
     if not found:
-        raise NoRecords(
+        raise ValueError(
             f"{top} holds TensorBoard logs, but no Layer Stats records. Train with "
             "tb_layerstats.LayerStats(log_dir) in place of keras.callbacks.TensorBoard(log_dir)."
         )
 
 
 def load_folder(folder: str) -> History:
-    """The history in exactly this folder; empty if there is none."""
+    """Loads the run in exactly this folder. The history is empty if there is none."""
     return _load(".", folder, files.names_in(folder), {})
+
+
+def only_run(logdir: str | os.PathLike[str], histories: Iterable[History]) -> History:
+    """Picks the run in `logdir` itself, or else the only one below it."""
+    runs = (history for history in histories if history.records)
+    first = next(runs)
+    if first.run != "." and (second := next(runs, None)):
+        raise ValueError(
+            f"{os.fspath(logdir)} holds several runs, among them {first.run!r} and {second.run!r}. "
+            f"Pass the directory of one, such as {os.path.join(logdir, first.run)}."
+        )
+    return first
 
 
 def _load(
@@ -86,17 +94,15 @@ def _load(
             blocks.extend(file.blocks)
             if file.hparams:
                 hparams[run] = file.hparams
-            if file.skipped_bytes:
-                notices.append(
-                    f"Skipped {file.skipped_bytes:,} damaged or unfinished bytes of {name}."
-                )
+            if skipped := file.skipped_bytes:
+                notices.append(f"Skipped {skipped:,} damaged or unfinished bytes of {name}.")
 
     # `decode` exhausts the blobs before it looks at the blocks and the notices.
     return History.decode(run, blobs(), notices, blocks, narrow)
 
 
 def event_files(names: Iterable[str]) -> list[str]:
-    """In the order written: names hold a time and a counter, which must compare as numbers."""
+    """Sorts the event files as they were written. The numbers in their names compare by value."""
     return sorted(
         (name for name in names if "tfevents" in name and not name.endswith(".profile-empty")),
         key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name),

@@ -5,7 +5,7 @@ RECORD_TAG = "layerstats/record"
 FORMAT_VERSION = 1
 TRACE_TAG = "layerstats/trace"
 TRACE_VERSION = 1
-HPARAMS_PLUGIN, HPARAMS_TAG = "hparams", "_hparams_/session_start_info"
+HPARAMS_TAG = "_hparams_/session_start_info"
 
 
 def histogram_tag(kind: str, layer: str, tensor: str) -> str:

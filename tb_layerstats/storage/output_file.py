@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def replacing(output: Path) -> Iterator[Path]:
-    """Gives a path beside `output` that then takes its name, so a failure leaves an old file."""
+    """Gives a temporary path that replaces `output` at the end. A failure keeps the old file."""
     target = output.resolve()
     partial = target.with_name(f".tb-layerstats-{os.getpid()}{output.suffix.lower()}")
     try:

@@ -17,7 +17,7 @@ from tb_layerstats.storage.trace import Block, Trace
 
 MOST_RUNS = 4
 MOST_BYTES = 32 << 20
-"""Of encoded records and rows of the trace, in all runs together."""
+"""The cache holds at most this much of encoded records and trace rows, for all runs together."""
 
 
 @dataclass(eq=False)
@@ -26,11 +26,12 @@ class _File:
     records: list[Record]
     blocks: list[Block]
     held: int
+    """The bytes that count towards `MOST_BYTES`."""
 
 
 class _Run(NamedTuple):
     files: dict[str, _File]
-    """In the order written."""
+    """They are in the order written."""
     history: History
     held: int
 
@@ -56,7 +57,7 @@ def _updated(run: _Run, folder: str) -> _Run:
     sizes = files.sizes_in(folder)
     names = [name for name in run.files if name in sizes]
     new = event_files(sizes.keys() - run.files.keys())
-    seam = names[-1:] + new[:1]  # Sorting all the names again is seldom needed.
+    seam = names[-1:] + new[:1]  # If these two are in order, all the names are.
     found = {}
     for name in names + new if event_files(seam) == seam else event_files(sizes):
         file = run.files.get(name)
@@ -79,6 +80,6 @@ def _read(path: str, size: int) -> _File:
             records += codec.decode_all(codec.decode, [blob], "record")[0]
             held += len(blob)
     except OSError:
-        size = -1  # The next look tries again.
+        size = -1  # The next call reads the file again.
     blocks, _ = codec.decode_all(trace_codec.decode, file.blocks, "trace block")
     return _File(size, records, blocks, held + sum(block.rows.nbytes for block in blocks))

@@ -3,18 +3,16 @@
 import dataclasses
 import fnmatch
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tb_layerstats.selection import matches
+from tb_layerstats.selection import Patterns, as_patterns, matches
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import Progress, load_runs
 from tb_layerstats.storage.record import Column, Layout, Record
 from tb_layerstats.storage.trace import STATISTICS, Trace
 from tb_layerstats.words import listed
-
-Patterns = str | Iterable[str] | None
 
 
 class Subset:
@@ -26,7 +24,7 @@ class Subset:
         trace: bool = False,
         spelling: str = "{}=",
     ) -> None:
-        """`spelling` is how the user writes an argument's name."""
+        """`spelling` formats an argument's name as the user writes it, for error messages."""
         self._runs = _Names(spelling.format("runs"), runs, "sweep/*", _is_within)
         self._layers = _Names(spelling.format("layers"), layers, "block1", _is_layer)
         self._statistics = _Names(spelling.format("statistics"), statistics, "grad_*", _is_named)
@@ -48,7 +46,7 @@ class Subset:
         self._statistics.require_matches()
 
     def stream(self, logdir: str | os.PathLike[str], progress: Progress) -> Iterator[History]:
-        """As `load`, but it raises for wrong arguments now, before any long work on the runs."""
+        """Works like `load`, but raises for wrong arguments now, before any long work."""
         runs = self.load(logdir, progress)
         ahead = [next(runs)]
         search = self.load(logdir)
@@ -75,7 +73,7 @@ class Subset:
                     columns[name] = Column(rows, column.values[places])
             elif self._statistics.has(name):
                 columns[name] = column
-        # The text on the task can be longer than all the values that are left.
+        # The encoded task can be longer than all the values that are left.
         return Record(dataclasses.replace(record.moment, task=""), record.layout, columns)
 
     def _narrow_rows(self, layout: Layout, rows: np.ndarray) -> Column:
@@ -92,9 +90,8 @@ class Subset:
         layers = [name for name in trace.layers if self._layers.has(name, "")]
         # A run without a leap has no norms of layers, but to ask for them is no mistake.
         wants_layers = present and self._statistics.has("grad_norm")
-        return trace.only(
-            names if present and self._layers.has("", "") else [], layers if wants_layers else []
-        )
+        wants_model = present and self._layers.has("", "")
+        return trace.only(names if wants_model else [], layers if wants_layers else [])
 
 
 class _Names:
@@ -104,14 +101,9 @@ class _Names:
         self, argument: str, value: Patterns, example: str, fits: Callable[..., bool]
     ) -> None:
         self._argument, self._fits = argument, fits
-        is_list = isinstance(value, Iterable) and not isinstance(value, str)
-        given = () if value is None else tuple(value) if is_list else (value,)
-        self.patterns = [pattern for pattern in given if isinstance(pattern, str)]
-        if value is not None and (not given or len(self.patterns) < len(given)):
-            raise (TypeError if given else ValueError)(
-                f'{argument} takes a glob pattern such as "{example}", or a list of them. Leave it '
-                f"out to get everything. Received: {argument}{value!r:.100}"
-            )
+        self.patterns = as_patterns(argument, value, example)
+        if value is not None and not self.patterns:
+            raise ValueError(f"{argument} has no pattern. Leave it out to get everything.")
         self.unmatched = dict.fromkeys(self.patterns)
         self._met: dict[tuple[str, ...], bool] = {}
 

@@ -24,7 +24,7 @@ def metadata(plugin: str, description: str | None = None) -> summary_pb2.Summary
         return pr_curve_metadata(None, description, THRESHOLDS)
     result = summary_pb2.SummaryMetadata(summary_description=description)
     result.plugin_data.plugin_name = plugin
-    if plugin == PLUGIN_NAME:  # TensorBoard knows the class of its own plugins' data only
+    if plugin == PLUGIN_NAME:  # TensorBoard infers the class only for its own plugins.
         result.data_class = summary_pb2.DATA_CLASS_TENSOR
     return result
 
@@ -34,7 +34,7 @@ def scalar(tag: str, value: float) -> Value:
 
 
 def histogram(tag: str, buckets: np.ndarray) -> Value:
-    """In float32, unless that would round a count, or move an edge visibly."""
+    """It is stored in float32, unless that would round a count or move an edge visibly."""
     low, high = buckets.item(0), buckets.item(-2)
     size = max(-low, high)
     edges_fit = not size or (1e-30 < size < 1e30 and high - low > size / 100)
@@ -47,7 +47,7 @@ def stock_histogram(tag: str, buckets: np.ndarray) -> Value:
 
 
 def pr_curve(tag: str, rows: np.ndarray) -> Value:
-    """In float16 where that holds every count exactly. The two ratios then keep three digits."""
+    """It is stored in float16 if that holds every count exactly. The ratios keep three digits."""
     return _numbers(tag, "pr_curves", rows.astype("<f2" if rows[:4, 0].sum() <= 2048 else "<f4"))
 
 

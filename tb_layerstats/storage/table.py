@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tb_layerstats.selection import Patterns
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Layout, Record
-from tb_layerstats.storage.subset import Patterns, Subset
+from tb_layerstats.storage.subset import Subset
 from tb_layerstats.storage.trace import ABSENT, STATISTICS
 
 COLUMNS: dict[str, type] = {
@@ -53,7 +54,8 @@ def read(
             damaged.append(History(history.run, [], history.notices))
             yield history
 
-    table = trace_table(histories()) if trace else to_table(histories())
+    records = ((history.run, record) for history in histories() for record in history.records)
+    table = trace_table(histories()) if trace else table_of(records)
     for history in damaged:
         history.warn_of_notices(stacklevel=2)
     return table
@@ -62,10 +64,6 @@ def read(
 def nullable(values: np.ndarray) -> list[float | None]:
     """Prepares numbers for JSON, which lacks NaN and infinity, by putting None in their place."""
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
-
-
-def to_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
-    return table_of((history.run, record) for history in histories for record in history.records)
 
 
 def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
@@ -92,7 +90,7 @@ def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
 
 
 class _Packed(NamedTuple):
-    """A record in one array. With an array for each statistic, it could outweigh its rows."""
+    """A record's values in one array. Many small arrays could take more memory than the table."""
 
     run: str
     step: int
@@ -113,9 +111,7 @@ def _packed(records: Iterable[tuple[str, Record]]) -> Iterator[_Packed]:
 
 
 def trace_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
-    tables: list[dict[str, np.ndarray]] = [
-        {name: np.empty(0, kind) for name, kind in COLUMNS.items()}
-    ]
+    tables = [table_of([])]
     for history in histories:
         trace = history.trace
         steps, layers, norms = trace.layer_norms()
@@ -126,15 +122,14 @@ def trace_table(histories: Iterable[History]) -> dict[str, np.ndarray]:
         rows = np.r_[at, np.searchsorted(trace.steps, steps[step])]
         order = np.argsort(rows, kind="stable")
         kinds = np.r_[statistic, len(STATISTICS) + layer][order]
-        tables.append(
-            {
-                "run": np.array([history.run], object).repeat(len(rows)),
-                "step": trace.steps[rows[order]],
-                "epoch": trace.rows["epoch"][rows[order]],
-                "layer": np.array([""] * len(STATISTICS) + [*layers], object)[kinds],
-                "tensor": np.array([""], object).repeat(len(rows)),
-                "statistic": np.array([*STATISTICS] + ["grad_norm"] * len(layers), object)[kinds],
-                "value": np.r_[values, norms[step, layer]][order],
-            }
-        )
+        table = {
+            "run": np.array([history.run], object).repeat(len(rows)),
+            "step": trace.steps[rows[order]],
+            "epoch": trace.rows["epoch"][rows[order]],
+            "layer": np.array([""] * len(STATISTICS) + [*layers], object)[kinds],
+            "tensor": np.array([""], object).repeat(len(rows)),
+            "statistic": np.array([*STATISTICS] + ["grad_norm"] * len(layers), object)[kinds],
+            "value": np.r_[values, norms[step, layer]][order],
+        }
+        tables.append(table)
     return {name: np.concatenate([table[name] for table in tables]) for name in COLUMNS}

@@ -54,12 +54,12 @@ NO_NORMS = LayerNorms(np.empty(0, np.int64), (), np.empty((0, 0), np.float32))
 
 
 class Block(NamedTuple):
-    """What is written at once. It replaces all that was written for `first` and later steps."""
+    """The rows of one write. They replace all that was written for `first` and later steps."""
 
     first: int
     rows: np.ndarray
     detail: LayerNorms = NO_NORMS
-    """It may reach back to the steps of earlier blocks."""
+    """Each layer's norms around a leap. They may reach back to the steps of earlier blocks."""
 
 
 class Trace:
@@ -83,7 +83,7 @@ class Trace:
 
     @property
     def layers(self) -> list[str]:
-        """Those that have norms."""
+        """The layers that have a norm at any step."""
         return list(dict.fromkeys(layer for detail in self._details for layer in detail.layers))
 
     def only(self, statistics: Collection[str], layers: Collection[str]) -> "Trace":
@@ -96,7 +96,7 @@ class Trace:
         return Trace([Block(0, rows, detail)])
 
     def flagged(self, flags: int) -> np.ndarray:
-        """Whether each row has any of these."""
+        """Whether each row has any of these flags."""
         return (self.rows["flags"] & int(flags)) != 0
 
     def has(self, statistic: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Blocks of the trace to bytes and back. docs/format.md describes the bytes."""
+"""Encodes blocks of the trace as bytes, and decodes them. docs/format.md describes the bytes."""
 
 import json
 import struct
@@ -52,7 +52,7 @@ def decode(data: bytes) -> Block:
 
 
 def _planes(values: np.ndarray) -> bytes:
-    """All first bytes, then all second ones, and so on. Most such planes compress to nothing."""
+    """Groups all first bytes, then all second ones, and so on, which compresses far better."""
     return values.view(np.uint8).reshape(len(values), values.itemsize).T.tobytes()
 
 

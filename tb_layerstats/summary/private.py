@@ -15,7 +15,7 @@ def default_writer(
     step: int | tf.Variable | None = None,
     record: bool | Callable[[], tf.Tensor] = True,
 ) -> Iterator[None]:
-    """As `writer.as_default(step)` with `record_if(record)`, but with no flush that could fail."""
+    """Is `writer.as_default(step)` and `record_if(record)`, without a flush that could fail."""
     state = summary_ops_v2._summary_state
     before = state.writer, state.step, state.is_recording
     state.writer, state.step, state.is_recording = writer, step, record

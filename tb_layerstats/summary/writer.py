@@ -6,7 +6,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorboard.compat.proto import summary_pb2
@@ -21,16 +20,16 @@ from tb_layerstats.summary.private import default_writer, summary_ops_v2
 class RunWriter(EventWriter):
     """TensorFlow writes to a temporary file, and each flush passes the new events on to the run.
 
-    A TensorFlow writer is bound to one file, and a trace to one writer. This way the run can go on
-    in a new file, as an object store or a full disk requires, and no trace notices.
+    A TensorFlow writer is bound to one file, and a traced function to one writer. This way the run
+    can go on in a new file, as an object store or a full disk requires, without tracing again.
     """
 
     def __init__(self, directory: str, faults: Faults) -> None:
         super().__init__(directory, faults)
-        self._writer: Any = None
+        self._writer: tf.summary.SummaryWriter = None
         self._lock = threading.RLock()  # Keras calls some hooks from other threads.
 
-    def open(self) -> Any:
+    def open(self) -> tf.summary.SummaryWriter:
         """The TensorFlow summary writer. After a failure it is a new one."""
         if self._writer is None:
             self.open_or_explain()
@@ -50,7 +49,7 @@ class RunWriter(EventWriter):
             self._writer = writer
         return self._writer
 
-    def is_open(self, writer: Any) -> bool:
+    def is_open(self, writer: tf.summary.SummaryWriter | None) -> bool:
         return writer is not None and writer is self._writer
 
     def write(self, step: int, values: Sequence[Value]) -> None:
@@ -71,7 +70,7 @@ class RunWriter(EventWriter):
     def fail(self, error: Exception) -> None:
         super().fail(error)
         if isinstance(error, tf.errors.OpError):
-            self._close_writer()  # One that has met an error of TensorFlow's stays broken.
+            self._close_writer()  # After such an error, TensorFlow's writer stays broken.
 
     def close(self) -> None:
         self.flush()
@@ -81,7 +80,7 @@ class RunWriter(EventWriter):
     def _pass_on(self, at_least: int = 0) -> None:
         self._flush_to_spool()
         frames = self._spool.read()
-        if os.name == "posix":  # TensorFlow writes on after a hole, which takes no room there.
+        if os.name == "posix":  # TensorFlow goes on at its offset, and the gap takes no disk space.
             self._spool.truncate(0)
         if len(frames) < at_least or not is_whole(frames):  # TensorFlow ignores a full disk.
             self._close_writer()

@@ -13,7 +13,6 @@ from tests.support import quiet
 
 torch = pytest.importorskip("torch")
 torch.set_num_threads(1)  # Idle threads spin, and make these tiny runs ten times slower.
-pytestmark = pytest.mark.slow
 
 
 def train(folder, seed, change=lambda model: None, rate=0.01, scale=1):

@@ -140,7 +140,7 @@ def test_violins(run, replay, panels):
 
 def test_layers_have_the_colours_of_the_runs_other_figures(run, panels):
     ax = panels["gradients"]
-    expected = layer_colors(next(load_runs(run.path)), ax)
+    expected = layer_colors(next(load_runs(run.path)).layers, ax)
     found = [to_rgb(body.get_edgecolor()[0]) for body in ax.collections]
     assert found == [to_rgb(expected[name]) for name in ("wide", "narrow", "out")]
 

@@ -25,7 +25,7 @@ def log(tmp_path):
     (path,) = tmp_path.iterdir()
     ends = [path.stat().st_size]
     for step in STEPS:
-        writer.write(step, [values.record(sample(step, layers=1))])
+        writer.write(step, [values.record(sample(step, layers=0))])
         ends.append(path.stat().st_size)
     writer.close()
     return path, path.read_bytes(), ends
@@ -36,7 +36,7 @@ def test_read_gives_a_table_that_pandas_takes(log):
     assert list(frame) == ["run", "step", "epoch", "layer", "tensor", "statistic", "value"]
     loss = frame[frame.statistic == "logs/loss"]
     assert (loss.step.tolist(), loss.epoch.tolist()) == (STEPS, [0, 1, 2])
-    expected = [sample(step, layers=1).columns["logs/loss"].values[0] for step in STEPS]
+    expected = [sample(step, layers=0).columns["logs/loss"].values[0] for step in STEPS]
     assert loss.value.tolist() == pytest.approx(expected)
 
 

@@ -58,6 +58,14 @@ def test_every_op_writes_what_the_stock_one_does(written, mode, tmp_path):
         assert events.SummaryMetadata(f"ours/{tag}") == events.SummaryMetadata(f"stock/{tag}")
 
 
+@pytest.mark.parametrize(("most", "count"), [(0, 0), (3, 3), (None, 4)])
+def test_images_and_clips_may_be_float64_and_any_number_of_them_is_written(written, most, count):
+    ls.summary.image("image", RNG.random((4, 5, 6, 3)), 0, most)
+    ls.summary.audio("audio", RNG.uniform(-1, 1, (4, 50, 1)), 8000.0, 0, most)
+    [(_, images)], [(_, clips)] = written()["image"], written()["audio"]
+    assert (len(images[2:]), len(clips)) == (count, count)
+
+
 def test_the_histogram_has_the_stock_buckets(written):
     arrays = [awkward(seed) for seed in range(25)]
     arrays += [np.zeros(0), np.full(9, 2.5), np.float32(3), np.arange(31), np.arange(-90, 1) / 10]

@@ -18,8 +18,7 @@ from tb_layerstats.replay.preactivations import PreactivationPass
 from tb_layerstats.replay.stage import Stage, Unfit, gather, quoted
 from tb_layerstats.replay.views import base
 from tb_layerstats.selection import Selection, matches
-from tb_layerstats.storage.history import History
-from tb_layerstats.storage.record import Layer, Moment, Record
+from tb_layerstats.storage.record import Layer
 
 MOST_VIOLINS = 12
 QUANTILES = 1001
@@ -84,8 +83,7 @@ class _Violins(base.View):
         colors: dict[str, ColorType] = {}
         for key in [""] if self.stage.reader else self.stage.network.models:
             own = [name for name in self._recorded if not key or f"{name}/".startswith(f"{key}/")]
-            history = History("", [Record.build(Moment(0), map(Layer, own), {})])
-            colors |= style.layer_colors(history, ax)
+            colors |= style.layer_colors([Layer(name) for name in own], ax)
         self._colors = [colors.get(layer, style.GREY) for layer, _ in self._keys]
 
     def draw(self, ax: Axes, frame: list[np.ndarray | None]) -> list[Artist]:
