@@ -115,7 +115,7 @@ def main(rank, folder):
         "out of step": (
             shard,
             out_of_step,
-            mock.patch("tb_layerstats.backends.torch.tensors.scalars._SECONDS", 0.1),
+            mock.patch("tb_layerstats.backends.torch.ranks.mean._SECONDS", 0.1),
         ),
         "ddp alone": (ddp, lone, fine),
         "fsdp alone": (shard, lone, fine),
