@@ -55,7 +55,6 @@ def test_format_1_stays_readable(tmp_path):
     assert table[0, "", "", "logs/probe_loss"] == pytest.approx(expected["loss_at_0"], rel=1e-5)
 
 
-@pytest.mark.slow
 def test_a_new_process_replays_a_model_that_holds_a_summary_layer(tmp_path):
     model = keras.Sequential([keras.Input((2,)), layers.Dense(1), ls.SummaryLayer()])
     record(tmp_path, model, shake(model))
@@ -66,7 +65,6 @@ print(ls.Replay(sys.argv[1]).model_at(1)(numpy.ones((1, 2))).numpy().item())
     assert float(run_python("-c", script, tmp_path)) == model(np.ones((1, 2))).numpy().item()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "preamble",
     ["from tb_layerstats import SummaryLayer", "import tb_layerstats as ls; ls.SummaryLayer"],
@@ -120,7 +118,6 @@ def test_a_lambda_is_not_run_because_loading_is_in_safe_mode(tmp_path):
     assert same(ls.Replay(tmp_path, model=build()).model_at(1), model(X))
 
 
-@pytest.mark.slow
 def test_a_model_built_by_its_first_batch_keeps_step_0_and_the_names_of_the_run(tmp_path):
     keras.utils.set_random_seed(3)
     initial = Late(4)(X)

@@ -51,7 +51,6 @@ class Noisy(layers.Layer):
         return x + 0.1 * tf.random.normal(tf.shape(x))
 
 
-@pytest.mark.slow
 def test_snapshots_change_nothing_in_training(tmp_path):
     def build():
         keras.utils.set_random_seed(2)
@@ -152,7 +151,6 @@ def test_the_directory_is_readable_between_any_two_file_operations(tmp_path, mon
     assert [values for values, _ in itertools.groupby(seen)] == stages
 
 
-@pytest.mark.slow
 def test_a_killed_run_is_readable_and_continues(tmp_path):
     script = f"""
 import tensorflow as tf
@@ -185,7 +183,6 @@ def on_a_full_disk(tmp_path_factory):
     return dict(map(json.loads, run_python(program, tmp_path_factory.mktemp("full")).splitlines()))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "steps", "models"),
     [

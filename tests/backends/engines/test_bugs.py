@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_layerstats as ls
-from tests.backends.engines.cases import LOSS, X, Y, assert_same_state, batches, fit, reset, stack
+from tests.backends.keras.models import LOSS, X, Y, assert_same_state, batches, fit, reset, stack
 from tests.support import quiet
 
 
@@ -49,7 +49,7 @@ def test_on_finding_can_stop_a_run_that_is_lost(tmp_path):
 
 def test_validation_is_compared_whether_it_is_arrays_or_a_stream(tmp_path):
     stream = ((255 * x, y) for x, y in batches() * 2)
-    options = {"validation_data": stream, "validation_steps": 4}
+    options = {"validation_data": stream, "validation_steps": 6}
     assert found(stack(), tmp_path / "stream", **options) == [("validation_shift", "")]
     order = np.argsort(np.tile(Y, 2), kind="stable")
     data = {"x": np.tile(X, (2, 1))[order], "y": np.tile(Y, 2)[order], "shuffle": True}
@@ -79,7 +79,6 @@ def test_trying_a_loss_of_the_users_leaves_its_state_and_the_seeds_alone(tmp_pat
     assert_same_state(plain, watched)
 
 
-@pytest.mark.slow
 def test_lagging_statistics_are_named_and_the_second_pass_changes_nothing(tmp_path):
     def make():
         reset()
@@ -95,7 +94,6 @@ def test_lagging_statistics_are_named_and_the_second_pass_changes_nothing(tmp_pa
     assert_same_state(plain, watched)
 
 
-@pytest.mark.slow
 def test_a_square_root_at_zero_is_blamed_on_its_layer(tmp_path):
     reset()
     root = layers.Lambda(lambda h: ops.sqrt(ops.sum(h**2, -1, keepdims=True)), name="length")

@@ -10,7 +10,7 @@ from keras import layers, ops
 from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
-from tests.backends.engines.cases import (
+from tests.backends.keras.models import (
     BACKEND,
     BATCH,
     LOSS,
@@ -20,7 +20,6 @@ from tests.backends.engines.cases import (
     batches,
     fit,
     only_on,
-    rare,
     reset,
     stack,
 )
@@ -63,7 +62,7 @@ def recorded(folder):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """`test_engines.py` chooses the place, to compare the back ends."""
+    """`other_engines.py` chooses the place, to compare the back ends."""
     return recorded(os.environ.get("ENGINE_RUN") or tmp_path_factory.mktemp("run"))
 
 
@@ -73,7 +72,7 @@ def test_a_run_against_numpy(run):
         steps.append(by_numpy(weights, x, y)[2])
         before, weights = weights, [w - 0.1 * g for w, g in zip(weights, steps[-1], strict=True)]
     hidden, shares, _ = by_numpy(weights, X, Y)
-    kernels = np.stack([gradients[0] for gradients in steps[4:]])
+    kernels = np.stack([gradients[0] for gradients in steps[6:]])
     norm = np.linalg.norm
     expected = {
         ("hidden", "kernel", "weight_norm"): norm(weights[0]),
@@ -88,17 +87,17 @@ def test_a_run_against_numpy(run):
         ("", "", "learning_rate"): 0.1,
     }
     table = Table(run)
-    assert {key: table[(8, *key)] for key in expected} == pytest.approx(expected, rel=1e-3)
+    assert {key: table[(12, *key)] for key in expected} == pytest.approx(expected, rel=1e-3)
     first = by_numpy(WEIGHTS, X, Y)[0]
     assert table[0, "hidden", "output", "activation_std"] == pytest.approx(first.std(), rel=1e-5)
 
 
 def test_the_stock_output(run):
     found = summaries(run)
-    assert [step for step, _ in found["train", "batch_loss"]] == [2, 4, 6, 8]
-    assert [step for step, _ in found["validation", "evaluation_loss_vs_iterations"]] == [4, 8]
+    assert [step for step, _ in found["train", "batch_loss"]] == [2, 4, 6, 8, 10, 12]
+    assert [step for step, _ in found["validation", "evaluation_loss_vs_iterations"]] == [6, 12]
     assert found["train", "epoch_learning_rate"][1][1] == pytest.approx(0.1)
-    assert found["validation", "epoch_loss"][1][1] == Table(run)[8, "", "", "logs/val_loss"]
+    assert found["validation", "epoch_loss"][1][1] == Table(run)[12, "", "", "logs/val_loss"]
     [histograms] = [v for (_, tag), v in found.items() if tag.endswith("hidden/kernel/histogram")]
     assert [buckets[:, 2].sum() for _, buckets in histograms] == [48, 48]
     assert ("train", "keras") in found
@@ -107,19 +106,19 @@ def test_the_stock_output(run):
 
 def test_replay_loads_and_measures_the_snapshots(run, tmp_path):
     replay = ls.Replay(run)
-    assert replay.steps == [0, 4, 8]
+    assert replay.steps == [0, 6, 12]
     np.testing.assert_array_equal(replay.model_at(0).get_weights()[0], WEIGHTS[0])
     with quiet():
         replay.measure(tmp_path)
     again, live = Table(tmp_path), Table(run)
     for key in [("hidden", "output", "activation_std"), ("hidden", "kernel", "weight_norm")]:
-        assert again[(8, *key)] == pytest.approx(live[(8, *key)])
+        assert again[(12, *key)] == pytest.approx(live[(12, *key)])
     _, shares, _ = by_numpy(WEIGHTS, X, Y)
     loss = -np.log(shares[np.arange(len(Y)), Y]).mean()
     assert again[0, "", "", "logs/probe_loss"] == pytest.approx(loss, rel=1e-5)
 
 
-@rare
+@pytest.mark.long
 def test_replay_draws_every_view(tmp_path):
     reset()
     model = stack(layers.Dense(4, "tanh", name="hidden"), shape=(2,), metrics=["accuracy"])
@@ -148,7 +147,7 @@ def test_inspect():
     assert_same_state(model, known())
 
 
-@rare
+@pytest.mark.long
 def test_a_model_with_two_outputs_trains_alike_after_inspect(tmp_path):
     def train(*callbacks):
         reset()
@@ -179,13 +178,13 @@ def test_check_numerics_and_a_summary_layer(tmp_path):
     with pytest.warns(UserWarning, match="step 3 has a non-finite gradient"):
         fit(model, ls.LayerStats(tmp_path, check_numerics=True), x=x, y=Y, epochs=1)
     table = Table(tmp_path)
-    assert table.steps == [0, 3, 4]
+    assert table.steps == [0, 3, 6]
     assert table.tensors("first_nonfinite_step", 3) == [("log", "output")]
-    assert table[4, "seen", "output", "training_mean"] == pytest.approx(x[3 * BATCH :].mean())
+    assert table[6, "seen", "output", "training_mean"] == pytest.approx(x[5 * BATCH :].mean())
     assert [(each.rule, each.layer) for each in ls.diagnose(tmp_path)] == [("nonfinite", "log")]
 
 
-@rare
+@pytest.mark.long
 def test_check_numerics_blames_a_gradient_and_no_scalers_overflow(tmp_path):
     reset()
     root = layers.Lambda(lambda x: ops.sqrt(x * 0), name="root")
@@ -196,7 +195,7 @@ def test_check_numerics_blames_a_gradient_and_no_scalers_overflow(tmp_path):
     scaler = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**20)
     model = stack(layers.Dense(4, dtype="mixed_float16"), optimizer=scaler)
     fit(model, ls.LayerStats(tmp_path / "good", check_numerics=True))
-    assert 0 < int(scaler.inner_optimizer.iterations.numpy()) < 8
+    assert 0 < int(scaler.inner_optimizer.iterations.numpy()) < 12
     assert not Table(tmp_path / "good").tensors("first_nonfinite_step")
 
 
@@ -208,7 +207,7 @@ class Forgetful(layers.Layer):
         return x
 
 
-@rare
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_a_variable_that_the_loss_does_not_reach_is_diagnosed(tmp_path):
     reset()
@@ -220,7 +219,7 @@ def test_a_variable_that_the_loss_does_not_reach_is_diagnosed(tmp_path):
     assert Table(tmp_path).layers("grad_norm") == ["out"]
 
 
-@rare
+@pytest.mark.long
 def test_later_fits_and_a_resume_go_on_counting(tmp_path):
     plain = known()
     fit(plain, epochs=4)
@@ -239,10 +238,10 @@ def test_later_fits_and_a_resume_go_on_counting(tmp_path):
         ["out"],
         ["out"],
     ]
-    assert table.steps[-1] - table.steps[0] == 12
+    assert table.steps[-1] - table.steps[0] == 18
 
 
-@rare
+@pytest.mark.long
 @only_on("tensorflow", "jax")
 @pytest.mark.parametrize("was_observed", [False, True])
 def test_a_change_that_the_traced_step_does_not_know_of_stays_unknown(was_observed, tmp_path):
@@ -261,7 +260,7 @@ def test_a_change_that_the_traced_step_does_not_know_of_stays_unknown(was_observ
     assert ["compile()" in message for message in said] == [True]
 
 
-@rare
+@pytest.mark.long
 def test_ctrl_c_in_a_measurement_leaves_the_weights_of_that_step(tmp_path):
     def interrupt(tensor):
         if tensor.kind == "gradient":
@@ -275,7 +274,7 @@ def test_ctrl_c_in_a_measurement_leaves_the_weights_of_that_step(tmp_path):
     assert_same_state(model, plain)
 
 
-@rare
+@pytest.mark.long
 def test_a_fault_in_the_tap_warns_once(tmp_path, monkeypatch):
     if BACKEND == "tensorflow":
         monkeypatch.setattr("tb_layerstats.backends.keras.engines.tensorflow.tap._loss_scale", None)
@@ -291,7 +290,7 @@ def test_a_fault_in_the_tap_warns_once(tmp_path, monkeypatch):
     assert Table(tmp_path).tensors("activation_mean") and not Table(tmp_path).tensors("grad_norm")
 
 
-@rare
+@pytest.mark.long
 def test_validation_in_executions_of_several_steps(tmp_path):
     fit(
         model := known(steps_per_execution=2),
@@ -299,11 +298,11 @@ def test_validation_in_executions_of_several_steps(tmp_path):
         validation_data=(X[:40], Y[:40]),
     )
     expected = mean_average_precision(Y[:40], by_numpy(model.get_weights(), X[:40], Y[:40])[1])
-    found = Table(tmp_path)[8, "out", "output", "val_average_precision"]
+    found = Table(tmp_path)[12, "out", "output", "val_average_precision"]
     assert found == pytest.approx(expected, rel=1e-3)
 
 
-@rare
+@pytest.mark.long
 def test_a_generator_of_unknown_length_with_several_steps_a_call(tmp_path):
     def train(*callbacks):
         stream = (batch for batch in (batches() * 2)[:7])
@@ -317,7 +316,7 @@ def test_a_generator_of_unknown_length_with_several_steps_a_call(tmp_path):
 
 
 @only_on("jax", "torch")
-@pytest.mark.parametrize("may_skip", [rare(False), True])
+@pytest.mark.parametrize("may_skip", [pytest.param(False, marks=pytest.mark.long), True])
 def test_only_measurements_bring_anything_to_the_host(may_skip, tmp_path, monkeypatch):
     """Counts the conversions to Python and NumPy in our code, step by step."""
     steps, fetched = [], set()
@@ -349,7 +348,7 @@ def test_only_measurements_bring_anything_to_the_host(may_skip, tmp_path, monkey
         on_train_batch_begin=lambda *_, **__: steps.append(None)
     )
     options = {"schedule": ls.schedule.steps(8), "gradient_window": 4, "probe_size": 4}
-    data = {"x": np.tile(X, (48, 1)), "y": np.tile(Y, 48), "batch_size": 128}
+    data = {"x": np.tile(X, (32, 1)), "y": np.tile(Y, 32), "batch_size": 128}
     optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2 if may_skip else None)
     model = stack(
         optimizer=keras.optimizers.LossScaleOptimizer(optimizer) if may_skip else optimizer
@@ -360,7 +359,7 @@ def test_only_measurements_bring_anything_to_the_host(may_skip, tmp_path, monkey
 
 
 @only_on("jax")
-@rare
+@pytest.mark.long
 def test_an_update_inside_a_branch_gets_a_note(tmp_path):
     import jax
 
@@ -383,7 +382,7 @@ def test_an_update_inside_a_branch_gets_a_note(tmp_path):
 
 
 @only_on("jax")
-@rare
+@pytest.mark.long
 def test_a_device_without_room_gets_a_note(tmp_path, monkeypatch):
     monkeypatch.setattr("tb_layerstats.backends.keras.engines.jax.tap._room", lambda: 1000)
     with our_warnings() as said:
@@ -396,7 +395,7 @@ def test_a_device_without_room_gets_a_note(tmp_path, monkeypatch):
 
 
 @only_on("torch")
-@rare
+@pytest.mark.long
 def test_torch_compile_draws_the_same_numbers_and_gives_precision_recall(tmp_path):
     import torch
 
@@ -413,16 +412,16 @@ def test_torch_compile_draws_the_same_numbers_and_gives_precision_recall(tmp_pat
     assert_same_state(model, plain, 1e-6)
     assert drawn == expected
     table = Table(tmp_path)
-    assert table.over_time("window") == {4: 2, 8: 2}
+    assert table.over_time("window") == {6: 2, 12: 2}
     losses = traced(tmp_path, "loss")
-    assert np.mean([losses[step] for step in range(5, 9)]) == pytest.approx(
-        table[8, "", "", "logs/loss"]
+    assert np.mean([losses[step] for step in range(7, 13)]) == pytest.approx(
+        table[12, "", "", "logs/loss"]
     )
-    on_probe = table[8, "out", "output", "average_precision"]
-    assert table[8, "out", "output", "val_average_precision"] == pytest.approx(on_probe)
+    on_probe = table[12, "out", "output", "average_precision"]
+    assert table[12, "out", "output", "val_average_precision"] == pytest.approx(on_probe)
 
 
-@rare
+@pytest.mark.long
 def test_a_model_that_has_trained_unobserved_gets_its_gradients(tmp_path):
     reset()
     hidden = layers.Embedding(4, 4), layers.LSTM(4), layers.Dense(4, "relu"), layers.Dropout(0.1)

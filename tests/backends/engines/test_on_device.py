@@ -21,19 +21,18 @@ from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import variables
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.stats.weights import reduce_weight
-from tests.backends.engines.cases import (
+from tests.backends.keras.models import (
     BACKEND,
-    IDS,
+    PADDED,
     N,
     X,
     Y,
     assert_same_state,
     fit,
+    long_except_on,
     only_on,
-    rare,
     reset,
     stack,
-    usual,
 )
 from tests.stats.arrays import of_several_lengths, spread_in_groups
 from tests.support import Table, quiet
@@ -73,7 +72,14 @@ def assert_alike(ours, reference, *kinds):
     np.testing.assert_allclose(ours.histogram(), reference.histogram())
 
 
-@pytest.mark.parametrize("dtype", ["float32", rare("bfloat16"), rare("int8")])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "float32",
+        pytest.param("bfloat16", marks=pytest.mark.long),
+        pytest.param("int8", marks=pytest.mark.long),
+    ],
+)
 def test_weights(dtype, reducer):
     matrix = drawn(9, 5)
     cases = [matrix * 9, matrix * 0, matrix * 0 + 3]
@@ -87,7 +93,7 @@ def test_weights(dtype, reducer):
     assert fingerprint(reducer, tensors[:3]) == fingerprint(Reducer(), cases[:3])
 
 
-@rare
+@pytest.mark.long
 def test_the_spectrum_of_a_large_kernel(reducer, monkeypatch):
     monkeypatch.setattr(variables, "GRAM", 0)
     kernel = drawn(2, 2, 2, 40, 260) + 0.1
@@ -95,7 +101,7 @@ def test_the_spectrum_of_a_large_kernel(reducer, monkeypatch):
     assert found == pytest.approx(np.linalg.norm(kernel.reshape(-1, 260), 2), rel=1e-3)
 
 
-@rare
+@pytest.mark.long
 @pytest.mark.parametrize("spoil", [spoilt, lambda values: values * 1e15, np.zeros_like])
 def test_an_unusual_output(spoil, reducer):
     values, reference = spoil(np.tanh(3 * drawn(8, 4, 300))), ReducedActivation(False, (-1, 1), 0)
@@ -142,11 +148,11 @@ def trained(*callbacks):
     reset()
     hidden = [layers.Embedding(20, 1024, name="table"), layers.GlobalAveragePooling1D(name="pool")]
     model = stack(*hidden, shape=(7,), dtype="int32", optimizer="adam")
-    fit(model, *callbacks, x=IDS, y=Y, epochs=1)
+    fit(model, *callbacks, x=PADDED, y=Y, epochs=1)
     return model
 
 
-@usual
+@long_except_on("tensorflow")
 def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
     callback = functools.partial(ls.LayerStats, write_graph=False, exclude="pool")
     with reduced_on_the_device(False), quiet():
@@ -181,7 +187,7 @@ def test_each_gradient_has_its_own_norm_whether_it_is_stacked_or_not(alike):
     assert squared_norms(gradients).tolist() == expected
 
 
-@usual
+@long_except_on("tensorflow")
 def test_snapshots_and_replay_take_their_weights_on_the_host(tmp_path):
     reset()
     model = stack(layers.Dense(4, name="hidden", lora_rank=2))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tb_layerstats.backends.keras import private
-from tests.backends.engines.cases import X, Y, fit, only_on, reset, stack
+from tests.backends.keras.models import X, Y, fit, only_on, reset, stack
 
 pytestmark = only_on("jax", "torch")
 

@@ -10,7 +10,7 @@ from tb_layerstats.backends.keras import heads
 from tb_layerstats.backends.keras.examples import TensorExamples
 from tb_layerstats.core import examples
 from tb_layerstats.storage.logdir import load_folder
-from tests.backends.engines.cases import BATCH, LOSS, N, X, Y, fit, only_on, rare, stack, usual
+from tests.backends.keras.models import BATCH, LOSS, N, X, Y, fit, long_except_on, only_on, stack
 from tests.support import Table, quiet
 
 VALUES = 8 + 3
@@ -25,7 +25,13 @@ SIZES = {
 
 
 @pytest.mark.parametrize(
-    "case", ["what is affordable", usual("as asked"), rare("ten a class"), rare("one batch")]
+    "case",
+    [
+        "what is affordable",
+        pytest.param("as asked", marks=long_except_on("tensorflow")),
+        pytest.param("ten a class", marks=pytest.mark.long),
+        pytest.param("one batch", marks=pytest.mark.long),
+    ],
 )
 def test_the_size_follows_from_the_shapes(case, tmp_path, monkeypatch):
     affordable, options, size = SIZES[case]
@@ -34,9 +40,9 @@ def test_the_size_follows_from_the_shapes(case, tmp_path, monkeypatch):
     with quiet():
         fit(model, ls.LayerStats(tmp_path, write_graph=False, **options), epochs=1)
     table = Table(tmp_path)
-    assert table.over_time("probe_size") == {0: size, 4: size}
+    assert table.over_time("probe_size") == {0: size, 6: size}
     right = model.predict_on_batch(X[:size]).std()
-    assert table[4, "out", "output", "activation_std"] == pytest.approx(right, 1e-4)
+    assert table[6, "out", "output", "activation_std"] == pytest.approx(right, 1e-4)
 
 
 @pytest.mark.parametrize("labels", [np.arange(600) // 200, np.arange(600) % 3])
@@ -54,7 +60,7 @@ def test_replay_measures_the_examples_that_training_did(tmp_path, monkeypatch):
         monkeypatch.undo()
         ls.Replay(tmp_path / "live").measure(tmp_path / "again")
     live, again = Table(tmp_path / "live"), Table(tmp_path / "again")
-    assert again.over_time("probe_size") == {0: 40, 4: 40}
+    assert again.over_time("probe_size") == {0: 40, 6: 40}
     for statistic in ("activation_std", "info_xt", "info_ty"):
         series = live.over_time(statistic, "hidden", "output")
         assert again.over_time(statistic, "hidden", "output") == series != {}
@@ -80,6 +86,6 @@ def test_scores_that_are_too_many_to_rank_stay_where_they_are(tmp_path, monkeypa
     table = Table(tmp_path)
     assert fetched == [2, 2]  # The study of the task reads these, at each measurement.
     assert not table.tensors("average_precision") + table.tensors("val_average_precision")
-    assert (4, "out", "output", "activation_std") in table
+    assert (6, "out", "output", "activation_std") in table
     notes = load_folder(str(tmp_path / "train")).moments[-1].notes
     assert sum(note.startswith("Precision-recall is absent") for note in notes) == 1

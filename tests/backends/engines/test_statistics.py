@@ -9,7 +9,7 @@ import tb_layerstats as ls
 from tb_layerstats.backends.keras import attention
 from tb_layerstats.stats.attention import ReducedAttention
 from tests.attention import assert_attention, by_hand
-from tests.backends.engines.cases import rare, usual
+from tests.backends.keras.models import long_except_on
 from tests.support import OLD_KERAS, Table, our_warnings, quiet
 
 T = 5
@@ -37,8 +37,13 @@ def scores_of(layer, x):
     return np.einsum("bthe,bshe->bhts", query, key) / np.sqrt(query.shape[-1])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("masked", [rare(False), usual(True)])
+@pytest.mark.parametrize(
+    "masked",
+    [
+        pytest.param(False, marks=pytest.mark.long),
+        pytest.param(True, marks=long_except_on("tensorflow")),
+    ],
+)
 def test_each_attention_layer(masked, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "SCORES", 20)
     if masked and OLD_KERAS:
@@ -69,7 +74,7 @@ def test_each_attention_layer(masked, tmp_path, monkeypatch):
         assert_attention(found, layer.name, by_hand(scores, visible))
 
 
-@rare
+@pytest.mark.long
 def test_attention_over_two_axes_in_bfloat16(tmp_path):
     x = np.random.default_rng(0).normal(size=(4, 2, 3, 4)).astype("float32")
     layer, inputs = layers.MultiHeadAttention(2, 3, dtype="mixed_bfloat16"), keras.Input((2, 3, 4))
@@ -88,7 +93,7 @@ def test_fused_attention_in_blocks_of_queries(monkeypatch):
     assert (reduced.entropy, reduced.max_logit) == pytest.approx(expected, rel=1e-4)
 
 
-@usual
+@long_except_on("tensorflow")
 def test_a_fault_costs_only_the_attention_statistics(tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "_sums", None)
     ids = keras.Input((T,))
@@ -129,14 +134,22 @@ ADAMS = {
 }
 
 
-@pytest.mark.parametrize("name", ["scaled", usual("amsgrad"), usual("nadam"), rare("lamb")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scaled",
+        pytest.param("amsgrad", marks=long_except_on("tensorflow")),
+        pytest.param("nadam", marks=long_except_on("tensorflow")),
+        pytest.param("lamb", marks=pytest.mark.long),
+    ],
+)
 def test_an_entry_is_under_epsilon_where_that_halves_its_update(name, tmp_path):
     found, update = stepped(ADAMS[name](), tmp_path)
     assert found["epsilon_fraction"] == pytest.approx(np.mean(update < update.max() / 2), abs=0.006)
     assert "lost_update_fraction" not in found
 
 
-@usual
+@long_except_on("tensorflow")
 def test_updates_that_bfloat16_loses(tmp_path):
     found, update = stepped(optimizers.SGD(1.0), tmp_path, "bfloat16")
     assert found["lost_update_fraction"] == pytest.approx(np.mean(update == 0))

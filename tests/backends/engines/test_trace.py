@@ -6,7 +6,17 @@ import pytest
 from keras import layers, ops
 
 import tb_layerstats as ls
-from tests.backends.engines.cases import BATCH, Classifier, X, Y, fit, only_on, reset, stack, usual
+from tests.backends.keras.models import (
+    BATCH,
+    Classifier,
+    X,
+    Y,
+    fit,
+    long_except_on,
+    only_on,
+    reset,
+    stack,
+)
 from tests.support import Table, quiet, summaries, traced
 
 
@@ -32,20 +42,22 @@ def scheduled(**options):
 @pytest.mark.parametrize(
     "options",
     [
-        usual({}),
+        pytest.param({}, marks=long_except_on("tensorflow")),
         {"steps_per_execution": 3},
-        usual({"jit_compile": "xla", "steps_per_execution": 2}),
+        pytest.param(
+            {"jit_compile": "xla", "steps_per_execution": 2}, marks=long_except_on("tensorflow")
+        ),
     ],
 )
 def test_each_step_has_its_own_loss_and_rate_also_after_a_second_fit(options, tmp_path):
     if options.get("jit_compile"):
         options = options | {"jit_compile": keras.backend.backend() != "torch"}
     truth, model = OwnLosses(), scheduled(**options)
-    callback = ls.LayerStats(tmp_path, gradient_window=2, schedule=ls.schedule.epochs(6))
+    callback = ls.LayerStats(tmp_path, gradient_window=2, schedule=ls.schedule.epochs(4))
     with quiet():
-        fit(model, callback, epochs=10)
+        fit(model, callback, epochs=7)
         fit(model, callback, epochs=1)
-    fit(scheduled(), truth, epochs=11)
+    fit(scheduled(), truth, epochs=8)
     assert traced(tmp_path, "loss") == pytest.approx(truth.losses, rel=1e-4)
     rates = {step: 0.5 * 0.9 ** (step - 1) for step in truth.losses}
     assert traced(tmp_path, "learning_rate") == pytest.approx(rates, rel=1e-5)
@@ -55,7 +67,7 @@ def test_each_step_has_its_own_loss_and_rate_also_after_a_second_fit(options, tm
     assert {step: norms[step] for step in measured} == pytest.approx(measured, rel=1e-5)
 
 
-@usual
+@long_except_on("tensorflow")
 def test_a_step_that_returns_its_own_loss_is_believed(tmp_path):
     reset()
     model = Classifier()
@@ -83,7 +95,6 @@ def test_a_running_mean_under_another_name_is_undone_or_left_out(is_mixed, tmp_p
     assert traced(tmp_path, "loss") == pytest.approx(expected)
 
 
-@pytest.mark.slow
 def test_corrupt_batches_between_measurements_are_seen_and_measured(tmp_path):
     reset()
     x = np.random.default_rng(0).normal(size=(760 * BATCH, 6)).astype("float32")
@@ -107,10 +118,10 @@ def test_corrupt_batches_between_measurements_are_seen_and_measured(tmp_path):
     )
 
 
-@usual
+@long_except_on("tensorflow")
 def test_without_the_trace_nothing_of_it_is_written_or_left_from_an_earlier_run(tmp_path):
     fit(stack(), ls.LayerStats(tmp_path / "off", trace=False), epochs=1)
     assert ("train", "layerstats/trace") not in summaries(tmp_path / "off")
     for trace in (True, False):
         fit(stack(), ls.LayerStats(tmp_path / "both", trace=trace), epochs=1)
-        assert len(traced(tmp_path / "both", "loss")) == 4 * trace
+        assert len(traced(tmp_path / "both", "loss")) == 6 * trace

@@ -1,4 +1,4 @@
-"""The slow, obvious twin of the tap: it stacks every gradient and every weight."""
+"""Slow, obvious ways to get the gradients, weights and outputs that the package measures."""
 
 import contextlib
 from collections import defaultdict
@@ -129,3 +129,25 @@ def assert_matches(table, stacked, window=32, rel=1e-4):
                 assert table[key] == pytest.approx(value, rel=rel, abs=1e-7), key
         if squares:
             assert table[step, "", "", "grad_global_norm"] == pytest.approx(squares**0.5, rel=rel)
+
+
+def layer_outputs(model, names, run):
+    """What the first call of each named layer returns during `run`."""
+    found = {}
+
+    def spying(name, call):
+        def spy(*args, **kwargs):
+            result = call(*args, **kwargs)
+            found.setdefault(name, np.float64(keras.ops.convert_to_numpy(result)))
+            return result
+
+        return spy
+
+    for name in names:
+        layer = model
+        for part in name.split("/"):
+            layer = layer.get_layer(part)
+        vars(layer)["call"] = spying(name, layer.call)
+    with keras.StatelessScope():
+        run()
+    return found

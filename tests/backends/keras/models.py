@@ -1,10 +1,11 @@
-"""Small models and data sets that several tests train."""
+"""Small models and data that train on every engine of Keras. TensorFlow need not be installed."""
 
 import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers
+import pytest
+from keras import layers, ops
 
+BACKEND = keras.backend.backend()
 N, BATCH = 96, 16
 STEPS = N // BATCH
 _rng = np.random.default_rng(0)
@@ -16,12 +17,21 @@ IMAGES = _rng.random((N, 8, 8, 3)).astype("float32")
 LOSS = "sparse_categorical_crossentropy"
 
 
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"it is for {backends}")
+
+
+def long_except_on(*backends):
+    """The mark `long`, or on these back ends a mark that does nothing."""
+    return only_on(*backends) if BACKEND in backends else pytest.mark.long
+
+
 def reset():
     keras.backend.clear_session(free_memory=False)
     keras.utils.set_random_seed(1)
 
 
-def stack(*hidden, shape=(6,), dtype=None, optimizer="adam", **options):
+def stack(*hidden, shape=(6,), dtype=None, optimizer="sgd", **options):
     """A three-class classifier on top of `hidden`."""
     hidden = hidden or [layers.Dense(8, "tanh", name="hidden")]
     model = keras.Sequential(
@@ -32,22 +42,20 @@ def stack(*hidden, shape=(6,), dtype=None, optimizer="adam", **options):
 
 
 def fit(model, *callbacks, **options):
-    """Two epochs of six steps, unless `options` say otherwise."""
+    """Two epochs of six steps in a fixed order, unless `options` say otherwise."""
     data = {} if "x" in options else {"x": X, "y": Y}
-    arrays = not isinstance(options.get("x"), tf.data.Dataset | keras.utils.PyDataset)
-    arrays = arrays and not hasattr(options.get("x"), "__next__")
-    defaults = {"batch_size": BATCH} if arrays else {"shuffle": False}
-    return model.fit(
-        **{**data, **defaults, "epochs": 2, "verbose": 0, **options}, callbacks=list(callbacks)
-    )
+    defaults = {"batch_size": BATCH, "epochs": 2, "verbose": 0, "shuffle": False}
+    return model.fit(**data | defaults | options, callbacks=list(callbacks))
 
 
 def batches(x=X, y=Y):
     return [(x[start : start + BATCH], y[start : start + BATCH]) for start in range(0, N, BATCH)]
 
 
-def assert_same_weights(model, other, tolerance=0.0):
-    for mine, theirs in zip(model.variables, other.variables, strict=True):
+def assert_same_state(model, other, tolerance=0.0):
+    """Weights, seeds, recurrent state and the optimizer's own variables."""
+    states = ([*each.variables, *each.optimizer.variables] for each in (model, other))
+    for mine, theirs in zip(*states, strict=True):
         if tolerance:
             np.testing.assert_allclose(mine.numpy(), theirs.numpy(), rtol=0, atol=tolerance)
         else:
@@ -56,10 +64,22 @@ def assert_same_weights(model, other, tolerance=0.0):
 
 @keras.saving.register_keras_serializable("tests")
 class Sampling(layers.Layer):
-    """Draws from `tf.random` in every mode, as a variational autoencoder does."""
+    """Draws noise in every mode, from the framework's global generator if there is one."""
+
+    def build(self, shape):
+        self.seeds = keras.random.SeedGenerator(0) if BACKEND == "jax" else None
 
     def call(self, x):
-        return x + 0.1 * tf.random.normal(tf.shape(x))
+        if BACKEND == "tensorflow":
+            import tensorflow as tf
+
+            return x + 0.1 * tf.random.normal(tf.shape(x))
+        if BACKEND == "torch":
+            return x + 0.1 * x.new_empty(x.shape).normal_()
+        return x + 0.1 * keras.random.normal(x.shape, seed=self.seeds)
+
+    def compute_output_shape(self, shape):
+        return shape
 
 
 class Subclassed(keras.Model):
@@ -74,39 +94,6 @@ class Subclassed(keras.Model):
 
     def call(self, x):
         return keras.ops.softmax(self.out(self.norm(self.twice(self.twice(self.first(x))))))
-
-
-class Gan(keras.Model):
-    def __init__(self):
-        super().__init__(name="gan")
-        self.generator = keras.Sequential(
-            [keras.Input((2,)), layers.Dense(6, "tanh", name="dense")], name="generator"
-        )
-        self.critic = keras.Sequential(
-            [
-                keras.Input((6,)),
-                layers.Dense(4, "relu", name="dense"),
-                layers.Dense(1, name="score"),
-            ],
-            name="critic",
-        )
-        self.g_optimizer = keras.optimizers.Adam(1e-2)
-        self.c_optimizer = keras.optimizers.SGD(1e-1)
-        self.built = True
-        self.compile()
-
-    def train_step(self, real):
-        for model, optimizer, sign in [
-            (self.critic, self.c_optimizer, 1),
-            (self.generator, self.g_optimizer, -1),
-        ]:
-            with tf.GradientTape() as tape:
-                fake = self.generator(tf.random.normal((tf.shape(real)[0], 2)))
-                gap = sign * (self.critic(fake) - self.critic(real))
-                loss = tf.reduce_mean(tf.nn.softplus(gap))
-            variables = model.trainable_weights
-            optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
-        return {"loss": loss}
 
 
 class Batches(keras.utils.PyDataset):
@@ -127,28 +114,125 @@ class Batches(keras.utils.PyDataset):
         self.order = np.random.permutation(N)
 
 
-def make_step(model, recorder, global_batch=BATCH):
-    """A hand-written training step for a compiled classifier."""
+class OwnStep(keras.Model):
+    """Its `train_step` is written as Keras's guide for each back end has it.
 
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            losses = keras.losses.sparse_categorical_crossentropy(y, model(x, training=True))
-            loss = tf.reduce_sum(losses) / global_batch
-            scaled = model.optimizer.scale_loss(loss)
-        gradients = tape.gradient(scaled, model.trainable_weights)
-        if recorder:
-            recorder.observe(gradients, model.trainable_weights, model.optimizer)
-        model.optimizer.apply(gradients, model.trainable_weights)
-        return loss
+    `objectives` gives, for each optimizer, the model that it trains and the loss of a batch.
+    """
 
-    return step
+    def train_step(self, *arguments):
+        return getattr(self, f"_step_on_{BACKEND}")(*arguments)
+
+    def _step_on_tensorflow(self, data):
+        import tensorflow as tf
+
+        for optimizer, part, objective in self.objectives():
+            with tf.GradientTape() as tape:
+                loss = objective(data)
+            optimizer.apply(tape.gradient(loss, part.trainable_weights), part.trainable_weights)
+        return {"loss": loss}
+
+    def _step_on_torch(self, data):
+        import torch
+
+        for optimizer, part, objective in self.objectives():
+            self.zero_grad()
+            (loss := objective(data)).backward()
+            with torch.no_grad():
+                weights = part.trainable_weights
+                optimizer.apply([weight.value.grad for weight in weights], weights)
+        return {"loss": loss}
+
+    def _step_on_jax(self, state, data):
+        import jax
+
+        kinds = self.trainable_variables, self.non_trainable_variables, self.optimizer.variables
+        held = {
+            id(variable): (variable, value)
+            for variables, values in zip(kinds, state, strict=False)
+            for variable, value in zip(variables, values, strict=True)
+        }
+
+        def read(variables):
+            return [held[id(variable)][1] for variable in variables]
+
+        def write(variables, values):
+            held.update({id(v): (v, x) for v, x in zip(variables, values, strict=True)})
+
+        def loss_of(values, part, objective):
+            mapping = [*held.values(), *zip(part.trainable_variables, values, strict=True)]
+            with keras.StatelessScope(mapping) as scope:
+                loss = objective(data)
+            return loss, [scope.get_current_value(v) for v in self.non_trainable_variables]
+
+        for optimizer, part, objective in self.objectives():
+            weights = read(part.trainable_variables)
+            function = jax.value_and_grad(loss_of, has_aux=True)
+            (loss, moved), gradients = function(weights, part, objective)
+            write(self.non_trainable_variables, moved)
+            weights, own = optimizer.stateless_apply(read(optimizer.variables), gradients, weights)
+            write(part.trainable_variables, weights)
+            write(optimizer.variables, own)
+        return {"loss": loss}, (*map(read, kinds), state[3])
 
 
-def run_loop(step, recorder, epochs=2):
-    for _ in range(epochs):
-        for x, y in batches():
-            loss = step(tf.constant(x), tf.constant(y))
-            if recorder:
-                recorder.step()
-        if recorder:
-            recorder.end_epoch({"loss": loss})
+class Classifier(OwnStep):
+    def __init__(self):
+        super().__init__(name="classifier")
+        self.hidden = layers.Dense(8, "tanh", name="hidden")
+        self.out = layers.Dense(3, "softmax", name="out")
+        self.compile("sgd", LOSS)
+        self(X[:1])
+        self.optimizer.build(self.trainable_variables)
+
+    def call(self, x):
+        return self.out(self.hidden(x))
+
+    def objectives(self):
+        def loss(data):
+            predicted = self(data[0], training=True)
+            return ops.mean(keras.losses.sparse_categorical_crossentropy(data[1], predicted))
+
+        return [(self.optimizer, self, loss)]
+
+
+class _Both(keras.optimizers.SGD):
+    """JAX's `fit()` carries the variables of one optimizer only, so this stands for two."""
+
+    def __init__(self, *parts):
+        super().__init__()
+        self.parts, self.built = parts, True
+
+    @property
+    def variables(self):
+        return [*self._variables, *(v for part in self.parts for v in part.variables)]
+
+
+class Gan(OwnStep):
+    def __init__(self):
+        super().__init__(name="gan")
+        self.generator = keras.Sequential(
+            [keras.Input((2,)), layers.Dense(6, "tanh", name="dense")], name="generator"
+        )
+        hidden = layers.Dense(4, "relu", name="dense")
+        self.critic = keras.Sequential(
+            [keras.Input((6,)), hidden, layers.Dense(1, use_bias=False, name="score")],
+            name="critic",
+        )
+        self.seeds = keras.random.SeedGenerator(3)
+        self.g_optimizer, self.c_optimizer = keras.optimizers.Adam(1e-2), keras.optimizers.SGD(0.1)
+        self.g_optimizer.build(self.generator.trainable_variables)
+        self.c_optimizer.build(self.critic.trainable_variables)
+        self.built = True
+        self.compile(_Both(self.g_optimizer, self.c_optimizer))
+        self._compile_loss = None
+
+    def objectives(self):
+        def gap(real):
+            noise = keras.random.normal((ops.shape(real)[0], 2), seed=self.seeds)
+            return -self.critic(real) + self.critic(self.generator(noise, training=True))
+
+        return [
+            (self.c_optimizer, self.critic, lambda real: ops.mean(ops.softplus(gap(real)))),
+            (self.g_optimizer, self.generator, lambda real: ops.mean(ops.softplus(-gap(real)))),
+        ]

@@ -10,7 +10,8 @@ import pytest
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import Gan, Sampling, X, Y, assert_same_weights, fit, reset, stack
+from tests.backends.keras.models import Sampling, X, Y, assert_same_state, fit, reset, stack
+from tests.backends.tensorflow.models import TapeGan
 from tests.support import Table, our_warnings, quiet, summaries
 
 
@@ -25,7 +26,7 @@ def twice(story, tmp_path):
     reset()
     with quiet():
         model = story(lambda **options: [ls.LayerStats(tmp_path, **options)])
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     return Table(tmp_path)
 
 
@@ -33,7 +34,7 @@ def test_fit_again_with_and_without_the_callback(tmp_path):
     def story(observe):
         model, same = sampling(), observe()
         for callbacks in (same, same, [], observe()):
-            fit(model, *callbacks, epochs=1, validation_data=(X, Y))
+            fit(model, *callbacks, epochs=1, validation_data=(X, Y), shuffle=True)
         return model
 
     table = twice(story, tmp_path)
@@ -70,7 +71,7 @@ def test_recompile_to_fine_tune(tmp_path):
 @pytest.mark.parametrize("keep", ["everything", "weights"])
 def test_reload_and_resume(keep, initial_epoch, tmp_path):
     def story(observe):
-        model = stack()
+        model = stack(optimizer="adam")
         fit(model, *observe())
         model.save(tmp_path / "model.keras")
         model = keras.saving.load_model(tmp_path / "model.keras")
@@ -84,7 +85,7 @@ def test_reload_and_resume(keep, initial_epoch, tmp_path):
 
 def test_a_gan_counts_on_though_its_own_optimizer_never_moves(tmp_path):
     def story(observe):
-        model = Gan()
+        model = TapeGan()
         for _ in range(2):
             fit(model, *observe(), x=X, epochs=1)
         return model
@@ -196,7 +197,7 @@ def test_where_a_new_trace_would_train_otherwise_gradients_are_left_out(
         return model
 
     with our_warnings() as said:
-        assert_same_weights(train(ls.LayerStats(tmp_path)), train())
+        assert_same_state(train(ls.LayerStats(tmp_path)), train())
     assert [reason in message and "compile()" in message for message in said] == [True]
     table = Table(tmp_path)
     assert (table.layers("grad_norm"), table.layers("info_xt")[0]) == ([], "hidden")
@@ -213,7 +214,7 @@ def test_the_model_is_left_as_it_was_found(tmp_path):
     fit(model, ls.LayerStats(tmp_path), validation_data=(X, Y))
     assert state(model) == state(plain)
     assert model.evaluate(X, Y, verbose=0, return_dict=True).keys() == {"loss"}
-    assert_same_weights(pickle.loads(pickle.dumps(model)), model)
+    assert_same_state(pickle.loads(pickle.dumps(model)), model)
 
     parts = model, model.weights[0].value.handle, model.train_function.hook.tap._window
     references = [weakref.ref(part) for part in parts]

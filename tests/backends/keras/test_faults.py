@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, assert_same_weights, fit, reset, stack
+from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
 from tests.support import Table, our_warnings, run_python, start_python, summaries
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -21,7 +21,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 def train(*callbacks):
     reset()
     model = stack()
-    fit(model, *callbacks, epochs=4, validation_data=(X, Y))
+    fit(model, *callbacks, epochs=4, validation_data=(X, Y), shuffle=True)
     return model
 
 
@@ -70,7 +70,7 @@ def test_the_directory_removed_in_mid_run(can_be_made_again, plain, tmp_path):
     with our_warnings() as said:
         callback = ls.LayerStats(tmp_path / "run", histogram_freq=1)
         model = train(keras.callbacks.LambdaCallback(on_epoch_begin=remove), callback)
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     assert ["writing the logs failed" in message for message in said] == [True]
     if can_be_made_again:
         assert Table(tmp_path).steps[-2:] == [18, 24]
@@ -99,7 +99,7 @@ def test_a_fault_in_the_users_function_is_named_once(
     options, named, lost, plain, tmp_path, live_iterators
 ):
     with our_warnings() as said:
-        assert_same_weights(train(ls.LayerStats(tmp_path, **options)), plain)
+        assert_same_state(train(ls.LayerStats(tmp_path, **options)), plain)
     assert [named in message for message in said] == [True]
     assert not live_iterators()
     table = Table(tmp_path)
@@ -116,7 +116,7 @@ def test_the_users_functions_cannot_move_trainings_random_state(plain, tmp_path)
     }
     model = train(ls.LayerStats(tmp_path, **options))
     after = np.random.random()
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     train()
     assert after == np.random.random()
 
@@ -124,7 +124,7 @@ def test_the_users_functions_cannot_move_trainings_random_state(plain, tmp_path)
 def test_warnings_as_errors_do_not_end_the_run(plain, tmp_path, caplog):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tb_layerstats")
-        assert_same_weights(train(ls.LayerStats(tmp_path, estimator=broken)), plain)
+        assert_same_state(train(ls.LayerStats(tmp_path, estimator=broken)), plain)
     assert caplog.text.count("estimator broken failed") == 1
 
 
@@ -138,5 +138,5 @@ def test_a_log_dir_that_cannot_be_read_warns_once(plain, monkeypatch):
         file.write("A folder in memory exists only while it holds a file.")
     with our_warnings() as said:
         model = train(ls.LayerStats("ram://unreadable"))
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     assert ["the store is busy" in message for message in said] == [True]

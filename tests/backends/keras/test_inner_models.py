@@ -9,7 +9,8 @@ from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
 from tb_layerstats.storage.logdir import load_folder
-from tests.backends.keras.models import LOSS, Gan, N, X, Y, assert_same_weights, fit, reset
+from tests.backends.keras.models import LOSS, N, X, Y, assert_same_state, fit, reset
+from tests.backends.tensorflow.models import TapeGan
 from tests.support import Table, our_warnings, quiet
 
 
@@ -57,7 +58,7 @@ class Autoencoder(Stepping):
 def trained(make, *callbacks, **options):
     reset()
     model = make()
-    fit(model, *callbacks, **{"x": X, "shuffle": False, **options})
+    fit(model, *callbacks, **{"x": X, **options})
     return model
 
 
@@ -66,7 +67,7 @@ def test_each_inner_model_is_probed_on_what_training_feeds_it(data, tmp_path):
     plain = trained(Autoencoder)
     with quiet():
         model = trained(Autoencoder, ls.LayerStats(tmp_path, data=data))
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     assert model.traces == plain.traces
     table = Table(tmp_path)
     assert table.layers("activation_std", 0) == table.layers("activation_std", 12)
@@ -96,7 +97,7 @@ class Generating(Stepping):
 def test_each_batch_meets_other_noise_and_a_gradient_penalty_runs(tmp_path):
     with quiet():
         model = trained(Generating, ls.LayerStats(tmp_path, estimator=ls.estimators.Binning(1e-3)))
-    assert_same_weights(model, trained(Generating))
+    assert_same_state(model, trained(Generating))
     assert Table(tmp_path)[12, "maker/dense", "output", "info_xt"] == pytest.approx(np.log2(N))
 
 
@@ -174,13 +175,13 @@ def test_a_step_with_lasting_effects_is_not_repeated_and_unseen_layers_are_named
 
 def test_inspect_names_the_half_that_it_cannot_run():
     with our_warnings() as said:
-        shown = repr(ls.inspect(Gan(), X))
+        shown = repr(ls.inspect(TapeGan(), X))
     assert "No activations are recorded for generator/dense" in shown
     assert len(said) == 1
 
 
 def test_data_that_suits_nothing_fails_before_the_first_step(tmp_path):
-    model = Gan()
+    model = TapeGan()
     with pytest.raises(ValueError, match="cannot run on the probe's examples"):
         fit(model, ls.LayerStats(tmp_path, data=X[:, :5]), x=X)
     assert int(model.c_optimizer.iterations) == 0

@@ -12,7 +12,7 @@ from tests.backends.keras.models import (
     Subclassed,
     X,
     Y,
-    assert_same_weights,
+    assert_same_state,
     fit,
     reset,
     stack,
@@ -49,7 +49,6 @@ def test_data_adds_activations_and_the_losss_gradients():
     assert metrics["hidden/output/activation_std"] == pytest.approx(np.std(model.layers[0](X)))
 
 
-@pytest.mark.slow
 def test_it_changes_nothing():
     def train(inspected):
         reset()
@@ -60,7 +59,7 @@ def test_it_changes_nothing():
         return model
 
     with quiet():
-        assert_same_weights(train(True), train(False))
+        assert_same_state(train(True), train(False))
 
 
 def test_findings_before_training_and_without_targets(caplog):

@@ -18,12 +18,13 @@ from tests.backends.keras.models import (
     N,
     X,
     Y,
-    assert_same_weights,
+    assert_same_state,
     batches,
     fit,
     reset,
     stack,
 )
+from tests.backends.tensorflow.models import unknown_length
 from tests.support import Table, our_warnings, quiet, summaries
 
 
@@ -56,7 +57,7 @@ def test_fits_in_threads_change_neither_each_other_nor_the_process(tmp_path):
     assert process_state() == before
     assert draws == [(value, False) for value in np.random.RandomState(0).rand(len(draws))]
     for number, model in enumerate(models):
-        assert_same_weights(model, plain)
+        assert_same_state(model, plain)
         assert len(Table(tmp_path / str(number)).over_time("noise", "hidden", "output")) == 6
 
 
@@ -106,7 +107,7 @@ def test_reading_data_leaves_a_random_state_that_training_shares(source, tmp_pat
         model.fit(loader(), epochs=1, steps_per_epoch=3, shuffle=False, verbose=0)
         return model
 
-    assert_same_weights(train(True), train(False))
+    assert_same_state(train(True), train(False))
     assert Table(tmp_path)[0, "", "", "probe_size"] == N
 
 
@@ -145,10 +146,6 @@ def test_keras_tuner_gives_each_trial_a_run(tmp_path):
     rates = table["statistic"] == "learning_rate"
     assert sorted(table["value"][rates]) == [0.25, 0.5]
     assert len(set(table["run"][rates])) == 2
-
-
-def unknown_length():
-    return {"x": tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda *_: True).batch(BATCH)}
 
 
 @pytest.mark.parametrize("data", [dict, unknown_length])

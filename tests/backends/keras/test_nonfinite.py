@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, assert_same_weights, fit, reset, stack
+from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
 from tests.support import Table, our_warnings, quiet, summaries
 
 
@@ -97,7 +97,7 @@ def test_check_numerics_names_the_step_and_the_source(middle, x, where, options,
         reset()
         first = layers.Dense(6, kernel_initializer="identity", name="first")
         model = stack(first, middle(name="middle"), layers.Dense(4, name="last"), **options)
-        fit(model, *callbacks, x=x, y=Y, shuffle=False)
+        fit(model, *callbacks, x=x, y=Y)
         return model
 
     with our_warnings() as said:
@@ -111,14 +111,14 @@ def test_check_numerics_names_the_step_and_the_source(middle, x, where, options,
     (finding,) = ls.diagnose(tmp_path)
     assert (finding.rule, finding.layer, finding.step) == ("nonfinite", layer, 5)
     if not options:
-        assert_same_weights(model, train())
+        assert_same_state(model, train())
 
 
 def test_terminate_on_nan_still_gets_its_record(tmp_path):
     x = np.where(MARKED == 1234, np.nan, X)
     callbacks = [ls.LayerStats(tmp_path), keras.callbacks.TerminateOnNaN()]
     with quiet():
-        fit(stack(), *callbacks, x=x, y=Y, shuffle=False)
+        fit(stack(), *callbacks, x=x, y=Y)
     table = Table(tmp_path)
     assert table[table.steps[-1], "hidden", "kernel", "weight_nonfinite"] > 0
     assert table.steps[-1] in (5, 6)

@@ -21,7 +21,7 @@ from tests.backends.keras.models import (
     N,
     X,
     Y,
-    assert_same_weights,
+    assert_same_state,
     batches,
     fit,
     reset,
@@ -108,7 +108,7 @@ def test_every_activation_statistic_of_a_hidden_layer(tmp_path):
     for statistic, value in expected.items():
         assert table[12, "tanh", "output", statistic] == pytest.approx(value, abs=1e-4)
     assert table[12, "", "", "label_entropy"] == pytest.approx(entropy(np.bincount(Y), base=2))
-    assert table[12, "", "", "learning_rate"] == pytest.approx(1e-3)
+    assert table[12, "", "", "learning_rate"] == pytest.approx(1e-2)
     assert table.over_time("logs/loss") == pytest.approx(
         dict(zip([6, 12], model.history.history["loss"], strict=True))
     )
@@ -167,7 +167,7 @@ def test_data_that_is_also_the_training_stream_loses_no_batch(make, tmp_path):
         return model
 
     with quiet():
-        assert_same_weights(train(True), train(False))
+        assert_same_state(train(True), train(False))
     assert set(Table(tmp_path).over_time("probe_size").values()) == {40}
 
 
@@ -178,7 +178,7 @@ def test_data_cut_from_the_training_dataset_leaves_its_order_alone(tmp_path):
         fit(model, *[ls.LayerStats(tmp_path, data=dataset.take(3))] * observe, x=dataset)
         return model
 
-    assert_same_weights(train(True), train(False))
+    assert_same_state(train(True), train(False))
 
 
 def test_large_examples_make_the_probe_smaller(tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_too_few_examples_a_class_name_the_setting(tmp_path):
 def test_a_probe_of_one_class_warns_once(tmp_path):
     order = np.argsort(Y)
     with our_warnings() as said:
-        fit(stack(), ls.LayerStats(tmp_path, probe_size=16), x=X[order], y=Y[order], shuffle=False)
+        fit(stack(), ls.LayerStats(tmp_path, probe_size=16), x=X[order], y=Y[order])
     assert ["data=" in message for message in said] == [True]
 
 

@@ -157,7 +157,7 @@ def test_examples_with_an_unknown_label_count_only_for_what_needs_no_label(tmp_p
     model = stack()
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(ignore_class=-1))
     with quiet():
-        fit(model, ls.LayerStats(tmp_path), x=X, y=labels, epochs=1, shuffle=False)
+        fit(model, ls.LayerStats(tmp_path), x=X, y=labels, epochs=1)
     table, hidden = Table(tmp_path), model.layers[0](X).numpy()
     estimator, share = ls.estimators.Adaptive(), labels[known].mean()
     assert table[6, "hidden", "output", "info_xt"] == pytest.approx(estimator(hidden)[0], 1e-4)

@@ -12,7 +12,7 @@ from PIL import Image
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.weight_summaries import weight_image
-from tests.backends.keras.models import IMAGES, X, Y, assert_same_weights, fit, reset, stack
+from tests.backends.keras.models import IMAGES, X, Y, assert_same_state, fit, reset, stack
 from tests.support import OLD_KERAS, quiet, summaries
 
 
@@ -47,7 +47,7 @@ def test_the_stock_runs_tags_steps_and_values(options, steps_per_execution, tmp_
     plain, stock = train(keras.callbacks.TensorBoard(str(tmp_path / "stock"), **options))
     with quiet():
         model, ours = train(ls.LayerStats(tmp_path / "ours", **options))
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
     assert ("train", "batch_loss" if "update_freq" in options else "epoch_loss") in stock
     for (run, tag), points in stock.items():
         if OLD_KERAS and tag.startswith(("kernel/", "bias/")):

@@ -5,17 +5,8 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import (
-    PADDED,
-    X,
-    Y,
-    assert_same_weights,
-    fit,
-    make_step,
-    reset,
-    run_loop,
-    stack,
-)
+from tests.backends.keras.models import PADDED, X, Y, assert_same_state, fit, reset, stack
+from tests.backends.tensorflow.models import make_step, run_loop
 from tests.support import Table, quiet, summaries
 
 
@@ -33,7 +24,7 @@ def test_it_logs_trainings_own_last_batch(how, tmp_path):
                 step = make_step(model, recorder)
                 run_loop(tf.function(step) if how == "traced loop" else step, recorder)
         else:
-            fit(model, ls.LayerStats(tmp_path), shuffle=False, validation_data=(-X, Y))
+            fit(model, ls.LayerStats(tmp_path), validation_data=(-X, Y))
     written, batch = summaries(tmp_path), np.float64(X[-16:])
     means = dict(written["train", "seen/mean"])
     assert means == pytest.approx({6: batch.mean(), 12: batch.mean()})
@@ -48,7 +39,7 @@ def test_it_changes_no_weight(tmp_path):
     reset()
     plain = stack(layers.Dense(4))
     fit(plain)
-    assert_same_weights(model, plain)
+    assert_same_state(model, plain)
 
 
 def test_it_is_an_identity_that_keeps_masks_and_structure():

@@ -3,7 +3,6 @@
 import threading
 
 import numpy as np
-import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow import ops, steps
@@ -11,8 +10,6 @@ from tests.backends.keras import by_hand
 from tests.backends.keras.models import X, Y, fit
 from tests.backends.tensorflow.test_bundles import deep
 from tests.support import Table, quiet
-
-pytestmark = pytest.mark.slow
 
 
 def test_training_waits_for_the_trace_only_when_it_measures(tmp_path, monkeypatch):

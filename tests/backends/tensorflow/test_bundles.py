@@ -9,25 +9,14 @@ from keras import layers
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow import bundles, traces
 from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
-from tests.backends.keras import by_hand
-from tests.backends.keras.models import assert_same_weights, batches, fit, reset, stack
-from tests.support import Table, quiet
-
-pytestmark = pytest.mark.slow
+from tests.backends.keras.models import batches, fit, reset, stack
+from tests.support import Table
 
 
 def deep(depth=4, **options):
     reset()
     hidden = (layers.Dense(6, "tanh", name=f"hidden_{i}") for i in range(depth))
     return stack(*hidden, **{"optimizer": keras.optimizers.SGD(0.1)} | options)
-
-
-def test_stacks_give_the_right_numbers_and_leave_training_alone(tmp_path):
-    with quiet():
-        fit(model := deep(), ls.LayerStats(tmp_path, gradient_window=4))
-    fit(plain := deep(), stacked := by_hand.Stacked())
-    assert_same_weights(model, plain)
-    by_hand.assert_matches(Table(tmp_path), stacked, window=4)
 
 
 def test_the_ops_that_a_step_gains_do_not_grow_with_depth(tmp_path):

@@ -13,19 +13,17 @@ import tb_layerstats as ls
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import (
     BATCH,
-    Gan,
     Sampling,
     Subclassed,
     X,
     Y,
-    assert_same_weights,
+    assert_same_state,
     batches,
     fit,
-    make_step,
     reset,
-    run_loop,
     stack,
 )
+from tests.backends.tensorflow.models import TapeGan, make_step, run_loop
 from tests.support import Table, our_warnings, quiet, summaries
 
 WRAPPERS = {
@@ -39,7 +37,7 @@ WRAPPERS = {
 def test_the_records_are_the_callbacks(mode, tmp_path):
     options = {"data": (X, Y), "gradient_window": 4, "schedule": ls.schedule.steps(6)}
     reset()
-    fit(stack(), ls.LayerStats(tmp_path / "fit", **options), shuffle=False)
+    fit(stack(), ls.LayerStats(tmp_path / "fit", **options))
     reset()
     model = stack()
     with quiet(), ls.Recorder(tmp_path / "loop", model, batch_size=BATCH, **options) as recorder:
@@ -67,7 +65,7 @@ def test_observing_a_loop_changes_nothing(mode, tmp_path):
         return model
 
     with quiet():
-        assert_same_weights(train(True), train(False))
+        assert_same_state(train(True), train(False))
     assert Table(tmp_path).over_time("window") == {6: 6, 12: 6}
 
 
@@ -131,7 +129,7 @@ def test_a_module_or_plain_variables(given, tmp_path):
 
 
 def test_two_models_with_their_own_data_and_pace(tmp_path):
-    gan, stacked = Gan(), {"generator": [], "critic": []}
+    gan, stacked = TapeGan(), {"generator": [], "critic": []}
     models = {"generator": gan.generator, "critic": gan.critic}
     data = {"generator": X[:, :2], "critic": X}
 

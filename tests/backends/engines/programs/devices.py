@@ -9,7 +9,7 @@ import keras
 from keras import distribution, layers
 
 import tb_layerstats as ls
-from tests.backends.engines.cases import X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
 from tests.support import quiet
 
 

@@ -5,7 +5,7 @@ import sys
 import torch
 
 import tb_layerstats as ls
-from tests.backends.engines.cases import X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
 from tests.support import quiet
 
 folder, (rank, count) = sys.argv[1], map(int, sys.argv[2:])

@@ -8,7 +8,7 @@ import sys
 import keras
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, assert_same_weights, fit, reset, stack
+from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
 from tests.support import our_warnings
 
 
@@ -28,5 +28,5 @@ signal.signal(signal.SIGXFSZ, signal.SIG_IGN)  # so that a write fails as on a f
 with our_warnings() as said:
     callback = ls.LayerStats(sys.argv[1], histogram_freq=1, update_freq=2)
     model = train(keras.callbacks.LambdaCallback(on_epoch_begin=limit), callback)
-assert_same_weights(model, train())
+assert_same_state(model, train())
 print(json.dumps(said))

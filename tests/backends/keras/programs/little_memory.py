@@ -36,7 +36,7 @@ else:
     x, batch_size = np.ones((8, 4, 1024), "float32"), 4
     hidden = [layers.Dense(1024, "tanh") for _ in range(8)]
     hidden += [layers.BatchNormalization(), layers.Dropout(0.5), Greedy(), layers.Flatten()]
-model = stack(*hidden, shape=x.shape[1:], optimizer="sgd")
+model = stack(*hidden, shape=x.shape[1:])
 before = tf.config.experimental.get_memory_info("CPU:0")["current"]
 with our_warnings() as said:
     callbacks = [ls.LayerStats(folder, probe_size=4)] if folder != "-" else []

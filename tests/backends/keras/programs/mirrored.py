@@ -11,7 +11,7 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 from keras import layers  # noqa: E402
 
 import tb_layerstats as ls  # noqa: E402
-from tests.backends.keras.models import IDS, Y, assert_same_weights, fit, reset, stack  # noqa: E402
+from tests.backends.keras.models import IDS, Y, assert_same_state, fit, reset, stack  # noqa: E402
 from tests.support import quiet  # noqa: E402
 
 
@@ -25,11 +25,11 @@ def train(strategy, folder, embedding=layers.Embedding):
     reset()
     with strategy.scope():
         hidden = [embedding(20, 4, name="ids"), ls.SummaryLayer(), layers.Flatten()]
-        model = stack(*hidden, shape=(7,), dtype="int32", optimizer="sgd")
+        model = stack(*hidden, shape=(7,), dtype="int32")
     options = {"gradient_window": 4, "check_numerics": True, "histogram_freq": 1}
     callbacks = [ls.LayerStats(Path(sys.argv[1], folder), **options)] if folder else []
     with quiet():
-        fit(model, *callbacks, x=IDS, y=Y, shuffle=False, validation_data=(IDS[:41], Y[:41]))
+        fit(model, *callbacks, x=IDS, y=Y, validation_data=(IDS[:41], Y[:41]))
     return model
 
 
@@ -37,4 +37,4 @@ two = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 train(tf.distribute.get_strategy(), "one")
 split = train(tf.distribute.get_strategy(), "split", Elsewhere)
 assert len({weight.value.device for weight in split.weights}) == 2
-assert_same_weights(train(two, "two"), train(two, None))
+assert_same_state(train(two, "two"), train(two, None))

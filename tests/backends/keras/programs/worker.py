@@ -10,15 +10,8 @@ strategy = tf.distribute.MultiWorkerMirroredStrategy() if shared else tf.distrib
 index = strategy.cluster_resolver.task_id if shared else 0
 
 import tb_layerstats as ls  # noqa: E402
-from tests.backends.keras.models import (  # noqa: E402
-    BATCH,
-    X,
-    Y,
-    assert_same_weights,
-    make_step,
-    run_loop,
-    stack,
-)
+from tests.backends.keras.models import BATCH, X, Y, assert_same_state, stack  # noqa: E402
+from tests.backends.tensorflow.models import make_step, run_loop  # noqa: E402
 from tests.support import quiet  # noqa: E402
 
 
@@ -45,4 +38,4 @@ def train(observed):
 
 
 with quiet():
-    assert_same_weights(train(True), train(False))
+    assert_same_state(train(True), train(False))
