@@ -71,9 +71,9 @@ class Recorder(Recording):
         if is_torch(models):
             raise TypeError("For a PyTorch model, call tb_layerstats.watch(model, log_dir).")
         # This module has to load where Keras is not installed, for `help` and `import *`.
-        from tb_layerstats.backends.keras.network import KerasNetwork
+        from tb_layerstats.backends.keras.engines.choice import keras_network
 
-        network = KerasNetwork(models, options.selection)
+        network = keras_network(models, options.selection)
         instrument = Instrument(network, options, Faults())
         self._tap = network.tap(options.check_numerics, options.trace)
         if data is not None:

@@ -14,9 +14,9 @@ def network_of(models: object, selection: Selection) -> Network:
 
         return TorchNetwork(models, selection)
     if is_keras(models):
-        from tb_layerstats.backends.keras.network import KerasNetwork
+        from tb_layerstats.backends.keras.engines.choice import keras_network
 
-        return KerasNetwork(models, selection)
+        return keras_network(models, selection)
     raise TypeError(
         "Expected a Keras 3 model, a torch.nn.Module, a tf.Module, a list of variables, or a dict "
         f'that names several, such as {{"generator": g, "critic": d}}. Received: {models!r:.200}'

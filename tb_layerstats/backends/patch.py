@@ -37,3 +37,19 @@ class SharedPatch:
                     owner, name, original, wrapped = self._applied.pop()
                     if vars(owner)[name] is wrapped:  # Otherwise someone has wrapped it in turn.
                         setattr(owner, name, original)
+
+
+class Attribute:
+    """Sets an instance's attribute for a while. Every step uses it, and a generator is slower."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        # Keras's `__setattr__` is slow and tracks what it is given, so this goes through `vars`.
+        self._all, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> None:
+        self._before = {self._name: self._all[self._name]} if self._name in self._all else {}
+        self._all[self._name] = self._value
+
+    def __exit__(self, *_: object) -> None:
+        del self._all[self._name]
+        self._all.update(self._before)

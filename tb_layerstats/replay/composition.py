@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
-from tb_layerstats.replay.layout import Snapshot
+from tb_layerstats.backends.keras.snapshots.layout import Snapshot
 from tb_layerstats.replay.stage import Stage, Unfit
 from tb_layerstats.replay.views import base, curves, histograms, spaces, violins
 

@@ -12,15 +12,15 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from tb_layerstats.arguments import directory, whole_number
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.examples import TensorExamples, check_data
-from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.examples import TensorExamples, check_data
+from tb_layerstats.backends.keras.snapshots.evaluation import PREFIX
 from tb_layerstats.core.examples import MOST_BY_DEFAULT, Examples
 from tb_layerstats.core.options import Estimator, Options, Patterns, Statistics
 from tb_layerstats.figures.selection import thin
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.composition import Composition
-from tb_layerstats.replay.evaluation import PREFIX
 from tb_layerstats.replay.names import parse_views
 from tb_layerstats.replay.reader import SnapshotReader
 from tb_layerstats.replay.stage import Stage
@@ -72,7 +72,7 @@ class Replay:
                 f"Received: custom_objects={custom_objects!r}"
             )
         check_data(data)
-        self._given = {} if model is None else KerasNetwork(model).models
+        self._given = {} if model is None else ModelTree(model).models
         self._reader = (
             None if log_dir is None else SnapshotReader(os.fspath(log_dir), custom_objects)
         )
@@ -230,7 +230,7 @@ class Replay:
         """These are the models that snapshots are loaded into, by their keys."""
         if self._reader:
             return self._reader.adopt(self._model) if self._given else self._reader.new_models()
-        if not KerasNetwork(self._model).weights():
+        if not ModelTree(self._model).weights():
             raise ValueError(
                 "The model has no weights yet. Call it on a batch, or call "
                 "model.build(input_shape), before Replay(model=model)."
@@ -240,7 +240,7 @@ class Replay:
     @contextlib.contextmanager
     def _stage(self, options: Options, data: object) -> Iterator[Stage]:
         """Gives a stage with the last snapshot loaded, and with `data` or the usual examples."""
-        if obstacle := engine().obstacle():
+        if obstacle := primitives().obstacle():
             raise RuntimeError(f"Measuring and drawing are not possible: {obstacle}.")
         stage = Stage(self._reader, self._models, bool(self._given), options)
         probes = stage.instrument.probes

@@ -7,12 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import on_host
-from tb_layerstats.backends.keras.calls import outside_loops
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.intercept import layer_calls
+from tb_layerstats.backends.keras.engines.choice import engine
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.model.intercept import layer_calls
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.probe import ChunkedProbe
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.calls import outside_loops
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 
 _FUNCTIONS = tuple(
     getattr(keras.layers, name) for name in ("ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax")
@@ -44,7 +45,7 @@ class PreactivationPass:
 
     def _forward(self, x: object, _weights: object) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        scope = engine().scope()
+        scope = primitives().scope()
         calls: Counter[str] = Counter()
 
         def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
@@ -54,7 +55,7 @@ class PreactivationPass:
             name = node.name if calls[node.name] == 1 else f"{node.name}#{calls[node.name]}"
             seen = list(args[:1]) if isinstance(layer, _FUNCTIONS) else []
             result = _noting_activation_inputs(layer, call, seen)
-            if len(seen) == 1 and engine().is_float(seen[0]) and engine().scope() == scope:
+            if len(seen) == 1 and primitives().is_float(seen[0]) and primitives().scope() == scope:
                 found[name] = getattr(seen[0], "flat_values", seen[0])  # It may be ragged.
             return result
 

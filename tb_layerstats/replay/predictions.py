@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import on_host
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.heads import KerasHead
-from tb_layerstats.backends.keras.probe import ChunkedProbe
+from tb_layerstats.backends.keras.engines.choice import engine
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
+from tb_layerstats.backends.keras.probe.examples import Batch
+from tb_layerstats.backends.keras.probe.heads import KerasHead
 from tb_layerstats.replay.stage import Stage, Unfit, output_name, quoted
 from tb_layerstats.stats.labels import are_yes_or_no, is_hinge, row_classes, yes_or_no
 from tb_layerstats.task.study import Scored

@@ -6,7 +6,7 @@ snapshot, so whatever moves in an animation is the layer's doing.
 
 import numpy as np
 
-from tb_layerstats.backends.keras.probe import ChunkedProbe
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.core.calls import Output
 from tb_layerstats.replay.stage import Stage, gather
 from tb_layerstats.stats.sketch import Sketch

@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from tb_layerstats.backends.keras.examples import TensorExamples
-from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.probe.examples import TensorExamples
+from tb_layerstats.backends.keras.snapshots import architecture, layout, probe_file
+from tb_layerstats.backends.keras.snapshots.layout import Folder, Snapshot
+from tb_layerstats.backends.keras.snapshots.weights import WeightsFile, file_crc32
 from tb_layerstats.faults import Faults
-from tb_layerstats.replay import architecture, layout, probe_file
-from tb_layerstats.replay.layout import Folder, Snapshot
-from tb_layerstats.replay.weights import WeightsFile, file_crc32
 from tb_layerstats.storage import files
 from tb_layerstats.summary_layer import SummaryLayer
 from tb_layerstats.words import listed
@@ -68,7 +68,7 @@ class SnapshotReader:
 
     def adopt(self, given: object) -> dict[str, Any]:
         """Returns the user's own models under the run's keys, and builds them if need be."""
-        models = architecture.in_saved_order(KerasNetwork(given).models, self.keys)
+        models = architecture.in_saved_order(ModelTree(given).models, self.keys)
         if len(models) != len(self.keys):
             names = f", as a dict with the keys {self.keys}" if any(self.keys) else ""
             raise ValueError(f"model= must hold {len(self.keys)} of the run's models{names}.")

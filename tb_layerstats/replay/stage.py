@@ -7,19 +7,20 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import on_host
+from tb_layerstats.backends.keras.engines.choice import engine
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.model.walk import KerasNode
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.probe import ChunkedProbe
-from tb_layerstats.backends.keras.walk import KerasNode
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
+from tb_layerstats.backends.keras.snapshots.architecture import nodes_of
+from tb_layerstats.backends.keras.snapshots.evaluation import Evaluation, can_evaluate
+from tb_layerstats.backends.keras.snapshots.layout import Snapshot
 from tb_layerstats.core.at_rest import AtRest
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.options import Options
 from tb_layerstats.faults import Faults
-from tb_layerstats.replay.architecture import nodes_of
-from tb_layerstats.replay.evaluation import Evaluation, can_evaluate
-from tb_layerstats.replay.layout import Snapshot
 from tb_layerstats.replay.reader import Damaged, SnapshotReader
 from tb_layerstats.selection import Selection
 from tb_layerstats.words import listed
@@ -35,7 +36,7 @@ class _RenamedNetwork(KerasNetwork):
     """Calls the layers by the names that they had in the run."""
 
     def __init__(self, models: Mapping[str, Any], saved: list[dict], selection: Selection) -> None:
-        super().__init__(models.get("", models), selection)
+        super().__init__(models.get("", models), selection, engine())
         self._names: dict[int, str] = {}
         for entry in saved:
             nodes = nodes_of(entry["key"], models[entry["key"]])
@@ -124,7 +125,7 @@ class Stage:
             arguments = probe.root.module, probe.examples, probe.fixed_size
             if can_evaluate(probe.root.module, probe.examples):
                 with self.instrument.faults.guard("evaluating the loss on the probe"):
-                    make = functools.partial(Evaluation, *arguments, training=False)
+                    make = functools.partial(Evaluation, engine(), *arguments, training=False)
                     return self.shared(probe, make, is_trace=True)()
         return {}
 

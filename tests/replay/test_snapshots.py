@@ -16,8 +16,8 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras.examples import TensorExamples
-from tb_layerstats.replay import probe_file
+from tb_layerstats.backends.keras.probe.examples import TensorExamples
+from tb_layerstats.backends.keras.snapshots import probe_file
 from tests.replay.runs import Late, X, Y, classifier, contents, fit
 from tests.support import Table, our_warnings, quiet, run_python, start_python
 

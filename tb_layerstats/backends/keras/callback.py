@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
-from tb_layerstats.backends.keras.driver import intercept_next_call, undo_interception
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.examples import check_data, picklable
-from tb_layerstats.backends.keras.fit import FitAdapter
+from tb_layerstats.backends.keras.engines.choice import fit_adapter, keras_network
+from tb_layerstats.backends.keras.fit.adapter import FitAdapter
+from tb_layerstats.backends.keras.fit.driver import intercept_next_call, undo_interception
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.stock import Logs, StockOutput
+from tb_layerstats.backends.keras.probe.examples import check_data, picklable
+from tb_layerstats.backends.keras.stock.output import Logs, StockOutput
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.options import Estimator, Options, Patterns, ScheduleLike, Statistics
 from tb_layerstats.diagnosis import Finding
@@ -131,7 +131,7 @@ class LayerStats(StockOutput):
             return
         per_batch = self.update_freq != "epoch"
         try:
-            fit = engine().fit_adapter(
+            fit = fit_adapter()(
                 self._new_instrument(),
                 self._run("train"),
                 self.params or {},
@@ -206,7 +206,7 @@ class LayerStats(StockOutput):
             return earlier
         if not (earlier and earlier.network.models[""] is self.model):
             self._handled = set()
-        network = KerasNetwork(self.model, self._options.selection)
+        network = keras_network(self.model, self._options.selection)
         self._instrument = Instrument(network, self._options, self._faults)
         if earlier and earlier.probes.ready and self._data is not None:
             # A generator can be read only once.

@@ -5,18 +5,18 @@ from typing import Any
 
 import keras
 
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.examples import TensorExamples
-from tb_layerstats.backends.keras.feeding import Feeding
-from tb_layerstats.backends.keras.stock import writing
+from tb_layerstats.backends.keras.engine import Engine
+from tb_layerstats.backends.keras.model.step_inputs import Feeding
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.examples import TensorExamples
+from tb_layerstats.backends.keras.stock.choice import writing
 from tb_layerstats.backends.keras.task import KerasTask
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Probe, Snapshots, Writer
 from tb_layerstats.core.tap import LoopTap
 from tb_layerstats.faults import Faults
-from tb_layerstats.selection import EVERYTHING, Selection
-from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.selection import Selection
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
 
 
@@ -27,18 +27,18 @@ class KerasNetwork(ModelTree):
     feeding: Feeding | None = None
     """It is set during the `fit()` of a model with a traced `train_step` of its own."""
 
-    def __init__(self, models: object, selection: Selection = EVERYTHING) -> None:
+    def __init__(self, models: object, selection: Selection, engine: Engine) -> None:
         super().__init__(models, selection)
-        self.reducer = Reducer(engine().ops)
+        self.engine = engine
 
     def is_chief(self) -> bool:
-        return engine().is_chief(self.weights())
+        return self.engine.is_chief(self.weights())
 
     def own_random_streams(self) -> contextlib.AbstractContextManager[None]:
-        return engine().own_random_streams()
+        return primitives().own_random_streams()
 
     def obstacle_to_probing(self) -> str:
-        return engine().obstacle()
+        return primitives().obstacle()
 
     def read_examples(self, data: object, wanted: int) -> TensorExamples:
         inputs = getattr(self.models.get(""), "inputs", None) or ()
@@ -56,30 +56,32 @@ class KerasNetwork(ModelTree):
         is_own = self.feeding.is_own if self.feeding and root.parent is None else False
         if not is_own:
             is_ready = _can_call(root) and is_own is False
-            return engine().call_probe(self, root, examples, options) if is_ready else None
+            return self.engine.call_probe(self, root, examples, options) if is_ready else None
         plain = None
         with contextlib.suppress(Exception):
-            plain = engine().call_probe(self, root, examples, options) if _can_call(root) else None
+            plain = (
+                self.engine.call_probe(self, root, examples, options) if _can_call(root) else None
+            )
         try:
-            return engine().step_probe(self, root, examples, options, plain)
+            return self.engine.step_probe(self, root, examples, options, plain)
         except Exception:
             if plain is None:
                 raise
         return plain
 
     def tap(self, check_numerics: bool, trace: bool) -> LoopTap:
-        return engine().loop_tap(self, check_numerics, trace)
+        return self.engine.loop_tap(self, check_numerics, trace)
 
     def task(self) -> KerasTask:
-        return KerasTask(self)
+        return KerasTask(self, self.engine)
 
     def writer(self, directory: str, faults: Faults) -> Writer:
         return writing().RunWriter(directory, faults)
 
     def snapshots(self, log_dir: str, faults: Faults, expected: int) -> Snapshots:
-        from tb_layerstats.replay.writer import SnapshotWriter
+        from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
 
-        return SnapshotWriter(log_dir, self, faults, expected)
+        return SnapshotWriter(log_dir, self, self.engine, faults, expected)
 
 
 def _can_call(root: KerasNode) -> bool:

@@ -12,8 +12,8 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from tb_layerstats.backends.keras.engine import is_tensorflows
-from tb_layerstats.backends.keras.functions import Attribute
+from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
+from tb_layerstats.backends.patch import Attribute
 
 HEADS_METHOD = "_compute_attention"
 """That of `MultiHeadAttention` and `GroupQueryAttention` which takes projected queries and keys."""

@@ -3,25 +3,24 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
 
 from tb_layerstats.backends.keras import private
-from tb_layerstats.backends.keras.arrays import on_host
-from tb_layerstats.backends.keras.engine import Stateless, engine
-from tb_layerstats.backends.keras.examples import Batch, numeric
-from tb_layerstats.backends.keras.heads import KerasHead, is_stock
-from tb_layerstats.backends.keras.intercept import layer_calls
-from tb_layerstats.backends.keras.probe import kept_attributes
-from tb_layerstats.backends.keras.variables import on_tensorflow
+from tb_layerstats.backends.keras.engine import Engine, Stateless
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.model.intercept import layer_calls
+from tb_layerstats.backends.keras.model.variables import on_tensorflow
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.chunked import kept_attributes
+from tb_layerstats.backends.keras.probe.examples import Batch, numeric
+from tb_layerstats.backends.keras.probe.heads import KerasHead, is_stock
 from tb_layerstats.task.data import DataSample
 from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import Loop
-
-if TYPE_CHECKING:
-    from tb_layerstats.backends.keras.network import KerasNetwork
 
 PART = "summarising the data"
 
@@ -29,8 +28,8 @@ PART = "summarising the data"
 class KerasTask:
     """Implements `task.study.TaskSource`."""
 
-    def __init__(self, network: "KerasNetwork") -> None:
-        self._network = network
+    def __init__(self, network: ModelTree, engine: Engine) -> None:
+        self._network, self._engine = network, engine
         self._functions: dict[tuple, Stateless] = {}
         self._second_probe: Any = None
 
@@ -100,7 +99,7 @@ class KerasTask:
 
         with layer_calls(listener):
             if self._second_probe is None:
-                self._second_probe = engine().call_probe(
+                self._second_probe = self._engine.call_probe(
                     self._network, probe.root, probe.examples, probe.options
                 )
             batches: list[list[Scored]] = []
@@ -140,12 +139,14 @@ class KerasTask:
                 stack.enter_context(warnings.catch_warnings())
                 warnings.simplefilter("ignore")  # Training has given those that matter.
                 if is_pure:
-                    return float(on_host(body(engine().as_tensors(inputs))))
+                    return float(on_host(body(primitives().as_tensors(inputs))))
                 # The user's loss may draw random numbers, or keep a state.
                 key = head.index, *((each.shape[1:], each.dtype) for each in inputs)
                 if key not in self._functions:
                     weights = self._network.weights()
-                    self._functions[key] = engine().stateless(body, model, weights, [inputs], None)
+                    self._functions[key] = self._engine.stateless(
+                        body, model, weights, [inputs], None
+                    )
                 return float(on_host(stack.enter_context(self._functions[key].using())(inputs)))
 
         return call

@@ -9,9 +9,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.typing import ColorType
 
+from tb_layerstats.backends.keras.snapshots.evaluation import PREFIX
 from tb_layerstats.figures import style
 from tb_layerstats.figures.text import shorten
-from tb_layerstats.replay.evaluation import PREFIX
 from tb_layerstats.replay.stage import Stage, Unfit, quoted
 from tb_layerstats.replay.views import base
 

@@ -12,9 +12,10 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.examples import TensorExamples
-from tb_layerstats.backends.keras.probe import ChunkedProbe
+from tb_layerstats.backends.keras.engines.choice import engine
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
+from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.options import Options
 from tb_layerstats.figures import style
@@ -35,7 +36,7 @@ class _InputGrid:
     """A grid over the inputs of a model that has two."""
 
     def __init__(self, stage: Stage, probe: ChunkedProbe) -> None:
-        chunks = [engine().nest.flatten(chunk.x) for chunk in probe.chunks()]
+        chunks = [primitives().nest.flatten(chunk.x) for chunk in probe.chunks()]
         leaves = chunks[0]
         if not all(isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iuf" for leaf in leaves):
             raise Unfit("it needs a model with two numbers as its input")
@@ -57,7 +58,7 @@ class _InputGrid:
             for part, leaf in zip(columns, leaves, strict=True)
         ]
         grid = TensorExamples(SIDE**2)
-        grid.add((engine().nest.pack_sequence_as(probe.examples.batches[0].x, parts),))
+        grid.add((primitives().nest.pack_sequence_as(probe.examples.batches[0].x, parts),))
         self.probe = engine().call_probe(stage.network, probe.root, grid, Options(SIDE**2))
         if self.probe.size != SIDE**2:
             raise Unfit(f"the model takes only batches of {self.probe.fixed_size}")

@@ -11,9 +11,9 @@ import pytest
 from keras import layers, ops
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras import compiled_ops
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.engines.choice import keras_network
+from tb_layerstats.backends.keras.primitives import compiled_ops
+from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.variables import fingerprint
 from tb_layerstats.stats import catalog
@@ -53,9 +53,11 @@ def spoilt(array):
 def reduced_on_the_device(is_on_device):
     with pytest.MonkeyPatch.context() as patch:
         if BACKEND == "torch":
-            patch.setattr(engine().ops, "device_of", lambda a: a.device if is_on_device else None)
+            patch.setattr(
+                primitives().ops, "device_of", lambda a: a.device if is_on_device else None
+            )
         else:
-            name = f"tb_layerstats.backends.keras.engines.{BACKEND}.ops.is_accelerator"
+            name = f"tb_layerstats.backends.keras.primitives.{BACKEND}.is_accelerator"
             patch.setattr(name, lambda _: is_on_device)
         yield patch
 
@@ -63,7 +65,7 @@ def reduced_on_the_device(is_on_device):
 @pytest.fixture
 def reducer():
     with reduced_on_the_device(True), np.errstate(all="ignore"):
-        yield Reducer(engine().ops)
+        yield Reducer(primitives().ops)
 
 
 def assert_alike(ours, reference, *kinds):
@@ -129,7 +131,7 @@ def test_the_spread_of_examples_of_several_lengths(reducer):
 def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):
     monkeypatch.setattr(compiled_ops, "_MOST_JOINED", 2)
     arrays = [drawn(3) > 0, drawn(2, 3), np.array(7, np.int32), drawn(0, 2), np.float16([1, 2])]
-    fetched = engine().ops.fetch(list(map(ops.convert_to_tensor, arrays)))
+    fetched = primitives().ops.fetch(list(map(ops.convert_to_tensor, arrays)))
     for array, values in zip(arrays, fetched, strict=True):
         np.testing.assert_array_equal(values, array, strict=True)
 
@@ -137,7 +139,7 @@ def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):
 @only_on("tensorflow")
 @pytest.mark.parametrize("is_on_device", [False, True])
 def test_a_wide_output_calls_the_host_only_on_a_cpu(is_on_device):
-    network = KerasNetwork(stack(layers.Dense(2000)))
+    network = keras_network(stack(layers.Dense(2000)))
     with reduced_on_the_device(is_on_device):
         probe = network.probe(network.nodes()[0], network.read_examples(X, 8), Options())
     kinds = {op.type for op in probe._function.trace.graph.get_operations()}
@@ -157,7 +159,7 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
     callback = functools.partial(ls.LayerStats, write_graph=False, exclude="pool")
     with reduced_on_the_device(False), quiet():
         model = trained(callback(tmp_path / "host"))
-    transfers, fetch = [], engine().ops.fetch
+    transfers, fetch = [], primitives().ops.fetch
 
     def counted(arrays):
         found = fetch(arrays)
@@ -165,10 +167,10 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
         return found
 
     with reduced_on_the_device(True) as patch, quiet():
-        patch.setattr(engine().ops, "fetch", counted)
+        patch.setattr(primitives().ops, "fetch", counted)
         patch.setattr(Reducer, "_gradient_on_host", None)
         other = trained(callback(tmp_path / "device"))
-    assert_same_state(model, other, 0 if engine().ops.device_of(ops.ones(1)) is None else 1e-5)
+    assert_same_state(model, other, 0 if primitives().ops.device_of(ops.ones(1)) is None else 1e-5)
     expected = Table(tmp_path / "host").cells
     assert {"epsilon_fraction", "info_ty", "average_precision"} <= {key[3] for key in expected}
     assert Table(tmp_path / "device").cells == pytest.approx(expected, 2e-3, 1e-6)

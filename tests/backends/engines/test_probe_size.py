@@ -6,8 +6,8 @@ import pytest
 from keras import layers
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras import heads
-from tb_layerstats.backends.keras.examples import TensorExamples
+from tb_layerstats.backends.keras.probe import heads
+from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.core import examples
 from tb_layerstats.storage.logdir import load_folder
 from tests.backends.keras.models import BATCH, LOSS, N, X, Y, fit, long_except_on, only_on, stack
@@ -69,7 +69,7 @@ def test_replay_measures_the_examples_that_training_did(tmp_path, monkeypatch):
 def test_scores_that_are_too_many_to_rank_stay_where_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(heads, "MAX_CLASSES", 10)
     monkeypatch.setattr(heads, "EXACT_SCORES", 1000)
-    monkeypatch.setattr("tb_layerstats.backends.keras.probe_scores.MOST_VALUES", 200)
+    monkeypatch.setattr("tb_layerstats.backends.keras.probe.scores.MOST_VALUES", 200)
     fetched, scored = [], heads.KerasHead.scored
     monkeypatch.setattr(
         heads.KerasHead,

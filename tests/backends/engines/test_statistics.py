@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops, optimizers
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras import attention
+from tb_layerstats.backends.keras.probe import attention
 from tb_layerstats.stats.attention import ReducedAttention
 from tests.attention import assert_attention, by_hand
 from tests.backends.keras.models import long_except_on

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.model.walk import ModelTree
 from tb_layerstats.backends.keras.private import optimizer_variables
 
 
@@ -33,7 +33,7 @@ class Stacked(keras.callbacks.Callback):
         self.step += 1
 
     def _named(self):
-        return {(w.layer, w.name): w.variable for w in KerasNetwork(self._model).weights()}
+        return {(w.layer, w.name): w.variable for w in ModelTree(self._model).weights()}
 
     def _spy(self, optimizer, method):
         def spying(*arguments):

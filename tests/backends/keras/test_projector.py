@@ -10,7 +10,7 @@ from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
 from werkzeug.test import Client
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras.projector import label_lines
+from tb_layerstats.backends.keras.stock.projector import label_lines
 from tb_layerstats.storage import files
 from tests.backends.keras.models import IDS, Y, fit, stack
 from tests.support import quiet

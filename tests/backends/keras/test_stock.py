@@ -11,7 +11,7 @@ from keras import layers
 from PIL import Image
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras.weight_summaries import weight_image
+from tb_layerstats.backends.keras.stock.weight_summaries import weight_image
 from tests.backends.keras.models import IMAGES, X, Y, assert_same_state, fit, reset, stack
 from tests.support import OLD_KERAS, quiet, summaries
 

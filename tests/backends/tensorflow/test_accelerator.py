@@ -5,7 +5,8 @@ import threading
 import numpy as np
 
 import tb_layerstats as ls
-from tb_layerstats.backends.keras.engines.tensorflow import ops, steps
+from tb_layerstats.backends.keras.engines.tensorflow import steps
+from tb_layerstats.backends.keras.primitives import tensorflow as ops
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import X, Y, fit
 from tests.backends.tensorflow.test_bundles import deep

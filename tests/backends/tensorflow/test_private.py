@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from tb_layerstats.backends.keras.engines.tensorflow import private
+from tb_layerstats.backends.keras.tf_interop import private
 from tests.backends.keras.models import reset
 from tests.support import ROOT
 

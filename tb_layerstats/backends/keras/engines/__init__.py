@@ -1,1 +1,1 @@
-"""What differs between the frameworks that Keras runs on."""
+"""The tap, the probe and the way into `fit()` for each framework that Keras runs on."""

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from tb_layerstats.backends.keras import private
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.jax import traces
 from tb_layerstats.backends.keras.engines.jax.step_function import (
     OUTDATED,
@@ -16,7 +15,8 @@ from tb_layerstats.backends.keras.engines.jax.step_function import (
     StepFunction,
 )
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
-from tb_layerstats.backends.keras.functions import refusal
+from tb_layerstats.backends.keras.fit.functions import refusal
+from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.windows import PART
 
@@ -42,7 +42,7 @@ class JaxDriver(BatchDriver):
             function = function.withdraw()
         if not isinstance(function, StepFunction):
             self._prepare()
-            if self._wants_batches() and not engine().obstacle():
+            if self._wants_batches() and not primitives().obstacle():
                 self._look_at(execution.batches())
             logs = self._keep(function(state, execution.iterator()))
             self._training.on_steps_end(execution.size, logs)
@@ -64,7 +64,7 @@ class JaxDriver(BatchDriver):
 
     def _see(self, function: StepFunction, batch: Any) -> Any:
         """If our form of a compiled step fails, as for want of memory, the plain one stands in."""
-        is_traced = engine().is_traced(self._model)
+        is_traced = primitives().is_traced(self._model)
         if is_traced and not self._has_read_trace:
             self._read_trace(function.trace(self._state, batch))
         try:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.jax.driver import JaxDriver
 from tb_layerstats.backends.keras.engines.jax.hooks import TestHook, TrainHook
 from tb_layerstats.backends.keras.engines.jax.step_function import OUTDATED, Execution, StepFunction
 from tb_layerstats.backends.keras.engines.jax.tap import JaxTap
-from tb_layerstats.backends.keras.fit import FitAdapter
-from tb_layerstats.backends.keras.functions import NotReplaceable, refusal
+from tb_layerstats.backends.keras.fit.adapter import FitAdapter
+from tb_layerstats.backends.keras.fit.functions import NotReplaceable, refusal
+from tb_layerstats.backends.keras.primitives.choice import primitives
 
 
 class JaxFit(FitAdapter):
@@ -54,7 +54,7 @@ class JaxFit(FitAdapter):
 
     def _install(self, kind: str, hook: Any, what: str) -> Any:
         """The hook that the model's function has afterwards, if any."""
-        if getattr(self.model, f"{kind}_function", None) is None or engine().obstacle():
+        if getattr(self.model, f"{kind}_function", None) is None or primitives().obstacle():
             return None
         with self._faults.guard(f"preparing {what}", "They are left out"):
             try:

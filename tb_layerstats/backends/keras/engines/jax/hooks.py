@@ -7,8 +7,8 @@ from typing import Any
 from tb_layerstats.backends.keras.engines.jax.bundles import bundled
 from tb_layerstats.backends.keras.engines.jax.step_function import Hook
 from tb_layerstats.backends.keras.engines.jax.tap import JaxTap
-from tb_layerstats.backends.keras.feeding import Feeding, has_own_step
-from tb_layerstats.backends.keras.scores import ScoreWatcher
+from tb_layerstats.backends.keras.fit.validation import ScoreWatcher
+from tb_layerstats.backends.keras.model.step_inputs import Feeding, has_own_step
 
 
 class TrainHook(Hook):

@@ -8,8 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from tb_layerstats.backends.keras.arrays import reducible
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.jax import traces
 from tb_layerstats.backends.keras.engines.jax.stateless import (
     Arrays,
@@ -17,8 +15,10 @@ from tb_layerstats.backends.keras.engines.jax.stateless import (
     variables_of,
 )
 from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsProbe
-from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.probe import Run, Way
+from tb_layerstats.backends.keras.model.arrays import reducible
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.chunked import Run, Way
+from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import Consumer
@@ -30,7 +30,7 @@ class JaxBackward(OpsBackward):
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[Callable[[Batch], list[Any]]]:
-        is_compiled = engine().is_traced(self._model)
+        is_compiled = primitives().is_traced(self._model)
         function = self._function = self._function or StatelessFunction(
             self._gradients, variables_of(self._network), is_compiled
         )
@@ -62,7 +62,7 @@ class JaxProbe(OpsProbe):
 
     def _ways(self) -> list[Way]:
         eager = [Way(size, "eager") for size in self._sizes()]
-        is_traced = engine().is_traced(self._nodes[0].module)
+        is_traced = primitives().is_traced(self._nodes[0].module)
         return [way._replace(engine="xla") for way in eager if is_traced] + eager
 
     def _try(self, way: Way) -> None:
@@ -98,9 +98,6 @@ class JaxProbe(OpsProbe):
 
     def _variables(self) -> list[Any]:
         return variables_of(self._network)
-
-    def _inputs(self, batch: Batch) -> Any:
-        return batch.x
 
     def _outputs(self, inputs: Any, _arrays: Arrays) -> tuple[Any, list[Any]]:
         handed: dict[Output, Any] = {}

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import keras
 
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.model import WeightValues
 
 Arrays = dict[int, Any]
@@ -41,7 +41,7 @@ class StatelessFunction:
     def __call__(self, inputs: Any, arrays: Arrays) -> Any:
         with keras.StatelessScope():  # It sets up what a trace has made, such as a loss's metrics.
             return self._function(
-                inputs if self._is_compiled else engine().as_tensors(inputs), arrays
+                inputs if self._is_compiled else primitives().as_tensors(inputs), arrays
             )
 
     def trace(self, inputs: Any, arrays: Arrays) -> Any:
@@ -53,7 +53,7 @@ class StatelessFunction:
         return keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
 
     def _run(self, inputs: Any, arrays: Arrays) -> Any:
-        with engine().own_random_streams(), self.scope(arrays):
+        with primitives().own_random_streams(), self.scope(arrays):
             return self._body(inputs, arrays)
 
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import jax
 
 from tb_layerstats.backends.keras import private
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.jax import traces
-from tb_layerstats.backends.keras.functions import Attribute, make_function, refuse_foreign
+from tb_layerstats.backends.keras.fit.functions import make_function, refuse_foreign
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.patch import Attribute
 
 State = tuple[list[Any], ...]
 OUTDATED = "it has been changed since Keras traced its step"
@@ -45,7 +46,7 @@ class StepFunction:
         self.hook, self._original = hook, original
         self._model, self._kind = model, kind
         step = getattr(model, f"{kind}_step")
-        is_traced = engine().is_traced(model)
+        is_traced = primitives().is_traced(model)
         self._may_differ = is_traced and (
             isinstance(original, StepFunction) or private.has_run(original)
         )
@@ -103,7 +104,7 @@ class StepFunction:
             return jax.make_jaxpr(lambda *pair: function(pair[0], iter(pair[1])))(state, items)
 
         items, before = execution.items, self._original
-        with contextlib.suppress(Exception), engine().own_random_streams():
+        with contextlib.suppress(Exception), primitives().own_random_streams():
             # For the step itself, JAX would answer with the trace that it has.
             step = getattr(self._model, f"{self._kind}_step")
             again = functools.wraps(step)(lambda state, data: step(state, data))

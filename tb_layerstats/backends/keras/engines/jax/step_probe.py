@@ -1,66 +1,35 @@
-"""A probe for models whose `train_step` feeds inner models with inputs of its own making.
-
-It runs that `train_step` itself on the probe's examples, and drops the state that comes out.
-"""
+"""Runs a model's own `train_step` on JAX, and drops the state that comes out."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras import intercept
-from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.engines.jax.probe import JaxProbe
 from tb_layerstats.backends.keras.engines.jax.stateless import Arrays
-from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.probe import BATCH_SIZE, Way, kept_attributes, kept_weights
-from tb_layerstats.backends.keras.walk import KerasNode
+from tb_layerstats.backends.keras.model import intercept
+from tb_layerstats.backends.keras.model.intercept import Listener
+from tb_layerstats.backends.keras.probe.calls import LayerCalls
+from tb_layerstats.backends.keras.probe.chunked import (
+    Way,
+    kept_attributes,
+    kept_weights,
+)
+from tb_layerstats.backends.keras.probe.examples import Batch
+from tb_layerstats.backends.keras.probe.train_step import TrainStepProbe
 from tb_layerstats.core.calls import Output
-from tb_layerstats.core.model import WeightValues
-from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Consumer
-from tb_layerstats.task.study import Scored
 
 
-class StepProbe(JaxProbe):
-    """`plain` calls the model as `predict` does, if it can be, and gives precision-recall."""
-
-    def __init__(
-        self,
-        network: KerasNetwork,
-        root: KerasNode,
-        examples: TensorExamples,
-        options: Options,
-        plain: JaxProbe | None,
-    ) -> None:
-        self._arrived: dict[int, np.ndarray] = {}
-        super().__init__(network, root, examples, options)
-        self._plain = plain if plain and plain.heads else None
-        self.heads = plain.heads if plain else []
-
-    def run(
-        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
-    ) -> Iterator[list[Scored]]:
-        for _ in super().run(consume, values):
-            pass
-        if self._plain:
-            yield from self._plain.run(lambda *_: None, values, all_scores)
-
-    def _ways(self) -> list[Way]:
-        """Run eagerly, the step's Python would have its effects at each measurement."""
-        return [way for way in super()._ways() if way.engine != "eager"]
-
+class StepProbe(TrainStepProbe, JaxProbe):
     def _try(self, way: Way) -> None:
+        self._arrived: dict[int, np.ndarray] = {}
         super()._try(way)
         size = self._first_chunk(2).size
         self.example_bytes = [each // size for each in self._bytes]
-
-    def _chunk_size(self) -> int:
-        return self._training_size() or BATCH_SIZE
 
     def _variables(self) -> list[Any]:
         state = (variable for part in self._state() for variable in part)
@@ -75,9 +44,6 @@ class StepProbe(JaxProbe):
             own,
             model.metrics_variables,
         )
-
-    def _inputs(self, batch: Batch) -> Any:
-        return self.examples.packed(batch)
 
     def _call(self, arrays: Arrays, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
         self._function((self._inputs(chunk), np.int32(index)), arrays)
@@ -102,7 +68,9 @@ class StepProbe(JaxProbe):
     def _receive(self, place: int, value: Any) -> None:
         self._arrived[place] = np.array(value)
 
-    def _pass(self, x: Any, log: LayerCalls, listener: intercept.Listener) -> list[Any]:
+    def _train_step(
+        self, data: object, log: LayerCalls, listener: Listener
+    ) -> list[tuple[keras.Layer, object]]:
         model, results = self.root.module, []
         is_inside = False
 
@@ -133,10 +101,8 @@ class StepProbe(JaxProbe):
             intercept.apply_calls(lambda *_: None),
             intercept.stateless_apply_calls(_no_update),
         ):
-            model.train_step(tuple([each.value for each in part] for part in self._state()), x)
-        ends = [result for layer, result in results if isinstance(layer, keras.Model)]
-        log.mark_results(keras.tree.flatten([*ends, *(result for _, result in results[-1:])]))
-        return []
+            model.train_step(tuple([each.value for each in part] for part in self._state()), data)
+        return results
 
 
 def _no_update(_optimizer: Any, args: tuple, kwargs: dict, _call: Callable[[], Any]) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from tb_layerstats.backends.keras.engines.jax import bundles
 from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
-from tb_layerstats.backends.keras.variables import size_of
+from tb_layerstats.backends.keras.model.variables import size_of
 from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow, Update
 from tb_layerstats.core.tap import Mode

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tb_layerstats.backends.keras.arrays import on_host
-from tb_layerstats.backends.keras.driver import TrainDriver
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
+from tb_layerstats.backends.keras.fit.driver import TrainDriver
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.training import TrainingRun
 
@@ -30,7 +30,7 @@ class BatchDriver(TrainDriver):
         run_one: Callable[[Any], Any],
     ) -> Any:
         """Runs one call's `count` batches: at once, unless something is to be seen among them."""
-        wants_batches = self._wants_batches() and not engine().obstacle()
+        wants_batches = self._wants_batches() and not primitives().obstacle()
         if self._prepare() >= count and not (self._tap.is_listening or wants_batches):
             logs = run_all()
             self._training.on_steps_end(count, logs)
@@ -46,6 +46,6 @@ class BatchDriver(TrainDriver):
         return logs
 
     def synchronise(self, logs: Logs) -> Logs:
-        return engine().nest.map_structure(
-            lambda value: on_host(value) if engine().is_dense(value) else value, logs
+        return primitives().nest.map_structure(
+            lambda value: on_host(value) if primitives().is_dense(value) else value, logs
         )

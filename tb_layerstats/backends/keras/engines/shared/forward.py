@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from tb_layerstats.backends.keras.arrays import on_host
-from tb_layerstats.backends.keras.calls import float_outputs, outside_loops
-from tb_layerstats.backends.keras.optimizers import INPUT
-from tb_layerstats.backends.keras.walk import ModelTree
+from tb_layerstats.backends.keras.model.arrays import on_host
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.probe.calls import float_outputs, outside_loops
+from tb_layerstats.backends.keras.tap.optimizers import INPUT
 from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.summary_layer import SummaryLayer

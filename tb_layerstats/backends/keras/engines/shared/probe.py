@@ -7,14 +7,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from tb_layerstats.backends.keras import heads
-from tb_layerstats.backends.keras.arrays import widened
-from tb_layerstats.backends.keras.backward import KerasBackward
-from tb_layerstats.backends.keras.calls import LayerCalls, float_outputs
-from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.intercept import Listener, layer_calls
-from tb_layerstats.backends.keras.private import seed_states, spare_loss
-from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe
+from tb_layerstats.backends.keras.model.arrays import widened
+from tb_layerstats.backends.keras.private import spare_loss
+from tb_layerstats.backends.keras.probe.backward import KerasBackward
+from tb_layerstats.backends.keras.probe.calls import LayerCalls, float_outputs
+from tb_layerstats.backends.keras.probe.chunked import BATCH_SIZE, ChunkedProbe
+from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.model import Key
 
@@ -32,9 +30,7 @@ class OpsProbe(ChunkedProbe):
 
     def _forward(self, inputs: Any, index: Any, hand_over: Callable[[Output, Any], None]) -> Any:
         """Call it in a stateless scope."""
-        for state in seed_states(self.root.module):  # Each chunk must meet other random numbers.
-            offset = ops.convert_to_tensor([0, SEEDS_A_CHUNK], state.dtype)
-            state.assign(state.value + offset * ops.cast(index, state.dtype))
+        self._advance_seeds(index)
         log = LayerCalls(self._nodes)
         handed: set[Key] = set()
         sizes: dict[Key, int] = {}
@@ -52,14 +48,6 @@ class OpsProbe(ChunkedProbe):
         scores = self._pass(inputs, log, listener)
         self.outputs, self._chunk_values = log.outputs, sum(sizes.values())
         return scores
-
-    def _pass(self, x: Any, log: LayerCalls, listener: Listener) -> list[Any]:
-        """Runs the model with `listener` around each layer, and returns the heads' tensors."""
-        model = self.root.module
-        with layer_calls(listener):
-            result = model(x, training=False)
-        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
-        return [head.tensors(result) for head in self.heads]
 
 
 class OpsBackward(KerasBackward):

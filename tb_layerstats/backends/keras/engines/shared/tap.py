@@ -10,21 +10,21 @@ from typing import Any
 
 from keras import ops
 
-from tb_layerstats.backends.keras.arrays import on_host, widened
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener, has_nonfinite
-from tb_layerstats.backends.keras.intercept import Observer, model_calls, optimizer_updates
-from tb_layerstats.backends.keras.optimizers import (
+from tb_layerstats.backends.keras.model.arrays import on_host, widened
+from tb_layerstats.backends.keras.model.intercept import Observer, model_calls, optimizer_updates
+from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.private import batch_counter
+from tb_layerstats.backends.keras.tap.base import KerasTap
+from tb_layerstats.backends.keras.tap.optimizers import (
     accumulated_steps,
     backward_order,
     present_rate,
     scales_loss,
     skips_steps,
 )
-from tb_layerstats.backends.keras.private import batch_counter
-from tb_layerstats.backends.keras.step_loss import StepLoss
-from tb_layerstats.backends.keras.tap import KerasTap
-from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.backends.steps import Part, Rows, RowSteps, Transfer
 from tb_layerstats.backends.window import GradientWindow, Update
 from tb_layerstats.core import tracing
@@ -88,12 +88,12 @@ class UpdateTap(KerasTap):
         """
         updates: list[Update] = []
         parts: list[tuple[Part, list[Any]]] = []
-        scope = engine().scope()
+        scope = primitives().scope()
 
         def observe(gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
-            if self._on_sight and not engine().is_traced(self.network.models[""]):
+            if self._on_sight and not primitives().is_traced(self.network.models[""]):
                 self._on_sight(False)
-            if engine().scope() != scope:
+            if primitives().scope() != scope:
                 self.note("Gradients are absent where the step updates inside a loop or a branch.")
                 return
             with self.faults.guard(PART):

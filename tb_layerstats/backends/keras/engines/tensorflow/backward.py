@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.backward import KerasBackward
-from tb_layerstats.backends.keras.calls import float_outputs
 from tb_layerstats.backends.keras.engines.tensorflow.calls import values_of
 from tb_layerstats.backends.keras.engines.tensorflow.stateless import StatelessFunction, input_spec
-from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.probe.backward import KerasBackward
+from tb_layerstats.backends.keras.probe.calls import float_outputs
+from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
 
 
 class TapeBackward(KerasBackward):

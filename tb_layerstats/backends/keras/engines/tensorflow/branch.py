@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.private import tracing_for_xla
+from tb_layerstats.backends.keras.tf_interop.private import tracing_for_xla
 
 SCOPE = "layerstats"
 """In the name of every op and function that the tap adds."""

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE, finds_buffers_by_name
-from tb_layerstats.backends.keras.engines.tensorflow.private import resource_deleter
+from tb_layerstats.backends.keras.tf_interop.private import resource_deleter
 
 
 def is_accelerator(device: str) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.driver import TrainDriver
 from tb_layerstats.backends.keras.engines.tensorflow import feed
 from tb_layerstats.backends.keras.engines.tensorflow.step_function import StepFunction
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
-from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
+from tb_layerstats.backends.keras.fit.driver import TrainDriver
+from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core.training import TrainingRun
 
 

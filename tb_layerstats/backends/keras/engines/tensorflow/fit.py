@@ -6,12 +6,12 @@ from typing import Any
 from tb_layerstats.backends.keras.engines.tensorflow import feed, traces
 from tb_layerstats.backends.keras.engines.tensorflow.driver import GraphDriver, TestDriver
 from tb_layerstats.backends.keras.engines.tensorflow.hooks import TestHook, TrainHook
-from tb_layerstats.backends.keras.engines.tensorflow.randomness import own_random_streams
 from tb_layerstats.backends.keras.engines.tensorflow.step_function import StepFunction
 from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
-from tb_layerstats.backends.keras.fit import FitAdapter
-from tb_layerstats.backends.keras.functions import NotReplaceable, refusal
+from tb_layerstats.backends.keras.fit.adapter import FitAdapter
+from tb_layerstats.backends.keras.fit.functions import NotReplaceable, refusal
+from tb_layerstats.backends.keras.primitives.choice import primitives
 
 
 class GraphFit(FitAdapter):
@@ -58,7 +58,7 @@ class GraphFit(FitAdapter):
             return None
         with self._faults.guard(f"preparing {what}", "They are left out"):
             try:
-                with own_random_streams():
+                with primitives().own_random_streams():
                     return StepFunction.install(self.model, kind, hook).hook
             except NotReplaceable as reason:
                 earlier = present.hook if isinstance(present, StepFunction) else None

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.calls import float_outputs, outside_loops
 from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_graph, values_of
-from tb_layerstats.backends.keras.engines.tensorflow.private import local_variable
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
-from tb_layerstats.backends.keras.optimizers import INPUT
-from tb_layerstats.backends.keras.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.probe.calls import float_outputs, outside_loops
+from tb_layerstats.backends.keras.tap.optimizers import INPUT
+from tb_layerstats.backends.keras.tf_interop.private import local_variable
 from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import BUCKETS, even_buckets
 from tb_layerstats.summary_layer import SummaryLayer

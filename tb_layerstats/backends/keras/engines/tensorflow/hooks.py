@@ -11,10 +11,10 @@ from tb_layerstats.backends.keras.engines.tensorflow import replicas
 from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
 from tb_layerstats.backends.keras.engines.tensorflow.step_function import Hook
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
-from tb_layerstats.backends.keras.feeding import Feeding, has_own_step
-from tb_layerstats.backends.keras.intercept import optimizer_updates
-from tb_layerstats.backends.keras.scores import PART, ScoreWatcher
-from tb_layerstats.backends.keras.step_loss import StepLoss
+from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
+from tb_layerstats.backends.keras.model.intercept import optimizer_updates
+from tb_layerstats.backends.keras.model.step_inputs import Feeding, has_own_step
+from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.core import tracing
 from tb_layerstats.core.tap import Mode
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.intercept import Method
+from tb_layerstats.backends.keras.model.intercept import Method
 
 function_calls = Method("__call__", lambda: [type(tf.function(id))]).listen
 gradient_calls = Method("gradient", lambda: [tf.GradientTape]).listen

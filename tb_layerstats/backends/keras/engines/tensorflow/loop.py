@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
-from tb_layerstats.backends.keras.variables import is_variable
+from tb_layerstats.backends.keras.model.variables import is_variable
 from tb_layerstats.faults import Faults
 
 

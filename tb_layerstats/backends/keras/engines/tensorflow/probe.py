@@ -7,24 +7,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras import heads
-from tb_layerstats.backends.keras.arrays import leaves, reducible, widened
-from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.engines.tensorflow.backward import TapeBackward
 from tb_layerstats.backends.keras.engines.tensorflow.calls import values_of
 from tb_layerstats.backends.keras.engines.tensorflow.stateless import StatelessFunction, input_spec
 from tb_layerstats.backends.keras.engines.tensorflow.traces import largest_per_example
-from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
-from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.intercept import Listener, layer_calls
-from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.private import seed_states
-from tb_layerstats.backends.keras.probe import BATCH_SIZE, SEEDS_A_CHUNK, ChunkedProbe, Run, Way
-from tb_layerstats.backends.keras.walk import KerasNode
+from tb_layerstats.backends.keras.model.arrays import leaves, reducible, widened
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.probe.calls import LayerCalls
+from tb_layerstats.backends.keras.probe.chunked import BATCH_SIZE, ChunkedProbe, Run, Way
+from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
@@ -42,7 +37,7 @@ class CallProbe(ChunkedProbe):
     _backward = TapeBackward
 
     def __init__(
-        self, network: KerasNetwork, root: KerasNode, examples: TensorExamples, options: Options
+        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
     ) -> None:
         self._returned: list[Output] = []
         """Those that the function returns. It calls the host with each of the others."""
@@ -121,13 +116,9 @@ class CallProbe(ChunkedProbe):
                 raise self._errors[0]
         return scores
 
-    def _inputs(self, batch: Batch) -> Any:
-        return batch.x
-
     def _forward(self, arguments: Any, _weights: Any) -> Any:
         inputs, index = arguments
-        for state in seed_states(self.root.module):  # Each chunk must meet other random numbers.
-            state.assign(state.value + tf.cast([0, index * SEEDS_A_CHUNK], state.dtype))
+        self._advance_seeds(index)
         log = LayerCalls(self._nodes)
         handed: set[Key] = set()
         returned: dict[Output, Any] = {}
@@ -157,17 +148,6 @@ class CallProbe(ChunkedProbe):
         self.outputs, self._returned = log.outputs, list(returned)
         sizes = [tf.size(value, tf.int64) for key, value in others.items() if key not in handed]
         return scores, list(returned.values()), sizes, sent
-
-    def _pass(self, x: Any, log: LayerCalls, listener: Listener) -> list[Any]:
-        """Runs the model with `listener` around each layer, and returns the heads' tensors."""
-        model = self.root.module
-        with layer_calls(listener):
-            if isinstance(model, keras.Layer):
-                result = model(x, training=False)
-            else:
-                result = listener(model, (), {}, lambda: model(x))
-        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
-        return [head.tensors(result) for head in self.heads]
 
     def _is_returned(self, value: tf.Tensor) -> bool:
         """A narrow output is kept whole anyway, and a call of the host is slow to trace."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.walk import KerasWeight
+from tb_layerstats.backends.keras.model.walk import KerasWeight
 
 
 def is_chief(weights: Sequence[KerasWeight]) -> bool:

@@ -5,17 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.intercept import function_calls
-from tb_layerstats.backends.keras.engines.tensorflow.private import (
+from tb_layerstats.backends.keras.model.walk import KerasWeight
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.tf_interop.private import (
     as_it_is_traced,
     variable_dtype,
 )
-from tb_layerstats.backends.keras.engines.tensorflow.randomness import own_random_streams
-from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
-from tb_layerstats.backends.keras.walk import KerasWeight
+from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.summary.private import default_writer
 
@@ -53,12 +52,12 @@ class StatelessFunction:
             for w in self.weights
         ]
         if self.trace is None:
-            yield lambda inputs: self._run(as_tensors(inputs), weights)
+            yield lambda inputs: self._run(primitives().as_tensors(inputs), weights)
             return
         # A stateless scope does not cover plain variables, such as a tf.random.Generator's.
         saved = [(h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in self._raw_state]
         try:
-            yield lambda inputs: self.trace(as_tensors(inputs), weights)
+            yield lambda inputs: self.trace(primitives().as_tensors(inputs), weights)
         finally:
             for handle, value in saved:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
@@ -67,7 +66,7 @@ class StatelessFunction:
         mapping = [(w.variable, value) for w, value in zip(self.weights, weights, strict=True)]
         scope = keras.StatelessScope(mapping, collect_losses=True)
         silent = default_writer(None, record=False)
-        with own_random_streams(), scope, silent, function_calls(_inline):
+        with primitives().own_random_streams(), scope, silent, function_calls(_inline):
             return self._body(inputs, weights)
 
 
@@ -89,12 +88,6 @@ def input_spec(batches: Sequence[Any], size: int | None) -> Any:
         return kind(shape, tf.as_dtype(first.dtype))
 
     return tf.nest.map_structure(leaf_spec, *batches)
-
-
-def as_tensors(inputs: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf, inputs
-    )
 
 
 def _inline(function: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:

@@ -9,13 +9,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tb_layerstats.backends.keras.engines.tensorflow import traces
-from tb_layerstats.backends.keras.engines.tensorflow.randomness import own_random_streams
-from tb_layerstats.backends.keras.functions import (
-    Attribute,
-    NotReplaceable,
-    make_function,
-    refuse_foreign,
-)
+from tb_layerstats.backends.keras.fit.functions import NotReplaceable, make_function, refuse_foreign
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.patch import Attribute
 
 
 class Hook:
@@ -82,7 +78,7 @@ class StepFunction:
         """Whether it is known that the light function trains as the hooked one does."""
         if self._alike is None and traces.traces(self.function):
             self._alike = False
-            with contextlib.suppress(Exception), own_random_streams():
+            with contextlib.suppress(Exception), primitives().own_random_streams():
                 self._alike = not traces.obstacle_to_retracing(self.function, lambda: self._light)
         return bool(self._alike)
 

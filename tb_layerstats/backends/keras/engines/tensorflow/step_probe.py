@@ -1,63 +1,28 @@
-"""A probe for models whose `train_step` feeds inner models with inputs of its own making.
+"""Runs a model's own `train_step` on TensorFlow, in a stateless scope and with no update."""
 
-It runs that `train_step` itself on the probe's examples, in a stateless scope and with no update.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tb_layerstats.backends.keras import intercept
-from tb_layerstats.backends.keras.calls import LayerCalls
 from tb_layerstats.backends.keras.engines.tensorflow import traces
 from tb_layerstats.backends.keras.engines.tensorflow.intercept import gradient_calls, watch_calls
 from tb_layerstats.backends.keras.engines.tensorflow.probe import CallProbe
-from tb_layerstats.backends.keras.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.probe import BATCH_SIZE, Way, kept_attributes, kept_weights
-from tb_layerstats.backends.keras.walk import KerasNode
-from tb_layerstats.core.model import WeightValues
-from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import Consumer
-from tb_layerstats.task.study import Scored
+from tb_layerstats.backends.keras.model import intercept
+from tb_layerstats.backends.keras.model.intercept import Listener
+from tb_layerstats.backends.keras.probe.calls import LayerCalls
+from tb_layerstats.backends.keras.probe.chunked import (
+    kept_attributes,
+    kept_weights,
+)
+from tb_layerstats.backends.keras.probe.train_step import TrainStepProbe
 
 
-class StepProbe(CallProbe):
-    """`plain` calls the model as `predict` does, if it can be, and gives precision-recall."""
-
-    def __init__(
-        self,
-        network: KerasNetwork,
-        root: KerasNode,
-        examples: TensorExamples,
-        options: Options,
-        plain: CallProbe | None,
-    ) -> None:
-        super().__init__(network, root, examples, options)
-        self._plain = plain if plain and plain.heads else None
-        self.heads = plain.heads if plain else []
-
-    def run(
-        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
-    ) -> Iterator[list[Scored]]:
-        for _ in super().run(consume, values):
-            pass
-        if self._plain:
-            yield from self._plain.run(lambda *_: None, values, all_scores)
-
-    def _ways(self) -> list[Way]:
-        """Run eagerly, the step's Python would have its effects at each measurement."""
-        return [way for way in super()._ways() if way.engine != "eager"]
-
-    def _chunk_size(self) -> int:
-        return self._training_size() or BATCH_SIZE
-
-    def _inputs(self, batch: Batch) -> Any:
-        return self.examples.packed(batch)
-
-    def _pass(self, x: Any, log: LayerCalls, listener: intercept.Listener) -> list[Any]:
+class StepProbe(TrainStepProbe, CallProbe):
+    def _train_step(
+        self, data: object, log: LayerCalls, listener: Listener
+    ) -> list[tuple[keras.Layer, object]]:
         model, results = self.root.module, []
 
         def outermost(layer: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
@@ -77,12 +42,10 @@ class StepProbe(CallProbe):
             gradient_calls(_zeros_for_variables),
             watch_calls(_ignore_variables),
         ):
-            model.train_step(x)
+            model.train_step(data)
         if effect := traces.lasting_effect(tf.compat.v1.get_default_graph()):
             raise ValueError(f"its train_step has effects that cannot be undone ({effect})")
-        ends = [result for layer, result in results if isinstance(layer, keras.Model)]
-        log.mark_results(keras.tree.flatten([*ends, *(result for _, result in results[-1:])]))
-        return []
+        return results
 
 
 def _zeros_for_variables(_tape: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:

@@ -13,9 +13,9 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer, is_accelerator
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import Share
 from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_graph
-from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
-from tb_layerstats.backends.keras.optimizers import present_rate, skips_steps
-from tb_layerstats.backends.keras.walk import KerasWeight
+from tb_layerstats.backends.keras.model.walk import KerasWeight
+from tb_layerstats.backends.keras.tap.optimizers import present_rate, skips_steps
+from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core.tap import Steps
 from tb_layerstats.core.tracing import FETCH_STEPS
 

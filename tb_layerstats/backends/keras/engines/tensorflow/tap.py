@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow import private, replicas
+from tb_layerstats.backends.keras.engines.tensorflow import replicas
 from tb_layerstats.backends.keras.engines.tensorflow.branch import (
     SCOPE,
     SharedBranch,
@@ -33,18 +33,19 @@ from tb_layerstats.backends.keras.engines.tensorflow.forward import (
     has_nonfinite,
 )
 from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
-from tb_layerstats.backends.keras.engines.tensorflow.variables import local_copy
 from tb_layerstats.backends.keras.engines.tensorflow.window import HEAVY, GradientWindow
-from tb_layerstats.backends.keras.intercept import layer_calls
-from tb_layerstats.backends.keras.optimizers import (
+from tb_layerstats.backends.keras.model.intercept import layer_calls
+from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.private import batch_counter
+from tb_layerstats.backends.keras.tap.base import KerasTap
+from tb_layerstats.backends.keras.tap.optimizers import (
     accumulated_steps,
     backward_order,
     scales_loss,
     skips_steps,
 )
-from tb_layerstats.backends.keras.private import batch_counter
-from tb_layerstats.backends.keras.tap import KerasTap
-from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.tf_interop import private
+from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core import tracing
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.tap import Gradients, Mode

@@ -9,8 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
-from tb_layerstats.backends.keras.engines.tensorflow.private import traces_of
 from tb_layerstats.backends.keras.private import tf_functions
+from tb_layerstats.backends.keras.tf_interop.private import traces_of
 
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
 _LASTING = re.compile(r"(Eager)?PyFunc$|Iterator|Queue|WriteFile|LookupTable(Insert|Remove|Import)")

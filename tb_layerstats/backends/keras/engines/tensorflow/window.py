@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow import ops
 from tb_layerstats.backends.keras.engines.tensorflow.branch import reaches, when
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Share
+from tb_layerstats.backends.keras.primitives import tensorflow as ops
 from tb_layerstats.core.tap import Mode
 from tb_layerstats.stats.gradients import GradientSums
 

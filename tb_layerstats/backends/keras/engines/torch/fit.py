@@ -5,12 +5,11 @@ from typing import Any
 
 import keras
 
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
 from tb_layerstats.backends.keras.engines.torch.stateless import keep_buffers, shielded
 from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
-from tb_layerstats.backends.keras.fit import FitAdapter
-from tb_layerstats.backends.keras.scores import PART, ScoreWatcher
+from tb_layerstats.backends.keras.fit.adapter import FitAdapter
+from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
 
 
 class TorchDriver(BatchDriver):
@@ -69,7 +68,7 @@ class TorchFit(FitAdapter):
         keep_buffers(self.model)
         is_compiled = self.model.jit_compile and not self.model.run_eagerly
         kind = CompiledTap if is_compiled else TorchTap
-        options, is_chief = self._instrument.options, engine().is_chief(())
+        options, is_chief = self._instrument.options, self._network.is_chief()
         self._tap = tap = kind(self._network, options.check_numerics, options.trace and is_chief)
         tap.faults, tap.optimizer = self._faults, self._optimizer
         tap.is_blind = not is_chief

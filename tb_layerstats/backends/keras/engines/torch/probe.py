@@ -7,12 +7,12 @@ from typing import Any
 import keras
 import torch
 
-from tb_layerstats.backends.keras.arrays import reducible
-from tb_layerstats.backends.keras.engine import engine
 from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsProbe
 from tb_layerstats.backends.keras.engines.torch.stateless import shielded
-from tb_layerstats.backends.keras.examples import Batch
-from tb_layerstats.backends.keras.probe import Run, Way
+from tb_layerstats.backends.keras.model.arrays import reducible
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.chunked import Run, Way
+from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import Consumer
 
@@ -25,7 +25,7 @@ class TorchBackward(OpsBackward):
 
     def _gradients(self, batch: Batch) -> list[Any]:
         with keras.StatelessScope(collect_losses=True), torch.enable_grad():
-            loss = self._loss(engine().as_tensors(batch))
+            loss = self._loss(primitives().as_tensors(batch))
         if not loss.requires_grad:
             return [None] * len(self.trainable)
         sources = [weight.variable.value for weight in self.trainable]
@@ -56,7 +56,7 @@ class TorchProbe(OpsProbe):
     def _call(self, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
         with keras.StatelessScope(collect_losses=True):
             return self._forward(
-                engine().as_tensors(chunk.x),
+                primitives().as_tensors(chunk.x),
                 index,
                 lambda output, tensor: consume(output, reducible(tensor), chunk.size),
             )

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import torch
 
-from tb_layerstats.backends.keras.engine import engine
-from tb_layerstats.backends.keras.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.core.model import WeightValues
 
@@ -40,7 +40,10 @@ def shielded(
     """With the `first` weights, the model is inside as it was at the start of `fit()`."""
     held: list[Any] = [types.SimpleNamespace(key=w.key, tensor=w.variable.value) for w in weights]
     root = _all_of(model)
-    with engine().own_random_streams(), isolated(root, held, engine().as_tensors(first), training):
+    with (
+        primitives().own_random_streams(),
+        isolated(root, held, primitives().as_tensors(first), training),
+    ):
         for module in root.modules() if first else ():
             for name, buffer in _FIRST_BUFFERS.get(module, {}).items():
                 module.get_buffer(name).copy_(buffer)  # By now it is a stand-in.
@@ -68,7 +71,7 @@ class StatelessFunction:
 
         def function(inputs: Any) -> Any:
             with keras.StatelessScope(mapping, collect_losses=True):
-                return self._body(engine().as_tensors(inputs), None)
+                return self._body(primitives().as_tensors(inputs), None)
 
         with shielded(self._model, self._weights):
             yield function

@@ -9,16 +9,16 @@ import torch
 
 from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
-from tb_layerstats.backends.keras.functions import Attribute
-from tb_layerstats.backends.keras.intercept import (
+from tb_layerstats.backends.keras.model.intercept import (
     Observer,
     apply_arguments,
     optimizer_updates,
     wrapped_for_steps,
 )
-from tb_layerstats.backends.keras.optimizers import present_rate
-from tb_layerstats.backends.keras.step_loss import StepLoss, TrackedLoss
-from tb_layerstats.backends.keras.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.tap.optimizers import present_rate
+from tb_layerstats.backends.keras.tap.step_loss import StepLoss, TrackedLoss
+from tb_layerstats.backends.patch import Attribute
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC

@@ -1,0 +1,1 @@
+"""Turns the hooks and step functions of `fit()` into the events of a `TrainingRun`."""

@@ -1,0 +1,108 @@
+"""Stands in for the model's train and test functions, one call at a time.
+
+Keras's batch hooks do not show the data or how many batches a call ran, and overriding the one at
+the batch's end would make the host wait for the accelerator at every step.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tb_layerstats.backends.keras import task
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, batch_size_of
+from tb_layerstats.core.measurement import Logs
+from tb_layerstats.core.training import TrainingRun
+from tb_layerstats.task.data import DataSample
+
+
+def intercept_next_call(
+    model: Any, name: str, run: Callable[..., Any], on_error: Callable[[], None]
+) -> None:
+    """The next call of `model.<name>` becomes `run(function, *arguments)`.
+
+    No hook runs after Ctrl-C or an error. So it undoes itself first, and then calls `on_error`.
+    """
+    attributes = vars(model)
+    function = getattr(attributes[name], "replaces", attributes[name])
+
+    def once(*arguments: Any) -> Any:
+        if attributes[name] is once:
+            attributes[name] = function
+        try:
+            return run(function, *arguments)
+        except primitives().end_of_data:
+            raise
+        except BaseException:
+            on_error()
+            raise
+
+    once.replaces = function  # type: ignore[attr-defined]
+    attributes[name] = once
+
+
+def undo_interception(model: Any) -> None:
+    """For a call that never came, because another callback raised first."""
+    for name in ("train_function", "test_function"):
+        if hasattr(function := getattr(model, name, None), "replaces"):
+            vars(model)[name] = function.replaces  # type: ignore[union-attr]
+
+
+class TrainDriver:
+    """Each engine has a subclass, which knows the arguments of its train function."""
+
+    def __init__(self, training: TrainingRun, on_first_batch: Callable[[Any], None]) -> None:
+        self._training, self._on_first_batch = training, on_first_batch
+        self.copying: TensorExamples | None = None
+        """The probe, while training's batches are copied into it."""
+        self.sample: DataSample | None = None
+        """It takes training's first batches for the study of the task."""
+        self.coasting = 0
+        """How many of the next calls need only be counted, which `coast` does."""
+        self.paused = False
+        """While the profiler runs, steps open no window and bring no measurement."""
+
+    def coast(self, function: Any, *arguments: Any) -> Any:
+        result = function(*arguments)
+        self.coasting -= 1
+        self._training.on_steps_end(1, result)
+        return result
+
+    def run(self, function: Any, *arguments: Any) -> Any:
+        self.coasting = 0
+        try:
+            return self._run(function, *arguments)
+        except primitives().end_of_data:
+            self._training.on_data_end()
+            raise
+
+    def _run(self, function: Any, *arguments: Any) -> Any:
+        raise NotImplementedError
+
+    def synchronise(self, logs: Logs) -> Logs:
+        """See `LoopTraits.synchronise`."""
+        return logs
+
+    def _prepare(self) -> int:
+        """Returns how many steps may run as one."""
+        return self._training.on_steps_begin(is_observed=not self.paused)
+
+    def _wants_batches(self) -> bool:
+        is_copying = self.copying is not None and not self.copying.is_full
+        is_counting = self.sample and self.sample.wants_inputs and not primitives().obstacle()
+        return is_copying or bool(is_counting) or not self._training.batch_size
+
+    def _look_at(self, batches: Iterable[Any]) -> None:
+        training, copying = self._training, self.copying
+        for batch in batches:
+            if not training.batch_size:
+                training.batch_size = batch_size_of(batch)
+                self._on_first_batch(batch)
+            if self.sample and self.sample.wants_inputs:
+                with training.faults.guard(task.PART):
+                    task.count(self.sample, as_batch(batch))
+            if copying and not copying.is_full:
+                try:
+                    copying.add(batch)
+                except Exception as error:
+                    training.faults.report("copying the probe's examples", error, "Pass data=")
+                    copying.close()

@@ -1,0 +1,53 @@
+"""Remembers how far each model has come, so that the next `fit()` carries the count on."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tb_layerstats.backends.keras.model.variables import steps_of
+from tb_layerstats.core.resume import Position, TrainingState
+from tb_layerstats.core.timeline import Progress
+
+
+@dataclass
+class Bookmark:
+    progress: Progress | None = None
+    """It follows the latest `fit()`, so it is right even if no hook ran at the end."""
+    fit_params: Any = None
+    """Keras gives all callbacks of one `fit()` the same object."""
+    stock_batches: int = 0
+    printed: dict[str, set] = field(default_factory=lambda: defaultdict(set))
+    """The findings that have been printed, for each log directory."""
+    _optimizer: Callable[[], Any] = lambda: None
+    _anchor: tuple[int, int] = (0, 0)
+    """A step, and the optimizer's count at that step."""
+
+    def anchor(self, progress: Progress, optimizer: Any) -> None:
+        self.progress = progress
+        self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)
+        self._anchor = progress.step, steps_of(optimizer)
+
+    def state(self, optimizer: Any, epoch: int, params: dict) -> TrainingState:
+        """For a `fit()` with these parameters, whose first epoch is `epoch`."""
+        count = gain = steps_of(optimizer)
+        step, then = self._anchor
+        if self.progress and optimizer is self._optimizer() and (count or then):
+            gain = count - then - (self.progress.step - step)
+        epochs = params.get("epochs")
+        return TrainingState(
+            epoch=epoch,
+            optimizer_steps=count,
+            earlier=Position(self.progress.step, self.progress.epoch) if self.progress else None,
+            optimizer_gain=gain,
+            epoch_length=params.get("steps") or 0,
+            epochs_left=epochs - epoch if epochs else 0,
+        )
+
+
+_BY_MODEL: "weakref.WeakKeyDictionary[Any, Bookmark]" = weakref.WeakKeyDictionary()
+
+
+def bookmark_of(model: Any) -> Bookmark:
+    return _BY_MODEL.setdefault(model, Bookmark())

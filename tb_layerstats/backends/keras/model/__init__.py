@@ -1,0 +1,1 @@
+"""Reads a model's layers, variables and arrays, and intercepts its calls."""

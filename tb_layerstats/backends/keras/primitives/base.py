@@ -1,0 +1,76 @@
+"""The basic operations that differ between the frameworks that Keras runs on."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
+
+import keras
+import numpy as np
+
+from tb_layerstats.backends.keras.private import kept_keras_seed_generator
+from tb_layerstats.backends.randomness import own_python_streams
+from tb_layerstats.stats.device.ops import Ops
+
+if TYPE_CHECKING:
+    import jax
+    import tensorflow as tf
+    import torch
+
+Tensor: TypeAlias = Union["tf.Tensor", "jax.Array", "torch.Tensor"]
+
+
+class Primitives:
+    """This base class serves a back end that cannot train, where only weights are measured."""
+
+    nest: ModuleType = keras.tree
+    """The module that flattens and maps the structures that the framework passes on."""
+    end_of_data: tuple[type[BaseException], ...] = (StopIteration,)
+    ops: Ops | None = None
+    """The operations that reduce tensors on an accelerator."""
+
+    def is_dense(self, value: object) -> bool:
+        return bool(keras.ops.is_tensor(value))
+
+    def is_on_accelerator(self, value: object) -> bool:
+        return bool(self.ops and self.is_dense(value) and self.ops.device_of(value) is not None)
+
+    def is_float(self, value: Tensor) -> bool:
+        return self.is_dense(value) and "float" in str(value.dtype)
+
+    def scope(self) -> object:
+        """The trace, loop or branch that ops now go into. Its tensors are of no use outside it."""
+        return None
+
+    def is_traced(self, model: keras.Model) -> bool:
+        """Whether the Python code of the model's steps runs only to make a trace."""
+        return False
+
+    def process(self) -> int:
+        """This process's rank among those that run one `fit()` together."""
+        return 0
+
+    @contextlib.contextmanager
+    def own_random_streams(self) -> Iterator[None]:
+        """Keeps this thread from drawing on the generators that training uses."""
+        with own_python_streams(), kept_keras_seed_generator(), contextlib.ExitStack() as stack:
+            if sys.modules.get("tensorflow"):  # On any back end, the data may come from tf.data.
+                from tb_layerstats.backends.keras.tf_interop.randomness import own_eager_seeds
+
+                stack.enter_context(own_eager_seeds())
+            yield
+
+    def obstacle(self) -> str:
+        """Why neither gradients nor activations can be had, as a clause; empty if they can."""
+        return "it needs Keras on TensorFlow, JAX or PyTorch"
+
+    def as_tensors(self, inputs: object) -> Any:
+        """Converts nested arrays. Strings stay, for a model that starts with a text layer."""
+
+        def converted(leaf: object) -> object:
+            if isinstance(leaf, np.ndarray) and leaf.dtype != object:
+                return keras.ops.convert_to_tensor(leaf.copy())
+            return leaf
+
+        return keras.tree.map_structure(converted, inputs)

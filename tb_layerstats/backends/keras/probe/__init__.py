@@ -1,0 +1,1 @@
+"""The parts of the activation probe that all engines share."""

@@ -1,0 +1,250 @@
+"""What every engine's probe does alike: find a way to run the model, and cut the examples."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import keras
+
+from tb_layerstats.backends.keras.model.arrays import leaves
+from tb_layerstats.backends.keras.model.intercept import Listener, layer_calls
+from tb_layerstats.backends.keras.model.variables import size_of
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.primitives.base import Tensor
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.private import seed_states
+from tb_layerstats.backends.keras.probe import heads
+from tb_layerstats.backends.keras.probe.backward import KerasBackward
+from tb_layerstats.backends.keras.probe.calls import LayerCalls
+from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.probe.scores import ProbeScores
+from tb_layerstats.core.activations import CHUNK_BYTES
+from tb_layerstats.core.calls import Output
+from tb_layerstats.core.examples import default_size
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.options import Options
+from tb_layerstats.core.protocols import Consumer
+from tb_layerstats.faults import caught
+from tb_layerstats.task.study import Scored
+
+BATCH_SIZE = 32
+"""Stands in where nothing tells the size of training's batches."""
+_SEEDS_PER_CHUNK = 4096
+_ALIVE = 128 << 20
+"""The bytes of a chunk's outputs that may exist together."""
+_ALIVE_IN_A_BATCH = 512 << 20
+"""The same within one batch of training's, whose step keeps them for its backward pass too."""
+_ALIVE_ON_AN_ACCELERATOR = 2 << 30
+"""There, starting each operation costs more than its work, unless chunks are large."""
+_MOST_SCORES = 1 << 24
+"""Those that wait on an accelerator."""
+
+Scores = tuple[Tensor, Tensor | None]
+"""A head's scores, and their mask."""
+Run = Callable[[Batch, int, Consumer], list[Scores]]
+"""Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
+Size = Literal["any", "fixed", "as given"]
+
+
+class Way(NamedTuple):
+    """One way to run a model. The probe takes the first that works."""
+
+    size: Size
+    engine: Literal["trace", "xla", "eager"]
+
+
+class ChunkedProbe:
+    """Implements `core.protocols.Probe`. Raises if the model cannot run."""
+
+    _backward: type[KerasBackward]
+
+    def __init__(
+        self, network: ModelTree, root: KerasNode, examples: TensorExamples, options: Options
+    ) -> None:
+        self.root, self.options = root, options
+        self.examples = examples
+        """All that were gathered. `chunks` gives those that are run."""
+        self.outputs: list[Output] = []
+        self.heads: list[heads.KerasHead] = []
+        self.fixed_size: int | None = None
+        """The batch size, for a model that takes no other."""
+        self.example_bytes: list[int] = []
+        self.chunk_bytes = CHUNK_BYTES
+        self._network = network
+        self._example_values = 0
+        self._nodes = network.nodes()
+        self._is_on_accelerator = _is_on_accelerator(self._nodes)
+        with caught() as errors:
+            for way in self._ways():
+                try:
+                    self._way, self.example_bytes = way, []
+                    self.fixed_size = self._own_size() if way.size == "fixed" else None
+                    self._try(way)
+                    return
+                except Exception as error:
+                    errors.append(error)
+            if any(not len(leaf.shape) for leaf in leaves(examples.batches[0])):
+                raise ValueError("data= yields single values, not batches. Call .batch(n) on it.")
+            raise errors[0]
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The examples that are run: a model with a fixed batch size leaves the remainder out."""
+        if self._is_cut_freely:
+            return self._chosen.size
+        return sum(chunk.size for chunk in self.chunks())
+
+    def chunks(self) -> Iterator[Batch]:
+        return self._chunks(self._chosen, self._chunk_size())
+
+    def targets(self, head: Any) -> list[object]:
+        return [head.targets(chunk.y) if head else chunk.y for chunk in self.chunks()]
+
+    def backward(self, batch_size: int) -> KerasBackward | None:
+        model = self.root.module
+        if not (isinstance(model, keras.Model) and model.trainable_weights):
+            return None
+        size = self.fixed_size or batch_size or self.examples.batch_size or BATCH_SIZE
+        return self._backward(self._network, model, self.examples, size)
+
+    def run(
+        self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
+    ) -> Iterator[list[Scored]]:
+        """Scores on an accelerator wait for the last chunk, so that one transfer brings all."""
+        scores = ProbeScores(self._network.reducer, self.size, all_scores)
+        held: list[list[Callable[[], Scored]]] = []
+        with self._using(values) as run:
+            for index, chunk in enumerate(self.chunks()):
+                pairs = zip(run(chunk, index, consume), self.heads, strict=False)
+                held.append([scores.ask(head, chunk, *tensors) for tensors, head in pairs])
+                if not 0 < scores.asked < _MOST_SCORES:
+                    yield from ([fetch() for fetch in each] for each in held)
+                    held, scores.asked = [], 0
+        yield from ([fetch() for fetch in each] for each in held)
+
+    @functools.cached_property
+    def _chosen(self) -> TensorExamples:
+        """It is settled at the first measurement, as only then is training's batch size known."""
+        examples, sizes = self.examples, self.examples.default_sizes
+        if self.options.probe_size or sizes is None:
+            return examples
+        by_rule = default_size(self._example_values, examples.batch_size, heads.classes(self.heads))
+        size = sizes.setdefault(self.root.name, by_rule)
+        if size >= examples.size:
+            return examples
+        if self._is_cut_freely:
+            return examples.subset(size)
+        whole = list(self._chunks(examples, examples.size))
+        places = examples.pick(math.ceil(size / whole[0].size), len(whole))
+        return TensorExamples.of(whole[place] for place in places)
+
+    @property
+    def _is_cut_freely(self) -> bool:
+        return self._way.size == "any" and self.examples.has_rows
+
+    def _using(self, values: WeightValues | None) -> contextlib.AbstractContextManager[Run]:
+        raise NotImplementedError
+
+    def _ways(self) -> list[Way]:
+        raise NotImplementedError
+
+    def _try(self, way: Way) -> None:
+        """Sets `outputs`, `heads`, `example_bytes` and `_example_values`, or raises."""
+        raise NotImplementedError
+
+    def _chunk_size(self) -> int:
+        raise NotImplementedError
+
+    def _inputs(self, batch: Batch) -> object:
+        return batch.x
+
+    def _advance_seeds(self, chunk: Tensor) -> None:
+        """Gives the chunk of this index its own random numbers. Call it in a stateless scope."""
+        for state in seed_states(self.root.module):
+            offset = keras.ops.convert_to_tensor([0, _SEEDS_PER_CHUNK], state.dtype)
+            state.assign(state.value + offset * keras.ops.cast(chunk, state.dtype))
+
+    def _pass(self, x: object, log: LayerCalls, listener: Listener) -> list[Scores]:
+        """Runs the model with `listener` around each layer, and returns each head's scores."""
+        model = self.root.module
+        with layer_calls(listener):
+            if isinstance(model, keras.Layer):
+                result = model(x, training=False)
+            else:
+                result = listener(model, (), {}, lambda: model(x))
+        self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
+        return [head.tensors(result) for head in self.heads]
+
+    def _fitting(self, harmless: int, alive: int) -> int:
+        """A chunk's size, up to `harmless`. The outputs that exist together take `alive` bytes an
+        example."""
+        alive = max(alive, 1)
+        if self._is_on_accelerator:  # Training may hold its outputs in half as many bits.
+            in_a_batch = min(self._training_size() // 2, _ALIVE_ON_AN_ACCELERATOR // alive)
+            return max(min(harmless, max(in_a_batch, _ALIVE // alive)), 1)
+        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
+        together = max(in_a_batch, _ALIVE // alive)
+        return max(min(harmless, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
+
+    def _sizes(self) -> list[Size]:
+        """Those that may suit the model and the examples, with the best first."""
+        sizes: list[Size] = ["any", "fixed", "as given"]
+        return sizes[2 if not self.examples.has_rows else bool(_fixed_batch_size(self._nodes)) :]
+
+    def _chunks(self, examples: TensorExamples, size: int) -> Iterator[Batch]:
+        if self._way.size == "as given":
+            return iter(examples.batches)
+        chunks = examples.chunks(self.fixed_size or size)
+        return (chunk for chunk in chunks if self.fixed_size in (None, chunk.size))
+
+    def _first_chunk(self, most: int) -> Batch:
+        for chunk in self._chunks(self.examples, min(self._chunk_size(), most)):
+            return chunk
+        size = self._own_size()
+        raise ValueError(f"the model takes batches of {size}, and the probe holds fewer")
+
+    def _own_size(self) -> int:
+        return _fixed_batch_size(self._nodes) or self._training_size() or BATCH_SIZE
+
+    def _training_size(self) -> int:
+        """The examples that one device takes in a step, or 0 if that is unknown."""
+        strategy = getattr(self._nodes[0].module, "distribute_strategy", None)
+        return math.ceil(self.examples.batch_size / getattr(strategy, "num_replicas_in_sync", 1))
+
+
+def _is_on_accelerator(nodes: list[KerasNode]) -> bool:
+    """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
+    weights = [weight for node in nodes for weight in node.weights]
+    weights = [weight for weight in weights if weight.variable.trainable] or weights
+    smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
+    return smallest is not None and primitives().is_on_accelerator(smallest.read())
+
+
+def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:
+    for layer in (node.module for node in nodes):
+        if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
+            return int(keras.tree.flatten(layer.states)[0].shape[0])
+    return None
+
+
+@contextlib.contextmanager
+def kept_weights(layer: Any) -> Iterator[None]:
+    """A later call of the layer must meet the same moving statistics."""
+    before = [(variable, variable.value) for variable in layer.non_trainable_weights]
+    yield
+    for variable, value in before:
+        variable.assign(value)
+
+
+@contextlib.contextmanager
+def kept_attributes(model: Any) -> Iterator[None]:
+    """A `train_step` may count its calls, or keep a tensor on the model."""
+    before = dict(vars(model))
+    try:
+        yield
+    finally:
+        for name in set(vars(model)) - set(before):
+            del vars(model)[name]
+        vars(model).update(before)

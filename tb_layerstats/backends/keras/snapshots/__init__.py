@@ -1,0 +1,1 @@
+"""Writes a run's snapshots, and defines their files for replay to read."""

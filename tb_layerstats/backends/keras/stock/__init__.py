@@ -1,0 +1,1 @@
+"""Everything that `keras.callbacks.TensorBoard` writes."""

@@ -1,0 +1,77 @@
+"""What the taps of all engines know of the variables and optimizers that they have seen."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tb_layerstats.backends.keras.model.variables import key_of, steps_of
+from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.tap.adam import OptimizerStates
+from tb_layerstats.backends.keras.tap.optimizers import learning_rates, names_of
+from tb_layerstats.core.tap import Gradients, Mode
+from tb_layerstats.faults import Faults
+
+
+class KerasTap:
+    """Implements the part of `core.tap.Tap` that needs no tensors."""
+
+    def __init__(self, network: ModelTree, check_numerics: bool) -> None:
+        self.network, self.check_numerics = network, check_numerics
+        self.faults = Faults()
+        self.mode = Mode.CLOSED
+        self.optimizer: Any = None
+        """The one that the model was compiled with, if any."""
+        self._on_sight: Callable[[bool], None] | None = None
+        self._optimizers: dict[int, Any] = {}
+        """By the key of each variable that had a gradient."""
+        self._offered: set[int] = set()
+        self._notes: dict[str, None] = {}
+        self._weights: dict[int, KerasWeight | None] = {}
+
+    def note(self, sentence: str) -> None:
+        self._notes[sentence] = None
+        self.faults.warn(sentence)
+
+    def learning_rates(self) -> dict[int, float]:
+        return learning_rates(self._optimizers if self._offered else {0: self.optimizer})
+
+    def optimizer_steps(self) -> int:
+        return steps_of(self.optimizer)
+
+    def optimizer_names(self) -> set[str]:
+        return names_of(self._optimizers.values() if self._offered else [self.optimizer])
+
+    def _note_no_room(self, needed: int) -> None:
+        self.note(
+            f"Gradient statistics are absent: the device has no room for their "
+            f"{needed / 1e6:,.0f} MB of buffers. Choose fewer layers with "
+            "include= or exclude=, or lower the batch size."
+        )
+
+    def _without_sums(self, steps: int) -> Gradients:
+        found = Gradients(steps, disconnected=self._offered - set(self._optimizers))
+        found.adam = OptimizerStates(self._optimizers.values()).state_of
+        found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
+        found.notes = list(self._notes)
+        return found
+
+    def _ours(
+        self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
+    ) -> dict[KerasWeight, Any]:
+        """The gradient of each of the model's variables that has one."""
+        given = {}
+        for gradient, weight in zip(gradients, self._weights_of(variables), strict=True):
+            # Float8 training passes new scales off as gradients.
+            if weight and not getattr(weight.variable, "overwrite_with_gradient", False):
+                self._offered.add(weight.key)
+                if gradient is not None:
+                    self._optimizers[weight.key] = optimizer
+                    given[weight] = gradient
+        return given
+
+    def _weights_of(self, variables: Sequence[Any]) -> list[KerasWeight | None]:
+        """None stands for a variable of another model."""
+        keys = [*map(key_of, variables)]
+        if new := [key for key in keys if key not in self._weights]:
+            self._weights |= dict.fromkeys(new)
+            self._weights |= {weight.key: weight for weight in self.network.weights()}
+        return [self._weights[key] for key in keys]

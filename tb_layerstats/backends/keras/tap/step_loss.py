@@ -1,0 +1,125 @@
+"""Finds a train step's own loss. What the step returns is usually the epoch's running mean."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from tb_layerstats.backends.keras.model.intercept import mean_results, mean_updates
+from tb_layerstats.backends.keras.primitives.choice import primitives
+
+_NAMES = ("loss", "total_loss")
+_Update = tuple[Any, Any, bool]
+"""What a metric was given: the values, their weight, and whether they are in the step's scope."""
+
+
+class StepLoss:
+    """Listens to the step's `Mean` metrics. Make one for each step that is run or traced."""
+
+    def __init__(self) -> None:
+        self._scope = primitives().scope()
+        self._updates: dict[int, list[_Update]] = {}
+        self._metrics: dict[int, Any] = {}
+        self._results: list[tuple[Any, Any]] = []
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        def on_update(metric: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
+            given = dict(zip(("values", "sample_weight"), args, strict=False)) | kwargs
+            update = (
+                given.get("values"),
+                given.get("sample_weight"),
+                primitives().scope() == self._scope,
+            )
+            self._updates.setdefault(id(metric), []).append(update)
+            self._metrics[id(metric)] = metric
+            return call()
+
+        def on_result(metric: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
+            self._results.append((metric, call()))
+            return self._results[-1][1]
+
+        with mean_updates(on_update), mean_results(on_result):
+            yield
+
+    def mean(self, logs: Any) -> Any:
+        """It is None if the step reports no one loss, as a GAN's does not."""
+        updates = self._usable(logs)
+        if len(updates) == 1:
+            return self._mean(updates[0][0])
+        return operator.truediv(*self._summed(updates)) if updates else None
+
+    def weighted(self, logs: Any) -> tuple[Any, Any] | None:
+        """The loss times its weight, and that weight, which add up over replicas."""
+        return self._summed(updates) if (updates := self._usable(logs)) else None
+
+    def _summed(self, updates: list[_Update]) -> tuple[Any, Any]:
+        total = count = 0.0
+        for values, weight, _ in updates:
+            weight = self._mean(1.0 if weight is None else weight)
+            total, count = total + weight * self._mean(values), count + weight
+        return total, count
+
+    def _mean(self, values: Any) -> Any:
+        """As float32, with no more ops than it takes."""
+        is_tensor = primitives().is_dense(values)
+        values = ops.stop_gradient(values if is_tensor else ops.convert_to_tensor(values))
+        if keras.backend.standardize_dtype(values.dtype) != "float32":
+            values = ops.cast(values, "float32")
+        return values if values.shape == () else ops.mean(values)
+
+    def _usable(self, logs: Any) -> list[_Update]:
+        updates = self._reported(logs)
+        fit = all(is_in_scope and _is_scalar(weight) for _, weight, is_in_scope in updates)
+        return updates if fit else []
+
+    def _reported(self, logs: Any) -> list[_Update]:
+        logs = logs if isinstance(logs, Mapping) else {}
+        for name in _NAMES:
+            reported = (metric for metric, result in self._results if result is logs.get(name))
+            named = (metric for metric in self._metrics.values() if metric.name == name)
+            if (metric := next(reported, None) or next(named, None)) is not None:
+                return self._updates.get(id(metric), [])
+            if name in logs:
+                # It could have been put together from running means.
+                tracked = any("loss" in metric.name for metric, _ in self._results)
+                return [] if tracked else [(logs[name], None, True)]
+        return []
+
+
+class TrackedLoss(StepLoss):
+    """For `torch.compile`: it knows only the model's metrics that are named as a loss.
+
+    Its `methods` must stand in for their `update_state`. They only append to a list, which the
+    compiler follows without a break.
+    """
+
+    def __init__(self, model: Any) -> None:
+        means = [metric for metric in model.metrics if isinstance(metric, keras.metrics.Mean)]
+        self._given: dict[str, list[_Update]] = {name: [] for name in _NAMES}
+        self.methods = [(each, self._noting(each)) for each in means if each.name in _NAMES]
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        for updates in self._given.values():
+            updates.clear()
+        yield
+
+    def _reported(self, logs: Any) -> list[_Update]:
+        return next(filter(None, self._given.values()), [])
+
+    def _noting(self, metric: Any) -> Callable[..., Any]:
+        original, updates = metric.update_state, self._given[metric.name]
+
+        def update_state(values: Any, sample_weight: Any = None) -> Any:
+            updates.append((ops.stop_gradient(values), sample_weight, True))
+            return original(values, sample_weight=sample_weight)
+
+        return update_state
+
+
+def _is_scalar(weight: Any) -> bool:
+    return not isinstance(weight, list | tuple) and not len(getattr(weight, "shape", ()))
