@@ -9,7 +9,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.engines.choice import engine
 from tb_layerstats.backends.keras.model.arrays import on_host
-from tb_layerstats.backends.keras.model.intercept import layer_calls
+from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.calls import outside_loops
@@ -48,13 +48,13 @@ class PreactivationPass:
         scope = primitives().scope()
         calls: Counter[str] = Counter()
 
-        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
-            if (node := self._nodes.get(id(layer))) is None:
-                return call()
+        def listener(call: Call) -> object:
+            if (node := self._nodes.get(id(layer := call.owner))) is None:
+                return call.proceed()
             calls[node.name] += 1
             name = node.name if calls[node.name] == 1 else f"{node.name}#{calls[node.name]}"
-            seen = list(args[:1]) if isinstance(layer, _FUNCTIONS) else []
-            result = _noting_activation_inputs(layer, call, seen)
+            seen = list(call.args[:1]) if isinstance(layer, _FUNCTIONS) else []
+            result = _noting_activation_inputs(layer, call.proceed, seen)
             if len(seen) == 1 and primitives().is_float(seen[0]) and primitives().scope() == scope:
                 found[name] = getattr(seen[0], "flat_values", seen[0])  # It may be ragged.
             return result

@@ -12,6 +12,7 @@ from tb_layerstats.backends.keras.engines.choice import fit_adapter, keras_netwo
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.driver import intercept_next_call, undo_interception
 from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.probe.examples import check_data, picklable
 from tb_layerstats.backends.keras.stock.output import Logs, StockOutput
 from tb_layerstats.core.instrument import Instrument
@@ -62,7 +63,7 @@ class LayerStats(StockOutput):
         embeddings_freq: int = 0,
         embeddings_metadata: str | Mapping[str, str] | None = None,
         *,
-        data: Any = None,
+        data: object = None,
         probe_size: int | None = None,
         schedule: ScheduleLike = None,
         gradient_window: int | str = 32,
@@ -119,7 +120,7 @@ class LayerStats(StockOutput):
     def _settings(self) -> dict[str, Any]:
         return super()._settings() | {"_instrument": None, "_fit": None, "_handled": set()}
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: keras.Model) -> None:
         self._abandon()
         super().set_model(model)
         undo_interception(model)
@@ -149,14 +150,16 @@ class LayerStats(StockOutput):
         calls = math.ceil(
             fit.training.progress.step / getattr(self.model, "steps_per_execution", 1)
         )
-        self._stock_continue_from(max(calls, fit.bookmark.stock_batches if calls else 0))
+        self._stock_continue_from(max(calls, fit.earlier.stock_batches if calls else 0))
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         fit = self._fit
-        if fit and fit.driver.coasting and self._only_counts_batches:
+        if fit and fit.driver.uneventful and self._only_counts_batches:
             # Most steps come this way. The long way costs 2% of a small model's step.
             keras.callbacks.TensorBoard.on_train_batch_begin(self, batch, logs)
-            intercept_next_call(fit.model, "train_function", fit.driver.coast, self._abandon)
+            intercept_next_call(
+                fit.model, "train_function", fit.driver.run_uneventful, self._abandon
+            )
             return
         super().on_train_batch_begin(batch, logs)
         if fit:
@@ -193,7 +196,7 @@ class LayerStats(StockOutput):
         if fit:
             undo_interception(self.model)
             fit.finish()
-            fit.bookmark.stock_batches = self._stock_batches("train")
+            fit.earlier.stock_batches = self._stock_batches("train")
         super().on_train_end(logs)
         if fit:
             fit.training.report()
@@ -213,8 +216,8 @@ class LayerStats(StockOutput):
             self._instrument.probes.examples = earlier.probes.examples
         return self._instrument
 
-    def _intercept(self, kind: str, run: str, drive: Callable[..., Any]) -> None:
-        def with_summaries(function: Any, *arguments: Any) -> Any:
+    def _intercept(self, kind: str, run: str, drive: Callable[..., Nest]) -> None:
+        def with_summaries(function: Callable[..., Nest], *arguments: Nest) -> Nest:
             with self._layer_summaries(run):
                 return drive(function, *arguments)
 
@@ -236,5 +239,5 @@ class LayerStats(StockOutput):
 LayerStats.__name__ = "TensorBoard"
 
 
-def _call(function: Any, *arguments: Any) -> Any:
+def _call(function: Callable[..., Nest], *arguments: Nest) -> Nest:
     return function(*arguments)

@@ -1,15 +1,15 @@
 """Keras and TensorFlow models, as the core meets them."""
 
 import contextlib
-from typing import Any
 
 import keras
 
 from tb_layerstats.backends.keras.engine import Engine
-from tb_layerstats.backends.keras.model.step_inputs import Feeding
+from tb_layerstats.backends.keras.model.step_inputs import StepInputs
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
+from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
 from tb_layerstats.backends.keras.stock.choice import writing
 from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.core.options import Options
@@ -24,12 +24,12 @@ class KerasNetwork(ModelTree):
     """Implements `core.protocols.Network`."""
 
     framework = FRAMEWORK
-    feeding: Feeding | None = None
-    """It is set during the `fit()` of a model with a traced `train_step` of its own."""
 
     def __init__(self, models: object, selection: Selection, engine: Engine) -> None:
         super().__init__(models, selection)
         self.engine = engine
+        self.step_inputs = StepInputs()
+        """During `fit()`, it knows what the model's `train_step` gives to the layers."""
 
     def is_chief(self) -> bool:
         return self.engine.is_chief(self.weights())
@@ -50,26 +50,33 @@ class KerasNetwork(ModelTree):
         shells = [node for node in nodes if node.parent is None and not _is_callable(node.module)]
         inner = [n for n in nodes if n.parent in shells and isinstance(n.module, keras.Model)]
         found = [n for n in nodes if (n.parent is None or n in inner) and _is_callable(n.module)]
-        return [*shells, *found] if self.feeding and self.feeding.is_own is not False else found
+        return found if self.step_inputs.are_custom is False else [*shells, *found]
 
     def probe(self, root: KerasNode, examples: TensorExamples, options: Options) -> Probe | None:
-        is_own = self.feeding.is_own if self.feeding and root.parent is None else False
-        if not is_own:
-            is_ready = _can_call(root) and is_own is False
-            return self.engine.call_probe(self, root, examples, options) if is_ready else None
+        arguments = self, root, examples, options
+        are_custom = root.parent is None and self.step_inputs.are_custom
+        can_call = getattr(root.module, "built", True) and _is_callable(root.module)
+        if not are_custom:
+            return self.engine.call_probe(*arguments) if can_call and are_custom is False else None
         plain = None
         with contextlib.suppress(Exception):
-            plain = (
-                self.engine.call_probe(self, root, examples, options) if _can_call(root) else None
-            )
+            plain = self.engine.call_probe(*arguments) if can_call else None
         try:
-            return self.engine.step_probe(self, root, examples, options, plain)
+            probe = self.engine.step_probe(*arguments)
         except Exception:
             if plain is None:
                 raise
-        return plain
+            return plain
+        if plain and plain.heads:
+            probe.plain, probe.heads = plain, plain.heads
+        return probe
 
     def tap(self, check_numerics: bool, trace: bool) -> LoopTap:
+        if self.engine.loop_tap is None:
+            raise RuntimeError(
+                "Recorder needs Keras's TensorFlow back end. Set KERAS_BACKEND=tensorflow, or use "
+                "the LayerStats callback, which also works on JAX and PyTorch."
+            )
         return self.engine.loop_tap(self, check_numerics, trace)
 
     def task(self) -> KerasTask:
@@ -79,16 +86,10 @@ class KerasNetwork(ModelTree):
         return writing().RunWriter(directory, faults)
 
     def snapshots(self, log_dir: str, faults: Faults, expected: int) -> Snapshots:
-        from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
-
         return SnapshotWriter(log_dir, self, self.engine, faults, expected)
 
 
-def _can_call(root: KerasNode) -> bool:
-    return bool(getattr(root.module, "built", True)) and _is_callable(root.module)
-
-
-def _is_callable(module: Any) -> bool:
+def _is_callable(module: object) -> bool:
     if isinstance(module, keras.Layer):
         return type(module).call not in (keras.Layer.call, keras.Model.call)
     return callable(module)

@@ -21,7 +21,7 @@ SCORES_METHOD = "_apply_scores"
 """That of `Attention` which takes the scores."""
 
 
-def fit_arguments(model: Any) -> dict[str, Any]:
+def fit_arguments(model: keras.Model) -> dict[str, Any]:
     """The data of the `fit()` under way, from the call stack.
 
     Keras tells a callback nothing about its data, and by the first hook `fit()` has been entered,
@@ -57,8 +57,9 @@ def behind(function: Any) -> list[Any]:
     return queue
 
 
-def tf_functions(function: Any) -> list[Any]:
-    return [each for each in behind(function) if _is_tf_function(each)]
+def tf_functions(function: object, name: str = "") -> list[Any]:
+    """The `tf.function`s behind it: all, or those of that name."""
+    return [f for f in behind(function) if _is_tf_function(f) and name in ("", f.__name__)]
 
 
 def _is_tf_function(value: object) -> bool:
@@ -95,12 +96,6 @@ def head_arguments(layer: Any, args: tuple, kwargs: dict) -> tuple[Any, Any, flo
     return given["query"], given["key"], scale, mask, is_causal
 
 
-def scores_and_mask(layer: Any, args: tuple, kwargs: dict) -> tuple[Any, Any]:
-    """From a call of `SCORES_METHOD`."""
-    given = dict(zip(("scores", "value", "scores_mask"), args, strict=False)) | kwargs
-    return given["scores"], given.get("scores_mask")
-
-
 def is_foreign_sparse(array: object) -> bool:
     """Whether it is a sparse array of SciPy's or JAX's."""
     checks = data_adapter_utils.is_scipy_sparse, data_adapter_utils.is_jax_sparse
@@ -114,7 +109,7 @@ def as_tf_sparse(array: Any) -> Any:
     return data_adapter_utils.jax_sparse_to_tf_sparse(array)
 
 
-def seed_states(model: Any) -> list[Any]:
+def seed_states(model: keras.Model) -> list[Any]:
     """The state of each seed generator that the model may draw on: a seed, then a counter."""
     shared = global_state.get_global_attribute("global_seed_generator")
     own = model.variables if isinstance(model, keras.Layer) else []
@@ -122,7 +117,7 @@ def seed_states(model: Any) -> list[Any]:
     return [*states, shared.state] if shared else states
 
 
-def weights_file(model: Any, without: Iterable[object]) -> io.BytesIO:
+def weights_file(model: keras.Model, without: Iterable[object]) -> io.BytesIO:
     """What `save_weights` writes, in memory: it takes only paths, and a full disk crashes h5py."""
     content = io.BytesIO()
     with contextlib.closing(saving_lib.H5IOStore(content, mode="w")) as store:
@@ -145,7 +140,7 @@ def is_unstacked(batches: object) -> bool:
     return stacks_batches() and isinstance(batches, data_adapter_utils.PartialBatchList)
 
 
-def hand_back(model: Any, state: tuple[list[Any], ...]) -> None:
+def hand_back(model: keras.Model, state: tuple[list[Any], ...]) -> None:
     """Tells `fit()` on JAX of a step's result at once, as the step has used up the state before.
 
     Otherwise Ctrl-C in a measurement would leave the model with no weights.
@@ -155,13 +150,13 @@ def hand_back(model: Any, state: tuple[list[Any], ...]) -> None:
     vars(model)["_jax_state"] = dict(zip(names, state, strict=True))
 
 
-def load_state(model: Any) -> None:
+def load_state(model: keras.Model) -> None:
     """Makes the variables hold what was handed back, until the next step uses that up."""
     model.jax_state_sync()
     vars(model)["_jax_state_synced"] = False
 
 
-def spare_loss(model: Any) -> Any:
+def spare_loss(model: keras.Model) -> Any:
     """A context in which using the compiled loss does not build it.
 
     `fit()` on JAX and PyTorch draws a batch to build what is unbuilt, which moves random state.
@@ -178,18 +173,23 @@ def class_axis(loss: Any) -> int:
     return int(getattr(loss, "_fn_kwargs", {}).get("axis", -1))
 
 
-def batch_counter(optimizer: Any) -> Any:
+def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The optimizer inside a loss scaler, or any other as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def batch_counter(optimizer: keras.Optimizer) -> Any:
     """Counts calls of `apply`, unlike `iterations`, which counts accumulated batches as one."""
-    return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+    return unscaled(optimizer)._iterations
 
 
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: keras.Optimizer) -> list[Any]:
     """The variables that `apply(gradients)` means."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)  # Older loss scalers keep no list.
+    inner = unscaled(optimizer)  # Older loss scalers keep no list.
     return list(optimizer._trainable_variables or inner._trainable_variables)
 
 
-def moments(optimizer: Any, index: int) -> tuple[Any, Any]:
+def moments(optimizer: keras.Optimizer, index: int) -> tuple[Any, Any]:
     """The second and first moments that Adam and its kin keep for one of `optimizer_variables`."""
     second = "_velocity_hats" if getattr(optimizer, "amsgrad", False) else "_velocities"
     return getattr(optimizer, second)[index], optimizer._momentums[index]

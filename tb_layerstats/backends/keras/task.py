@@ -1,6 +1,7 @@
 """A Keras model's losses and modes, for the study of its task."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,18 +12,19 @@ import numpy as np
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.engine import Engine, Stateless
 from tb_layerstats.backends.keras.model.arrays import on_host
-from tb_layerstats.backends.keras.model.intercept import layer_calls
+from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.model.variables import on_tensorflow
 from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.probe.chunked import kept_attributes
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, kept_attributes
 from tb_layerstats.backends.keras.probe.examples import Batch, numeric
 from tb_layerstats.backends.keras.probe.heads import KerasHead, is_stock
 from tb_layerstats.task.data import DataSample
 from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import Loop
 
-PART = "summarising the data"
+SAMPLING = "summarising the data"
 
 
 class KerasTask:
@@ -31,7 +33,7 @@ class KerasTask:
     def __init__(self, network: ModelTree, engine: Engine) -> None:
         self._network, self._engine = network, engine
         self._functions: dict[tuple, Stateless] = {}
-        self._second_probe: Any = None
+        self._second_probe: ChunkedProbe | None = None
 
     def copy(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
@@ -44,7 +46,11 @@ class KerasTask:
         if not isinstance(model, keras.Model):
             return
         if type(model).compute_loss is not keras.Model.compute_loss:
-            yield from self._own_objective(model, probe.heads, scored)
+            if len(probe.heads) == len(scored) == 1:
+                loss, output = functools.partial(_own_loss, model), probe.heads[0].output
+                call = self._callable(model, probe.heads[0], loss, False)
+                described = output.layer.name, "compute_loss", call, output.activation
+                yield Objective(*described, scored[0], 0, on_tensorflow())
             return
         for index, (head, batches) in enumerate(zip(probe.heads, scored, strict=False)):
             if head.loss is None or head.loss in ("crossentropy", "ce"):
@@ -59,43 +65,17 @@ class KerasTask:
                 output.layer.name, name, call, output.activation, batches, index, forgives
             )
 
-    def _own_objective(
-        self, model: Any, heads: list[KerasHead], scored: list[list[Scored]]
-    ) -> Iterator[Objective]:
-        """The method gets no inputs. If it needs them, it counts as a loss of no known kind."""
-
-        def loss(targets: Any, outputs: Any) -> Any:
-            with kept_attributes(model):
-                return model.compute_loss(x=None, y=targets, y_pred=outputs, sample_weight=None)
-
-        if len(heads) == len(scored) == 1:
-            output, call = heads[0].output, self._callable(model, heads[0], loss, False)
-            yield Objective(
-                output.layer.name,
-                "compute_loss",
-                call,
-                output.activation,
-                scored[0],
-                0,
-                on_tensorflow(),
-            )
-
     def has_modes(self) -> bool:
         return bool(self._moving_layers())
 
     def in_training_mode(self, probe: Any) -> Iterator[list[Scored]]:
         """Only batch normalization changes its mode. Other layers could do anything in theirs."""
-        moving, is_inside = self._moving_layers(), False
+        moving = self._moving_layers()
 
-        def listener(layer: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
-            nonlocal is_inside
-            if is_inside or id(layer) not in moving:
-                return call()
-            is_inside = True
-            try:
-                return layer(*args[:1], **kwargs | {"training": True})
-            finally:
-                is_inside = False
+        def listener(call: Call) -> Nest:
+            if id(call.owner) not in moving or call.kwargs.get("training") is True:
+                return call.proceed()
+            return call.owner(*call.args[:1], **call.kwargs | {"training": True})
 
         with layer_calls(listener):
             if self._second_probe is None:
@@ -125,9 +105,9 @@ class KerasTask:
         return {id(layer) for layer in layers if type(layer) is kind and layer.trainable}
 
     def _callable(
-        self, model: Any, head: KerasHead, loss: Any, is_pure: bool
+        self, model: keras.Model, head: KerasHead, loss: Callable[..., Tensor], is_pure: bool
     ) -> Callable[..., float]:
-        def body(inputs: Any, _: object = None) -> Any:
+        def body(inputs: Nest, _: object = None) -> Tensor:
             return keras.ops.mean(loss(*inputs))
 
         def call(outputs: np.ndarray, targets: np.ndarray) -> float:
@@ -135,21 +115,25 @@ class KerasTask:
                 np.moveaxis(each, -1, head.class_axis) if each.ndim == outputs.ndim else each
                 for each in (targets, outputs)
             )
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(warnings.catch_warnings())
+            with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Training has given those that matter.
                 if is_pure:
                     return float(on_host(body(primitives().as_tensors(inputs))))
                 # The user's loss may draw random numbers, or keep a state.
                 key = head.index, *((each.shape[1:], each.dtype) for each in inputs)
                 if key not in self._functions:
-                    weights = self._network.weights()
-                    self._functions[key] = self._engine.stateless(
-                        body, model, weights, [inputs], None
-                    )
-                return float(on_host(stack.enter_context(self._functions[key].using())(inputs)))
+                    arguments = body, model, self._network.weights(), [inputs], None
+                    self._functions[key] = self._engine.stateless(*arguments)
+                with self._functions[key].using() as function:
+                    return float(on_host(function(inputs)))
 
         return call
+
+
+def _own_loss(model: keras.Model, targets: Tensor, outputs: Tensor) -> Tensor:
+    """The method gets no inputs. If it needs them, it counts as a loss of no known kind."""
+    with kept_attributes(model):
+        return model.compute_loss(x=None, y=targets, y_pred=outputs, sample_weight=None)
 
 
 def count(sample: DataSample, batch: Batch) -> None:

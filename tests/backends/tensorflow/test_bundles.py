@@ -8,7 +8,7 @@ from keras import layers
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow import bundles, traces
-from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tests.backends.keras.models import batches, fit, reset, stack
 from tests.support import Table
 

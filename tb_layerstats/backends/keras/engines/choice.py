@@ -1,5 +1,8 @@
 """Picks the engine for Keras's back end, and imports no other framework."""
 
+import importlib
+from types import ModuleType
+
 import keras
 
 from tb_layerstats.backends.keras.engine import Engine
@@ -13,27 +16,13 @@ def keras_network(models: object, selection: Selection = EVERYTHING) -> KerasNet
 
 
 def engine() -> Engine:
-    return _classes(keras.backend.backend())[0]()
+    can_train = keras.backend.backend() in ("tensorflow", "jax", "torch")
+    return _engine_module().ENGINE if can_train else Engine()
 
 
 def fit_adapter() -> type[FitAdapter]:
-    return _classes(keras.backend.backend())[1]
+    return _engine_module().FIT
 
 
-def _classes(backend: str) -> tuple[type[Engine], type[FitAdapter]]:
-    if backend == "tensorflow":
-        from tb_layerstats.backends.keras.engines.tensorflow.engine import TensorFlowEngine
-        from tb_layerstats.backends.keras.engines.tensorflow.fit import GraphFit
-
-        return TensorFlowEngine, GraphFit
-    if backend == "jax":
-        from tb_layerstats.backends.keras.engines.jax.engine import JaxEngine
-        from tb_layerstats.backends.keras.engines.jax.fit import JaxFit
-
-        return JaxEngine, JaxFit
-    if backend == "torch":
-        from tb_layerstats.backends.keras.engines.torch.engine import TorchEngine
-        from tb_layerstats.backends.keras.engines.torch.fit import TorchFit
-
-        return TorchEngine, TorchFit
-    return Engine, FitAdapter
+def _engine_module() -> ModuleType:
+    return importlib.import_module(f"{__package__}.{keras.backend.backend()}.engine")

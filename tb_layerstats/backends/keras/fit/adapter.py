@@ -5,25 +5,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tb_layerstats.backends.keras.fit.driver import TrainDriver
-from tb_layerstats.backends.keras.fit.progress import bookmark_of
+from tb_layerstats.backends.keras.fit.earlier import earlier_fits
 from tb_layerstats.backends.keras.fit.validation import ScoreWatcher
 from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.private import fit_arguments
 from tb_layerstats.backends.keras.probe import heads
-from tb_layerstats.backends.keras.probe.examples import (
-    TensorExamples,
-    as_batch,
-    batch_size_of,
-    is_stream,
-)
-from tb_layerstats.backends.keras.task import PART as _COUNTING
-from tb_layerstats.backends.keras.task import count
+from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, is_stream
+from tb_layerstats.backends.keras.task import SAMPLING, count
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.reporter import Told
-from tb_layerstats.core.tap import Tap
 from tb_layerstats.core.training import LoopTraits, TrainingRun
 from tb_layerstats.faults import Faults
 from tb_layerstats.task.study import TaskStudy
@@ -34,6 +28,8 @@ class FitAdapter:
 
     Each engine has a subclass, which finds a way into the train and test steps.
     """
+
+    _driver: type[TrainDriver]
 
     def __init__(
         self,
@@ -51,30 +47,32 @@ class FitAdapter:
         self._faults: Faults = instrument.faults
         self._length = params.get("steps") or 0
         self._optimizer = getattr(model, "optimizer", None)
-        self.bookmark = bookmark_of(model)
-        if params and self.bookmark.fit_params is params:
+        self.earlier = earlier_fits(model)
+        if params and self.earlier.fit_params is params:
             raise ValueError(
                 "fit() was given two LayerStats callbacks; keep one. To measure a run in a second "
                 "way, train with snapshots=True and use Replay.measure."
             )
-        self.bookmark.fit_params = params
-        self._state = self.bookmark.state(self._optimizer, epoch, params)
+        self.earlier.fit_params = params
+        self._state = self.earlier.state(self._optimizer, epoch, params)
         self._study = TaskStudy(network.task())
         traits = LoopTraits(
             tells_of_beginnings=True,
             has_callbacks=True,
             synchronise=lambda logs: self.driver.synchronise(logs),
         )
-        told = Told(self.bookmark.printed[writer.directory], handled)
+        told = Told(self.earlier.printed[writer.directory], handled)
         tap = self._install_tap()
+        tap.optimizer = self._optimizer
         self.training = TrainingRun(instrument, tap, self._study, writer, log_dir, traits, told)
-        self.driver = self._make_driver()
-        self.driver.sample = self._study.training
+        self.driver = self._driver(
+            instrument, self.training, tap, self._study.training, self._length
+        )
         self._has_validated = False
         self._scores: ScoreWatcher | None = None
         self._uncounted: int | None = None
 
-    def start(self, data: Any) -> None:
+    def start(self, data: object) -> None:
         """Raises for wrong arguments, while nothing has been trained."""
         probes = self._instrument.probes
         if obstacle := self._network.obstacle_to_probing():
@@ -86,13 +84,13 @@ class FitAdapter:
             else:
                 probes.read(data)
         self.training.on_train_begin(self._state)
-        self.bookmark.anchor(self.training.progress, self._optimizer)
+        self.earlier.note(self.training.progress, self._optimizer)
 
     def begin_epoch(self) -> None:
-        self.driver.coasting = 0
+        self.driver.uneventful = 0
         self.training.on_epoch_begin()
 
-    def begin_batch(self, batch: int, synchronise: Callable[[], Any]) -> None:
+    def begin_batch(self, batch: int, synchronise: Callable[[], object]) -> None:
         """Counts the batch before, if it did not pass through `train`, as in a loop that calls
         the hooks by hand."""
         if self._uncounted is not None:
@@ -100,13 +98,13 @@ class FitAdapter:
             self._count_batch()
         self._uncounted = batch
 
-    def train(self, function: Any, *arguments: Any) -> Any:
+    def train(self, function: Callable, *arguments: Nest) -> Nest:
         self._uncounted = None
         return self.driver.run(function, *arguments)
 
     def begin_validation(self) -> None:
         if self._study.validation.wants_inputs and not self._network.obstacle_to_probing():
-            with self._faults.guard(_COUNTING):
+            with self._faults.guard(SAMPLING):
                 self._count_arrays(fit_arguments(self.model).get("validation_data"))
         classifies = heads.may_classify(self.model, self._instrument.options.task)
         if not self._has_validated and (classifies or self._batch_summaries):
@@ -116,12 +114,12 @@ class FitAdapter:
             due = self.training.on_validation_begin()
             self._scores.curves = CurveCollector() if due and classifies else None
 
-    def run_validation(self, function: Any, *arguments: Any) -> Any:
+    def run_validation(self, function: Callable, *arguments: Nest) -> Nest:
         if self._study.validation.wants_inputs and self.model.steps_per_execution == 1:
-            arguments = self._showing_batches(function, *arguments)
+            arguments = self._sampling_batches(function, *arguments)
         return self.validate(function, *arguments)
 
-    def validate(self, function: Any, *arguments: Any) -> Any:
+    def validate(self, function: Callable, *arguments: Nest) -> Nest:
         raise NotImplementedError
 
     def end_validation(self, writer: Callable[[], Writer]) -> None:
@@ -135,7 +133,7 @@ class FitAdapter:
         stopping = bool(getattr(self.model, "stop_training", False))
         whole = not stopping or self.training.progress.epoch_step == self._length
         self.training.on_epoch_end(logs, is_last=stopping, is_whole=whole)
-        self.bookmark.anchor(self.training.progress, self._optimizer)
+        self.earlier.note(self.training.progress, self._optimizer)
 
     def finish(self, interrupted: bool = False) -> None:
         if self._scores:
@@ -143,21 +141,9 @@ class FitAdapter:
         self.training.on_train_end(interrupted)
         # A step that fails on JAX takes the optimizer's variables with it.
         with contextlib.suppress(RuntimeError):
-            self.bookmark.anchor(self.training.progress, self._optimizer)
+            self.earlier.note(self.training.progress, self._optimizer)
 
-    def _on_first_batch(self, batch: Any) -> None:
-        """Raises, before the first step, if `data=` suits neither `train_step` nor a `call`."""
-        probes = self._instrument.probes
-        for examples in probes.examples.values():
-            if examples is not self.driver.copying:
-                examples.batch_size = batch_size_of(batch)
-        given = probes.examples.get("")
-        is_open = self._network.feeding and not probes.ready
-        if is_open and isinstance(given, TensorExamples) and not given.resembles(batch):
-            self._network.feeding = None
-            probes.prepare()
-
-    def _count_arrays(self, data: Any) -> None:
+    def _count_arrays(self, data: object) -> None:
         """A sample of arrays stands for all of them, however they are sorted."""
         if isinstance(data, tuple | list) and not any(map(is_stream, data)):
             [batch] = TensorExamples.read(tuple(data), 256).batches
@@ -166,12 +152,12 @@ class FitAdapter:
             self._study.validation.close(is_whole=True)
             self._study.validation.is_whole = True
 
-    def _count_validation(self, batch: Any) -> Any:
-        with self._faults.guard(_COUNTING):
+    def _count_validation(self, batch: Nest) -> Nest:
+        with self._faults.guard(SAMPLING):
             count(self._study.validation, as_batch(batch))
         return batch
 
-    def _showing_batches(self, function: Any, *arguments: Any) -> tuple:
+    def _sampling_batches(self, function: Callable, *arguments: Nest) -> tuple:
         """The same arguments of the test function, whose batch passes `_count_validation`."""
         raise NotImplementedError
 
@@ -181,16 +167,13 @@ class FitAdapter:
             steps = self.model.steps_per_execution
             self.training.on_steps_end(min(steps, self._length - batch) if self._length else steps)
 
-    def _install_tap(self) -> Tap:
-        raise NotImplementedError
-
-    def _make_driver(self) -> TrainDriver:
+    def _install_tap(self) -> Any:
         raise NotImplementedError
 
     def _watch_validation(self) -> ScoreWatcher | None:
         raise NotImplementedError
 
-    def _is_needed_by_fit(self, data: Any) -> bool:
+    def _is_needed_by_fit(self, data: object) -> bool:
         """Whether reading `data=` could take batches from `fit()`, or change their order."""
         arguments = fit_arguments(self.model)
         if isinstance(data, Iterator) and data is arguments.get("validation_data"):

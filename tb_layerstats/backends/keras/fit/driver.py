@@ -5,18 +5,24 @@ the batch's end would make the host wait for the accelerator at every step.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+
+import keras
 
 from tb_layerstats.backends.keras import task
+from tb_layerstats.backends.keras.model.step_inputs import StepInputs
+from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, batch_size_of
+from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Logs
+from tb_layerstats.core.tap import Tap
 from tb_layerstats.core.training import TrainingRun
 from tb_layerstats.task.data import DataSample
 
 
 def intercept_next_call(
-    model: Any, name: str, run: Callable[..., Any], on_error: Callable[[], None]
+    model: keras.Model, name: str, run: Callable[..., Nest], on_error: Callable[[], None]
 ) -> None:
     """The next call of `model.<name>` becomes `run(function, *arguments)`.
 
@@ -25,7 +31,7 @@ def intercept_next_call(
     attributes = vars(model)
     function = getattr(attributes[name], "replaces", attributes[name])
 
-    def once(*arguments: Any) -> Any:
+    def once(*arguments: Nest) -> Nest:
         if attributes[name] is once:
             attributes[name] = function
         try:
@@ -40,7 +46,7 @@ def intercept_next_call(
     attributes[name] = once
 
 
-def undo_interception(model: Any) -> None:
+def undo_interception(model: keras.Model) -> None:
     """For a call that never came, because another callback raised first."""
     for name in ("train_function", "test_function"):
         if hasattr(function := getattr(model, name, None), "replaces"):
@@ -50,32 +56,40 @@ def undo_interception(model: Any) -> None:
 class TrainDriver:
     """Each engine has a subclass, which knows the arguments of its train function."""
 
-    def __init__(self, training: TrainingRun, on_first_batch: Callable[[Any], None]) -> None:
-        self._training, self._on_first_batch = training, on_first_batch
+    def __init__(
+        self,
+        instrument: Instrument[KerasNetwork],
+        training: TrainingRun,
+        tap: Tap,
+        sample: DataSample,
+        epoch_length: int,
+    ) -> None:
+        """`sample` takes training's first batches, for the study of the task."""
+        self._instrument, self._model = instrument, instrument.network.models[""]
+        self._training, self._tap, self._sample = training, tap, sample
+        self._epoch_length = epoch_length
         self.copying: TensorExamples | None = None
         """The probe, while training's batches are copied into it."""
-        self.sample: DataSample | None = None
-        """It takes training's first batches for the study of the task."""
-        self.coasting = 0
-        """How many of the next calls need only be counted, which `coast` does."""
+        self.uneventful = 0
+        """How many of the next calls need only be counted, which `run_uneventful` does."""
         self.paused = False
         """While the profiler runs, steps open no window and bring no measurement."""
 
-    def coast(self, function: Any, *arguments: Any) -> Any:
+    def run_uneventful(self, function: Callable, *arguments: Nest) -> Nest:
         result = function(*arguments)
-        self.coasting -= 1
+        self.uneventful -= 1
         self._training.on_steps_end(1, result)
         return result
 
-    def run(self, function: Any, *arguments: Any) -> Any:
-        self.coasting = 0
+    def run(self, function: Callable, *arguments: Nest) -> Nest:
+        self.uneventful = 0
         try:
             return self._run(function, *arguments)
         except primitives().end_of_data:
             self._training.on_data_end()
             raise
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
+    def _run(self, function: Callable, *arguments: Nest) -> Nest:
         raise NotImplementedError
 
     def synchronise(self, logs: Logs) -> Logs:
@@ -88,18 +102,30 @@ class TrainDriver:
 
     def _wants_batches(self) -> bool:
         is_copying = self.copying is not None and not self.copying.is_full
-        is_counting = self.sample and self.sample.wants_inputs and not primitives().obstacle()
-        return is_copying or bool(is_counting) or not self._training.batch_size
+        is_counting = self._sample.wants_inputs and not primitives().obstacle()
+        return is_copying or is_counting or not self._training.batch_size
 
-    def _look_at(self, batches: Iterable[Any]) -> None:
+    def _on_first_batch(self, batch: Nest) -> None:
+        """Raises, before the first step, if `data=` suits neither `train_step` nor a `call`."""
+        network, probes = self._instrument.network, self._instrument.probes
+        self._training.batch_size = batch_size_of(batch)
+        for examples in probes.examples.values():
+            if examples is not self.copying:
+                examples.batch_size = self._training.batch_size
+        given = probes.examples.get("")
+        is_open = network.step_inputs.are_custom is not False and not probes.ready
+        if is_open and isinstance(given, TensorExamples) and not given.resembles(batch):
+            network.step_inputs = StepInputs()
+            probes.prepare()
+
+    def _look_at(self, batches: Iterable[Nest]) -> None:
         training, copying = self._training, self.copying
         for batch in batches:
             if not training.batch_size:
-                training.batch_size = batch_size_of(batch)
                 self._on_first_batch(batch)
-            if self.sample and self.sample.wants_inputs:
-                with training.faults.guard(task.PART):
-                    task.count(self.sample, as_batch(batch))
+            if self._sample.wants_inputs:
+                with training.faults.guard(task.SAMPLING):
+                    task.count(self._sample, as_batch(batch))
             if copying and not copying.is_full:
                 try:
                     copying.add(batch)

@@ -1,14 +1,13 @@
 """Takes the scores and targets of the validation pass, for precision-recall."""
 
 import math
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from tb_layerstats.backends.keras.model.intercept import model_calls
+from tb_layerstats.backends.keras.model.intercept import Call, model_calls
 from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe import heads
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
@@ -18,30 +17,30 @@ from tb_layerstats.faults import Faults
 PART = "precision-recall on the validation data"
 _NAMES = ("targets", "weights", "scores", "mask")
 
-Tensors = tuple[dict[str, Any], ...]
-"""For each head, those of `_NAMES` that it has."""
+Tensors = tuple[dict[str, Tensor], ...]
+"""Each head's tensors, under the names in `_NAMES`."""
 
 
 class ScoreWatcher:
-    def __init__(self, network: ModelTree, task: str | None, faults: Faults, signature: Hashable):
-        self.faults, self.signature = faults, signature
+    def __init__(self, network: ModelTree, task: str | None, faults: Faults) -> None:
+        self.faults = faults
         self.curves: CurveCollector | None = None
         """Scores are collected while this is set."""
         self._network, self._task = network, task
         self._heads: list[heads.KerasHead] = []
         self._leaves_out = False
 
-    def watch(self, step: Callable[[], Any], data: Any) -> tuple[Any, Tensors]:
+    def watch(self, step: Callable[[], Nest], data: Nest) -> tuple[Nest, Tensors]:
         """Runs or traces a test step on `data`. Returns its result, and what `add` takes."""
         model = self._network.models[""]
         log = LayerCalls(self._network.nodes())
         results = []
 
-        def listener(layer: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
-            result = call()
+        def listener(call: Call) -> Nest:
+            result = call.proceed()
             with self.faults.guard(PART):
-                log.visit(layer, result)
-                if layer is model and log.is_at_top():
+                log.visit(call.owner, result)
+                if call.owner is model and log.is_at_top():
                     results.append(result)
             return result
 
@@ -49,7 +48,7 @@ class ScoreWatcher:
             logs = step()
         # After several calls, nobody knows which one the targets belong to.
         if len(results) == 1 and isinstance(data, tuple | list) and data[1:]:
-            with self.faults.guard(PART), self._own_ops():
+            with self.faults.guard(PART), primitives().own_ops():
                 found = heads.find(model, data[1], results[0], log, self._task)
                 selects = self._network.selection.selects
                 found = [h for h in found if h.task != "regression" and selects(*h.output.key)]
@@ -69,12 +68,10 @@ class ScoreWatcher:
                 wanted = [(head, parts) for head, parts in pairs if self.curves.wants(head)]
                 self.curves.add((h, h.scored(*map(parts.get, _NAMES))) for h, parts in wanted)
 
-    def _own_ops(self) -> AbstractContextManager[object]:
-        """Marks the ops made inside it as ours, for an engine that compares traces."""
-        return nullcontext()
 
-
-def _tensors(head: heads.KerasHead, y: Any, sample_weight: Any, result: Any) -> dict[str, Any]:
+def _tensors(
+    head: heads.KerasHead, y: Nest, sample_weight: Nest, result: Nest
+) -> dict[str, Tensor]:
     parts = zip(
         _NAMES, (head.targets(y), head.weights(sample_weight), *head.tensors(result)), strict=True
     )

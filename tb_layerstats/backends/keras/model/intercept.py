@@ -1,6 +1,10 @@
 """Listens in on calls of layers and optimizers, without changing any of them.
 
 Keras has no hooks for these, so their classes' methods are wrapped while anyone listens. Calls
+from typing import NamedTuple
+from tb_layerstats.backends.keras.primitives.base import Tensor
+from tb_layerstats.backends.keras.primitives.base import Variable
+from tb_layerstats.backends.keras.primitives.base import Nest
 from other threads pass straight through.
 """
 
@@ -8,21 +12,37 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor, Variable
 from tb_layerstats.backends.keras.private import optimizer_variables
 from tb_layerstats.backends.patch import SharedPatch
 
-Listener = Callable[[Any, tuple, dict, Callable[[], Any]], Any]
-"""Given the instance, its arguments and a function that makes the call; returns its result."""
-Observer = Callable[[Sequence[Any], Sequence[Any], Any], None]
+
+class Call(NamedTuple):
+    """A call of a method, which a listener may make, repeat or leave out."""
+
+    owner: Any
+    name: str
+    args: tuple
+    kwargs: dict[str, Any]
+    proceed: Callable[[], Nest]
+
+    def argument(self, position: int, name: str) -> Nest:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name)
+
+
+Listener = Callable[[Call], Nest]
+"""What it returns becomes the call's result."""
+Observer = Callable[[Sequence[Tensor], Sequence[Variable], keras.Optimizer], None]
 """Given the gradients, the variables and the optimizer of an update."""
 
 
 class Method:
     def __init__(self, name: str, classes: Callable[[], list[type]]) -> None:
+        self._name = name
         self._listeners: list[tuple[Listener, int | None]] = []
         self.patch = SharedPatch(lambda: [(cls, name, self._wrap) for cls in classes()])
 
@@ -36,15 +56,16 @@ class Method:
             finally:
                 self._listeners.remove(entry)
 
-    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, original: Callable[..., object]) -> Callable[..., object]:
         # `wraps` also gives it Keras's module name, so AutoGraph treats it as before.
         @functools.wraps(original)
-        def method(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            call: Callable[[], Any] = functools.partial(original, instance, *args, **kwargs)
+        def method(owner: object, *args: object, **kwargs: object) -> object:
+            proceed = functools.partial(original, owner, *args, **kwargs)
             for listener, thread in tuple(self._listeners):
                 if thread in (None, threading.get_ident()):
-                    call = functools.partial(listener, instance, args, kwargs, call)
-            return call()
+                    call = Call(owner, self._name, args, kwargs, proceed)
+                    proceed = functools.partial(listener, call)
+            return proceed()
 
         return method
 
@@ -84,35 +105,26 @@ def wrapped_for_steps() -> Iterator[None]:
 def model_calls(listener: Listener) -> Iterator[None]:
     """As `layer_calls`, but a `stateless_call` also counts, without its state."""
 
-    def stateless(layer: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
-        results = []
-
-        def outputs() -> Any:
-            results.append(call())
-            return results[0][0]
-
-        listener(layer, args[2:], kwargs, outputs)
-        return results[0]
+    def stateless(call: Call) -> Nest:
+        result = functools.cache(call.proceed)
+        listener(call._replace(args=call.args[2:], proceed=lambda: result()[0]))
+        return result()
 
     with layer_calls(listener), stateless_calls(stateless):
         yield
-
-
-def outermost_layer_calls(listener: Listener) -> contextlib.AbstractContextManager[None]:
-    return layer_calls(outermost(listener))
 
 
 def outermost(listener: Listener) -> Listener:
     """Lets the calls pass that are made from inside another."""
     nested = False
 
-    def once(instance: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
+    def once(call: Call) -> Nest:
         nonlocal nested
         if nested:
-            return call()
+            return call.proceed()
         nested = True
         try:
-            return listener(instance, args, kwargs, call)
+            return listener(call)
         finally:
             nested = False
 
@@ -125,46 +137,36 @@ def optimizer_updates(observe: Observer, stateless: bool = False) -> Iterator[No
 
     With `stateless`, a `stateless_apply` also counts. Variables then read as it was given them.
     """
-    state: list[tuple[Any, Any]] = []
 
     @outermost  # A wrapping optimizer hands the same gradients to its inner ones.
-    def listener(optimizer: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
-        if given := apply_arguments(optimizer, args, kwargs):
-            with keras.StatelessScope(state) if state else contextlib.nullcontext():
-                observe(*given, optimizer)
-        return call()
+    def listener(call: Call) -> Nest:
+        optimizer = call.owner
+        if call.name == "apply":
+            show_update(call, observe)
+        elif optimizer.built:
+            own, gradients, values = stateless_arguments(call)
+            state = [*zip(optimizer.variables, own, strict=False)]
+            state += zip(optimizer_variables(optimizer), values, strict=False)
+            with keras.StatelessScope(state):
+                show_update(call._replace(args=(gradients,), kwargs={}), observe)
+        return call.proceed()
 
-    def with_state(optimizer: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
-        if not optimizer.built:
-            return call()
-        own, gradients, values = stateless_arguments(args, kwargs)
-        state[:] = zip(optimizer.variables, own, strict=False)
-        state.extend(zip(optimizer_variables(optimizer), values, strict=False))
-        try:
-            return listener(optimizer, (gradients,), {}, call)
-        finally:
-            state.clear()
-
-    also = stateless_apply_calls(with_state) if stateless else contextlib.nullcontext()
+    also = stateless_apply_calls(listener) if stateless else contextlib.nullcontext()
     with apply_calls(listener), also:
         yield
 
 
-def apply_arguments(
-    optimizer: Any, args: tuple, kwargs: dict
-) -> tuple[Sequence[Any], Sequence[Any]] | None:
-    """The gradients and the variables that `apply` was given."""
-    given = dict(zip(("grads", "trainable_variables"), args, strict=False)) | kwargs
-    gradients, variables = given.get("grads"), given.get("trainable_variables")
-    if variables is None and optimizer.built:
-        variables = optimizer_variables(optimizer)
+def show_update(call: Call, observe: Observer) -> None:
+    """Gives `observe` the gradients and the variables of a call of `apply`."""
+    gradients, variables = call.argument(0, "grads"), call.argument(1, "trainable_variables")
+    if variables is None and call.owner.built:
+        variables = optimizer_variables(call.owner)
     # An iterator is left alone: reading it would take it from the optimizer.
     if isinstance(gradients, Sequence) and isinstance(variables, Sequence):
-        return gradients, variables
-    return None
+        observe(gradients, variables, call.owner)
 
 
-def stateless_arguments(args: tuple, kwargs: dict) -> list[Any]:
-    """Those of `stateless_apply`: the optimizer's values, the gradients, and the weights."""
+def stateless_arguments(call: Call) -> list[list[Tensor]]:
+    """The optimizer's values, the gradients and the weights in a call of `stateless_apply`."""
     names = ("optimizer_variables", "grads", "trainable_variables")
-    return [*args, *(kwargs[name] for name in names[len(args) :])]
+    return [call.argument(position, name) for position, name in enumerate(names)]

@@ -1,6 +1,6 @@
 """Finds and names the layers and variables of what is observed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 
 from tb_layerstats.backends.keras.model import variables
 from tb_layerstats.backends.keras.model.variables import is_real, is_variable, key_of
+from tb_layerstats.backends.keras.primitives.base import Module, Variable
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.private import sublayers
 from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.selection import EVERYTHING, Selection
+from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import keras_conventions
@@ -32,7 +34,7 @@ class KerasWeight:
 
     layer: str
     name: str
-    variable: Any
+    variable: Variable
     key: int
     kind: str = ""
     """The class name of its layer."""
@@ -42,7 +44,7 @@ class KerasWeight:
         tensor = Tensor(self.layer, self.name, "weight", shape, bool(self.variable.trainable))
         return keras_conventions.described_weight(tensor, self.kind)
 
-    def read(self, values: WeightValues | None = None) -> Any:
+    def read(self, values: WeightValues | None = None) -> Array:
         return variables.read_in_place(self.variable) if values is None else self.on_host(values)
 
     def on_host(self, values: WeightValues | None = None) -> np.ndarray:
@@ -55,12 +57,15 @@ class KerasWeight:
         return keras_conventions.origin(self.describe(), self.kind, moments.std)
 
 
+Weights = Sequence[KerasWeight]
+
+
 @dataclass(eq=False)
 class KerasNode:
     """Implements `core.model.Node` for a layer, a `tf.Module` or a list of plain variables."""
 
     name: str
-    module: Any
+    module: Module
     parent: "KerasNode | None"
     looped: bool = False
     weights: list[KerasWeight] = field(default_factory=list)
@@ -99,7 +104,14 @@ class ModelTree:
         return all(layer.built for layer in layers if isinstance(layer, keras.Layer))
 
 
-def _by_key(models: Any) -> dict[str, Any]:
+def optimizers_of(module: Module) -> list[keras.Optimizer]:
+    """The optimizers that it holds as attributes, alone or in a list."""
+    values = getattr(module, "__dict__", {}).values()
+    held = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
+    return list({id(each): each for each in held if isinstance(each, keras.Optimizer)}.values())
+
+
+def _by_key(models: Any) -> dict[str, Module]:
     if _is_module(models) or _is_variables(models):
         return {"": models}
     if isinstance(models, list | tuple) and models and all(map(_is_module, models)):
@@ -118,13 +130,13 @@ def _by_key(models: Any) -> dict[str, Any]:
     )
 
 
-def _is_module(value: Any) -> bool:
+def _is_module(value: Module) -> bool:
     if is_tensorflows(value, "Module") and hasattr(value, "get_config"):
         refuse_legacy_keras(value)
     return isinstance(value, keras.Layer) or is_tensorflows(value, "Module")
 
 
-def refuse_legacy_keras(model: Any) -> None:
+def refuse_legacy_keras(model: keras.Model) -> None:
     if any(cls.__module__.startswith("tf_keras.") for cls in type(model).__mro__):
         raise TypeError(
             "tb_layerstats needs Keras 3, but this model was made with legacy tf_keras (Keras 2). "
@@ -132,13 +144,13 @@ def refuse_legacy_keras(model: Any) -> None:
         )
 
 
-def _is_variables(value: Any) -> bool:
+def _is_variables(value: Module) -> bool:
     listed = isinstance(value, list | tuple) and value and all(map(is_variable, value))
     return bool(listed) or is_variable(value)
 
 
 class _Walk:
-    def __init__(self, models: Mapping[str, Any]) -> None:
+    def __init__(self, models: Mapping[str, Module]) -> None:
         self.nodes: list[KerasNode] = []
         self._seen = {id(model) for model in models.values() if _is_module(model)}
         self._names = set(models)
@@ -168,13 +180,13 @@ class _Walk:
                 )
 
 
-def _children(module: Any) -> list[Any]:
+def _children(module: Module) -> list[Module]:
     if isinstance(module, keras.Layer):
         return sublayers(module)
     return [value for _, value in _attributes(module) if _is_module(value)]
 
 
-def _variables(module: Any) -> Iterator[tuple[str, Any]]:
+def _variables(module: Module) -> Iterator[tuple[str, Variable]]:
     if isinstance(module, keras.Layer):
         yield from ((variable.name, variable) for variable in module.weights)
     elif is_tensorflows(module, "Module"):
@@ -187,10 +199,10 @@ def _variables(module: Any) -> Iterator[tuple[str, Any]]:
             yield getattr(variable, "path", variable.name).split(":")[0], variable
 
 
-def _attributes(module: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(module: Module) -> Iterator[tuple[str, Module]]:
     if is_tensorflows(module, "Module"):
         for name, value in vars(module).items():
-            if not name.startswith("_self_"):  # Checkpoints keep their books there.
+            if not name.startswith("_self_"):  # Those attributes serve checkpoints.
                 yield from ((name, leaf) for leaf in primitives().nest.flatten(value))
 
 
@@ -203,7 +215,7 @@ def _unique(name: str, taken: set[str]) -> str:
     return candidate
 
 
-def _activation(layer: Any) -> str:
+def _activation(layer: Module) -> str:
     """It is known for Keras's own layers only, as another may do more after its `activation`."""
     if not type(layer).__module__.startswith("keras."):
         return ""

@@ -1,6 +1,7 @@
 """The basic operations that differ between the frameworks that Keras runs on."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     import torch
 
 Tensor: TypeAlias = Union["tf.Tensor", "jax.Array", "torch.Tensor"]
+Variable: TypeAlias = Union[keras.Variable, "tf.Variable"]
+Module: TypeAlias = Union[keras.Layer, "tf.Module"]
+Nest: TypeAlias = Any
+"""A pytree: one array, or several in tuples, lists and dicts."""
 
 
 class Primitives:
@@ -38,6 +43,17 @@ class Primitives:
 
     def is_float(self, value: Tensor) -> bool:
         return self.is_dense(value) and "float" in str(value.dtype)
+
+    def values_of(self, tensor: Tensor) -> Tensor:
+        """The dense tensor that holds the values of a ragged or sparse one."""
+        return tensor
+
+    def size_of(self, tensor: Tensor) -> Tensor:
+        return math.prod(tensor.shape)
+
+    def own_ops(self) -> contextlib.AbstractContextManager[object]:
+        """Marks the ops made inside it as ours, for an engine that compares traces."""
+        return contextlib.nullcontext()
 
     def scope(self) -> object:
         """The trace, loop or branch that ops now go into. Its tensors are of no use outside it."""
@@ -65,7 +81,7 @@ class Primitives:
         """Why neither gradients nor activations can be had, as a clause; empty if they can."""
         return "it needs Keras on TensorFlow, JAX or PyTorch"
 
-    def as_tensors(self, inputs: object) -> Any:
+    def as_tensors(self, inputs: Nest) -> Nest:
         """Converts nested arrays. Strings stay, for a model that starts with a text layer."""
 
         def converted(leaf: object) -> object:

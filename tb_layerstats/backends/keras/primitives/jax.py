@@ -90,7 +90,7 @@ class JaxPrimitives(Primitives):
     def scope(self) -> object:
         return _CORE.get_opaque_trace_state(convention="nnx")
 
-    def is_traced(self, model: Any) -> bool:
+    def is_traced(self, model: keras.Model) -> bool:
         return bool(
             getattr(model, "jit_compile", True) and not getattr(model, "run_eagerly", False)
         )

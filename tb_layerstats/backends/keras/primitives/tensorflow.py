@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.primitives import numpy_names
-from tb_layerstats.backends.keras.primitives.base import Primitives
+from tb_layerstats.backends.keras.primitives.base import Nest, Primitives
 from tb_layerstats.backends.keras.primitives.compiled_ops import CompiledOps, Spec
+
+SCOPE = "layerstats"
+"""It is in the name of every op and function that we add to training's traces."""
 
 
 class TensorFlowOps(CompiledOps):
@@ -91,16 +95,27 @@ class TensorFlowPrimitives(Primitives):
     def is_float(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor | tf.RaggedTensor) and value.dtype.is_floating
 
+    def values_of(self, tensor: tf.Tensor) -> tf.Tensor:
+        if isinstance(tensor, tf.RaggedTensor):
+            return tensor.flat_values
+        return tensor.values if isinstance(tensor, tf.SparseTensor | tf.IndexedSlices) else tensor
+
+    def size_of(self, tensor: tf.Tensor) -> tf.Tensor:
+        return tf.size(self.values_of(tensor), tf.int64)
+
+    def own_ops(self) -> tf.name_scope:
+        return tf.name_scope(SCOPE)
+
     def scope(self) -> object:
         return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
-    def is_traced(self, model: Any) -> bool:
+    def is_traced(self, model: keras.Model) -> bool:
         return not (model.run_eagerly or tf.config.functions_run_eagerly())
 
     def obstacle(self) -> str:
         return ""
 
-    def as_tensors(self, inputs: object) -> Any:
+    def as_tensors(self, inputs: Nest) -> Nest:
         return tf.nest.map_structure(
             lambda leaf: tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf,
             inputs,

@@ -4,13 +4,16 @@ import functools
 import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.base import Tensor
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.calls import float_outputs
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
 from tb_layerstats.core.tap import Gradients
 from tb_layerstats.stats.gradients import GradientSums
@@ -28,7 +31,7 @@ class KerasBackward:
     way_to_a_loss = "compile the model and pass targets, as data=(x, y)"
 
     def __init__(
-        self, network: ModelTree, model: Any, examples: TensorExamples, batch_size: int
+        self, network: ModelTree, model: keras.Model, examples: TensorExamples, batch_size: int
     ) -> None:
         self.batch_size = min(batch_size, examples.size)
         self._model, self._examples = model, examples
@@ -53,19 +56,18 @@ class KerasBackward:
         sums = {key: functools.partial(found.__getitem__, key) for key in found}
         return Gradients(sums=dict(sums), disconnected=missing)
 
-    def _using(self) -> AbstractContextManager[Callable[[Batch], list[Any]]]:
+    def _using(self) -> AbstractContextManager[Callable[[Batch], list[Tensor]]]:
         """Gives the function from a batch to a gradient, or None, for each of `trainable`."""
         raise NotImplementedError
 
-    def _loss(self, batch: Batch) -> Any:
+    def _loss(self, batch: Batch) -> Tensor:
         result = self._model(batch.x, training=True)
         if self.uses_loss:
             return self._model.compute_loss(batch.x, batch.y, result, batch.sample_weight)
-        return self._projection(result) / self.batch_size
-
-    def _projection(self, result: Any) -> Any:
-        """A plain sum would be constant under a softmax or a normalisation."""
-        raise NotImplementedError
+        # A plain sum would be constant under a softmax or a normalisation.
+        outputs = (ops.cast(primitives().values_of(t), "float32") for _, t in float_outputs(result))
+        draw = functools.partial(keras.random.normal, dtype="float32", seed=0)
+        return sum(ops.sum(each * draw(ops.shape(each))) for each in outputs) / self.batch_size
 
 
 def _added(sums: GradientSums | None, gradient: np.ndarray) -> GradientSums:

@@ -1,11 +1,12 @@
 """Finds the tensors that layers return during one forward pass, in a trace or eagerly."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import keras
 
+from tb_layerstats.backends.keras.model.intercept import Call
 from tb_layerstats.backends.keras.model.walk import KerasNode
+from tb_layerstats.backends.keras.primitives.base import Module, Nest, Tensor
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe import attention
 from tb_layerstats.core.calls import CallLog, Output
@@ -13,7 +14,7 @@ from tb_layerstats.faults import cause_of
 from tb_layerstats.selection import Selection
 
 
-def float_outputs(result: Any) -> list[tuple[str, Any]]:
+def float_outputs(result: Nest) -> list[tuple[str, Tensor]]:
     """Each floating-point tensor in a layer's result, under its name."""
     return [
         (f"output_{index}" if index else "output", tensor)
@@ -33,7 +34,7 @@ class LayerCalls(CallLog):
     def __init__(self, nodes: Iterable[KerasNode]) -> None:
         super().__init__()
         self._nodes = outside_loops(nodes)
-        self._attention: dict[int, tuple[Any, str]] = {}
+        self._attention: dict[int, tuple[Tensor, str]] = {}
         self._scope = primitives().scope()
 
     def is_at_top(self) -> bool:
@@ -43,13 +44,13 @@ class LayerCalls(CallLog):
         """Makes the present trace the top one."""
         self._scope = primitives().scope()
 
-    def run(self, module: Any, call: Callable[[], Any], selection: Selection) -> Any:
+    def run(self, call: Call, selection: Selection) -> Nest:
         """Makes a layer's call. If it attends, `visit` will also give its attention's sums."""
-        node = self._nodes.get(id(module))
+        node = self._nodes.get(id(module := call.owner))
         attends = isinstance(module, attention.LAYERS) and self.is_at_top()
         if not (node and attends and selection.selects(node.name, "output")):
-            return call()
-        attended = attention.Attended(module, call)
+            return call.proceed()
+        attended = attention.AttentionCall(call)
         try:
             self._attention[id(module)] = attended.sums(), ""
         except Exception as error:
@@ -57,7 +58,7 @@ class LayerCalls(CallLog):
             self._attention[id(module)] = keras.tree.flatten(attended.result)[0], cause_of(error)
         return attended.result
 
-    def visit(self, module: Any, result: Any) -> list[tuple[Output, Any]]:
+    def visit(self, module: Module, result: Nest) -> list[tuple[Output, Tensor]]:
         node = self._nodes.get(id(module))
         if node is None or not self.is_at_top():
             return []

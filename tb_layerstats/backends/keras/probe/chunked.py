@@ -3,16 +3,16 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from typing import Literal, NamedTuple
 
 import keras
 
-from tb_layerstats.backends.keras.model.arrays import leaves
-from tb_layerstats.backends.keras.model.intercept import Listener, layer_calls
+from tb_layerstats.backends.keras.model.arrays import leaves, widened
+from tb_layerstats.backends.keras.model.intercept import Call, Listener, layer_calls
 from tb_layerstats.backends.keras.model.variables import size_of
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Tensor
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.private import seed_states
 from tb_layerstats.backends.keras.probe import heads
@@ -21,9 +21,9 @@ from tb_layerstats.backends.keras.probe.calls import LayerCalls
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.probe.scores import ProbeScores
 from tb_layerstats.core.activations import CHUNK_BYTES
-from tb_layerstats.core.calls import Output
+from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.core.examples import default_size
-from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.faults import caught
@@ -39,12 +39,13 @@ _ALIVE_IN_A_BATCH = 512 << 20
 _ALIVE_ON_AN_ACCELERATOR = 2 << 30
 """There, starting each operation costs more than its work, unless chunks are large."""
 _MOST_SCORES = 1 << 24
-"""Those that wait on an accelerator."""
+"""How many scores may wait on an accelerator for their transfer to the host."""
 
 Scores = tuple[Tensor, Tensor | None]
 """A head's scores, and their mask."""
 Run = Callable[[Batch, int, Consumer], list[Scores]]
 """Given a chunk and its index, it hands over the outputs and returns the heads' tensors."""
+HandOver = Callable[[Output, Tensor], None]
 Size = Literal["any", "fixed", "as given"]
 
 
@@ -65,23 +66,24 @@ class ChunkedProbe:
     ) -> None:
         self.root, self.options = root, options
         self.examples = examples
-        """All that were gathered. `chunks` gives those that are run."""
+        """All the examples that were gathered. `chunks` gives those that are run."""
         self.outputs: list[Output] = []
         self.heads: list[heads.KerasHead] = []
         self.fixed_size: int | None = None
         """The batch size, for a model that takes no other."""
-        self.example_bytes: list[int] = []
         self.chunk_bytes = CHUNK_BYTES
         self._network = network
         self._example_values = 0
+        """The values of one example in all outputs, whether they are selected or not."""
+        self._unselected: list[Tensor] = []
+        """The size of each output of the latest chunk that is not selected."""
+        self._bytes: dict[Key, int] = {}
         self._nodes = network.nodes()
         self._is_on_accelerator = _is_on_accelerator(self._nodes)
         with caught() as errors:
             for way in self._ways():
                 try:
-                    self._way, self.example_bytes = way, []
-                    self.fixed_size = self._own_size() if way.size == "fixed" else None
-                    self._try(way)
+                    self._adopt(way)
                     return
                 except Exception as error:
                     errors.append(error)
@@ -96,11 +98,17 @@ class ChunkedProbe:
             return self._chosen.size
         return sum(chunk.size for chunk in self.chunks())
 
+    @property
+    def example_bytes(self) -> list[int]:
+        return list(self._bytes.values())
+
     def chunks(self) -> Iterator[Batch]:
         return self._chunks(self._chosen, self._chunk_size())
 
-    def targets(self, head: Any) -> list[object]:
-        return [head.targets(chunk.y) if head else chunk.y for chunk in self.chunks()]
+    def targets(self, head: Head | None) -> list[object]:
+        return [
+            head.targets(c.y) if isinstance(head, heads.KerasHead) else c.y for c in self.chunks()
+        ]
 
     def backward(self, batch_size: int) -> KerasBackward | None:
         model = self.root.module
@@ -111,7 +119,7 @@ class ChunkedProbe:
 
     def run(
         self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
-    ) -> Iterator[list[Scored]]:
+    ) -> Generator[list[Scored], None, None]:
         """Scores on an accelerator wait for the last chunk, so that one transfer brings all."""
         scores = ProbeScores(self._network.reducer, self.size, all_scores)
         held: list[list[Callable[[], Scored]]] = []
@@ -148,23 +156,65 @@ class ChunkedProbe:
         raise NotImplementedError
 
     def _ways(self) -> list[Way]:
-        raise NotImplementedError
+        return [Way(size, "eager") for size in self._sizes()]
 
-    def _try(self, way: Way) -> None:
-        """Sets `outputs`, `heads`, `example_bytes` and `_example_values`, or raises."""
-        raise NotImplementedError
+    def _adopt(self, way: Way) -> None:
+        """Finds the outputs, the heads and their sizes, or raises if the model does not run so."""
+        self._way, self._bytes = way, {}
+        self.fixed_size = self._own_size() if way.size == "fixed" else None
+        found: dict[Output, tuple[int, int]] = {}
+
+        def note(output: Output, value: Tensor, _examples: int) -> None:
+            found[output] = math.prod(value.shape), 8 if "64" in str(value.dtype) else 4
+
+        examples = self._try(note)
+        counts = [count for output, (count, _) in found.items() if not output.is_attention]
+        self._example_values = sum([*counts, *map(int, self._unselected)]) // examples
+        self._bytes = {out.same_as: math.prod(size) // examples for out, size in found.items()}
+
+    def _try(self, consume: Consumer, most: int = 2) -> int:
+        """Shows `consume` the outputs of a few examples, and returns how many those were."""
+        with self._using(None) as run:
+            run(chunk := self._first_chunk(most), 0, consume)
+        return chunk.size
 
     def _chunk_size(self) -> int:
-        raise NotImplementedError
+        """A chunk passes training's batch size only where no layer has positions, since attention
+        and convolutions make far larger tensors than their outputs."""
+        is_flat = self.outputs and all(len(output.shape) < 2 for output in self.outputs)
+        most = self.examples.size if is_flat else self._training_size() or BATCH_SIZE
+        return self._fitting(most, max(sum(self.example_bytes), 4 * self._example_values))
 
     def _inputs(self, batch: Batch) -> object:
         return batch.x
 
-    def _advance_seeds(self, chunk: Tensor) -> None:
-        """Gives the chunk of this index its own random numbers. Call it in a stateless scope."""
-        for state in seed_states(self.root.module):
+    def _forward(self, x: Nest, index: Tensor, hand_over: HandOver) -> list[Scores]:
+        """Runs or traces the chunk of this index. Call it in a stateless scope."""
+        for state in seed_states(self.root.module):  # Each chunk gets its own random numbers.
             offset = keras.ops.convert_to_tensor([0, _SEEDS_PER_CHUNK], state.dtype)
-            state.assign(state.value + offset * keras.ops.cast(chunk, state.dtype))
+            state.assign(state.value + offset * keras.ops.cast(index, state.dtype))
+        log, selection = LayerCalls(self._nodes), self._network.selection
+        handed: set[Key] = set()
+        others: dict[Key, Tensor] = {}
+
+        def listener(call: Call) -> Nest:
+            with self._before_layer(log):
+                result = log.run(call, selection)
+            for output, tensor in log.visit(call.owner, result):
+                if output.same_as not in handed and selection.selects(*output.key):
+                    handed.add(output.same_as)
+                    hand_over(output, widened(primitives().values_of(tensor)))
+                elif output.same_as not in handed and not output.is_attention:
+                    others[output.same_as] = primitives().size_of(tensor)
+            return result
+
+        scores = self._pass(x, log, listener)
+        self.outputs = log.outputs
+        self._unselected = [size for key, size in others.items() if key not in handed]
+        return scores
+
+    def _before_layer(self, log: LayerCalls) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def _pass(self, x: object, log: LayerCalls, listener: Listener) -> list[Scores]:
         """Runs the model with `listener` around each layer, and returns each head's scores."""
@@ -173,23 +223,22 @@ class ChunkedProbe:
             if isinstance(model, keras.Layer):
                 result = model(x, training=False)
             else:
-                result = listener(model, (), {}, lambda: model(x))
+                result = listener(Call(model, "__call__", (), {}, lambda: model(x)))
         self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
         return [head.tensors(result) for head in self.heads]
 
-    def _fitting(self, harmless: int, alive: int) -> int:
-        """A chunk's size, up to `harmless`. The outputs that exist together take `alive` bytes an
-        example."""
+    def _fitting(self, most: int, alive: int) -> int:
+        """A chunk's size, up to `most`, if an example's outputs take `alive` bytes at a time."""
         alive = max(alive, 1)
         if self._is_on_accelerator:  # Training may hold its outputs in half as many bits.
             in_a_batch = min(self._training_size() // 2, _ALIVE_ON_AN_ACCELERATOR // alive)
-            return max(min(harmless, max(in_a_batch, _ALIVE // alive)), 1)
+            return max(min(most, max(in_a_batch, _ALIVE // alive)), 1)
         in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
         together = max(in_a_batch, _ALIVE // alive)
-        return max(min(harmless, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
+        return max(min(most, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
 
     def _sizes(self) -> list[Size]:
-        """Those that may suit the model and the examples, with the best first."""
+        """The batch sizes that may suit the model and the examples, with the best first."""
         sizes: list[Size] = ["any", "fixed", "as given"]
         return sizes[2 if not self.examples.has_rows else bool(_fixed_batch_size(self._nodes)) :]
 
@@ -230,16 +279,7 @@ def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:
 
 
 @contextlib.contextmanager
-def kept_weights(layer: Any) -> Iterator[None]:
-    """A later call of the layer must meet the same moving statistics."""
-    before = [(variable, variable.value) for variable in layer.non_trainable_weights]
-    yield
-    for variable, value in before:
-        variable.assign(value)
-
-
-@contextlib.contextmanager
-def kept_attributes(model: Any) -> Iterator[None]:
+def kept_attributes(model: keras.Model) -> Iterator[None]:
     """A `train_step` may count its calls, or keep a tensor on the model."""
     before = dict(vars(model))
     try:

@@ -1,5 +1,6 @@
 """The probe's examples, copied to the host and fixed."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 
 from tb_layerstats.backends.keras.model import arrays
 from tb_layerstats.backends.keras.model.arrays import leaves, map_leaves
+from tb_layerstats.backends.keras.model.variables import local_parts
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
+from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows, tensorflow
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.core.examples import Examples, room_for
 from tb_layerstats.task.data import DataSample
@@ -170,7 +172,7 @@ def batch_size_of(data: Any) -> int:
     """Counts over all local replicas. A batch with no batch axis counts as 1."""
     has_targets = isinstance(data, tuple) and len(data) in (2, 3)
     first = next(iter(leaves((data[1], data) if has_targets else data)), None)
-    parts = arrays.local_parts(first)
+    parts = local_parts(first)
     return sum(int((*getattr(part, "shape", ()), 1)[0] or 0) for part in parts) or 1
 
 
@@ -201,7 +203,13 @@ def _batches(data: Any) -> Iterator[Any]:
         data.on_epoch_begin()
         count = data.num_batches
         return (data[i] for i in (itertools.count() if count is None else range(count)))
-    return arrays.tensorflows().batches_of(data) if _is_dataset(data) else iter(data)
+    if _is_dataset(data):
+        from tb_layerstats.backends.keras.tf_interop.private import clone_dataset
+
+        # It may hold a resource that cannot be copied.
+        with contextlib.suppress(tensorflow().errors.OpError):
+            return iter(clone_dataset(data))
+    return iter(data)
 
 
 def _is_dataset(data: object) -> bool:

@@ -68,7 +68,9 @@ class KerasHead(Head):
         return Scored(classes_last(on_host(targets)), classes_last(scores), keep)
 
 
-def find(model: Any, y: Any, result: Any, log: CallLog, task: str | None) -> list[KerasHead]:
+def find(
+    model: keras.Model, y: Any, result: Any, log: CallLog, task: str | None
+) -> list[KerasHead]:
     """Marks the model's outputs in `log`, and returns a head for each that has dense targets."""
     leaves = keras.tree.flatten(result)
     outputs = log.mark_results(leaves)
@@ -102,7 +104,7 @@ def classes(heads: Sequence[KerasHead]) -> int:
     return next((max(head.width, 2) for head in single if not head.has_positions), 0)
 
 
-def may_classify(model: Any, task: str | None) -> bool:
+def may_classify(model: keras.Model, task: str | None) -> bool:
     """False if every output is known to be a regression."""
     if task:
         return task != "regression"

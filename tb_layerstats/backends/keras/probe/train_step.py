@@ -1,16 +1,23 @@
 """A probe for models whose `train_step` feeds inner models with inputs of its own making."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator, Iterator
 
 import keras
 
-from tb_layerstats.backends.keras.model.intercept import Listener
-from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.model import intercept
+from tb_layerstats.backends.keras.model.intercept import Call, Listener
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
-from tb_layerstats.backends.keras.probe.chunked import BATCH_SIZE, ChunkedProbe, Scores, Way
-from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.probe.chunked import (
+    BATCH_SIZE,
+    ChunkedProbe,
+    Scores,
+    Way,
+    kept_attributes,
+)
+from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.model import WeightValues
-from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.task.study import Scored
 
@@ -18,29 +25,20 @@ from tb_layerstats.task.study import Scored
 class TrainStepProbe(ChunkedProbe):
     """Runs that `train_step` on the probe's examples, and lets it change nothing.
 
-    An engine mixes it into its own probe. `plain` calls the model as `predict` does, if that is
-    possible, and gives the scores for precision-recall.
+    An engine mixes it into its own probe.
     """
 
-    def __init__(
-        self,
-        network: ModelTree,
-        root: KerasNode,
-        examples: TensorExamples,
-        options: Options,
-        plain: ChunkedProbe | None,
-    ) -> None:
-        super().__init__(network, root, examples, options)
-        self._plain = plain if plain and plain.heads else None
-        self.heads = plain.heads if plain else []
+    plain: ChunkedProbe | None = None
+    """A probe that calls the model as `predict` does. It gives the scores for precision-recall."""
+    _calls_layers_in_a_trace = False
 
     def run(
         self, consume: Consumer, values: WeightValues | None = None, all_scores: bool = False
-    ) -> Iterator[list[Scored]]:
+    ) -> Generator[list[Scored], None, None]:
         for _ in super().run(consume, values):
             pass
-        if self._plain:
-            yield from self._plain.run(lambda *_: None, values, all_scores)
+        if self.plain:
+            yield from self.plain.run(lambda *_: None, values, all_scores)
 
     def _ways(self) -> list[Way]:
         """An eager step would repeat the side effects of its Python code at each measurement."""
@@ -53,13 +51,41 @@ class TrainStepProbe(ChunkedProbe):
         return self.examples.packed(batch)
 
     def _pass(self, x: object, log: LayerCalls, listener: Listener) -> list[Scores]:
-        results = self._train_step(x, log, listener)
+        results: list[tuple[keras.Layer, Nest]] = []
+
+        @intercept.outermost
+        def observe(call: Call) -> Nest:
+            """The layer is observed in inference mode, but passes on what it does in training."""
+            layer, is_training = call.owner, call.kwargs.get("training") is True
+            kwargs = call.kwargs | ({"training": False} if is_training else {})
+            if self._calls_layers_in_a_trace:
+                log.descend()
+            with _kept_weights(layer), intercept.model_calls(listener):
+                result = getattr(layer, call.name)(*call.args, **kwargs)
+            if layer.weights:
+                results.append((layer, result if call.name == "__call__" else result[0]))
+            with _kept_weights(layer):
+                return call.proceed() if is_training else result
+
+        with (
+            kept_attributes(self.root.module),
+            intercept.layer_calls(observe),
+            intercept.stateless_calls(observe),
+            intercept.apply_calls(lambda _: None),
+        ):
+            self._train_step(x)
         ends = [result for layer, result in results if isinstance(layer, keras.Model)]
         log.mark_results(keras.tree.flatten([*ends, *(result for _, result in results[-1:])]))
         return []
 
-    def _train_step(
-        self, data: object, log: LayerCalls, listener: Listener
-    ) -> list[tuple[keras.Layer, object]]:
-        """Returns each layer with weights that the step itself calls, and that call's result."""
+    def _train_step(self, data: Nest) -> None:
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def _kept_weights(layer: keras.Layer) -> Iterator[None]:
+    """A later call of the layer must meet the same moving statistics."""
+    before = [(variable, variable.value) for variable in layer.non_trainable_weights]
+    yield
+    for variable, value in before:
+        variable.assign(value)

@@ -1,8 +1,5 @@
 """The compiled loss and metrics over the probe, as `evaluate` gives them, with nothing changed."""
 
-import sys
-from typing import Any
-
 import keras
 import numpy as np
 
@@ -12,6 +9,7 @@ from tb_layerstats.backends.keras.model.variables import key_of, on_tensorflow, 
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
+from tb_layerstats.backends.keras.tf_interop.lookup import tensorflow
 from tb_layerstats.core.measurement import numbers_in
 from tb_layerstats.core.model import WeightValues
 
@@ -25,7 +23,7 @@ class Evaluation:
     def __init__(
         self,
         engine: Engine,
-        model: Any,
+        model: keras.Model,
         examples: TensorExamples,
         fixed_size: int | None = None,
         *,
@@ -87,9 +85,4 @@ def is_safe_in_training(model: keras.Model) -> bool:
         metrics += getattr(metric, "metrics", [])
     stock = all(type(metric).__module__.startswith("keras.") for metric in metrics)
     built = all(getattr(metric, "built", True) for metric in metrics)
-    return (
-        on_tensorflow()
-        and stock
-        and built
-        and not sys.modules["tensorflow"].distribute.has_strategy()
-    )
+    return on_tensorflow() and stock and built and not tensorflow().distribute.has_strategy()

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tb_layerstats.storage import files
 
 FORMAT = 1
@@ -49,14 +51,12 @@ class Snapshot:
         return dataclasses.asdict(self) | {"logs": logs}
 
     @classmethod
-    def from_json(cls, content: Any) -> "Snapshot":
+    def from_json(cls, content: object) -> "Snapshot":
+        """Ignores the fields that a later release has added."""
         try:
-            snapshot = _from_known_fields(cls, content)
-            snapshot.logs = {name: float(value) for name, value in snapshot.logs.items()}
-            snapshot.models = [_from_known_fields(ModelState, state) for state in snapshot.models]
-        except (AttributeError, TypeError) as error:
-            raise ValueError("fields are missing") from error
-        return snapshot
+            return msgspec.convert(content, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"fields are missing or wrong: {error}") from error
 
 
 class Folder:
@@ -155,9 +155,3 @@ def step_of(name: str) -> int | None:
     """The step of an entry or a weights file, and None for any other file."""
     match = re.fullmatch(r"step-(\d+)(\.json|(-\d+)?\.weights\.h5)", name)
     return int(match[1]) if match else None
-
-
-def _from_known_fields(cls: Any, content: Any) -> Any:
-    """Ignores the fields that a later release has added."""
-    known = {each.name for each in dataclasses.fields(cls)}
-    return cls(**{name: value for name, value in content.items() if name in known})

@@ -4,11 +4,11 @@ import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
 
@@ -40,7 +40,7 @@ def load(path: Path) -> dict[str, TensorExamples]:
     return found
 
 
-def _encode(value: Any, file: h5py.File) -> object:
+def _encode(value: Nest, file: h5py.File) -> object:
     """Adds the arrays in `value` to `file`, and returns JSON that describes their nesting."""
     if value is None:
         return None
@@ -64,7 +64,7 @@ def _encode(value: Any, file: h5py.File) -> object:
     return {"array": name}
 
 
-def _decode(entry: Any, file: h5py.File) -> Any:
+def _decode(entry: dict | None, file: h5py.File) -> Nest:
     if entry is None:
         return None
     [(kind, content)] = entry.items()

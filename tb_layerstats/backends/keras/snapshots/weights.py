@@ -16,7 +16,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.model.variables import dtype_of
-from tb_layerstats.backends.keras.model.walk import KerasNode
+from tb_layerstats.backends.keras.model.walk import KerasNode, optimizers_of
 from tb_layerstats.backends.keras.private import weights_file
 from tb_layerstats.core.model import WeightValues
 
@@ -28,13 +28,7 @@ class WeightsFile:
         self._model, self._values = nodes[0].module, values
         self._weights = [weight for node in nodes for weight in node.weights]
         # Optimizers are skipped, because their state would triple the size.
-        self._optimizers = [
-            each
-            for node in nodes
-            for value in getattr(node.module, "__dict__", {}).values()
-            for each in (value if isinstance(value, list | tuple) else [value])
-            if isinstance(each, keras.Optimizer)
-        ]
+        self._optimizers = [each for node in nodes for each in optimizers_of(node.module)]
 
     def to_bytes(self, engine: Engine, flat: bool | None) -> tuple[bytes, bool]:
         """Also returns whether the layout is flat. If `flat` is None, it finds which one serves."""

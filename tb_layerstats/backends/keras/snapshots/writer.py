@@ -5,7 +5,7 @@ import json
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -18,6 +18,7 @@ from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots import architecture, evaluation, layout, probe_file
 from tb_layerstats.backends.keras.snapshots.layout import Folder, ModelState, Snapshot
 from tb_layerstats.backends.keras.snapshots.weights import WeightsFile
+from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
@@ -63,12 +64,12 @@ class SnapshotWriter:
                     self._announce_size()
 
     def save(
-        self, record: Record, examples: Mapping[str, TensorExamples], weights: WeightValues | None
+        self, record: Record, examples: Mapping[str, Examples], weights: WeightValues | None
     ) -> None:
         """Saves the present weights, or `weights` in their place."""
         step = record.moment.step
         try:
-            self._save(record, examples, weights)
+            self._save(record, cast("Mapping[str, TensorExamples]", examples), weights)
         except Exception:
             if not self._folder.has(layout.entry_name(step)):  # Weights are of no use without it.
                 for index in range(len(self._models)):
@@ -98,9 +99,8 @@ class SnapshotWriter:
                 [(key, model)] = self._network.models.items()
                 own = examples.get(key) or examples[""]
                 if evaluation.can_evaluate(model, own) and evaluation.is_safe_in_training(model):
-                    snapshot.logs = evaluation.Evaluation(self._engine, model, own, training=True)(
-                        weights
-                    )
+                    evaluate = evaluation.Evaluation(self._engine, model, own, training=True)
+                    snapshot.logs = evaluate(weights)
         if snapshot.models:  # The entry is what makes a snapshot exist, so it comes last.
             self._folder.write_json(layout.entry_name(moment.step), snapshot.to_json())
             self._last = snapshot
@@ -234,7 +234,7 @@ def _learning_rate(network: ModelTree) -> float | None:
     return None
 
 
-def _compiled(model: Any) -> dict[str, Any] | None:
+def _compiled(model: keras.Model) -> dict[str, Any] | None:
     with contextlib.suppress(Exception):
         return dict(json.loads(json.dumps(model.get_compile_config()))) or None
     return None

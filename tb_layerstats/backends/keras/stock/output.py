@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import keras
+
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.keras.model.walk import refuse_legacy_keras
 from tb_layerstats.backends.keras.primitives.choice import primitives
@@ -41,7 +43,7 @@ class StockOutput(StockTensorBoard):
         self._default = contextlib.ExitStack()
         self._in_fit = False
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: keras.Model) -> None:
         refuse_legacy_keras(model)
         self._stock_close()
         self._faults, self._in_fit = Faults(), False

@@ -21,7 +21,7 @@ MOST_POINTS = 100_000
 _STOCK_TENSOR = "layer_with_weights-0/embeddings/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-def check_names(model: Any, metadata: Any) -> None:
+def check_names(model: keras.Model, metadata: Any) -> None:
     nodes = _embeddings(model)
     known = {name for node in nodes for name in (node.name, node.module.name)}
     if isinstance(metadata, Mapping) and (unknown := sorted(set(metadata) - known)):
@@ -31,7 +31,7 @@ def check_names(model: Any, metadata: Any) -> None:
         )
 
 
-def write_embeddings(model: Any, metadata: Any, log_dir: str, faults: Faults) -> None:
+def write_embeddings(model: keras.Model, metadata: Any, log_dir: str, faults: Faults) -> None:
     """Into the run `train`, since the Projector reads nothing outside a run's folder.
 
     `log_dir` gets the stock callback's configuration, which names a tensor in a checkpoint.
@@ -94,7 +94,7 @@ def label_lines(path: str, rows: int) -> list[str]:
     return [line if line.strip() else "(blank)" + line for line in lines[: MOST_POINTS + header]]
 
 
-def _embeddings(model: Any) -> list[KerasNode]:
+def _embeddings(model: keras.Model) -> list[KerasNode]:
     nodes = ModelTree(model).nodes()
     return [node for node in nodes if isinstance(node.module, keras.layers.Embedding)]
 

@@ -1,8 +1,8 @@
 """What `histogram_freq` and `write_images` write, under the stock tags."""
 
 import math
-from typing import Any
 
+import keras
 import numpy as np
 from PIL import Image
 
@@ -16,7 +16,7 @@ MOST_TILES = 64
 """Both along one side of an image."""
 
 
-def weight_summaries(model: Any, images: bool) -> list[summaries.Value]:
+def weight_summaries(model: keras.Model, images: bool) -> list[summaries.Value]:
     values = []
     for weight in (w for layer in model.layers for w in layer.weights if is_real(w)):
         name, value = weight.path.replace(":", "_"), read(weight)

@@ -1,9 +1,8 @@
-"""Reads from Adam and its kin what shows how many of a variable's gradients lie under their ε."""
+"""Reads the moments of Adam and its kin, which show how many gradients are smaller than ε."""
 
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import keras
 
@@ -20,7 +19,7 @@ _IS_CORRECTED = {
 
 
 class OptimizerStates:
-    def __init__(self, optimizers: Iterable[Any]) -> None:
+    def __init__(self, optimizers: Iterable[keras.Optimizer]) -> None:
         self._optimizers = set(optimizers)
         self._limit_of = functools.cache(_limit_of)  # It may wait for the device.
 
@@ -32,7 +31,7 @@ class OptimizerStates:
         return AdamState(read_in_place(second), read_in_place(first), self._limit_of(optimizer))
 
     @functools.cached_property
-    def _places(self) -> dict[int, tuple[Any, int]]:
+    def _places(self) -> dict[int, tuple[keras.Optimizer, int]]:
         return {
             key_of(variable): (optimizer, index)
             for optimizer in _innermost(self._optimizers)
@@ -41,14 +40,14 @@ class OptimizerStates:
         }
 
 
-def _limit_of(optimizer: Any) -> float:
+def _limit_of(optimizer: keras.Optimizer) -> float:
     if not _IS_CORRECTED[type(optimizer).update_step]:
         return float(optimizer.epsilon)
     steps = int(keras.ops.convert_to_numpy(optimizer.iterations))
     return float(optimizer.epsilon) * math.sqrt(1 - float(optimizer.beta_2) ** steps)
 
 
-def _innermost(optimizers: Iterable[Any]) -> Iterator[Any]:
+def _innermost(optimizers: Iterable[keras.Optimizer]) -> Iterator[keras.Optimizer]:
     for optimizer in optimizers:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = private.unscaled(optimizer)
         yield from _innermost(inner.optimizers) if hasattr(inner, "optimizers") else [inner]

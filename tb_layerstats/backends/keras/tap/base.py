@@ -1,12 +1,15 @@
 """What the taps of all engines know of the variables and optimizers that they have seen."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import keras
 
 from tb_layerstats.backends.keras.model.variables import key_of, steps_of
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.primitives.base import Tensor, Variable
+from tb_layerstats.backends.keras.private import unscaled
 from tb_layerstats.backends.keras.tap.adam import OptimizerStates
-from tb_layerstats.backends.keras.tap.optimizers import learning_rates, names_of
+from tb_layerstats.backends.keras.tap.optimizers import present_rate
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.faults import Faults
 
@@ -14,15 +17,18 @@ from tb_layerstats.faults import Faults
 class KerasTap:
     """Implements the part of `core.tap.Tap` that needs no tensors."""
 
+    is_blind = False
+    """No step can be shown to it, so its window stays closed."""
+
     def __init__(self, network: ModelTree, check_numerics: bool) -> None:
         self.network, self.check_numerics = network, check_numerics
         self.faults = Faults()
         self.mode = Mode.CLOSED
-        self.optimizer: Any = None
+        self.optimizer: keras.Optimizer | None = None
         """The one that the model was compiled with, if any."""
         self._on_sight: Callable[[bool], None] | None = None
-        self._optimizers: dict[int, Any] = {}
-        """By the key of each variable that had a gradient."""
+        self._optimizers: dict[int, keras.Optimizer] = {}
+        """The optimizer of each variable that has had a gradient, by the variable's key."""
         self._offered: set[int] = set()
         self._notes: dict[str, None] = {}
         self._weights: dict[int, KerasWeight | None] = {}
@@ -32,13 +38,16 @@ class KerasTap:
         self.faults.warn(sentence)
 
     def learning_rates(self) -> dict[int, float]:
-        return learning_rates(self._optimizers if self._offered else {0: self.optimizer})
+        optimizers = self._optimizers if self._offered else {0: self.optimizer}
+        rates = {id(each): _on_host(present_rate(each)) for each in set(optimizers.values())}
+        return {key: rates[id(each)] for key, each in optimizers.items() if each}
 
     def optimizer_steps(self) -> int:
         return steps_of(self.optimizer)
 
     def optimizer_names(self) -> set[str]:
-        return names_of(self._optimizers.values() if self._offered else [self.optimizer])
+        optimizers = self._optimizers.values() if self._offered else [self.optimizer]
+        return {type(unscaled(each)).__name__ for each in optimizers if each}
 
     def _note_no_room(self, needed: int) -> None:
         self.note(
@@ -55,8 +64,8 @@ class KerasTap:
         return found
 
     def _ours(
-        self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
-    ) -> dict[KerasWeight, Any]:
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
+    ) -> dict[KerasWeight, Tensor]:
         """The gradient of each of the model's variables that has one."""
         given = {}
         for gradient, weight in zip(gradients, self._weights_of(variables), strict=True):
@@ -68,10 +77,14 @@ class KerasTap:
                     given[weight] = gradient
         return given
 
-    def _weights_of(self, variables: Sequence[Any]) -> list[KerasWeight | None]:
+    def _weights_of(self, variables: Sequence[Variable]) -> list[KerasWeight | None]:
         """None stands for a variable of another model."""
         keys = [*map(key_of, variables)]
         if new := [key for key in keys if key not in self._weights]:
             self._weights |= dict.fromkeys(new)
             self._weights |= {weight.key: weight for weight in self.network.weights()}
         return [self._weights[key] for key in keys]
+
+
+def _on_host(rate: Tensor) -> float:
+    return rate if isinstance(rate, float) else float(keras.ops.convert_to_numpy(rate))

@@ -3,16 +3,17 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import keras
 from keras import ops
 
-from tb_layerstats.backends.keras.model.intercept import mean_results, mean_updates
+from tb_layerstats.backends.keras.model.intercept import Call, mean_results, mean_updates
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
 from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.core.measurement import Logs
 
 _NAMES = ("loss", "total_loss")
-_Update = tuple[Any, Any, bool]
+_Update = tuple[Tensor, Tensor, bool]
 """What a metric was given: the values, their weight, and whether they are in the step's scope."""
 
 
@@ -22,48 +23,44 @@ class StepLoss:
     def __init__(self) -> None:
         self._scope = primitives().scope()
         self._updates: dict[int, list[_Update]] = {}
-        self._metrics: dict[int, Any] = {}
-        self._results: list[tuple[Any, Any]] = []
+        self._metrics: dict[int, keras.Metric] = {}
+        self._results: list[tuple[keras.Metric, Tensor]] = []
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        def on_update(metric: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
-            given = dict(zip(("values", "sample_weight"), args, strict=False)) | kwargs
-            update = (
-                given.get("values"),
-                given.get("sample_weight"),
-                primitives().scope() == self._scope,
-            )
-            self._updates.setdefault(id(metric), []).append(update)
-            self._metrics[id(metric)] = metric
-            return call()
+        def on_update(call: Call) -> Nest:
+            given = call.argument(0, "values"), call.argument(1, "sample_weight")
+            is_in_scope = primitives().scope() == self._scope
+            self._updates.setdefault(id(call.owner), []).append((*given, is_in_scope))
+            self._metrics[id(call.owner)] = call.owner
+            return call.proceed()
 
-        def on_result(metric: Any, _args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
-            self._results.append((metric, call()))
-            return self._results[-1][1]
+        def on_result(call: Call) -> Nest:
+            self._results.append((call.owner, result := call.proceed()))
+            return result
 
         with mean_updates(on_update), mean_results(on_result):
             yield
 
-    def mean(self, logs: Any) -> Any:
+    def mean(self, logs: Logs) -> Tensor:
         """It is None if the step reports no one loss, as a GAN's does not."""
         updates = self._usable(logs)
         if len(updates) == 1:
             return self._mean(updates[0][0])
         return operator.truediv(*self._summed(updates)) if updates else None
 
-    def weighted(self, logs: Any) -> tuple[Any, Any] | None:
+    def weighted(self, logs: Logs) -> tuple[Tensor, Tensor] | None:
         """The loss times its weight, and that weight, which add up over replicas."""
         return self._summed(updates) if (updates := self._usable(logs)) else None
 
-    def _summed(self, updates: list[_Update]) -> tuple[Any, Any]:
+    def _summed(self, updates: list[_Update]) -> tuple[Tensor, Tensor]:
         total = count = 0.0
         for values, weight, _ in updates:
             weight = self._mean(1.0 if weight is None else weight)
             total, count = total + weight * self._mean(values), count + weight
         return total, count
 
-    def _mean(self, values: Any) -> Any:
+    def _mean(self, values: Tensor) -> Tensor:
         """As float32, with no more ops than it takes."""
         is_tensor = primitives().is_dense(values)
         values = ops.stop_gradient(values if is_tensor else ops.convert_to_tensor(values))
@@ -71,12 +68,12 @@ class StepLoss:
             values = ops.cast(values, "float32")
         return values if values.shape == () else ops.mean(values)
 
-    def _usable(self, logs: Any) -> list[_Update]:
+    def _usable(self, logs: Logs) -> list[_Update]:
         updates = self._reported(logs)
-        fit = all(is_in_scope and _is_scalar(weight) for _, weight, is_in_scope in updates)
-        return updates if fit else []
+        are_usable = all(is_in_scope and _is_scalar(weight) for _, weight, is_in_scope in updates)
+        return updates if are_usable else []
 
-    def _reported(self, logs: Any) -> list[_Update]:
+    def _reported(self, logs: Logs) -> list[_Update]:
         logs = logs if isinstance(logs, Mapping) else {}
         for name in _NAMES:
             reported = (metric for metric, result in self._results if result is logs.get(name))
@@ -97,7 +94,7 @@ class TrackedLoss(StepLoss):
     compiler follows without a break.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         means = [metric for metric in model.metrics if isinstance(metric, keras.metrics.Mean)]
         self._given: dict[str, list[_Update]] = {name: [] for name in _NAMES}
         self.methods = [(each, self._noting(each)) for each in means if each.name in _NAMES]
@@ -108,18 +105,18 @@ class TrackedLoss(StepLoss):
             updates.clear()
         yield
 
-    def _reported(self, logs: Any) -> list[_Update]:
+    def _reported(self, logs: Logs) -> list[_Update]:
         return next(filter(None, self._given.values()), [])
 
-    def _noting(self, metric: Any) -> Callable[..., Any]:
+    def _noting(self, metric: keras.Metric) -> Callable[..., Tensor]:
         original, updates = metric.update_state, self._given[metric.name]
 
-        def update_state(values: Any, sample_weight: Any = None) -> Any:
+        def update_state(values: Tensor, sample_weight: Tensor = None) -> Tensor:
             updates.append((ops.stop_gradient(values), sample_weight, True))
             return original(values, sample_weight=sample_weight)
 
         return update_state
 
 
-def _is_scalar(weight: Any) -> bool:
+def _is_scalar(weight: Tensor) -> bool:
     return not isinstance(weight, list | tuple) and not len(getattr(weight, "shape", ()))

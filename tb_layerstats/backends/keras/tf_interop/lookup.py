@@ -4,6 +4,7 @@ import functools
 import importlib
 import operator
 import sys
+from types import ModuleType
 
 
 @functools.cache
@@ -14,6 +15,11 @@ def has_tensorflow() -> bool:
     except ImportError:
         return False
     return True
+
+
+def tensorflow() -> ModuleType:
+    """For code that has met one of TensorFlow's values, so that it is loaded already."""
+    return sys.modules["tensorflow"]
 
 
 def is_tensorflows(value: object, *classes: str) -> bool:

@@ -1,7 +1,7 @@
 """Stands in for JAX's train function, which is given the model's state and returns the next."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,7 +15,8 @@ from tb_layerstats.backends.keras.engines.jax.step_function import (
     StepFunction,
 )
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
-from tb_layerstats.backends.keras.fit.functions import refusal
+from tb_layerstats.backends.keras.engines.shared.traced import refusal
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.windows import PART
@@ -25,14 +26,14 @@ class JaxDriver(BatchDriver):
     _state: State = ()
     _has_read_trace = False
 
-    def coast(self, function: Any, *arguments: Any) -> Any:
+    def run_uneventful(self, function: Any, *arguments: Nest) -> Nest:
         self._state, iterator = arguments
         logs = self._steps(function, Execution.of(next(iterator)))
-        self.coasting -= 1
+        self.uneventful -= 1
         self._training.on_steps_end(1, logs)
         return logs, self._state
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
+    def _run(self, function: Callable, *arguments: Nest) -> Nest:
         state, iterator = arguments
         self._keep((None, state))
         execution = Execution.pull(iterator, self._model.steps_per_execution)

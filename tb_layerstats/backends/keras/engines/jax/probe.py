@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
+import keras
 import numpy as np
 
 from tb_layerstats.backends.keras.engines.jax import traces
@@ -14,29 +14,31 @@ from tb_layerstats.backends.keras.engines.jax.stateless import (
     StatelessFunction,
     variables_of,
 )
-from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsProbe
 from tb_layerstats.backends.keras.model.arrays import reducible
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.probe.chunked import Run, Way
+from tb_layerstats.backends.keras.private import spare_loss
+from tb_layerstats.backends.keras.probe.backward import KerasBackward
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, Run, Scores, Way
 from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import Consumer
 
 
-class JaxBackward(OpsBackward):
+class JaxBackward(KerasBackward):
     _function: StatelessFunction | None = None
     _zeros: list[bool] | None = None
 
     @contextlib.contextmanager
-    def _using(self) -> Iterator[Callable[[Batch], list[Any]]]:
+    def _using(self) -> Iterator[Callable[[Batch], list[jax.Array]]]:
         is_compiled = primitives().is_traced(self._model)
         function = self._function = self._function or StatelessFunction(
             self._gradients, variables_of(self._network), is_compiled
         )
         arrays = function.arrays()
 
-        def gradients(batch: Batch) -> list[Any]:
+        def gradients(batch: Batch) -> list[jax.Array]:
             found = function(tuple(batch), arrays)
             if self._zeros is None and is_compiled:
                 self._zeros = traces.constant_zeros(function.trace(tuple(batch), arrays))
@@ -44,39 +46,35 @@ class JaxBackward(OpsBackward):
 
         yield gradients
 
-    def _gradients(self, batch: tuple, arrays: Arrays) -> list[Any]:
+    def _gradients(self, batch: tuple, arrays: Arrays) -> list[jax.Array]:
         keys, function = [weight.key for weight in self.trainable], self._function
         assert function
 
-        def loss(trainable: list[Any]) -> Any:
-            with function.scope(arrays | dict(zip(keys, trainable, strict=True))):
+        def loss(trainable: list[jax.Array]) -> jax.Array:
+            values = arrays | dict(zip(keys, trainable, strict=True))
+            with function.scope(values), spare_loss(self._model):
                 return self._loss(Batch(*batch))
 
         return list(jax.grad(loss)([arrays[key] for key in keys]))
 
 
-class JaxProbe(OpsProbe):
-    """Implements `core.protocols.Probe`. Raises, when made, if the model cannot run."""
-
+class JaxProbe(ChunkedProbe):
     _backward = JaxBackward
 
     def _ways(self) -> list[Way]:
-        eager = [Way(size, "eager") for size in self._sizes()]
+        eager = super()._ways()
         is_traced = primitives().is_traced(self._nodes[0].module)
         return [way._replace(engine="xla") for way in eager if is_traced] + eager
 
-    def _try(self, way: Way) -> None:
-        function = StatelessFunction(self._outputs, self._variables(), way.engine == "xla")
-        self._function, chunk = function, self._first_chunk(2)
-        arguments = (self._inputs(chunk), np.int32(0)), function.arrays()
+    def _try(self, consume: Consumer, most: int = 2) -> int:
+        is_compiled, chunk = self._way.engine == "xla", self._first_chunk(most)
+        function = self._function = StatelessFunction(self._outputs, self._variables(), is_compiled)
         # A trace shows the sizes, and takes far less time than compiling.
-        _, values = (
-            function.trace(*arguments).out_info if way.engine == "xla" else function(*arguments)
-        )
-        self.example_bytes = [
-            int(np.prod(value.shape)) * value.dtype.itemsize // chunk.size for value in values
-        ]
-        self._example_values = self._chunk_values // chunk.size
+        run = function.trace if is_compiled else function
+        run((self._inputs(chunk), np.int32(0)), function.arrays())
+        for output, spec in self._handed.items():
+            consume(output, spec, chunk.size)
+        return chunk.size
 
     def _chunk_size(self) -> int:
         """Where it can, it leaves no remainder, for which the probe would be compiled again."""
@@ -90,17 +88,24 @@ class JaxProbe(OpsProbe):
     def _using(self, values: WeightValues | None) -> Iterator[Run]:
         yield functools.partial(self._call, self._function.arrays(values))
 
-    def _call(self, arrays: Arrays, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
+    def _call(self, arrays: Arrays, chunk: Batch, index: int, consume: Consumer) -> list[Scores]:
         scores, values = self._function((self._inputs(chunk), np.int32(index)), arrays)
         for output, value in zip(self._handed, values, strict=True):
             consume(output, reducible(value), chunk.size)
         return list(scores)
 
-    def _variables(self) -> list[Any]:
+    def _variables(self) -> list[keras.Variable]:
         return variables_of(self._network)
 
-    def _outputs(self, inputs: Any, _arrays: Arrays) -> tuple[Any, list[Any]]:
-        handed: dict[Output, Any] = {}
-        scores = self._forward(inputs[0], inputs[1], handed.__setitem__)
-        self._handed = list(handed)
-        return scores, list(handed.values())
+    def _outputs(self, inputs: Nest, _arrays: Arrays) -> tuple[list[Scores], list[jax.Array]]:
+        self._handed: dict[Output, jax.ShapeDtypeStruct] = {}
+        values = []
+
+        def hand_over(output: Output, tensor: jax.Array) -> None:
+            self._handed[output] = jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
+            values.append(self._returned(output, tensor))
+
+        return self._forward(inputs[0], inputs[1], hand_over), values
+
+    def _returned(self, output: Output, tensor: jax.Array) -> jax.Array | None:
+        return tensor

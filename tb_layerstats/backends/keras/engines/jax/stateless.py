@@ -1,28 +1,27 @@
 """Runs a model so that nothing of it changes: not a weight, a seed or a recurrent state."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import keras
 
-from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.model import WeightValues
 
-Arrays = dict[int, Any]
+Arrays = dict[int, jax.Array]
 """By the ids of their variables."""
 
 
 class StatelessFunction:
     """Calls `body(inputs, arrays)`, in which the model's variables read as `arrays`."""
 
-    def __init__(
-        self, body: Callable[[Any, Arrays], Any], variables: list[Any], is_compiled: bool
-    ) -> None:
+    def __init__(self, body: Body, variables: list[keras.Variable], is_compiled: bool) -> None:
         self._body, self._variables = body, variables
-        self._function: Any = jax.jit(self._run) if is_compiled else self._run
+        self._function: jax.stages.Wrapped = jax.jit(self._run) if is_compiled else self._run
         self._is_compiled = is_compiled
 
     def arrays(self, values: WeightValues | None = None) -> Arrays:
@@ -34,30 +33,37 @@ class StatelessFunction:
         return arrays
 
     @contextlib.contextmanager
-    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Any], Any]]:
+    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Nest], Nest]]:
         arrays = self.arrays(values)
         yield lambda inputs: self(inputs, arrays)
 
-    def __call__(self, inputs: Any, arrays: Arrays) -> Any:
+    def __call__(self, inputs: Nest, arrays: Arrays) -> Nest:
         with keras.StatelessScope():  # It sets up what a trace has made, such as a loss's metrics.
             return self._function(
                 inputs if self._is_compiled else primitives().as_tensors(inputs), arrays
             )
 
-    def trace(self, inputs: Any, arrays: Arrays) -> Any:
+    def trace(self, inputs: Nest, arrays: Arrays) -> jax.stages.Traced:
         with keras.StatelessScope():
             return self._function.trace(inputs, arrays)
 
-    def scope(self, arrays: Arrays) -> Any:
+    def scope(self, arrays: Arrays) -> keras.StatelessScope:
         mapping = [(variable, arrays[id(variable)]) for variable in self._variables]
         return keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
 
-    def _run(self, inputs: Any, arrays: Arrays) -> Any:
+    def _run(self, inputs: Nest, arrays: Arrays) -> Nest:
         with primitives().own_random_streams(), self.scope(arrays):
             return self._body(inputs, arrays)
 
 
-def variables_of(network: ModelTree) -> list[Any]:
+def stateless(
+    body: Body, model: keras.Model, weights: Weights, batches: Sequence[Nest], size: int | None
+) -> StatelessFunction:
+    variables = [*model.variables, *(weight.variable for weight in weights)]
+    return StatelessFunction(body, variables, primitives().is_traced(model))
+
+
+def variables_of(network: ModelTree) -> list[keras.Variable]:
     """The weights, and also the state that layers keep beside them."""
     models = (model for model in network.models.values() if isinstance(model, keras.Layer))
     return list({id(v): v for model in models for v in model.variables}.values())

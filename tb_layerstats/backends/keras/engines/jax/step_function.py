@@ -7,14 +7,15 @@ It stays on the model after `fit()`, as Keras's own would have, so a later `fit(
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import keras
 
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.engines.jax import traces
-from tb_layerstats.backends.keras.fit.functions import make_function, refuse_foreign
+from tb_layerstats.backends.keras.engines.shared.traced import make_function
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.patch import Attribute
 
@@ -23,8 +24,6 @@ OUTDATED = "it has been changed since Keras traced its step"
 
 
 class Hook:
-    signature: Hashable = None
-    """Hooks with equal signatures trace alike."""
     calls_host = False
     """Whether it needs callbacks, which no compiler would drop from the plain form."""
 
@@ -42,7 +41,7 @@ class Hook:
 
 
 class StepFunction:
-    def __init__(self, model: Any, kind: str, hook: Hook, original: Any) -> None:
+    def __init__(self, model: keras.Model, kind: str, hook: Hook, original: Any) -> None:
         self.hook, self._original = hook, original
         self._model, self._kind = model, kind
         step = getattr(model, f"{kind}_step")
@@ -76,17 +75,6 @@ class StepFunction:
             self._plain = make_function(model, kind, plain)
             self._stacked = make_function(model, kind, stacked) if is_traced else None
             self._seeing = make_function(model, kind, seeing)
-
-    @classmethod
-    def install(cls, model: Any, kind: str, hook: Hook) -> "StepFunction":
-        """Gives `model` a function with this hook, or keeps the one with an equal hook."""
-        present = getattr(model, f"{kind}_function")
-        if not isinstance(present, cls):
-            refuse_foreign(model, kind, present)
-        elif present.hook.signature == hook.signature:
-            return present
-        function = vars(model)[f"{kind}_function"] = cls(model, kind, hook, present)
-        return function
 
     def __call__(self, state: State, iterator: Iterator[Any]) -> Any:
         return self.run(state, Execution.pull(iterator, self._steps))[:2]

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tb_layerstats.backends.keras.engines.jax import bundles
-from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener
+from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
 from tb_layerstats.backends.keras.model.variables import size_of
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow, Update
+from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.tap import Mode
 
 _SHARE = 0.25
@@ -38,7 +40,7 @@ for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "part
 
 
 class _Transfer:
-    """Implements `keras_ops.steps.Transfer`."""
+    """Implements `backends.steps.Transfer`."""
 
     def __init__(self, arrays: Iterable[Any]) -> None:
         self._arrays = list(arrays)
@@ -52,11 +54,11 @@ class _Transfer:
         return [np.asarray(array) for array in self._arrays]
 
 
-class _Listener(ForwardListener):
+class _Listener(HostListener):
     """The forward pass is traced inside `jax.grad`, out of which only a callback leads."""
 
     def wait(self) -> None:
-        if self.is_needed:
+        if self.is_needed():
             jax.effects_barrier()
 
     def _send(self, store: Callable[[Any], None], tensor: Any) -> None:
@@ -86,7 +88,7 @@ class JaxTap(UpdateTap):
     def _squares(self, gradients: list[Any], scale: Any) -> Any:
         return bundles.squared_norms(gradients if scale is None else [g / scale for g in gradients])
 
-    def _logs_in(self, result: Any) -> Any:
+    def _logs_in(self, result: Nest) -> Logs:
         return result[0]
 
     def _new_window(self) -> GradientWindow:

@@ -8,26 +8,29 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 from keras import ops
 
-from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener, has_nonfinite
+from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.model.arrays import on_host, widened
 from tb_layerstats.backends.keras.model.intercept import Observer, model_calls, optimizer_updates
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor, Variable
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.private import batch_counter
 from tb_layerstats.backends.keras.tap.base import KerasTap
+from tb_layerstats.backends.keras.tap.forward import has_nonfinite
 from tb_layerstats.backends.keras.tap.optimizers import (
-    accumulated_steps,
     backward_order,
+    changes_weights,
+    loss_scale,
     present_rate,
-    scales_loss,
     skips_steps,
 )
 from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.backends.steps import Part, Rows, RowSteps, Transfer
 from tb_layerstats.backends.window import GradientWindow, Update
 from tb_layerstats.core import tracing
+from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
@@ -37,14 +40,13 @@ from tb_layerstats.faults import Faults
 class UpdateTap(KerasTap):
     """Implements `core.tap.Tap`."""
 
-    _listener: type[ForwardListener]
+    _listener: type[HostListener]
     _transfer: Callable[[Sequence[Any]], Transfer]
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics)
-        self.is_blind = False
-        """It will be shown no more steps."""
         self.forward = self._listener(network, check_numerics)
+        self.watches_layers = self.forward.is_needed()
         self.unreached: set[int] = set()
         """The keys of the variables whose gradient is only a stand-in of zeros."""
         self.steps = RowSteps(self._transfer, self.unreached) if trace else None
@@ -80,8 +82,8 @@ class UpdateTap(KerasTap):
         self.set_mode(Mode.CLOSED)
 
     def watch(
-        self, step: Callable[[], Any], keeps: bool, forward: bool
-    ) -> tuple[Any, list[Update], Rows | None]:
+        self, step: Callable[[], Nest], keeps: bool, forward: bool
+    ) -> tuple[Nest, list[Update], Rows | None]:
         """Returns the step's result, its updates if it `keeps` them, and its row of the trace.
 
         It also watches the layers if asked for the `forward` pass.
@@ -90,7 +92,9 @@ class UpdateTap(KerasTap):
         parts: list[tuple[Part, list[Any]]] = []
         scope = primitives().scope()
 
-        def observe(gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+        def observe(
+            gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
+        ) -> None:
             if self._on_sight and not primitives().is_traced(self.network.models[""]):
                 self._on_sight(False)
             if primitives().scope() != scope:
@@ -99,7 +103,7 @@ class UpdateTap(KerasTap):
             with self.faults.guard(PART):
                 if ours := self._ours(gradients, variables, optimizer):
                     given = {weight: self._plain(gradient) for weight, gradient in ours.items()}
-                    scale = _loss_scale(optimizer)
+                    scale = loss_scale(optimizer)
                     squares = self._squares(list(given.values()), scale)
                     if self.steps:
                         keys = tuple(weight.key for weight in given)
@@ -108,19 +112,13 @@ class UpdateTap(KerasTap):
                     if keeps:
                         updates.append(self._update_of(given, optimizer, scale, squares))
 
-        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
-            result = call()
-            with self.faults.guard("watching the forward pass"):
-                self.forward.visit(layer, args, result, len(updates))
-            return result
-
+        self.forward.update = 0
         loss = self._step_loss() if self.steps else None
-        layers = model_calls(listener) if forward else contextlib.nullcontext()
-        with (
-            layers,
-            self._listening(observe),
-            loss.listening() if loss else contextlib.nullcontext(),
-        ):
+        layers = (
+            model_calls(self.forward.listener(self.faults)) if forward else contextlib.nullcontext()
+        )
+        metrics = loss.listening() if loss else contextlib.nullcontext()
+        with layers, self._listening(observe), metrics:
             result = step()
         mean = rows = None
         with self.faults.guard("following the loss"):
@@ -169,16 +167,15 @@ class UpdateTap(KerasTap):
         return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
 
     def _update_of(
-        self, given: dict[KerasWeight, Any], optimizer: Any, scale: Any, squares: Any
+        self, given: dict[KerasWeight, Any], optimizer: keras.Optimizer, scale: Any, squares: Any
     ) -> Update:
         nonfinite = counts = changes = None
         if self.check_numerics or skips_steps(optimizer):
             nonfinite = ops.stack([has_nonfinite(gradient) for gradient in given.values()])
         if skips_steps(optimizer):
             counts = changes = ops.logical_not(ops.any(nonfinite))
-        if steps := accumulated_steps(optimizer):
-            changes = (batch_counter(optimizer).value + 1) % steps == 0
-            changes = changes if counts is None else changes & counts
+        if (is_applied := changes_weights(optimizer)) is not None:
+            changes = is_applied if counts is None else is_applied & counts
         kept = [w for w in given if self.network.selection.selects(w.layer, w.name)]
         return Update(
             keys=tuple(weight.key for weight in given),
@@ -196,7 +193,7 @@ class UpdateTap(KerasTap):
         """Each ‖g‖² without the loss scale."""
         raise NotImplementedError
 
-    def _rate(self, optimizer: Any) -> Any:
+    def _rate(self, optimizer: keras.Optimizer) -> Any:
         return self._plain(ops.convert_to_tensor(present_rate(optimizer), "float32"))
 
     def _joined(self, values: list[Any]) -> Any:
@@ -205,7 +202,7 @@ class UpdateTap(KerasTap):
     def _step_loss(self) -> StepLoss | None:
         return StepLoss()
 
-    def _logs_in(self, result: Any) -> Any:
+    def _logs_in(self, result: Nest) -> Logs:
         return result
 
     def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
@@ -229,16 +226,9 @@ class UpdateTap(KerasTap):
             return None
         forward = [key for key in update.suspects if self.forward.flags.get((place, key), False)]
         # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
-        keys = [key for key in update.keys if key is not None]
-        may_overflow = skips_steps(self._optimizers[keys[0]]) and update.scale > 1
+        weights = [w for key in update.keys if key is not None and (w := self._weights[key])]
+        may_overflow = skips_steps(self._optimizers[weights[0].key]) and update.scale > 1
         if may_overflow and not (forward and forward[-1] == update.suspects[-1]):
             return None
-        weights = [weight for key in keys if (weight := self._weights[key])]
         first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])
         return forward[0] if forward else (first.layer, first.name)
-
-
-def _loss_scale(optimizer: Any) -> Any:
-    if not scales_loss(optimizer):
-        return None
-    return ops.convert_to_tensor(optimizer.scale_loss(1.0), "float32")

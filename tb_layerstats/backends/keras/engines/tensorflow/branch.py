@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tf_interop.private import tracing_for_xla
 
-SCOPE = "layerstats"
-"""In the name of every op and function that the tap adds."""
 _by_name = contextvars.ContextVar("by_name", default=False)
 finds_buffers_by_name = _by_name.get
 
@@ -25,6 +25,13 @@ def when(condition: Any, action: Callable[[], None]) -> None:
         tf.cond(condition, branch, lambda: ())
     elif condition:
         action()
+
+
+def in_current_graph(tensor: tf.Tensor) -> bool:
+    """False for a tensor inside a loop or branch, and for one from another trace."""
+    if not tf.is_symbolic_tensor(tensor := primitives().values_of(tensor)):
+        return bool(tf.executing_eagerly())
+    return not tf.executing_eagerly() and tensor.graph is tf.compat.v1.get_default_graph()
 
 
 def reaches(mode: Any, level: int) -> Any:

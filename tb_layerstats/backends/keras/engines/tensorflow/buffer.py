@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE, finds_buffers_by_name
+from tb_layerstats.backends.keras.engines.tensorflow.branch import finds_buffers_by_name
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tf_interop.private import resource_deleter
 
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
-from tb_layerstats.backends.keras.model.variables import size_of
+from tb_layerstats.backends.keras.model.variables import local_copy, size_of
 from tb_layerstats.backends.keras.model.walk import KerasWeight
-from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.selection import Selection
 
 MOST_VALUES = 1 << 12

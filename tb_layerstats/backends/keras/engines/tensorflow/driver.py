@@ -1,114 +1,76 @@
-"""Stands in for TensorFlow's train and test functions, which read their batches in a trace."""
+"""Stands in for TensorFlow's train function, which reads its batches in a trace."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow import feed
-from tb_layerstats.backends.keras.engines.tensorflow.step_function import StepFunction
+from tb_layerstats.backends.keras.engines.tensorflow.feed import Feeder
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.fit.driver import TrainDriver
-from tb_layerstats.backends.keras.tf_interop.variables import local_copy
-from tb_layerstats.core.training import TrainingRun
-
-
-class _Splitter:
-    """Runs part of an execution, where `steps_per_execution` would step over something."""
-
-    def __init__(self, model: Any) -> None:
-        self.steps = int(model.steps_per_execution)
-        self._can_feed: bool | None = None
-
-    def can_feed(self, function: Any, iterator: Any) -> bool:
-        if self._can_feed is None:
-            self._can_feed = feed.can_feed(StepFunction.unwrap(function), iterator, self.steps)
-        return self._can_feed
-
-    def run(self, function: Any, iterator: Any, batches: list[Any]) -> Any:
-        return function(feed.feed(batches, iterator, StepFunction.unwrap(function), self.steps))
+from tb_layerstats.backends.keras.model.variables import local_copy
+from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.core.measurement import Logs
 
 
 class GraphDriver(TrainDriver):
-    def __init__(
-        self,
-        model: Any,
-        training: TrainingRun,
-        tap: GraphTap,
-        announced_length: int,
-        on_first_batch: Callable[[Any], None],
-    ) -> None:
-        super().__init__(training, on_first_batch)
-        self._model, self._tap, self._announced = model, tap, announced_length
-        self._splitter = _Splitter(model)
+    _tap: GraphTap
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
+    @functools.cached_property
+    def _feeder(self) -> Feeder:
+        return Feeder(self._model)
+
+    def _run(self, function: Callable, *arguments: Nest) -> Nest:
         [iterator] = arguments
-        training, left, logs = self._training, self._splitter.steps, None
+        training, left, logs = self._training, self._feeder.steps, None
         while left:
             count = min(self._prepare(), left)
             count = 1 if self._tap.is_heavy else count
-            whole = count == self._splitter.steps and not self._needs_batches()
-            if whole or not self._splitter.can_feed(function, iterator):
+            whole = count == self._feeder.steps and not self._needs_batches()
+            if whole or not self._feeder.can_feed(function, iterator):
                 logs, count = function(iterator), self._steps_in_whole_call()
                 left = 0
-            elif batches := feed.pull(iterator, count):
+            elif batches := list(itertools.islice(iterator, count)):
                 self._look_at(batches)
                 logs, count = self._feed(function, iterator, batches), len(batches)
                 left -= count
-            elif left == self._splitter.steps:
+            elif left == self._feeder.steps:
                 # Keras must meet the end itself: in older releases that moves the optimizer's step.
                 return function(iterator)
             else:
                 training.on_data_end()
                 break
             training.on_steps_end(count, logs)
-        if self._splitter.steps == 1 and not self._needs_batches() and not self.paused:
-            self.coasting = training.uneventful_steps()
+        if self._feeder.steps == 1 and not self._needs_batches() and not self.paused:
+            self.uneventful = training.uneventful_steps()
         return logs
 
-    def _feed(self, function: Any, iterator: Any, batches: list[Any]) -> Any:
+    def _feed(self, function: Any, iterator: Iterator, batches: list[Nest]) -> Logs:
         """If our buffers have left the step no room, they go, and it runs again."""
         is_heavy = self._tap.is_heavy
         moving = self._model.non_trainable_variables if is_heavy else []
         state = [(each, tf.convert_to_tensor(local_copy(each))) for each in moving]
         try:
-            return self._splitter.run(function, iterator, batches)
+            return function(self._feeder.feed(function, iterator, batches))
         except tf.errors.ResourceExhaustedError:
             if not is_heavy:
                 raise
         self._tap.give_up_buffers()
         for variable, value in state:
             variable.assign(value)
-        return self._splitter.run(function, iterator, batches)
+        return function(self._feeder.feed(function, iterator, batches))
 
     def _needs_batches(self) -> bool:
         if self._tap.is_heavy or self._wants_batches():
             return True
         # A call near the end of the data may run fewer steps, and does not say how many.
-        return self._splitter.steps > 1 and self._steps_left() < self._splitter.steps
+        return self._feeder.steps > 1 and self._steps_left() < self._feeder.steps
 
     def _steps_in_whole_call(self) -> int:
         left = self._steps_left()
-        return left if 0 < left < self._splitter.steps else self._splitter.steps
+        return left if 0 < left < self._feeder.steps else self._feeder.steps
 
     def _steps_left(self) -> int:
-        return self._announced - self._training.progress.epoch_step
-
-
-class TestDriver:
-    """A call returns its last batch's scores only, so batches go in one by one."""
-
-    def __init__(self, model: Any) -> None:
-        self._splitter = _Splitter(model)
-
-    def can_see_all(self, function: Any, iterator: Any) -> bool:
-        return self._splitter.steps == 1 or self._splitter.can_feed(function, iterator)
-
-    def run(self, function: Any, iterator: Any) -> Any:
-        if self._splitter.steps == 1:
-            return function(iterator)
-        batches = feed.pull(iterator, self._splitter.steps)
-        if not batches:
-            raise StopIteration
-        return [self._splitter.run(function, iterator, [batch]) for batch in batches][-1]
+        return self._epoch_length - self._training.progress.epoch_step

@@ -1,82 +1,51 @@
-"""Watches training's own forward pass, for `SummaryLayer` and `check_numerics`."""
+"""Keeps what the forward pass shows in variables, so that the step never calls the host."""
 
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_graph, values_of
+from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_graph
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
-from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
-from tb_layerstats.backends.keras.probe.calls import float_outputs, outside_loops
-from tb_layerstats.backends.keras.tap.optimizers import INPUT
+from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.probe.calls import float_outputs
+from tb_layerstats.backends.keras.tap.forward import INPUT, ForwardListener
 from tb_layerstats.backends.keras.tf_interop.private import local_variable
 from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import BUCKETS, even_buckets
-from tb_layerstats.summary_layer import SummaryLayer
 
 
-def has_nonfinite(tensor: Any) -> tf.Tensor:
-    return tf.logical_not(tf.reduce_all(tf.math.is_finite(values_of(tensor))))
-
-
-class ForwardListener:
-    """Holds each layer's latest call, until the optimizer's turn comes."""
+class GraphListener(ForwardListener):
+    """Holds each replica's latest outputs, until the optimizer's turn comes."""
 
     def __init__(self, network: ModelTree, check_numerics: bool) -> None:
-        self._network, self._check_numerics = network, check_numerics
-        self._nodes: dict[int, KerasNode] = {}
-        self._strangers: set[int] = set()
-        self._flowing: dict[int, dict[Key, Any]] = defaultdict(dict)
-        self._flags: dict[int, dict[Key, Any]] = defaultdict(dict)
+        super().__init__(network, check_numerics)
+        self._flowing: dict[int, dict[Key, tf.Tensor]] = defaultdict(dict)
+        self._flags: dict[int, dict[Key, tf.Tensor]] = defaultdict(dict)
 
-    def is_needed(self) -> bool:
-        layers = (node.module for node in self._network.nodes())
-        return self._check_numerics or any(isinstance(layer, SummaryLayer) for layer in layers)
-
-    def visit(self, layer: Any, args: tuple, result: Any) -> None:
-        if not (self._check_numerics or isinstance(layer, SummaryLayer)):
-            return
-        node = self._node(layer)
-        if node is None:
-            return
-        flags = self._flags[replica_id()]
-        if self._check_numerics and self._takes_the_batch(node):
-            inputs = [has_nonfinite(x) for _, x in float_outputs(args) if in_current_graph(x)]
-            if inputs:
-                flags[INPUT] = tf.reduce_any(inputs)
-        for name, tensor in float_outputs(result):
-            key = (node.name, name)
-            if not in_current_graph(tensor):
-                continue
-            if isinstance(layer, SummaryLayer) and self._network.selection.selects(*key):
-                self._flowing[replica_id()][key] = values_of(tensor)
-            if self._check_numerics:
-                flags.pop(key, None)  # The order must be that of the latest calls.
-                flags[key] = has_nonfinite(tensor)
-
-    def flowing(self) -> dict[Key, Any]:
+    def flowing(self) -> dict[Key, tf.Tensor]:
         """What went through each SummaryLayer."""
         return _current(self._flowing.pop(replica_id(), {}))
 
-    def flags(self) -> dict[Key, Any]:
+    def flags(self) -> dict[Key, tf.Tensor]:
         """Whether the input, and then each output in forward order, is not finite."""
         flags = _current(self._flags.pop(replica_id(), {}))
         return dict(sorted(flags.items(), key=lambda item: item[0] != INPUT))
 
-    def _takes_the_batch(self, node: KerasNode) -> bool:
-        # With several models, one's input is often another's output.
-        return node.parent is None and len(self._network.models) == 1
+    def _tensors_in(self, structure: Nest) -> list[tuple[str, tf.Tensor]]:
+        return [(name, x) for name, x in float_outputs(structure) if in_current_graph(x)]
 
-    def _node(self, layer: Any) -> KerasNode | None:
-        if id(layer) not in self._nodes and id(layer) not in self._strangers:
-            self._nodes = outside_loops(self._network.nodes())
-            self._strangers.add(id(layer))
-        return self._nodes.get(id(layer))
+    def _keep(self, key: Key, tensor: tf.Tensor) -> None:
+        self._flowing[replica_id()][key] = tensor
+
+    def _flag(self, key: Key, is_nonfinite: tf.Tensor) -> None:
+        flags = self._flags[replica_id()]
+        flags.pop(key, None)  # The order must be that of the latest calls.
+        flags[key] = is_nonfinite
 
 
-def _current(tensors: dict[Key, Any]) -> dict[Key, Any]:
+def _current(tensors: dict[Key, tf.Tensor]) -> dict[Key, tf.Tensor]:
     return {key: tensor for key, tensor in tensors.items() if in_current_graph(tensor)}
 
 
@@ -86,7 +55,7 @@ class Flows:
     def __init__(self) -> None:
         self._reduced: dict[Key, tf.Variable] = {}
 
-    def add(self, key: Key, parts: tuple[Any, ...], device: str) -> None:
+    def add(self, key: Key, parts: tuple[tf.Tensor, ...], device: str) -> None:
         if key not in self._reduced:
             self._reduced[key] = local_variable(np.zeros(BUCKETS + 3), device)
         values = tf.concat([tf.cast(tf.reshape(part, [-1]), tf.float64) for part in parts], 0)

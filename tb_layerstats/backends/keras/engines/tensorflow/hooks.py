@@ -1,19 +1,19 @@
 """What is added to the traces of Keras's train and test steps."""
 
 import operator
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable
 
+import keras
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
-from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
 from tb_layerstats.backends.keras.engines.tensorflow.step_function import Hook
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
 from tb_layerstats.backends.keras.model.intercept import optimizer_updates
-from tb_layerstats.backends.keras.model.step_inputs import Feeding, has_own_step
+from tb_layerstats.backends.keras.model.step_inputs import StepInputs
+from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.core import tracing
 from tb_layerstats.core.tap import Mode
@@ -22,22 +22,19 @@ from tb_layerstats.core.tap import Mode
 class TrainHook(Hook):
     """Shows the tap every optimizer update of the step."""
 
-    def __init__(self, tap: GraphTap, signature: Hashable) -> None:
-        self.tap, self.signature = tap, signature
-        self.feeding = Feeding() if has_own_step(tap.network.models[""]) else None
+    def __init__(self, tap: GraphTap) -> None:
+        self.tap, self.step_inputs = tap, StepInputs(tap.network.models[""])
 
-    def step(self, step: Callable[[Any], Any], data: Any) -> Any:
-        feeding = self.feeding
-        is_first = feeding and feeding.is_own is None
-        learning = feeding.watching(self.tap.network, data) if feeding and is_first else None
-        with learning or nullcontext(), self.tap.watching(), optimizer_updates(self.tap.observe):
+    def step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
+        inputs = self.step_inputs.watching(self.tap.network, data)
+        with inputs, self.tap.watching(), optimizer_updates(self.tap.observe):
             return self._traced(step, data)
 
-    def light_step(self, step: Callable[[Any], Any], data: Any) -> Any:
+    def light_step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         with optimizer_updates(self.tap.trace):
             return self._traced(step, data)
 
-    def _traced(self, step: Callable[[Any], Any], data: Any) -> Any:
+    def _traced(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         tap, steps = self.tap, self.tap.steps
         if steps is None or replicas.are_hidden():
             return step(data)
@@ -45,7 +42,7 @@ class TrainHook(Hook):
         with loss.listening():
             logs = step(data)
 
-        def merged(found: Any) -> None:
+        def merged(found: Nest) -> None:
             with tap.faults.guard(tracing.PART), tf.name_scope(SCOPE):
                 if is_spread and found:
                     found = operator.truediv(*replicas.summed(list(found)))
@@ -58,7 +55,7 @@ class TrainHook(Hook):
             replicas.across_replicas(merged, found)
         return logs
 
-    def is_in_the_way(self, model: Any) -> bool:
+    def prefers_light_step(self, model: keras.Model) -> bool:
         # XLA reads a branch's condition back from the accelerator, which makes the host wait.
         costs = bool(model.jit_compile) or self.tap.has_no_room
         return costs and self.tap.mode == Mode.CLOSED and not self.tap.check_numerics
@@ -67,22 +64,19 @@ class TrainHook(Hook):
 class TestHook(ScoreWatcher, Hook):
     """Returns the validation pass's scores and targets beside its logs."""
 
-    def step(self, step: Callable[[Any], Any], data: Any) -> Any:
+    def step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         logs, tensors = self.watch(lambda: step(data), data)
         if tensors and isinstance(logs, dict):
             with self.faults.guard(PART), tf.name_scope(SCOPE):
                 return {**logs, SCOPE: replicas.across_replicas(_joined, tensors)}
         return logs
 
-    def finish(self, logs: Any) -> Any:
+    def finish(self, logs: Nest) -> Nest:
         self.add(logs.pop(SCOPE, ()) if isinstance(logs, dict) else ())
         return logs
 
-    def _own_ops(self) -> AbstractContextManager[object]:
-        return tf.name_scope(SCOPE)
 
-
-def _joined(tensors: Any) -> Any:
+def _joined(tensors: Nest) -> Nest:
     """One tensor for all replicas, so that Keras does not average them as it does the logs."""
     if not tf.distribute.has_strategy():
         return tensors

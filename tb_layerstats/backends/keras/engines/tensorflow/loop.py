@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.model.variables import is_variable
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.faults import Faults
 
 
@@ -15,7 +16,7 @@ class RecorderTap(GraphTap):
     """Implements `core.tap.LoopTap`."""
 
     observed = False
-    _owns_its_traces = False  # The user may later call a traced step from one that XLA compiles.
+    _is_in_fit = False
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
         super().begin(faults, on_sight)
@@ -24,7 +25,7 @@ class RecorderTap(GraphTap):
         self._listening.enter_context(self.watching(all_threads=True))
 
     @tf.autograph.experimental.do_not_convert
-    def observe(self, gradients: Any, variables: Any, optimizer: Any) -> None:
+    def observe(self, gradients: Nest, variables: Nest, optimizer: keras.Optimizer) -> None:
         gradients, variables = tf.nest.flatten(gradients), tf.nest.flatten(variables)
         if len(gradients) != len(variables) or not all(map(is_variable, variables)):
             raise ValueError(

@@ -2,78 +2,80 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.intercept import function_calls
-from tb_layerstats.backends.keras.model.walk import KerasWeight
+from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.model.intercept import Call, Method
+from tb_layerstats.backends.keras.model.variables import local_copy
+from tb_layerstats.backends.keras.model.walk import Weights
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.tf_interop.private import (
-    as_it_is_traced,
-    variable_dtype,
-)
-from tb_layerstats.backends.keras.tf_interop.variables import local_copy
+from tb_layerstats.backends.keras.tf_interop.private import as_it_is_traced, variable_dtype
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.summary.private import default_writer
 
+_function_calls = Method("__call__", lambda: [type(tf.function(id))]).listen
+
 
 class StatelessFunction:
-    """Calls `body(inputs, weights)`, in which the model's variables read as `weights`.
+    """Calls `body(inputs, values)`, in which the model's variables read as `values`.
 
-    It is traced for `spec`, or eager if there is none. Tracing is what keeps the streams of
-    `tf.random` apart from training's.
+    It is eager until it is traced. Tracing keeps the streams of `tf.random` apart from training's.
     """
 
-    def __init__(
-        self,
-        body: Callable[..., Any],
-        weights: Sequence[KerasWeight],
-        spec: Any,
-        jit_compile: bool = False,
-    ) -> None:
+    def __init__(self, body: Body, weights: Weights) -> None:
         self._body = body
-        self.weights = [w for w in weights if isinstance(w.variable, keras.Variable)]
-        self.trace: Any = None
+        self._weights = [w for w in weights if isinstance(w.variable, keras.Variable)]
+        self.trace: tf.types.experimental.ConcreteFunction | None = None
         self._raw_state: list[tuple[tf.Tensor, tf.DType]] = []
-        if spec is not None:
-            specs = [tf.TensorSpec(w.variable.shape, w.variable.dtype) for w in self.weights]
-            function = tf.function(self._run, autograph=False, jit_compile=jit_compile or None)
-            self.trace = function.get_concrete_function(spec, specs)
-            described = ((h, variable_dtype(h)) for h in self.trace.captured_inputs)
-            self._raw_state = [(handle, dtype) for handle, dtype in described if dtype]
+
+    def make_trace(self, spec: Nest, jit_compile: bool = False) -> None:
+        specs = [tf.TensorSpec(w.variable.shape, w.variable.dtype) for w in self._weights]
+        function = tf.function(self._run, autograph=False, jit_compile=jit_compile or None)
+        self.trace = trace = function.get_concrete_function(spec, specs)
+        described = ((handle, variable_dtype(handle)) for handle in trace.captured_inputs)
+        self._raw_state = [(handle, dtype) for handle, dtype in described if dtype]
 
     @contextlib.contextmanager
-    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Any], Any]]:
+    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Nest], Nest]]:
         """Gives the function of the inputs alone."""
         weights = [
             tf.convert_to_tensor(values[w.key] if values else local_copy(w.variable))
-            for w in self.weights
+            for w in self._weights
         ]
-        if self.trace is None:
-            yield lambda inputs: self._run(primitives().as_tensors(inputs), weights)
-            return
         # A stateless scope does not cover plain variables, such as a tf.random.Generator's.
         saved = [(h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in self._raw_state]
         try:
-            yield lambda inputs: self.trace(primitives().as_tensors(inputs), weights)
+            yield lambda inputs: (self.trace or self._run)(primitives().as_tensors(inputs), weights)
         finally:
             for handle, value in saved:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
 
-    def _run(self, inputs: Any, weights: list[tf.Tensor]) -> Any:
-        mapping = [(w.variable, value) for w, value in zip(self.weights, weights, strict=True)]
+    def _run(self, inputs: Nest, weights: list[tf.Tensor]) -> Nest:
+        values = {w.key: value for w, value in zip(self._weights, weights, strict=True)}
+        mapping = [(w.variable, values[w.key]) for w in self._weights]
         scope = keras.StatelessScope(mapping, collect_losses=True)
         silent = default_writer(None, record=False)
-        with primitives().own_random_streams(), scope, silent, function_calls(_inline):
-            return self._body(inputs, weights)
+        with primitives().own_random_streams(), scope, silent, _function_calls(_inline):
+            return self._body(inputs, values)
 
 
-def input_spec(batches: Sequence[Any], size: int | None) -> Any:
+def stateless(
+    body: Body, model: keras.Model, weights: Weights, batches: Sequence[Nest], size: int | None
+) -> StatelessFunction:
+    """A model that runs only eagerly gets no trace. Other errors recur with the first call."""
+    function = StatelessFunction(body, weights)
+    with contextlib.suppress(Exception):
+        function.make_trace(input_spec(batches, size))
+    return function
+
+
+def input_spec(batches: Sequence[Nest], size: int | None) -> Nest:
     """A signature that fits all `batches`, with `size` as the batch size."""
 
-    def leaf_spec(*leaves: Any) -> Any:
+    def leaf_spec(*leaves: tf.Tensor) -> tf.TypeSpec | None:
         if leaves[0] is None:
             return None
         sizes = zip(*(leaf.shape[1:] for leaf in leaves), strict=True)
@@ -90,12 +92,12 @@ def input_spec(batches: Sequence[Any], size: int | None) -> Any:
     return tf.nest.map_structure(leaf_spec, *batches)
 
 
-def _inline(function: Any, args: tuple, kwargs: dict, call: Callable[[], Any]) -> Any:
+def _inline(call: Call) -> Nest:
     """A layer's own `tf.function` would cache a trace that holds our tensors, for training to use.
 
     Keras makes a new one for each op that needs XLA, and those must stay functions.
     """
-    body = function.python_function
+    body = call.owner.python_function
     if (getattr(body, "__module__", None) or "").startswith(("keras.", "tensorflow.")):
-        return call()
-    return as_it_is_traced(function)(*args, **kwargs)
+        return call.proceed()
+    return as_it_is_traced(call.owner)(*call.args, **call.kwargs)

@@ -5,37 +5,41 @@ holds the state of seeded `tf.random` ops, which a later `fit()` must carry on f
 """
 
 import contextlib
-from collections.abc import Callable, Hashable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
 
+import keras
+
+from tb_layerstats.backends.keras.engines.shared.traced import NotReplaceable, make_function
 from tb_layerstats.backends.keras.engines.tensorflow import traces
-from tb_layerstats.backends.keras.fit.functions import NotReplaceable, make_function, refuse_foreign
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.patch import Attribute
+from tb_layerstats.core.measurement import Logs
 
 
 class Hook:
-    signature: Hashable = None
-    """Hooks with equal signatures trace alike."""
-
-    def step(self, step: Callable[[Any], Any], data: Any) -> Any:
+    def step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         raise NotImplementedError
 
-    def light_step(self, step: Callable[[Any], Any], data: Any) -> Any:
-        """Stands in for `step` while that is in the way."""
+    def light_step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
+        """Does only what every step needs, and so has no branch."""
         return step(data)
 
-    def finish(self, logs: Any) -> Any:
+    def finish(self, logs: Logs) -> Logs:
         """Takes out of a call's result whatever `step` put in."""
         return logs
 
-    def is_in_the_way(self, model: Any) -> bool:
-        """Whether it has little to do, and `light_step` had better run in place of `step`."""
+    def prefers_light_step(self, model: keras.Model) -> bool:
+        """Whether `light_step` would do for the next steps, and be cheaper than `step`."""
         return False
 
 
 class StepFunction:
-    def __init__(self, model: Any, kind: str, hook: Hook) -> None:
+    def __init__(self, model: keras.Model, kind: str, hook: Hook, replaced: Callable) -> None:
+        plain = functools.partial(make_function, model, kind, None)
+        if obstacle := traces.obstacle_to_retracing(self.unwrap(replaced), plain):
+            raise NotReplaceable(f"it has run before without this observer, and {obstacle}")
         self.hook = hook
         self._model, self._kind = model, kind
         own = getattr(model, f"{kind}_step")
@@ -44,30 +48,14 @@ class StepFunction:
         self._light = make_function(model, kind, self._light_step)
         self._alike: bool | None = None
 
-    @classmethod
-    def install(cls, model: Any, kind: str, hook: Hook) -> "StepFunction":
-        """Gives `model` a function with this hook, or keeps the one with an equal hook."""
-        present = getattr(model, f"{kind}_function")
-        if isinstance(present, cls) and present.hook.signature == hook.signature:
-            return present
-        inner = cls.unwrap(present)
-        if inner is not None:
-            refuse_foreign(model, kind, inner)
-        if obstacle := traces.obstacle_to_retracing(
-            inner, lambda: make_function(model, kind, None)
-        ):
-            raise NotReplaceable(f"it has run before without this observer, and {obstacle}")
-        function = vars(model)[f"{kind}_function"] = cls(model, kind, hook)
-        return function
-
     @staticmethod
-    def unwrap(function: Any) -> Any:
+    def unwrap(function: Callable) -> Callable:
         """The function as Keras made it."""
         return function.function if isinstance(function, StepFunction) else function
 
-    def __call__(self, iterator: Any) -> Any:
+    def __call__(self, iterator: Iterator) -> Logs:
         # Some Keras releases look the step up when they trace, not when they make the function.
-        if self.hook.is_in_the_way(self._model):
+        if self.hook.prefers_light_step(self._model):
             with Attribute(self._model, f"{self._kind}_step", self._light_step):
                 if self._traces_are_alike():
                     return self._light(iterator)
@@ -83,8 +71,8 @@ class StepFunction:
         return bool(self._alike)
 
 
-def _hooked(step: Callable[[Any], Any], around: Callable[..., Any]) -> Callable[[Any], Any]:
-    def hooked(data: Any) -> Any:
+def _hooked(step: Callable[[Nest], Nest], around: Callable[..., Nest]) -> Callable[[Nest], Nest]:
+    def hooked(data: Nest) -> Nest:
         return around(step, data)
 
     return hooked

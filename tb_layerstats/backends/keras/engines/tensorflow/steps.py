@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_graph
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer, is_accelerator
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import Share
-from tb_layerstats.backends.keras.engines.tensorflow.calls import in_current_graph
+from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.model.walk import KerasWeight
 from tb_layerstats.backends.keras.tap.optimizers import present_rate, skips_steps
-from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core.tap import Steps
 from tb_layerstats.core.tracing import FETCH_STEPS
 
@@ -69,7 +70,7 @@ class GraphSteps:
         self._sent.clear()
 
     def add_update(
-        self, shares: Sequence[Share], squares: tf.Tensor, optimizer: Any, scale: Any
+        self, shares: Sequence[Share], squares: tf.Tensor, optimizer: keras.Optimizer, scale: Any
     ) -> None:
         """Call it once for all replicas."""
         keys = tuple(key for share in shares for key in share.keys)

@@ -10,16 +10,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
-from tb_layerstats.backends.keras.engines.tensorflow.branch import (
-    SCOPE,
-    SharedBranch,
-    reaches,
-    when,
-)
+from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch, reaches, when
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
     Bundles,
     Share,
@@ -29,29 +25,30 @@ from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
 from tb_layerstats.backends.keras.engines.tensorflow.forward import (
     FirstNonfinite,
     Flows,
-    ForwardListener,
-    has_nonfinite,
+    GraphListener,
 )
 from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
 from tb_layerstats.backends.keras.engines.tensorflow.window import HEAVY, GradientWindow
 from tb_layerstats.backends.keras.model.intercept import layer_calls
+from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.private import batch_counter
+from tb_layerstats.backends.keras.primitives.base import Tensor, Variable
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tap.base import KerasTap
+from tb_layerstats.backends.keras.tap.forward import has_nonfinite
 from tb_layerstats.backends.keras.tap.optimizers import (
-    accumulated_steps,
     backward_order,
-    scales_loss,
+    changes_weights,
+    loss_scale,
     skips_steps,
 )
 from tb_layerstats.backends.keras.tf_interop import private
-from tb_layerstats.backends.keras.tf_interop.variables import local_copy
 from tb_layerstats.core import tracing
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.tap import Gradients, Mode
+from tb_layerstats.core.windows import PART
 from tb_layerstats.faults import Faults
 
-_PART = "collecting gradients"
 GROUP_VALUES = 1 << 23
 """Variables share a branch until they have this many values."""
 
@@ -59,18 +56,20 @@ GROUP_VALUES = 1 << 23
 class GraphTap(KerasTap):
     """Implements `core.tap.Tap`."""
 
-    _owns_its_traces = True
+    _is_in_fit = True
+    """In a loop of the user's, the host counts the steps, and XLA may yet compile any trace."""
 
-    def __init__(self, network: ModelTree, check_numerics: bool, steps: GraphSteps | None) -> None:
+    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics)
-        self.steps = steps
+        per_call = network.models[""].steps_per_execution if self._is_in_fit else 1
+        self.steps = GraphSteps(int(per_call), counts_itself=self._is_in_fit) if trace else None
         self.uneven = False
         """Some variables skip steps, so that any step may bring their last gradient."""
         self.has_no_room = self._follows_chief = False
         self._first_nonfinite = FirstNonfinite()
         self._bundles = Bundles(network.selection)
         self._window, self._flows = GradientWindow(), Flows()
-        self._watch = ForwardListener(network, check_numerics)
+        self._watch = GraphListener(network, check_numerics)
         self._switches: dict[str, tf.Variable] = {}
         self._branches: dict[tuple, SharedBranch] = {}
 
@@ -87,18 +86,13 @@ class GraphTap(KerasTap):
 
     def watching(self, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
         """The forward pass must run inside this."""
-
-        def listener(layer: Any, args: tuple, _kwargs: dict, call: Callable[[], Any]) -> Any:
-            result = call()
-            with self.faults.guard("watching the forward pass"), tf.name_scope(SCOPE):
-                self._watch.visit(layer, args, result)
-            return result
-
         if not self._watch.is_needed():
             return contextlib.nullcontext()
-        return layer_calls(listener, all_threads)
+        return layer_calls(self._watch.listener(self.faults), all_threads)
 
-    def observe(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+    def observe(
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
+    ) -> None:
         if self._on_sight:
             # Outside a trace, the forward pass has already run.
             self._on_sight(tf.inside_function())
@@ -106,10 +100,12 @@ class GraphTap(KerasTap):
         if idle and tf.executing_eagerly() and not tf.distribute.has_strategy():
             self.trace(gradients, variables, optimizer)
             return
-        with self.faults.guard(_PART), tf.name_scope(SCOPE):
+        with self.faults.guard(PART), tf.name_scope(SCOPE):
             self._observe(self._tensors(gradients, variables, optimizer), optimizer)
 
-    def trace(self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any) -> None:
+    def trace(
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
+    ) -> None:
         """The part of `observe` that every step needs."""
         if not self.steps or replicas.are_hidden():
             return
@@ -159,13 +155,13 @@ class GraphTap(KerasTap):
         return self._first_nonfinite.poll()
 
     def _tensors(
-        self, gradients: Sequence[Any], variables: Sequence[Any], optimizer: Any
+        self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
     ) -> dict[KerasWeight, Any]:
         ours = self._ours(gradients, variables, optimizer)
         return {weight: _as_tensor(gradient) for weight, gradient in ours.items()}
 
     def _trace(
-        self, shares: tuple[Share, ...], optimizer: Any, given: list[list[Any]]
+        self, shares: tuple[Share, ...], optimizer: keras.Optimizer, given: list[list[Any]]
     ) -> tuple[list[Any], Any]:
         """Returns the joined gradients and their squared norms, which a window needs too.
 
@@ -175,11 +171,11 @@ class GraphTap(KerasTap):
             with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
                 gradients = joined(shares, given)
                 squares = squared_norms(shares, gradients)
-                self.steps.add_update(shares, squares, optimizer, _loss_scale(optimizer))
+                self.steps.add_update(shares, squares, optimizer, loss_scale(optimizer))
                 return gradients, squares
         return given, None
 
-    def _observe(self, ours: dict[KerasWeight, Any], optimizer: Any) -> None:
+    def _observe(self, ours: dict[KerasWeight, Any], optimizer: keras.Optimizer) -> None:
         if ours and replicas.are_hidden():
             self.note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
         if not ours or replicas.are_hidden():
@@ -190,7 +186,7 @@ class GraphTap(KerasTap):
         def merged(given: list[list[Any]], flowing: dict[Key, Any], flags: Any) -> None:
             gradients, squares = self._trace(shares, optimizer, given)
             # An exception must not leave here: under a strategy it would end the whole step.
-            with self.faults.guard(_PART), tf.name_scope(SCOPE):
+            with self.faults.guard(PART), tf.name_scope(SCOPE):
                 if suspects:
                     self._check(list(suspects), flags, weights, optimizer)
                 self._accumulate(shares, gradients, squares, flowing, optimizer)
@@ -204,7 +200,7 @@ class GraphTap(KerasTap):
         given: list[Any],
         squares: Any,
         flowing: dict[Key, Any],
-        optimizer: Any,
+        optimizer: keras.Optimizer,
     ) -> None:
         device = shares[0].bundle.device
         shared = replicas.spans_workers(tf.distribute.get_strategy())
@@ -225,7 +221,8 @@ class GraphTap(KerasTap):
             )
             mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
         skips = skips_steps(optimizer)
-        state = mode, _loss_scale(optimizer), _changes_weights(optimizer)
+        changes = changes_weights(optimizer)
+        state = mode, loss_scale(optimizer), True if changes is None else changes
         # Passing many variables into a branch costs more than stacking them at every step.
         values = [
             s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in shares
@@ -237,7 +234,7 @@ class GraphTap(KerasTap):
             step = given[group], values[group], squares, [*flowing.values()], *state
             if on_one_cpu:
                 if key not in self._branches:
-                    self._branches[key] = SharedBranch(add, self._owns_its_traces)
+                    self._branches[key] = SharedBranch(add, self._is_in_fit)
                 with tf.device(device):
                     self._branches[key].when(is_open, *step)
             else:
@@ -280,14 +277,18 @@ class GraphTap(KerasTap):
         return suspects
 
     def _check(
-        self, suspects: list[Key], flags: Any, weights: list[KerasWeight], optimizer: Any
+        self,
+        suspects: list[Key],
+        flags: Any,
+        weights: list[KerasWeight],
+        optimizer: keras.Optimizer,
     ) -> None:
         flags = replicas.summed([flags])[0] > 0
         forward = len(suspects) - len(weights)
         alarm = tf.reduce_any(flags[forward:])
-        if skips_steps(optimizer):
+        if skips_steps(optimizer) and (scale := loss_scale(optimizer)) is not None:
             # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
-            alarm &= (_loss_scale(optimizer) <= 1) | (flags[forward - 1] if forward else False)
+            alarm &= (scale <= 1) | (flags[forward - 1] if forward else False)
         self._first_nonfinite.add(suspects, flags, alarm, local_copy(weights[0].variable).device)
 
     def _read_mode(self, device: str) -> Any:
@@ -329,19 +330,8 @@ def _as_tensor(gradient: Any) -> Any:
     return gradient if keep else tf.convert_to_tensor(gradient)
 
 
-def _loss_scale(optimizer: Any) -> Any:
-    return optimizer.scale_loss(tf.constant(1.0)) if scales_loss(optimizer) else None
-
-
 def _unscaled(gradient: Any, dtype: tf.DType, scale: Any) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_unscaled(gradient.values, dtype, scale), gradient.indices)
     gradient = tf.cast(gradient, dtype)
     return gradient if scale is None else gradient / tf.cast(scale, dtype)
-
-
-def _changes_weights(optimizer: Any) -> Any:
-    """False on the steps where gradient accumulation holds the update back."""
-    if not (steps := accumulated_steps(optimizer)):
-        return True
-    return tf.equal((local_copy(batch_counter(optimizer)) + 1) % steps, 0)

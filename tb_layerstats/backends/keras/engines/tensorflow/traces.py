@@ -4,24 +4,25 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.branch import SCOPE
+from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.private import tf_functions
 from tb_layerstats.backends.keras.tf_interop.private import traces_of
 
+Trace: TypeAlias = tf.types.experimental.ConcreteFunction
 _WRITES = ("Assign", "ResourceApply", "ResourceSparseApply", "ResourceScatter")
 _LASTING = re.compile(r"(Eager)?PyFunc$|Iterator|Queue|WriteFile|LookupTable(Insert|Remove|Import)")
 _OPAQUE = ("While", "If", "Case", "PartitionedCall")
 
 
-def traces(function: Any) -> list[Any]:
+def traces(function: object) -> list[Trace]:
     return [trace for inner in tf_functions(function) for trace in traces_of(inner)]
 
 
-def has_seeded_stream(trace: Any) -> bool:
+def has_seeded_stream(trace: Trace) -> bool:
     """Such an op keeps its place in its stream inside the trace, so a new trace starts over."""
     return any(
         "seed2" in node.attr
@@ -31,7 +32,7 @@ def has_seeded_stream(trace: Any) -> bool:
     )
 
 
-def writes_summaries(function: Any) -> bool:
+def writes_summaries(function: object) -> bool:
     nodes = (node for trace in traces(function) for node in _nodes(trace.graph))
     return any(node.op.startswith("Write") and node.op.endswith("Summary") for node in nodes)
 
@@ -41,7 +42,7 @@ def lasting_effect(graph: tf.Graph) -> str | None:
     return next((node.op for node in _nodes(graph) if _LASTING.match(node.op)), None)
 
 
-def largest_per_example(trace: Any, longest: int) -> int | None:
+def largest_per_example(trace: Trace, longest: int) -> int | None:
     """Estimates the bytes of the largest tensor, such as attention's scores, for one example.
 
     An axis of unknown size counts as `longest`. It is None if a loop or a call hides tensors.
@@ -60,17 +61,17 @@ def largest_per_example(trace: Any, longest: int) -> int | None:
     return largest
 
 
-def obstacle_to_retracing(function: Any, make_plain: Callable[[], Any]) -> str | None:
+def obstacle_to_retracing(function: object, make_plain: Callable[[], object]) -> str | None:
     """Why a new trace would not train as `function` does; None if it would."""
     old = traces(function)
     if any(map(has_seeded_stream, old)):
         return "a new trace would restart the streams of its seeded tf.random ops"
-    steps = [f for f in tf_functions(function) if f.__name__ == "one_step_on_data"]
+    steps = tf_functions(function, "one_step_on_data")
     if not steps or not traces_of(steps[0]):
         return None
     trace = traces_of(steps[0])[-1]
     args, kwargs = trace.structured_input_signature
-    plain = next(f for f in tf_functions(make_plain()) if f.__name__ == "one_step_on_data")
+    plain = tf_functions(make_plain(), "one_step_on_data")[0]
     (old_writes, old_numbers), (writes, numbers) = map(
         _outline, (trace, plain.get_concrete_function(*args, **kwargs))
     )
@@ -79,7 +80,7 @@ def obstacle_to_retracing(function: Any, make_plain: Callable[[], Any]) -> str |
     return None
 
 
-def _outline(trace: Any) -> tuple[Counter[str], set[float | bytes]]:
+def _outline(trace: Trace) -> tuple[Counter[str], set[float | bytes]]:
     """The writes to variables and the constants: what freezing, a new rate or a draw changes."""
     nodes = list(_nodes(trace.graph))
     constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
@@ -88,7 +89,7 @@ def _outline(trace: Any) -> tuple[Counter[str], set[float | bytes]]:
     return Counter(node.op for node in nodes if node.op.startswith(_WRITES)), numbers
 
 
-def _nodes(graph: tf.Graph) -> Iterator[Any]:
+def _nodes(graph: tf.Graph) -> Iterator[tf.compat.v1.NodeDef]:
     """All ops but the tap's, also those in branches and loops."""
     graph = graph.as_graph_def()
     bodies = (f.node_def for f in graph.library.function if SCOPE not in f.signature.name)

@@ -1,6 +1,7 @@
 """One `fit()` on PyTorch, where we listen in on the steps that are to be seen."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,27 +11,28 @@ from tb_layerstats.backends.keras.engines.torch.stateless import keep_buffers, s
 from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
+from tb_layerstats.backends.keras.primitives.base import Nest
 
 
 class TorchDriver(BatchDriver):
     _tap: TorchTap
 
-    def coast(self, function: Any, *arguments: Any) -> Any:
-        return super().coast(functools.partial(self._steps, function), *arguments)
+    def run_uneventful(self, function: Callable, *arguments: Nest) -> Nest:
+        return super().run_uneventful(functools.partial(self._steps, function), *arguments)
 
-    def _run(self, function: Any, *arguments: Any) -> Any:
+    def _run(self, function: Callable, *arguments: Nest) -> Nest:
         [batches] = arguments
         run = functools.partial(self._steps, function)
         return self._execute(len(batches), batches, lambda: run(batches), lambda one: run([one]))
 
-    def _steps(self, function: Any, batches: list[Any]) -> Any:
+    def _steps(self, function: Any, batches: list[Nest]) -> Any:
         tap, keeps = self._tap, self._tap.is_listening
         with tap.around_steps():
             if not (keeps or tap.steps):
                 return function(batches)
             for batch in batches:
                 step = functools.partial(function, [batch])
-                logs, updates, rows = tap.watch(step, keeps, keeps and tap.forward.is_needed)
+                logs, updates, rows = tap.watch(step, keeps, keeps and tap.watches_layers)
                 tap.note_steps(rows)
                 if keeps:
                     tap.take(updates)
@@ -38,7 +40,9 @@ class TorchDriver(BatchDriver):
 
 
 class TorchFit(FitAdapter):
-    def validate(self, function: Any, *arguments: Any) -> Any:
+    _driver = TorchDriver
+
+    def validate(self, function: Callable, *arguments: Nest) -> Nest:
         [batches], scores = arguments, self._scores
         if not (scores and scores.curves):
             return function(batches)
@@ -50,7 +54,7 @@ class TorchFit(FitAdapter):
             scores.add(tensors)
         return logs
 
-    def _score_apart(self, scores: ScoreWatcher, batches: list[Any]) -> None:
+    def _score_apart(self, scores: ScoreWatcher, batches: list[Nest]) -> None:
         """A compiled step cannot be listened to, so the model runs once more, eagerly."""
         if type(self.model).test_step is not keras.Model.test_step:
             return
@@ -61,7 +65,7 @@ class TorchFit(FitAdapter):
                     call = functools.partial(self.model, x, training=False)
                     scores.add(scores.watch(call, batch)[1])
 
-    def _showing_batches(self, function: Any, *arguments: Any) -> tuple:
+    def _sampling_batches(self, function: Callable, *arguments: Nest) -> tuple:
         return ([*map(self._count_validation, arguments[0])],)
 
     def _install_tap(self) -> TorchTap:
@@ -70,8 +74,7 @@ class TorchFit(FitAdapter):
         kind = CompiledTap if is_compiled else TorchTap
         options, is_chief = self._instrument.options, self._network.is_chief()
         self._tap = tap = kind(self._network, options.check_numerics, options.trace and is_chief)
-        tap.faults, tap.optimizer = self._faults, self._optimizer
-        tap.is_blind = not is_chief
+        tap.faults, tap.is_blind = self._faults, not is_chief
         if isinstance(tap, CompiledTap) and tap.misses_forward:
             tap.note(
                 "Under torch.compile, a SummaryLayer logs nothing, and check_numerics sees only "
@@ -79,9 +82,6 @@ class TorchFit(FitAdapter):
             )
         return tap
 
-    def _make_driver(self) -> TorchDriver:
-        return TorchDriver(self.model, self.training, self._tap, self._on_first_batch)
-
     def _watch_validation(self) -> ScoreWatcher | None:
         task = self._instrument.options.task
-        return None if self._tap.is_blind else ScoreWatcher(self._network, task, self._faults, None)
+        return None if self._tap.is_blind else ScoreWatcher(self._network, task, self._faults)

@@ -2,29 +2,33 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import torch
 
-from tb_layerstats.backends.keras.engines.shared.probe import OpsBackward, OpsProbe
 from tb_layerstats.backends.keras.engines.torch.stateless import shielded
 from tb_layerstats.backends.keras.model.arrays import reducible
 from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.probe.chunked import Run, Way
+from tb_layerstats.backends.keras.private import spare_loss
+from tb_layerstats.backends.keras.probe.backward import KerasBackward
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, Run, Scores
 from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import Consumer
 
 
-class TorchBackward(OpsBackward):
+class TorchBackward(KerasBackward):
     @contextlib.contextmanager
-    def _using(self) -> Iterator[Callable[[Batch], list[Any]]]:
+    def _using(self) -> Iterator[Callable[[Batch], list[torch.Tensor]]]:
         with shielded(self._model, self._network.weights(), training=True):
             yield self._gradients
 
-    def _gradients(self, batch: Batch) -> list[Any]:
-        with keras.StatelessScope(collect_losses=True), torch.enable_grad():
+    def _gradients(self, batch: Batch) -> list[torch.Tensor]:
+        with (
+            keras.StatelessScope(collect_losses=True),
+            torch.enable_grad(),
+            spare_loss(self._model),
+        ):
             loss = self._loss(primitives().as_tensors(batch))
         if not loss.requires_grad:
             return [None] * len(self.trainable)
@@ -33,27 +37,15 @@ class TorchBackward(OpsBackward):
         return [None if gradient is None else gradient.to_dense() for gradient in found]
 
 
-class TorchProbe(OpsProbe):
-    """Implements `core.protocols.Probe`. Raises, when made, if the model cannot run."""
-
+class TorchProbe(ChunkedProbe):
     _backward = TorchBackward
-
-    def _ways(self) -> list[Way]:
-        return [Way(size, "eager") for size in self._sizes()]
-
-    def _try(self, way: Way) -> None:
-        sizes: list[int] = []
-        chunk = self._first_chunk(2)
-        with self._using(None) as run:
-            run(chunk, 0, lambda _, value, n: sizes.append(value.nbytes // n))
-        self.example_bytes, self._example_values = sizes, self._chunk_values // chunk.size
 
     @contextlib.contextmanager
     def _using(self, values: WeightValues | None) -> Iterator[Run]:
         with shielded(self.root.module, self._network.weights(), values):
             yield self._call
 
-    def _call(self, chunk: Batch, index: int, consume: Consumer) -> list[Any]:
+    def _call(self, chunk: Batch, index: int, consume: Consumer) -> list[Scores]:
         with keras.StatelessScope(collect_losses=True):
             return self._forward(
                 primitives().as_tensors(chunk.x),

@@ -6,19 +6,23 @@ A stateless scope alone would not cover PyTorch's own modules, or its generators
 import contextlib
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import torch
 
-from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
+from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
+from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.core.model import WeightValues
 
-_FIRST_BUFFERS: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-"""By module."""
+_FIRST_BUFFERS: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]] = (
+    weakref.WeakKeyDictionary()
+)
+"""Each module's buffers, as they were when `fit()` began."""
 
 
 def keep_buffers(model: torch.nn.Module) -> None:
@@ -33,7 +37,7 @@ def keep_buffers(model: torch.nn.Module) -> None:
 @contextlib.contextmanager
 def shielded(
     model: torch.nn.Module,
-    weights: Sequence[KerasWeight],
+    weights: Weights,
     first: WeightValues | None = None,
     training: bool = False,
 ) -> Iterator[None]:
@@ -50,7 +54,7 @@ def shielded(
         yield
 
 
-def _all_of(model: Any) -> torch.nn.Module:
+def _all_of(model: keras.Model) -> torch.nn.Module:
     """PyTorch knows neither the layers that Keras keeps in lists, nor all of their variables."""
     nodes = ModelTree(model).nodes()
     values = [weight.variable.value for node in nodes for weight in node.weights]
@@ -58,20 +62,16 @@ def _all_of(model: Any) -> torch.nn.Module:
 
 
 class StatelessFunction:
-    """Implements `keras.engine.Stateless`."""
-
-    def __init__(
-        self, body: Callable[[Any, Any], Any], model: Any, weights: Sequence[KerasWeight]
-    ) -> None:
+    def __init__(self, body: Body, model: keras.Model, weights: Weights, *_: object) -> None:
         self._body, self._model, self._weights = body, model, weights
 
     @contextlib.contextmanager
-    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Any], Any]]:
+    def using(self, values: WeightValues | None = None) -> Iterator[Callable[[Nest], Nest]]:
         mapping = [(w.variable, values[w.key]) for w in self._weights if values]
 
-        def function(inputs: Any) -> Any:
+        def function(inputs: Nest) -> Nest:
             with keras.StatelessScope(mapping, collect_losses=True):
-                return self._body(primitives().as_tensors(inputs), None)
+                return self._body(primitives().as_tensors(inputs), {})
 
         with shielded(self._model, self._weights):
             yield function

@@ -7,15 +7,16 @@ from typing import Any
 import keras
 import torch
 
-from tb_layerstats.backends.keras.engines.shared.forward import ForwardListener
+from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
 from tb_layerstats.backends.keras.model.intercept import (
+    Call,
     Observer,
-    apply_arguments,
     optimizer_updates,
+    show_update,
     wrapped_for_steps,
 )
-from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import ModelTree, optimizers_of
 from tb_layerstats.backends.keras.tap.optimizers import present_rate
 from tb_layerstats.backends.keras.tap.step_loss import StepLoss, TrackedLoss
 from tb_layerstats.backends.patch import Attribute
@@ -27,7 +28,7 @@ from tb_layerstats.backends.window import COPIES, GradientWindow
 from tb_layerstats.faults import Faults
 
 
-class _Listener(ForwardListener):
+class _Listener(HostListener):
     def _send(self, store: Callable[[Any], None], tensor: torch.Tensor) -> None:
         store(tensor.detach().clone())
 
@@ -75,7 +76,7 @@ class TorchTap(UpdateTap):
             return tensor
         return tensor.to_dense().to(memory.as_float(tensor))
 
-    def _rate(self, optimizer: Any) -> Any:
+    def _rate(self, optimizer: keras.Optimizer) -> Any:
         if isinstance(rate := present_rate(optimizer), keras.Variable):
             return self._plain(rate.value)
         return self._plain(keras.ops.convert_to_tensor(rate, "float32"))
@@ -109,12 +110,9 @@ class CompiledTap(TorchTap):
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics, trace)
-        self.misses_forward, self.forward.is_needed = self.forward.is_needed, False
+        self.misses_forward, self.watches_layers = self.watches_layers, False
         self._observe: Observer | None = None
-        values = vars(network.models[""]).values()
-        held = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
-        optimizers = {id(each): each for each in held if isinstance(each, keras.Optimizer)}
-        self._applies = [(each, self._wrapped(each)) for each in optimizers.values()]
+        self._applies = [(each, self._wrapped(each)) for each in optimizers_of(network.models[""])]
         self._loss = TrackedLoss(network.models[""]) if trace and not _has_peers() else None
 
     @contextlib.contextmanager
@@ -137,15 +135,15 @@ class CompiledTap(TorchTap):
         finally:
             self._observe = None
 
-    def _wrapped(self, optimizer: Any) -> Callable[..., Any]:
+    def _wrapped(self, optimizer: keras.Optimizer) -> Callable[..., object]:
         original = optimizer.apply
 
         @torch.compiler.disable
         def show(args: tuple, kwargs: dict) -> None:
-            if self._observe and (given := apply_arguments(optimizer, args, kwargs)):
-                self._observe(*given, optimizer)
+            if self._observe:
+                show_update(Call(optimizer, "apply", args, kwargs, original), self._observe)
 
-        def apply(*args: Any, **kwargs: Any) -> Any:
+        def apply(*args: object, **kwargs: object) -> object:
             show(args, kwargs)
             return original(*args, **kwargs)
 
@@ -153,8 +151,5 @@ class CompiledTap(TorchTap):
 
 
 def _has_peers() -> bool:
-    return (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1
-    )
+    group = torch.distributed
+    return group.is_available() and group.is_initialized() and group.get_world_size() > 1

@@ -4,7 +4,8 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+
+import keras
 
 from tb_layerstats.backends.keras.model.variables import steps_of
 from tb_layerstats.core.resume import Position, TrainingState
@@ -12,27 +13,27 @@ from tb_layerstats.core.timeline import Progress
 
 
 @dataclass
-class Bookmark:
+class EarlierFits:
     progress: Progress | None = None
     """It follows the latest `fit()`, so it is right even if no hook ran at the end."""
-    fit_params: Any = None
+    fit_params: dict | None = None
     """Keras gives all callbacks of one `fit()` the same object."""
     stock_batches: int = 0
     printed: dict[str, set] = field(default_factory=lambda: defaultdict(set))
     """The findings that have been printed, for each log directory."""
-    _optimizer: Callable[[], Any] = lambda: None
-    _anchor: tuple[int, int] = (0, 0)
+    _optimizer: Callable[[], object] = lambda: None
+    _noted: tuple[int, int] = (0, 0)
     """A step, and the optimizer's count at that step."""
 
-    def anchor(self, progress: Progress, optimizer: Any) -> None:
+    def note(self, progress: Progress, optimizer: keras.Optimizer) -> None:
         self.progress = progress
         self._optimizer = (lambda: None) if optimizer is None else weakref.ref(optimizer)
-        self._anchor = progress.step, steps_of(optimizer)
+        self._noted = progress.step, steps_of(optimizer)
 
-    def state(self, optimizer: Any, epoch: int, params: dict) -> TrainingState:
+    def state(self, optimizer: keras.Optimizer, epoch: int, params: dict) -> TrainingState:
         """For a `fit()` with these parameters, whose first epoch is `epoch`."""
         count = gain = steps_of(optimizer)
-        step, then = self._anchor
+        step, then = self._noted
         if self.progress and optimizer is self._optimizer() and (count or then):
             gain = count - then - (self.progress.step - step)
         epochs = params.get("epochs")
@@ -46,8 +47,8 @@ class Bookmark:
         )
 
 
-_BY_MODEL: "weakref.WeakKeyDictionary[Any, Bookmark]" = weakref.WeakKeyDictionary()
+_BY_MODEL: weakref.WeakKeyDictionary[keras.Model, EarlierFits] = weakref.WeakKeyDictionary()
 
 
-def bookmark_of(model: Any) -> Bookmark:
-    return _BY_MODEL.setdefault(model, Bookmark())
+def earlier_fits(model: keras.Model) -> EarlierFits:
+    return _BY_MODEL.setdefault(model, EarlierFits())

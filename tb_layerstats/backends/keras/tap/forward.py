@@ -1,0 +1,68 @@
+"""Watches training's own forward pass, for `SummaryLayer` and `check_numerics`."""
+
+from keras import ops
+
+from tb_layerstats.backends.keras.model.intercept import Call, Listener
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
+from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.probe.calls import float_outputs, outside_loops
+from tb_layerstats.core.model import Key
+from tb_layerstats.faults import Faults
+from tb_layerstats.summary_layer import SummaryLayer
+
+INPUT: Key = ("", "")
+"""Stands for the batch among the tensors that may be to blame."""
+
+
+def has_nonfinite(tensor: Tensor) -> Tensor:
+    return ops.logical_not(ops.all(ops.isfinite(primitives().values_of(tensor))))
+
+
+class ForwardListener:
+    def __init__(self, network: ModelTree, check_numerics: bool) -> None:
+        self._network, self._check_numerics = network, check_numerics
+        self._nodes: dict[int, KerasNode] = {}
+        self._looked_up: set[int] = set()
+
+    def is_needed(self) -> bool:
+        return self._check_numerics or any(
+            isinstance(node.module, SummaryLayer) for node in self._network.nodes()
+        )
+
+    def listener(self, faults: Faults) -> Listener:
+        def listen(call: Call) -> Nest:
+            result = call.proceed()
+            if self._check_numerics or isinstance(call.owner, SummaryLayer):
+                with faults.guard("watching the forward pass"), primitives().own_ops():
+                    self._visit(call, result)
+            return result
+
+        return listen
+
+    def _visit(self, call: Call, result: Nest) -> None:
+        if (layer := id(call.owner)) not in self._nodes and layer not in self._looked_up:
+            self._nodes = outside_loops(self._network.nodes())  # The model may have grown.
+            self._looked_up.add(layer)
+        if (node := self._nodes.get(layer)) is None:
+            return
+        # With several models, one's input is often another's output, and not the batch.
+        takes_batch = node.parent is None and len(self._network.models) == 1
+        if self._check_numerics and takes_batch and (inputs := self._tensors_in(call.args)):
+            self._flag(INPUT, ops.any(ops.stack([has_nonfinite(x) for _, x in inputs])))
+        for name, tensor in self._tensors_in(result):
+            key = node.name, name
+            if isinstance(call.owner, SummaryLayer) and self._network.selection.selects(*key):
+                self._keep(key, primitives().values_of(tensor))
+            if self._check_numerics:
+                self._flag(key, has_nonfinite(tensor))
+
+    def _tensors_in(self, structure: Nest) -> list[tuple[str, Tensor]]:
+        return float_outputs(structure)
+
+    def _keep(self, key: Key, tensor: Tensor) -> None:
+        """Takes what passes through a `SummaryLayer`."""
+        raise NotImplementedError
+
+    def _flag(self, key: Key, is_nonfinite: Tensor) -> None:
+        raise NotImplementedError
