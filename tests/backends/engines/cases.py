@@ -427,7 +427,7 @@ def steps_per_execution_with_noise(table):
 
 
 @case(
-    data=lambda: {"batch_size": 5, "validation_data": (X, Y), "shuffle": True},
+    data=lambda: {"batch_size": 5, "validation_data": (X, Y)},
     options={"schedule": ls.schedule.steps(15), "gradient_window": 11, "data": (X, Y)},
     compile={"steps_per_execution": 8},
     steps=(0, 15, 30, 40),

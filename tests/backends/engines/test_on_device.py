@@ -15,7 +15,6 @@ from tb_layerstats.backends.keras.engines.choice import keras_network
 from tb_layerstats.backends.keras.primitives import compiled_ops
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.variables import fingerprint
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import variables
@@ -92,7 +91,8 @@ def test_weights(dtype, reducer):
     asked = [reducer.weight(tensor, -1, True) for tensor in tensors]
     for case, fetch in zip(cases, asked, strict=True):
         assert_alike(fetch(), reduce_weight(case, -1), "weight", "matrix")
-    assert fingerprint(reducer, tensors[:3]) == fingerprint(Reducer(), cases[:3])
+    for case, tensor in zip(cases[:3], tensors, strict=False):  # Fingerprints are made of these.
+        assert reducer.sample(tensor)().tobytes() == Reducer().sample(case)().tobytes()
 
 
 @pytest.mark.long

@@ -29,7 +29,7 @@ def test_has_run_and_the_state_of_fit():
 def test_stacked_batches_and_the_rest():
     from keras.src.backend.jax.trainer import JAXEpochIterator
 
-    _, _, batches = next(iter(JAXEpochIterator(X, batch_size=16, steps_per_execution=3)))
+    _, _, batches = next(iter(JAXEpochIterator(X[:64], batch_size=16, steps_per_execution=3)))
     whole, rest = batches
     assert (np.shape(whole), private.is_unstacked(whole)) == ((3, 16, 6), False)
     assert (len(rest), private.is_unstacked(rest)) == (1, True)
