@@ -5,8 +5,12 @@ import numbers
 import os
 
 
+def wrong(name: str, value: object, expected: str) -> str:
+    return f"{name} must be {expected}. Received: {name}={value!r}"
+
+
 def whole_number(name: str, value: object, least: int = 1, also: str = "") -> int:
-    cure = f"{name} must be a whole number of at least {least}{also}. Received: {name}={value!r}"
+    cure = wrong(name, value, f"a whole number of at least {least}{also}")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(cure)
     if int(value) < least:
@@ -15,7 +19,7 @@ def whole_number(name: str, value: object, least: int = 1, also: str = "") -> in
 
 
 def number_above(name: str, value: object, bound: float = 0) -> float:
-    cure = f"{name} must be a finite number above {bound}. Received: {name}={value!r}"
+    cure = wrong(name, value, f"a finite number above {bound}")
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(cure)
     if not bound < float(value) < math.inf:
@@ -26,7 +30,7 @@ def number_above(name: str, value: object, bound: float = 0) -> float:
 def directory(name: str, value: object) -> str:
     path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
     if not isinstance(path, str):
-        raise TypeError(f'{name} must be a path, such as "runs/a". Received: {name}={value!r}')
+        raise TypeError(wrong(name, value, 'a path, such as "runs/a"'))
     if os.path.isfile(path):
         raise ValueError(f"{name} must be a directory, but {path} is a file. Choose another path.")
     return path

@@ -1,7 +1,7 @@
 """Estimators of mutual information, for `estimator=`.
 
 Each is called as `estimator(activations, labels)` and returns `(info_xt, info_ty)` in bits.
-`activations` has one example a row, flattened if need be; `labels` has one class an example.
+`activations` has a row for each example, and is flattened if need be; `labels` has their classes.
 With `labels=None`, `info_ty` is NaN. Any function of that form works too.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tb_layerstats.arguments import number_above
+from tb_layerstats.arguments import number_above, wrong
 from tb_layerstats.stats import information
 
 __all__ = ["Adaptive", "Binning", "Kernel"]
@@ -48,7 +48,7 @@ class _Estimator(ABC):
 
 @dataclass(frozen=True)
 class Adaptive(_Estimator):
-    """The default. Unchanged by scaling, shifting or rotating a layer.
+    """The default. Scaling, shifting or rotating a layer does not change its estimates.
 
     I(X;T) is `Kernel`'s under noise whose variance is `noise` times the layer's own. I(T;Y) is
     what a leave-one-out kernel classifier can read, so noise with random labels gives 0.
@@ -86,7 +86,7 @@ class Kernel(_Estimator):
     def __post_init__(self) -> None:
         number_above("variance", self.variance)
         if self.bound not in ("upper", "lower"):
-            raise ValueError(f'bound must be "upper" or "lower". Received: bound={self.bound!r}')
+            raise ValueError(wrong("bound", self.bound, '"upper" or "lower"'))
 
     def _estimate(self, t: np.ndarray, y: np.ndarray) -> tuple[float, float]:
         return information.kernel(t, y, self.variance * (4 if self.bound == "lower" else 1))

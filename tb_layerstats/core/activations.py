@@ -1,7 +1,6 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable
@@ -42,13 +41,13 @@ class ProbeStatistics:
         self.labels = self._find_labels(options.task)
         self.network, self._options = network, options
         self.extreme: set[Key] = set()
-        """The outputs that have been huge, tiny or not finite, and so need a careful reducer."""
-        # Distances survive a sketch; bins and the user's functions need the values themselves.
+        """The outputs that have been huge, tiny or not finite, for which a device must allow."""
+        # A sketch keeps distances, but Binning and the user's functions need the exact values.
         self._reads_sketch = isinstance(options.estimator, Adaptive | Kernel)
         self._wants_whole = bool(options.statistics) or not isinstance(options.estimator, Adaptive)
         widths = [size // 4 for size in probe.example_bytes]
         kept = sum(ReducedActivation.memory(self.keeps_whole(w), w, self.size) for w in widths)
-        # The last gradients are held meanwhile.
+        # The last gradients are in memory at the same time.
         kept += sum(4 * abs(math.prod(weight.describe().shape)) for weight in network.weights())
         if kept + _CHUNKS_ALIVE * CHUNK_BYTES <= MEMORY:
             probe.chunk_bytes = 2 * CHUNK_BYTES  # There is room for fewer, larger calls.
@@ -56,15 +55,16 @@ class ProbeStatistics:
     def measure(
         self, out: Measurement, jobs: Jobs, values: WeightValues | None, is_first: bool
     ) -> None:
-        """The first probe of a run also describes the run."""
+        """The run's first probe also gives the whole model's row and the scores for the task."""
         curves = CurveCollector()
         selects = self.network.selection.selects
         done: set[Key] = set()
-        for is_repeat in map(bool, itertools.count()):
+        is_repeat = False
+        while True:
             this_pass = _Pass(self, done)
             for batches in self.probe.run(this_pass.consume, values):
                 if not is_repeat and is_first:
-                    _keep(out, batches)
+                    _keep_scores(out, batches)
                 if not is_repeat:
                     with out.faults.guard("precision-recall"):
                         pairs = zip(self.probe.heads, batches, strict=True)
@@ -74,7 +74,7 @@ class ProbeStatistics:
             this_pass.finish()
             done |= this_pass.reducers.keys()
             self._add_all(out, jobs, this_pass.reducers)
-            if not this_pass.waiting:
+            if not (is_repeat := bool(this_pass.waiting)):
                 break
         about = {"probe_size": float(self.size)}
         if self.labels is not None:
@@ -90,12 +90,10 @@ class ProbeStatistics:
         return fits and (width <= NARROW or self._wants_whole)
 
     def _selected(self) -> list[Output]:
-        return [
-            output for output in self.probe.outputs if self.network.selection.selects(*output.key)
-        ]
+        return [each for each in self.probe.outputs if self.network.selection.selects(*each.key)]
 
     def _add_attention(self, out: Measurement, this_pass: "_Pass") -> None:
-        # A model that ends in one of its layers has no output of its own.
+        # An attention module whose result is its last layer's is not among the outputs.
         known = {output.key: output.describe() for output in self.probe.outputs}
         for key, sums in this_pass.attention.items():
             if self.network.selection.selects(*key):
@@ -123,7 +121,7 @@ class ProbeStatistics:
             matrix = reducer.matrix() if reducer.whole or self._reads_sketch else None
             if matrix is None:
                 continue
-            # A reshaping layer repeats the values before it, and so their estimate.
+            # A reshaping layer has the same values as the one before, and shares its estimate.
             if held is not None and not _are_equal(held, matrix):
                 self._add_information(out, jobs, alike, held)
                 alike = []
@@ -137,7 +135,7 @@ class ProbeStatistics:
         def take(buckets: np.ndarray | None) -> None:
             for output in outputs:
                 tensor, statistics = output.describe(), catalog.evaluate(reducer, "activation")
-                if not output.layer.activation:  # It only passes a bounded tensor on.
+                if not output.layer.activation:  # It only passes on another layer's bounded values.
                     statistics.pop("saturated_fraction", None)
                 out.add(tensor, statistics)
                 out.add_histogram("activation", tensor, buckets)
@@ -186,7 +184,7 @@ class ProbeStatistics:
 
 
 class _Pass:
-    """Gives a reducer to each output as it first comes, while memory lasts."""
+    """One run over the probe. An output for which memory is too short waits for the next."""
 
     def __init__(self, owner: ProbeStatistics, done: set[Key]) -> None:
         self.reducers: dict[Key, ReducedActivation] = {}
@@ -206,26 +204,25 @@ class _Pass:
             if key in self._done or key in self.waiting:
                 return
             if key not in self.reducers:
-                width = (
-                    math.prod(value.shape) * max(self._reducer.itemsize(value) // 4, 1) // examples
-                )
+                words = max(self._reducer.itemsize(value) // 4, 1)  # A float64 counts twice.
+                width = math.prod(value.shape) * words // examples
                 whole = self._owner.keeps_whole(width)
                 memory = ReducedActivation.memory(whole, width, self._owner.size)
                 if self.reducers and self._memory + memory > MEMORY:
                     self.waiting.add(key)
                     return
                 self._memory += memory
-                bounds, is_careful = RANGES.get(output.activation), key in self._owner.extreme
+                bounds, is_extreme = RANGES.get(output.activation), key in self._owner.extreme
                 self.reducers[key] = self._reducer.activation(
-                    value, whole, bounds, output.unit_axis, is_careful
+                    value, whole, bounds, output.unit_axis, is_extreme
                 )
         self.reducers[key].add(value, examples)
 
     def finish(self) -> None:
-        unsettled = {key for key, reducer in self.reducers.items() if not reducer.finish()}
-        self.reducers = {key: each for key, each in self.reducers.items() if key not in unsettled}
-        self.waiting |= unsettled
-        self._owner.extreme |= unsettled
+        for key in [key for key, reducer in self.reducers.items() if not reducer.finish()]:
+            del self.reducers[key]
+            self.waiting.add(key)
+            self._owner.extreme.add(key)
 
     def _add_attention(self, output: Output, sums: Array) -> None:
         self.attention_fault = self.attention_fault or output.fault
@@ -233,7 +230,7 @@ class _Pass:
         self.attention.setdefault(output.key, []).append(fetch)
 
 
-def _keep(out: Measurement, batches: list[Scored]) -> None:
+def _keep_scores(out: Measurement, batches: list[Scored]) -> None:
     out.scored = out.scored or [[] for _ in batches]
     for kept, batch in zip(out.scored, batches, strict=False):
         if sum(each.scores.size for each in kept) < MOST_VALUES:

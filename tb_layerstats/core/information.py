@@ -1,8 +1,7 @@
 """I(X;T) and I(T;Y) of a layer's output on the probe, where they can be estimated."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +17,11 @@ AT_CEILING = 0.99
 class Estimate(NamedTuple):
     statistics: dict[str, float]
     note: str = ""
-    """Why one is absent."""
+    """A sentence for the user on why I(T;Y) is absent."""
 
 
 def estimate(estimator: Estimator, matrix: np.ndarray, labels: np.ndarray | None) -> Estimate:
-    """Uses the examples whose row is finite, and gives nothing if they are the fewer.
+    """Uses the examples whose row is finite, and gives nothing if that is under half of them.
 
     I(T;Y) uses only those of them whose label is known.
     """
@@ -59,7 +58,7 @@ def is_built_in(estimator: Estimator) -> bool:
     return type(estimator) in (Adaptive, Binning, Kernel)
 
 
-def estimator_name(estimator: Callable[..., Any]) -> str:
+def estimator_name(estimator: Estimator) -> str:
     if type(estimator).__repr__ is object.__repr__:
         return type(estimator).__name__
     return str(getattr(estimator, "__name__", None) or repr(estimator))[:200]

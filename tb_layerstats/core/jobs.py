@@ -1,4 +1,4 @@
-"""Runs a measurement's arithmetic on helper threads, and takes up the results in order."""
+"""Runs a measurement's arithmetic on helper threads, and handles the results in order."""
 
 import collections
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from tb_layerstats.faults import Faults
 from tb_layerstats.stats.threads import Job, helper_threads
 
-_MOST_HELPERS = 3  # More would only wait for the interpreter's lock.
+_MOST_HELPERS = 3  # More threads would only wait for the GIL.
 MEMORY = 16 << 20
 """The bytes that unfinished jobs may hold. A job with more runs alone."""
 _SMALL = 1 << 16
@@ -48,7 +48,7 @@ class Jobs:
             self._offer(job)
 
     def then(self, part: str, action: Callable[[], object]) -> None:
-        """Calls `action` once the results of the jobs so far have been taken up."""
+        """Calls `action` once the results of the jobs so far have been handled."""
         self.start(part, lambda: None, lambda _: action(), 0)
 
     def finish(self) -> None:
@@ -70,7 +70,7 @@ class Jobs:
 
 @contextlib.contextmanager
 def running_jobs(faults: Faults) -> Iterator[Jobs]:
-    """When the block ends, all results have been taken up and no helper thread is left."""
+    """When the block ends, all results have been handled and no helper thread is left."""
     with helper_threads(_MOST_HELPERS) as offer:
         jobs = Jobs(faults, offer)
         yield jobs

@@ -1,17 +1,17 @@
 """The keywords that `LayerStats`, `Recorder`, `inspect` and `Replay` share, checked at once."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tb_layerstats.arguments import whole_number
+from tb_layerstats.arguments import whole_number, wrong
 from tb_layerstats.core.examples import MOST_BY_DEFAULT
 from tb_layerstats.core.schedules import Schedule
 from tb_layerstats.estimators import MAX_EXAMPLES, Adaptive
-from tb_layerstats.selection import Selection
+from tb_layerstats.selection import Patterns, Selection, as_patterns
 from tb_layerstats.stats.catalog import LOGS, STATISTICS
 from tb_layerstats.stats.labels import TASKS
 
@@ -26,12 +26,11 @@ class Observed:
     kind: str
     """"weight", "gradient" or "activation"."""
     weight: np.ndarray | None = None
-    """A gradient's variable."""
+    """For a gradient, the values of its variable."""
 
 
 Estimator = Callable[[np.ndarray, np.ndarray], tuple[float, float]]
 Statistics = Mapping[str, Callable[[Observed], float | None]]
-Patterns = str | Iterable[str] | None
 ScheduleLike = Schedule | Callable[[int], bool] | None
 
 
@@ -40,8 +39,8 @@ class Options:
     probe_size: int | None = None
     schedule: ScheduleLike = None
     gradient_window: int | str = 32
-    include: Any = None
-    exclude: Any = None
+    include: Patterns = None
+    exclude: Patterns = None
     estimator: Any = None
     statistics: Any = None
     task: str | None = None
@@ -51,12 +50,8 @@ class Options:
     on_finding: Callable[[Any], object] | None = None
 
     @property
-    def selection(self) -> Selection:
-        return Selection(self.include, self.exclude)
-
-    @property
     def most_examples(self) -> int:
-        """Those to gather. Without `probe_size`, a large model's probe runs only some of them."""
+        """How many examples to collect. Without `probe_size`, a large model's probe uses fewer."""
         return self.probe_size or MOST_BY_DEFAULT
 
     def __post_init__(self) -> None:
@@ -67,15 +62,11 @@ class Options:
                 f"probe_size can be at most {MAX_EXAMPLES:,}, as the information estimates take "
                 f"time that grows with its square. Received: probe_size={self.probe_size}"
             )
-        if self.gradient_window != "epoch":
-            self.gradient_window = whole_number(
-                "gradient_window", self.gradient_window, also=', or "epoch"'
-            )
+        if (window := self.gradient_window) != "epoch":
+            self.gradient_window = whole_number("gradient_window", window, also=', or "epoch"')
         if not isinstance(self.schedule, Schedule | None) and not _takes(self.schedule, 1):
-            raise TypeError(
-                "schedule must be tb_layerstats.schedule.epochs(n), .steps(n), .geometric(ratio) "
-                f"or a function epoch -> bool. Received: schedule={self.schedule!r}"
-            )
+            given = "tb_layerstats.schedule.epochs(n), .steps(n), .geometric(ratio)"
+            self._refuse("schedule", f"{given} or a function epoch -> bool")
         if getattr(self.schedule, "__module__", "") == "tb_layerstats.schedule":
             raise TypeError(
                 "schedule is one of tb_layerstats.schedule's functions, not yet called. "
@@ -83,27 +74,27 @@ class Options:
             )
         self.estimator = Adaptive() if self.estimator is None else self.estimator
         if not _takes(self.estimator, 2):
-            raise TypeError(
-                "estimator must be an instance such as tb_layerstats.estimators.Binning(0.07), or "
-                "a function (activations, labels) -> (info_xt, info_ty). "
-                f"Received: estimator={self.estimator!r}"
-            )
+            given = "an instance such as tb_layerstats.estimators.Binning(0.07)"
+            own = "a function (activations, labels) -> (info_xt, info_ty)"
+            self._refuse("estimator", f"{given}, or {own}")
         if self.task is not None and self.task not in TASKS:
-            raise ValueError(f"task must be None or one of {TASKS}. Received: task={self.task!r}")
+            raise ValueError(wrong("task", self.task, f"None or one of {TASKS}"))
         for name in ("check_numerics", "snapshots", "trace"):
-            if not isinstance(value := getattr(self, name), bool | np.bool_):
-                raise TypeError(f"{name} must be True or False. Received: {name}={value!r}")
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                self._refuse(name, "True or False")
         if self.on_finding is not None and not _takes(self.on_finding, 1):
-            raise TypeError(
-                "on_finding must be a function of one argument, the finding, such as print. "
-                f"Received: on_finding={self.on_finding!r}"
-            )
-        self.include = _patterns("include", self.include)
-        self.exclude = _patterns("exclude", self.exclude)
+            self._refuse("on_finding", "a function of one argument, the finding, such as print")
+        self.include = as_patterns("include=", self.include)
+        self.exclude = as_patterns("exclude=", self.exclude)
+        self.selection = Selection(self.include, self.exclude)
         self.statistics = _statistics(self.statistics)
 
+    def _refuse(self, name: str, expected: str) -> None:
+        raise TypeError(wrong(name, getattr(self, name), expected))
 
-def _takes(function: Any, count: int) -> bool:
+
+def _takes(function: object, count: int) -> bool:
+    """Whether it is a function that can be called with that many arguments."""
     if not callable(function) or isinstance(function, type):
         return False
     try:
@@ -115,21 +106,7 @@ def _takes(function: Any, count: int) -> bool:
     return True
 
 
-def _patterns(name: str, value: Any) -> tuple[str, ...]:
-    if value is None:
-        return ()
-    patterns = (
-        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    )
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(
-            f'{name} must be a glob pattern or a list of them, such as ["block1/*", "*/kernel"]. '
-            f"Received: {name}={value!r}"
-        )
-    return patterns
-
-
-def _statistics(value: Any) -> Statistics:
+def _statistics(value: object) -> Statistics:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(

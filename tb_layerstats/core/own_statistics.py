@@ -14,8 +14,8 @@ from tb_layerstats.storage.record import Tensor
 class OwnStatistics:
     """A variable and its gradient share a row, so one name cannot serve both.
 
-    The name goes, for the whole run, to the kind that the function first answers for, and to
-    weights where it answers for both. The other kind is stored as `<name>/<kind>`.
+    For the whole run, the name belongs to the kind for which the function first returns a value,
+    or to weights if it does so for both. The other kind is stored as `<name>/<kind>`.
     """
 
     def __init__(self, functions: Statistics, reducer: Reducer) -> None:
@@ -43,7 +43,7 @@ class OwnStatistics:
             yield tensor, {name if owns else f"{name}/{kind}": value}
 
     def _read_only(self, value: Array) -> np.ndarray:
-        """It has one of NumPy's own types, because few functions know bfloat16."""
+        """Converts types such as bfloat16 to float32, because few functions know them."""
         array = self._reducer.to_numpy(value)
         plain = array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
         view = array.view() if plain else array.astype(np.float32)

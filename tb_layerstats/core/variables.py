@@ -28,7 +28,7 @@ def measure_variables(
     gradients: Gradients,
     values: WeightValues | None,
 ) -> None:
-    """On the host it takes a few variables at a time, to bound memory."""
+    """Reduces only a few variables at a time on the host, to bound memory."""
     variables = _Variables(out, jobs, network.reducer)
     for weight in network.weights():
         value = None
@@ -47,7 +47,7 @@ def measure_variables(
 
 
 def fingerprint(network: Network) -> int:
-    """A checksum over a spread of each selected weight's values, as a record holds it."""
+    """The checksum that a record holds, of evenly spaced values of each selected weight."""
     chosen = (w for w in network.weights() if network.selection.selects(w.layer, w.name))
     return _checksum([network.reducer.sample(weight.read()) for weight in chosen])
 
@@ -114,7 +114,7 @@ class _Variables:
         out.moment = dataclasses.replace(out.moment, fingerprint=_checksum(self._samples))
 
     def finish(self, gradients: Gradients) -> None:
-        """Adds what holds for all variables together."""
+        """Adds the statistics of the whole model, the learning rates and each `SummaryLayer`'s."""
         out, powers = self._out, list(self._powers.values())
         out.window_steps = gradients.steps
         if powers:
@@ -125,12 +125,12 @@ class _Variables:
                 if power.steps != longest:
                     out.add(tensor, {"window": power.steps})
             out.squared_norms = powers if gradients.one_loss else []
-        rates = set(gradients.learning_rates.values())
-        if len(rates) == 1:
+        if len(rates := set(gradients.learning_rates.values())) == 1:
             out.add(RUN, {"learning_rate": rates.pop()})
-        for key, rate in gradients.learning_rates.items() if rates else ():
-            if key in self._tensors:
-                out.add(self._tensors[key], {"learning_rate": rate})
+        else:
+            for key, rate in gradients.learning_rates.items():
+                if key in self._tensors:
+                    out.add(self._tensors[key], {"learning_rate": rate})
         for (layer, name), (mean, buckets) in gradients.flows.items():
             tag = layer if name == "output" else f"{layer}/{name}"
             out.add(Tensor(layer, name, "activation"), {"training_mean": mean})

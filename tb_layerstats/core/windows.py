@@ -11,9 +11,10 @@ class GradientWindows:
     def __init__(self, tap: Tap, timeline: Timeline, faults: Faults) -> None:
         self.tap, self._timeline, self._faults = tap, timeline, faults
         self._set_aside: tuple[int, Gradients] | None = None
+        """A window that had to be closed early, after the step at which it ended."""
 
     def prepare(self) -> int:
-        """Readies the tap for the next steps, and returns for how many that holds."""
+        """Readies the tap for the next steps, and returns how many it can take as it is."""
         timeline, plan = self._timeline, self._timeline.plan()
         if plan.restart or plan.mode != self.tap.mode:
             try:

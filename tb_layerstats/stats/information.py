@@ -1,6 +1,6 @@
 """Estimates of I(X;T) and I(T;Y), in bits. docs/information.md has the formulas and sources.
 
-`t` has one finite row an example; `y` has class indices 0, 1, ... with none missing.
+`t` has a finite row for each example; `y` has class indices 0, 1, ... with none missing.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """Sums of the kernel k_ij = exp(−‖p_i − p_j‖² / 2) over each example's neighbours j ≠ i.
 
-`points` has one row an example, and `y` their classes, in rising order.
+`points` has a row for each example, and `y` their classes, in rising order.
 """
 
 import contextlib

@@ -23,7 +23,7 @@ class Spread:
         self._mean = np.empty(0)
 
     def add(self, rows: np.ndarray, earlier: int, squares: float) -> None:
-        """Takes one row an example. The other arguments are those of `add_sums`."""
+        """Takes a row for each example. The other arguments are those of `add_sums`."""
         rows = sketch.fold(rows, WIDEST) if rows.shape[1] > WIDEST else rows
         if not earlier:
             self._mean = rows[0].copy()

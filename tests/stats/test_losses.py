@@ -108,7 +108,7 @@ def test_a_census_gives_moments_shares_and_order():
 
 def test_a_task_survives_its_encoding_and_fields_of_a_later_release():
     task = Task(
-        fits=(OutputSummary("out", "mse", output_shape=(3,), outputs=Values(0, 1, 0.5, 0.25)),)
+        fits=(OutputSummary("out", "mse", output_shape=(3,), outputs=Values(0.0, 1.0, 0.5, 0.25)),)
     )
     again = decoded(task.encoded().replace('"layer"', '"later":[1],"layer"'))
     assert again.encoded() == task.encoded() and again.fits[0].outputs == task.fits[0].outputs

@@ -18,7 +18,7 @@ export function Steps() {
   if (!run) {
     return (
       <Page title="These runs have no trace.">
-        <p>Training records every step unless it is given trace=False. Release 0.1.0 did not.</p>
+        <p>Training records every step unless it is given trace=False.</p>
       </Page>
     );
   }
