@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tb_layerstats as ls
-from tb_layerstats.diagnosis.episodes import episodes_of
+from tb_layerstats.diagnosis.evidence.episodes import episodes_of
 from tb_layerstats.storage.logdir import load_folder
 
 STEPS, AT = 900, 501

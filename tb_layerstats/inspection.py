@@ -12,9 +12,8 @@ from tb_layerstats.backends.networks import network_of
 from tb_layerstats.core.at_rest import AtRest
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.options import Options, Patterns
-from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
+from tb_layerstats.diagnosis import Diagnosis, Finding, format_findings
 from tb_layerstats.diagnosis.finding import format_gaps
-from tb_layerstats.diagnosis.verdict import not_checked
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment, Tensor
@@ -35,8 +34,9 @@ class Inspection:
     """
 
     def __init__(self, history: History) -> None:
-        self.findings: list[Finding] = diagnose_history(history)
-        self._gaps = not_checked(history, self.findings)
+        diagnosis = Diagnosis(history)
+        self.findings: list[Finding] = diagnosis.findings
+        self._gaps = diagnosis.not_checked
         self.metrics: dict[str, float] = {}
         self._notes = history.moments[0].notes
         cells: dict[Tensor, dict[str, float]] = {tensor: {} for tensor in history.tensors}
@@ -80,8 +80,7 @@ class Inspection:
         )
 
     def _footer(self) -> str:
-        gaps = [] if self.findings else [format_gaps(self._gaps)]
-        return "\n".join([*self._notes, format_findings(self.findings), *gaps])
+        return "\n".join([*self._notes, format_findings(self.findings), format_gaps(self._gaps)])
 
 
 def inspect(

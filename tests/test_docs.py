@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
+from docs import make_rules
 from tb_layerstats import cli
-from tb_layerstats.diagnosis.rules import RULES
 from tb_layerstats.stats.catalog import STATISTICS
 from tests.support import ROOT, quiet
 
@@ -34,7 +34,6 @@ def assumed():
     return names | {"ls": ls, "model": model, "x": x, "y": y, "activations": x, "labels": y}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_the_examples_run(page, assumed, tmp_path, monkeypatch):
     import keras
@@ -74,8 +73,5 @@ def test_every_statistic_is_defined():
     assert sorted(re.findall(r"`([a-z_]+)`", names)) == sorted(STATISTICS)
 
 
-def test_every_rule_is_listed_with_what_it_needs():
-    rows = [row for row in table_rows("diagnosis.md") if len(row) == 4 and row[0] != "Rule"]
-    listed = {row[0].strip("`"): tuple(re.findall(r"`(.*?)`", row[1])) for row in rows}
-    listed |= {row[0].strip("`"): () for row in table_rows("task.md") if row[0].strip("`") in RULES}
-    assert listed == {rule.name: rule.needs for rule in RULES.values()}
+def test_the_page_of_rules_is_made_from_their_files():
+    assert make_rules.PAGE.read_text("utf-8") == make_rules.page(), "python -m docs.make_rules"

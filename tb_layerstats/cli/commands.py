@@ -19,9 +19,8 @@ from tb_layerstats.cli import compare, export, user_code
 from tb_layerstats.cli.terminal import Advance, answer, progress_line, tell, warnings_told
 from tb_layerstats.comparison.differences import differences
 from tb_layerstats.comparison.pair import Pair
-from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
+from tb_layerstats.diagnosis import Diagnosis, Finding, format_findings
 from tb_layerstats.diagnosis.finding import format_gaps
-from tb_layerstats.diagnosis.verdict import not_checked
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.names import VIEWS, parse_views
 from tb_layerstats.storage import hparams
@@ -136,24 +135,28 @@ def _check(args: argparse.Namespace) -> int:
     gaps: dict[tuple[Finding, ...], list[str]] = {}
     runs = records = 0
     for history in _load(args.logdir):
-        found = diagnose_history(history, args.hints)
-        entries += found
-        if args.hints or not found:
-            fired = (entry for entry in found if entry.severity != "not checked")
-            unnamed = (dataclasses.replace(each, run="") for each in not_checked(history, fired))
-            gaps.setdefault(tuple(unnamed), []).append(history.run)
+        diagnosis = Diagnosis(history)
+        entries += diagnosis.findings
+        entries += diagnosis.hints + diagnosis.not_checked if args.hints else []
+        if unnamed := tuple(dataclasses.replace(each, run="") for each in diagnosis.not_checked):
+            gaps.setdefault(unnamed, []).append(history.run)
         runs, records = runs + bool(history.records), records + len(history.records)
     count = sum(entry.severity in ("error", "warning") for entry in entries)
+    unchecked = [
+        format_gaps(own, "not checked" + f" in {listed(names, 5)}" * (runs > 1))
+        for own, names in gaps.items()
+    ]
     if args.json:
         answer(json.dumps([dataclasses.asdict(entry) for entry in entries], indent=2))
+        # Programs take each entry of the list for a finding, unless they asked for more.
+        for text in [] if args.hints else unchecked:
+            tell(text)
         return FINDINGS if count else CLEAN
     shown = [entry for entry in entries if entry.severity != "not checked"]
-    parts = [format_findings(shown)] if shown else []
-    for unchecked, names in gaps.items():
-        parts += [format_gaps(unchecked, "not checked" + f" in {listed(names, 5)}" * (runs > 1))]
     scope = f"{counted(runs, 'run')} ({counted(records, 'measurement')})"
     total = f"{counted(count, 'finding') if count else 'No findings'} in {scope}."
-    answer("\n\n".join(filter(None, [*parts, total] if shown else [total, *parts])))
+    parts = [format_findings(shown), *unchecked, total] if shown else [total, *unchecked]
+    answer("\n\n".join(parts))
     return FINDINGS if count else CLEAN
 
 

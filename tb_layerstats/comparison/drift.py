@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tb_layerstats.comparison.pair import Clue, Difference, Pair, Rank, finite
-from tb_layerstats.diagnosis.episodes import episodes_of
+from tb_layerstats.diagnosis.evidence.episodes import episodes_of
 from tb_layerstats.storage.history import History
 
 _FLOORS = {"weight_norm": 1e-38, "update_ratio": 1e-8, "activation_std": 1e-6, "grad_norm": 1e-38}

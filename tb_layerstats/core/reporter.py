@@ -1,24 +1,30 @@
-"""Tells of each finding once, as soon as it is known."""
+"""Tells of each finding once.
+
+While training goes on, only what is certain is printed. `on_finding` gets the rest as soon as it is
+known, and the end of the run says which of that did not last.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from tb_layerstats.diagnosis import Finding, diagnose_history, format_findings
-from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.diagnosis import Diagnosis, Finding, format_findings
+from tb_layerstats.diagnosis.answer import Found
+from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block, Trace
+from tb_layerstats.words import printable
 
 _FIRST, _LATEST = 4, 12
 """The records that are kept. Rules look at a run's start, and at what has lasted until now."""
 _EARLY = 24
 """Without `on_finding`, only so many measurements are judged while training goes on."""
 _TRACE_ROWS = 4096
+_UNDECIDED_STEPS = 256
+"""For so long after a leap, each block of the trace may settle what has come of it."""
 _PART = "the diagnosis"
 
 
@@ -47,6 +53,7 @@ class Reporter:
         self._blocks: list[Block] = []
         self._count = 0
         self._undecided_until = 0
+        self._told_early: list[Finding] = []
 
     def add_record(self, encoded: bytes) -> None:
         if not self._on_finding and self._count >= _EARLY:
@@ -68,7 +75,7 @@ class Reporter:
         while sum(len(each.rows) for each in self._blocks[2:]) > _TRACE_ROWS:
             del self._blocks[1]
         last = int(block.rows["step"][-1])
-        self._undecided_until = last + 256 if has_leapt else self._undecided_until
+        self._undecided_until = last + _UNDECIDED_STEPS if has_leapt else self._undecided_until
         if self._on_finding and last <= self._undecided_until:
             self._judge()
 
@@ -76,27 +83,53 @@ class Reporter:
         """`history` is the whole run, as it was written."""
         with self._faults.guard(_PART):
             history.run = self._run
-            self._tell(diagnose_history(history))
+            diagnosis = Diagnosis(history)
+            early, self._told_early = self._told_early, []
+            for finding in dict.fromkeys(early):
+                if not isinstance(diagnosis.answers.get(finding.rule), Found):
+                    self._take_back(finding)
+            self._print(diagnosis.findings)
+            self._hand_over(diagnosis.findings)
 
     def _judge(self) -> None:
         if not self._records:
             return
-        with self._faults.guard(_PART), np.errstate(all="ignore"):
+        with self._faults.guard(_PART):
             history = History(self._run, self._records, trace=Trace(self._blocks))
-            self._tell(diagnose_history(history, is_live=True, only_certain=not self._on_finding))
+            diagnosis = Diagnosis(history, is_live=True)
+            self._told_early += self._print(diagnosis.certain)
+            if self._on_finding:
+                self._told_early += self._hand_over(diagnosis.findings)
 
-    def _tell(self, findings: list[Finding]) -> None:
+    def _print(self, findings: list[Finding]) -> list[Finding]:
         if new := _news(findings, self._told.printed):
             print(f"\ntb_layerstats:\n{format_findings(new)}", flush=True)
-        if self._on_finding:
-            for found in _news(findings, self._told.handled):
-                with self._faults.guard("on_finding"), self._own_streams():
-                    self._on_finding(found)
+        return new
+
+    def _hand_over(self, findings: list[Finding]) -> list[Finding]:
+        if not self._on_finding:
+            return []
+        for finding in (new := _news(findings, self._told.handled)):
+            with self._faults.guard("on_finding"), self._own_streams():
+                self._on_finding(finding)
+        return new
+
+    def _take_back(self, finding: Finding) -> None:
+        for told in self._told.printed, self._told.handled:
+            told.discard(_key(finding))
+        what = printable(f"{finding.rule} {finding.place}")
+        print(
+            f"\ntb_layerstats: {what} was reported during training, but did not last.", flush=True
+        )
 
 
 def _news(findings: list[Finding], told: set[tuple[str, str]]) -> list[Finding]:
-    # A leap or a NaN may be blamed on another layer once more of the run is known.
-    rules = {rule for rule, _ in told if RULES[rule].scope != "model"}
-    new = [f for f in findings if (f.rule, f.layer) not in told and f.rule not in rules]
-    told.update((found.rule, found.layer) for found in new)
+    """Those that have not been told of. From now on they have."""
+    new = [finding for finding in findings if _key(finding) not in told]
+    told.update(map(_key, new))
     return new
+
+
+def _key(finding: Finding) -> tuple[str, str]:
+    # A leap or a NaN may be blamed on another layer once more of the run is known.
+    return finding.rule, finding.layer if RULES[finding.rule].scope == "model" else ""

@@ -3,10 +3,10 @@
 import os
 
 from tb_layerstats.diagnosis.finding import Finding, format_findings
-from tb_layerstats.diagnosis.verdict import diagnose_history
+from tb_layerstats.diagnosis.verdict import Diagnosis, diagnose_history
 from tb_layerstats.storage.logdir import load_runs
 
-__all__ = ["Finding", "diagnose", "diagnose_history", "format_findings"]
+__all__ = ["Diagnosis", "Finding", "diagnose", "diagnose_history", "format_findings"]
 
 
 def diagnose(logdir: str | os.PathLike[str], *, hints: bool = False) -> list[Finding]:

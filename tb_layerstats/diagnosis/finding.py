@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from tb_layerstats.words import printable
 
@@ -32,20 +32,6 @@ class Finding:
     @property
     def place(self) -> str:
         return f"in {self.layer or 'the model'}, since step {self.step:,}"
-
-
-class Trouble(NamedTuple):
-    """What a rule's check returns. Unless another trouble explains it, it becomes a `Finding`."""
-
-    row: int | None
-    """The tensor to blame, as a row of the history, or None if no layer is to blame."""
-    statistic: str
-    step: int
-    evidence: str
-    advice: str
-    severity: Severity = "warning"
-    is_root: bool = False
-    """It lies in the structure of the model, so no other trouble can explain it."""
 
 
 def format_findings(findings: Iterable[Finding]) -> str:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tb_layerstats.diagnosis.episodes import AROUND, episodes_of
+from tb_layerstats.diagnosis.evidence.episodes import AROUND, episodes_of
 from tb_layerstats.diagnosis.finding import Finding
 from tb_layerstats.storage.trace import Trace
 

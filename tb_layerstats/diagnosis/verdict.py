@@ -1,113 +1,117 @@
-"""Runs the rules on a run, and makes one finding of each cause."""
+"""Asks every rule about a run, and makes one finding of each cause."""
 
+import functools
 from collections.abc import Iterable
 
 import numpy as np
 
-from tb_layerstats.diagnosis.finding import Finding, Trouble
-from tb_layerstats.diagnosis.hints import HINTS
-from tb_layerstats.diagnosis.model import Model, split_models
-from tb_layerstats.diagnosis.rules import RULES, Rule
+from tb_layerstats.diagnosis.answer import Answer, Clear, Found, NotChecked
+from tb_layerstats.diagnosis.catalog import HINTS, RULES
+from tb_layerstats.diagnosis.causes import Trouble, causes_among
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.finding import Finding
+from tb_layerstats.diagnosis.rule import Cited, Rule
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import RUN
 
-_Found = list[tuple[Rule, Trouble]]
-_UNITS = ("symmetric_init", "dead_units", "saturated_units")
-_BESIDE_NOT_LEARNING = ("spike", "validation_shift", "ranks_differ")
-"""These do not keep a model from learning."""
+_TELLING = (Found, NotChecked, Clear)
+"""Where a run's models give different answers, the run's answer is the earliest of these."""
 
 
-def diagnose_history(
-    history: History, hints: bool = False, is_live: bool = False, only_certain: bool = False
-) -> list[Finding]:
-    """Returns the findings of one run, earliest first; with `hints`, then those and the gaps.
+class Diagnosis:
+    """The verdict on one run. A rule is asked once, and only when its answer is wanted.
 
-    A run that `is_live` goes on, so what more steps could still change is left out.
+    A run that `is_live` goes on, so the rules wait longer before they call it stuck.
     """
-    if not history.records:
-        return []
-    rules = [rule for rule in _rules_for(history) if rule.is_certain or not only_certain]
-    with np.errstate(all="ignore"):
-        whole = Model(history, range(len(history.tensors)), is_live)
-        findings = sorted(_findings(whole, rules), key=lambda finding: finding.step)
-        if hints:
-            tried = ((name, check(whole)) for name, check in HINTS.items())
-            findings += [_finding(whole, name, trouble) for name, trouble in tried if trouble]
-            findings += not_checked(history, findings)
-    return findings
 
+    def __init__(self, history: History, is_live: bool = False) -> None:
+        self._history, self._is_live = history, is_live
+        self._asked: dict[str, list[tuple[RunView, Answer]]] = {}
+        self._rules, self._hints = (
+            [r for r in each.values() if history.records and r.framework in ("", history.framework)]
+            for each in (RULES, HINTS)
+        )
 
-def not_checked(history: History, findings: Iterable[Finding] = ()) -> list[Finding]:
-    """An entry for each rule that could not run, and is not among `findings`."""
-    if not history.records:
-        return []
-    model, found = Model(history, range(len(history.tensors))), {f.rule for f in findings}
-    entries = []
-    with np.errstate(all="ignore"):
-        for rule in (rule for rule in _rules_for(history) if rule.name not in found):
-            if gap := next(filter(None, (holds(model) for holds in rule.conditions)), None):
-                entries.append(Finding(rule.name, history.run, "", 0, "not checked", *gap))
-    return entries
+    @functools.cached_property
+    def findings(self) -> list[Finding]:
+        """The causes, earliest first."""
+        return [self._finding(cause) for cause in causes_among(self._troubles(self._rules))]
 
+    @property
+    def certain(self) -> list[Finding]:
+        """The findings that more training cannot take back. They cost far less than all."""
+        troubles = self._troubles(rule for rule in self._rules if rule.scope == "task")
+        return [self._finding(trouble) for trouble in troubles if trouble.found.is_certain]
 
-def _rules_for(history: History) -> list[Rule]:
-    return [rule for rule in RULES.values() if rule.framework in ("", history.framework)]
+    @property
+    def hints(self) -> list[Finding]:
+        return [self._finding(trouble) for trouble in self._troubles(self._hints)]
 
-
-def _findings(whole: Model, rules: list[Rule]) -> list[Finding]:
-    def of(scope: str) -> list[Rule]:
-        return [rule for rule in rules if rule.scope == scope and rule.name != "not_learning"]
-
-    # A fault of the task comes before anything that the layers show, whenever it was noticed.
-    findings: list[Finding] = []
-    explained: set[str] = set()
-    for rule, trouble in _troubles(whole, of("task")):
-        if rule.name not in explained:
-            findings.append(_finding(whole, rule.name, trouble))
-            explained.update(rule.explains)
-    fatal = _causes(whole, [f for f in _troubles(whole, of("run")) if f[0].name not in explained])
-    findings += fatal
-    if not any(finding.severity == "error" for finding in fatal):
-        traced = [
-            found for found in _troubles(whole, of("trace")) if found[0].name not in explained
+    @property
+    def not_checked(self) -> list[Finding]:
+        """An entry for each rule that could not tell, with the reason as its evidence."""
+        return [
+            Finding(name, self._history.run, "", 0, "not checked", answer.reason, answer.cure)
+            for name, answer in self.answers.items()
+            if isinstance(answer, NotChecked)
         ]
-        by_model = [
-            _causes(model, traced + _troubles(model, of("model")), explained)
-            for model in split_models(whole.history, whole.is_live)
-        ]
-        # A leap stays, once, unless something in one of the models explains it.
-        findings += [f for f in _causes(whole, traced) if all(f in each for each in by_model)]
-        findings += [f for each in by_model for f in each if RULES[f.rule].scope == "model"]
-    if all(finding.rule in _BESIDE_NOT_LEARNING for finding in findings):
-        findings += _causes(whole, _troubles(whole, (r for r in rules if r.name == "not_learning")))
-    return list(dict.fromkeys(findings))
+
+    @functools.cached_property
+    def answers(self) -> dict[str, Answer]:
+        """That of each rule that applies, also where another's trouble explains what it found."""
+        return {
+            rule.name: min((a for _, a in self._ask(rule)), key=lambda a: _TELLING.index(type(a)))
+            for rule in self._rules
+        }
+
+    @functools.cached_property
+    def _run(self) -> RunView:
+        return RunView(self._history, self._is_live)
+
+    def _ask(self, rule: Rule) -> list[tuple[RunView, Answer]]:
+        if rule.name not in self._asked:
+            views = self._run.models if rule.scope == "model" else [self._run]
+            with np.errstate(all="ignore"):
+                self._asked[rule.name] = [(view, rule.check(view)) for view in views]
+        return self._asked[rule.name]
+
+    def _troubles(self, rules: Iterable[Rule]) -> list[Trouble]:
+        asked = ((rule, *each) for rule in rules for each in self._ask(rule))
+        return [Trouble(rule, a, view) for rule, view, a in asked if isinstance(a, Found)]
+
+    def _finding(self, trouble: Trouble) -> Finding:
+        found, history = trouble.found, self._history
+        tensor = RUN if found.row is None else history.tensors[found.row]
+        has_curve = np.isfinite(history.get(found.statistic, tensor.layer, tensor.name)).any()
+        return Finding(
+            trouble.rule.name,
+            history.run,
+            tensor.layer,
+            int(found.step),
+            trouble.severity,
+            found.evidence + (self._ruled_out() if trouble.shows == "no_progress" else ""),
+            found.advice,
+            tensor.name,
+            found.statistic if has_curve else "",
+        )
+
+    def _ruled_out(self) -> str:
+        """Where training makes no progress and no cause was found, this narrows the search."""
+        clear = (name for name, answer in self.answers.items() if isinstance(answer, Clear))
+        names = [name for name in clear if "no_progress" in RULES[name].causes]
+        return f" Ruled out: {', '.join(names)}." if names else ""
 
 
-def _troubles(model: Model, rules: Iterable[Rule]) -> _Found:
-    return [(rule, t) for rule in rules for check in rule.checks if (t := check(model))]
+def diagnose_history(history: History, hints: bool = False) -> list[Finding]:
+    """The findings of one run; with `hints`, then its hints and the rules that were not checked."""
+    diagnosis = Diagnosis(history)
+    return diagnosis.findings + (diagnosis.hints + diagnosis.not_checked if hints else [])
 
 
-def _causes(model: Model, found: _Found, explained: Iterable[str] = ()) -> list[Finding]:
-    """Leaves out each trouble that an earlier one explains."""
-    # Trouble with units spreads forward, so among those rules the shallowest layer goes first.
-    depth = {name: i for i, name in enumerate(model.layers)}
-    of_units = [(rule, trouble) for rule, trouble in found if rule.name in _UNITS]
-    of_units.sort(key=lambda pair: depth.get(model.name(pair[1].row or 0), 0))
-    found = [of_units.pop(0) if pair[0].name in _UNITS else pair for pair in found]
-    causes: list[Finding] = []
-    names = {rule.name for rule, _ in found}
-    explained = {*explained, *(r.name for r, _ in found if names.intersection(r.yields_to))}
-    for rule, trouble in sorted(found, key=lambda pair: pair[1].step):
-        if trouble.is_root or rule.name not in explained:
-            causes.append(_finding(model, rule.name, trouble))
-        explained.update(rule.explains)
-    return causes
-
-
-def _finding(model: Model, rule: str, trouble: Trouble) -> Finding:
-    row, statistic, step, evidence, advice, severity, _ = trouble
-    tensor = RUN if row is None else model.tensors[row]
-    if not np.isfinite(model.history.get(statistic, tensor.layer, tensor.name)).any():
-        statistic = ""
-    where = (model.history.run, tensor.layer, int(step))
-    return Finding(rule, *where, severity, evidence, advice, tensor.name, statistic)
+def cited_by(history: History, finding: Finding) -> Cited | None:
+    """None where the finding's own statistic is what it cites."""
+    if not (cites := RULES[finding.rule].cites):
+        return None
+    with np.errstate(all="ignore"):
+        curves = [cites(model) for model in RunView(history).models]
+    return next((c for c in curves if any(t.layer == finding.layer for t, _ in c.series)), None)

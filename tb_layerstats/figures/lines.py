@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from tb_layerstats.diagnosis.cited import Cited
+from tb_layerstats.diagnosis.rule import Cited
 from tb_layerstats.figures import style
 from tb_layerstats.figures.selection import Plotted, Source
 from tb_layerstats.figures.text import literal

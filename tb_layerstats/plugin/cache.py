@@ -5,16 +5,16 @@ import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from tensorboard import errors
 from tensorboard.data import provider
 
-from tb_layerstats.diagnosis import Finding, diagnose_history
+from tb_layerstats.diagnosis import Diagnosis, Finding
+from tb_layerstats.diagnosis.evidence.missing import NO_TRACE
 from tb_layerstats.diagnosis.finding import gaps_in
 from tb_layerstats.diagnosis.marks import marks_of
-from tb_layerstats.diagnosis.verdict import not_checked
 from tb_layerstats.plugin.comparing import summarize
 from tb_layerstats.plugin.payloads import Json, describe
 from tb_layerstats.plugin.source import Source, record_bytes
@@ -27,10 +27,9 @@ from tb_layerstats.storage.trace import Block, Trace
 MAX_CACHED_BYTES = 512 << 20
 """The limit counts encoded records. The runs that were used longest ago are dropped first."""
 _T = TypeVar("_T")
-_HAS_GAPS = (
-    "TensorBoard hands over only part of the trace, so steps are missing and spikes are not "
-    f"checked. Remove {PLUGIN_NAME} from --samples_per_plugin, or use `tb-layerstats check`."
-)
+_THINNED = "TensorBoard hands over only part of the trace"
+_CURE = f"Remove {PLUGIN_NAME} from --samples_per_plugin, or use `tb-layerstats check`."
+_HAS_GAPS = f"{_THINNED}, so steps are missing and spikes are not checked. {_CURE}"
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ class LoadedRun:
 
     @functools.cached_property
     def description(self) -> Json:
-        found = self.findings if len(self.judged.trace) else []
-        marks = [mark._asdict() for mark in marks_of(self.judged.trace, found)]
+        marks = [mark._asdict() for mark in marks_of(self.judged.trace, self.findings)]
         own = {"revision": self.revision, "marks": marks, "not_checked": self.gaps}
         return own | describe(self.history)
 
@@ -68,12 +66,21 @@ class LoadedRun:
         return self.history
 
     @functools.cached_property
-    def gaps(self) -> list[str]:
-        return gaps_in(not_checked(self.judged))
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.judged)
 
     @functools.cached_property
+    def gaps(self) -> list[str]:
+        return gaps_in(
+            replace(entry, evidence=f"{_THINNED}.", advice=_CURE)
+            if self.blocks.is_thinned and entry.evidence == NO_TRACE.reason
+            else entry
+            for entry in self._diagnosis.not_checked
+        )
+
+    @property
     def findings(self) -> list[Finding]:
-        return diagnose_history(self.judged)
+        return self._diagnosis.findings
 
 
 class RunCache:

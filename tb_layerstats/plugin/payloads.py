@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from tb_layerstats.diagnosis import Finding
-from tb_layerstats.diagnosis.cited import cited_by
-from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.diagnosis.catalog import RULES
+from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.diagnosis.verdict import cited_by
 from tb_layerstats.plugin.diffusion import diffusion_starts
 from tb_layerstats.stats import catalog
 from tb_layerstats.storage.history import History
@@ -17,13 +18,12 @@ from tb_layerstats.storage.record import RUN, Tensor
 from tb_layerstats.storage.table import nullable
 
 Json = dict[str, object]
-_RULE_FIELDS = "name", "title", "needs", "explains", "yields_to", "scope"
 _GRADIENT = "grad_nonfinite"
 """Every gradient has this statistic, also one that is too broken to have a norm."""
 
 
 def catalogs() -> Json:
-    rules = [{name: getattr(rule, name) for name in _RULE_FIELDS} for rule in RULES.values()]
+    rules = [_rule(rule) for rule in RULES.values()]
     return {"statistics": [_statistic(s) for s in catalog.STATISTICS.values()], "rules": rules}
 
 
@@ -76,6 +76,14 @@ def cited(history: History, finding: Finding) -> Json:
     if (found := cited_by(history, finding)) is None:
         return {"series": []}
     return found._asdict() | {"steps": history.steps.tolist(), "series": _lines(found.series, True)}
+
+
+def _rule(rule: Rule) -> Json:
+    others = [other for other in RULES.values() if other is not rule]
+    return {name: getattr(rule, name) for name in ("name", "title", "needs", "stage", "scope")} | {
+        "explains": [other.name for other in others if other.shows in rule.causes],
+        "yields_to": [other.name for other in others if rule.shows in other.causes],
+    }
 
 
 def _statistic(statistic: catalog.Statistic) -> Json:

@@ -12,7 +12,9 @@ SETUPS = {
 }
 
 
-@pytest.fixture(scope="session", params=SETUPS)
+@pytest.fixture(
+    scope="session", params=["rust", pytest.param("python-with-prefix", marks=pytest.mark.long)]
+)
 def served(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     write_run(root / "a", dense_names(3), STEPS, histograms=True).hparams({"<u>width": 64})

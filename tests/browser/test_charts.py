@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 
 from tests.browser.runs import STEPS
 
-pytestmark = pytest.mark.slow
 PLANE, RATIO, NORMS = "Information plane", "Signal-to-noise ratio", "Mean and deviation"
 
 

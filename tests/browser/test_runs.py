@@ -7,8 +7,6 @@ from playwright.sync_api import expect
 
 from tests.browser.runs import STEPS
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_sweep_opens_on_its_table_which_sorts_filters_and_ticks(tab):
     table = tab.open().card("Table of runs")

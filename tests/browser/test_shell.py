@@ -1,6 +1,5 @@
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser.runs import STEPS
@@ -8,7 +7,6 @@ from tests.browser.tab import Tab
 from tests.plugin.logs import Log, dense_names, make_record, write_run
 from tests.plugin.server import eventually, tensorboard
 
-pytestmark = pytest.mark.slow
 CURVE = "Gradient norm"
 
 

@@ -11,7 +11,6 @@ import tb_layerstats as ls
 from tests.browser.tab import Tab
 from tests.plugin.server import tensorboard
 
-pytestmark = pytest.mark.slow
 EPOCHS, BATCHES = 4, 16
 
 

@@ -41,7 +41,7 @@ def test_check_is_clean_on_a_healthy_run(call):
     assert (status, errors) == (0, "")
     assert printed.startswith("No findings in 1 run (10 measurements).\n\nnot checked:\n")
     assert "diverged, spike: The run has no trace." in printed
-    assert call("check", "logs", "--json") == (0, "[]\n", "")
+    assert call("check", "logs", "--json")[:2] == (0, "[]\n")
 
 
 def test_check_says_where_since_when_why_and_what_to_try(call):
@@ -54,6 +54,18 @@ def test_check_says_where_since_when_why_and_what_to_try(call):
     assert out.endswith("\n\n1 finding in 2 runs (20 measurements).\n")
     status, out, _ = call("check", "--json", "logs")
     assert (status, json.loads(out)) == (1, [dataclasses.asdict(*ls.diagnose("logs"))])
+
+
+def test_what_was_not_checked_is_shown_beside_a_finding(call):
+    sick().write(Path("logs"))
+    gap = "diverged, spike: The run has no trace."
+    _, out, _ = call("check", "logs")
+    assert out.startswith("error: dead_units") and gap in out
+    _, out, err = call("check", "logs", "--json")
+    assert [entry["rule"] for entry in json.loads(out)] == ["dead_units"] and gap in err
+    _, out, err = call("check", "logs", "--json", "--hints")
+    severities = {entry["rule"]: entry["severity"] for entry in json.loads(out)}
+    assert (severities["dead_units"], severities["spike"], err) == ("error", "not checked", "")
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
@@ -116,7 +128,7 @@ def test_an_interrupted_export_leaves_the_old_file(call, monkeypatch):
 
 def test_a_bug_does_not_exit_as_findings_do(call, monkeypatch):
     Run().write(Path("logs"))
-    monkeypatch.setattr(cli.commands, "diagnose_history", lambda *_: 1 / 0)
+    monkeypatch.setattr(cli.commands, "Diagnosis", lambda *_: 1 / 0)
     status, _, err = call("check", "logs")
     assert status == 2 and "ZeroDivisionError" in err
 
@@ -155,7 +167,6 @@ def test_a_closed_pipe_keeps_the_exit_status():
     assert (done.returncode, done.stderr) == (1, b"")
 
 
-@pytest.mark.slow
 def test_the_commands_import_neither_a_framework_nor_pyplot():
     Run().write(Path("logs"))
     script = """

@@ -103,6 +103,14 @@ def test_the_table_holds_the_latest_values(tmp_path):
     assert "<td>b" not in text  # its value has ceased
 
 
+@pytest.mark.parametrize("name", ["out.html", "out.svg"])
+def test_what_was_not_checked_is_shown_beside_a_finding(name, tmp_path):
+    run = only(Run(), "grad_snr").set("b", "output", dead_fraction=1)
+    text = report(run.write(tmp_path / "logs"), tmp_path / name).read_text("utf-8")
+    assert "Dead units" in text and "diverged, spike: The run has no trace." in text
+    assert "No findings" not in text
+
+
 def test_a_pdf_has_a_page_for_each_run_and_no_type_3_font(tmp_path):
     for name in "ab":
         only(Run(), "grad_snr").write(tmp_path / "logs" / name)

@@ -6,21 +6,20 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from tb_layerstats.stats.catalog import STATISTICS
 from tb_layerstats.storage import codec, keras_conventions
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.metadata import RECORD_TAG
 from tb_layerstats.storage.record import RUN, Layer, Layout, Moment, Record, Tensor
+from tb_layerstats.task.summary import Task
 
-ADDED_LATER = STATISTICS.keys() - keras_conventions.OLD_BUILT_INS
 AWKWARD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "$x_1", "層", "_$\\bad$", 'a,"b"\n[c]']
 
 
 class Run:
     """`cells[layer, tensor][statistic]` has a value for each record, and NaN is left out.
 
-    Its records name no framework, so they are read by Keras's conventions. `in_torch` gives a twin.
-    With a statistic that the first release lacked, they name Keras, or it would be the user's.
+    Its records are those of Keras today, and `in_torch` gives a twin. If it `is_first_release`,
+    they name no framework and say nothing of the task.
     """
 
     def __init__(self, names=("a", "b", "c", "out"), records=10, every=100):
@@ -29,7 +28,7 @@ class Run:
             Moment(every * i, i, 0, every, every, 32, "Adaptive(noise=0.1)") for i in range(records)
         ]
         self.tensors, self.cells = {("", ""): RUN}, {("", ""): {}}
-        self.keep_nan, self.names_keras, self.trace = set(), False, None
+        self.keep_nan, self.is_first_release, self.trace = set(), False, None
         time = np.linspace(0, 1, records)
         trained = np.where(time > 0, 1, np.nan)
         self.set("", "", window=32 * trained, probe_size=1024, label_entropy=3)
@@ -46,6 +45,7 @@ class Run:
             self.add(Tensor(name, "output", "activation", (8,), is_output=name.endswith("out")))
             self.set(name, "output", activation_std=size, activation_mean=0.5, dead_fraction=0.125)
             self.set(name, "output", info_xt=9 / size, info_ty=size, activation_nonfinite=0)
+            self.set(name, "output", activation_spread=0.3)
 
     def add(self, tensor):
         self.tensors[tensor.layer, tensor.name] = tensor
@@ -53,7 +53,6 @@ class Run:
 
     def set(self, layer, tensor, during=slice(None), **statistics):
         for statistic, value in statistics.items():
-            self.names_keras |= statistic in ADDED_LATER
             cells = self.cells[layer, tensor]
             cells.setdefault(statistic, np.full(len(self.moments), np.nan))[during] = value
         return self
@@ -69,8 +68,9 @@ class Run:
                 for key, cells in self.cells.items()
             }
             record = Record.build(moment, self.layers, rows)
-            if self.names_keras:
-                stated = replace(moment, framework=keras_conventions.FRAMEWORK)
+            if not (self.is_first_release or moment.framework):
+                task = moment.task or Task().encoded()
+                stated = replace(moment, framework=keras_conventions.FRAMEWORK, task=task)
                 record = replace(keras_conventions.upgrade(record), moment=stated)
             yield record
 

@@ -1,17 +1,15 @@
-"""What must hold for every rule. A new rule needs one entry in `EXAMPLES`.
+"""What must hold for every rule. test_examples.py runs each rule's own program."""
 
-One on the task needs one in `BUGS` of tests/backends/torch/test_bugs.py instead.
-"""
-
+import ast
 import dataclasses
 import re
 
 import numpy as np
 import pytest
 
-from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.diagnosis.rules import RULES
-from tb_layerstats.diagnosis.terms import SCHEDULER_TRAP, SPLIT, TRANSLATIONS
+from tb_layerstats.diagnosis import Diagnosis, diagnose_history
+from tb_layerstats.diagnosis.answer import NotChecked
+from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Layer, Tensor
 from tests.diagnosis.synthetic import Run, in_torch
@@ -49,14 +47,19 @@ EXAMPLES = {
     "collapsed": lambda: flat(stuck(Run())),
     "precision_loss": lambda: stuck(kernels(Run(), TRAINED, lost_update_fraction=1)),
 }
-OF_MEASUREMENTS = [name for name, rule in RULES.items() if rule.scope in ("run", "model")]
+SOURCES = list((ROOT / "tb_layerstats/diagnosis").rglob("*.py"))
+API_OF = {
+    "keras": r"stop_gradient|trainable=|he_normal|_initializer|clipnorm|fit\(|ops\.|_crossentropy",
+    "torch": r"nn\.|torch\.|requires_grad|DataLoader|watch\(|no_grad\(|zero_grad\(",
+}
+OF_MEASUREMENTS = [name for name in EXAMPLES if RULES[name].scope != "trace"]
 
 
 def rules_of(history):
     return [finding.rule for finding in diagnose_history(history)]
 
 
-@pytest.mark.parametrize("name", [name for name, rule in RULES.items() if rule.scope != "task"])
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_a_rule_finds_its_example_and_only_by_what_it_needs(name):
     run = EXAMPLES[name]()
     assert rules_of(run.history()) == rules_of(in_torch(run.history())) == [name]
@@ -78,16 +81,41 @@ def test_a_rule_never_reads_a_users_statistic_as_the_built_in(name):
     assert name not in rules_of(history)
 
 
-def test_all_words_that_a_rule_translates_have_a_translation():
-    sources = "".join(path.read_text() for path in (ROOT / "tb_layerstats/diagnosis").glob("*.py"))
-    used = {match[1] for match in re.findall(r"""term\(\s*(["'])(.*?)\1\s*\)""", sources)}
-    assert used | {SCHEDULER_TRAP, SPLIT} == set(TRANSLATIONS["torch"])
+def test_a_run_that_holds_nothing_clears_no_rule_that_needs_something():
+    run = Run()
+    for cells in run.cells.values():
+        cells.clear()
+    answers = Diagnosis(in_torch(run.history())).answers
+    assert list(answers) == list(RULES)
+    # A run of one process has no other rank to differ from.
+    assert [n for n, a in answers.items() if not isinstance(a, NotChecked)] == ["ranks_differ"]
 
 
-def test_a_rule_explains_only_rules_that_exist():
-    assert {name for rule in RULES.values() for name in rule.explains + rule.yields_to} <= set(
-        RULES
-    )
+def test_each_file_holds_the_rule_of_its_name():
+    files = {path.stem for path in SOURCES if path.parent.name == "rules"} - {"__init__"}
+    assert files == RULES.keys() | HINTS.keys()
+
+
+def texts(node, framework=""):
+    """Each string that may reach a user, with the framework that it is written for."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield framework, node.value
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    keyword = node.arg if isinstance(node, ast.keyword) else ""
+    if not is_docstring and keyword != "example":
+        for child in ast.iter_child_nodes(node):
+            yield from texts(child, keyword if keyword in API_OF else framework)
+
+
+def test_a_frameworks_api_is_named_only_in_the_advice_for_it():
+    named = set()
+    for path in SOURCES:
+        own = RULES.get(path.stem) or HINTS.get(path.stem)
+        for framework, text in texts(ast.parse(path.read_text()), own.framework if own else ""):
+            apis = {name for name, pattern in API_OF.items() if re.search(pattern, text)}
+            assert apis <= {framework}, f"{path.name}: {text}"
+            named |= apis
+    assert named == API_OF.keys()
 
 
 def test_advice_is_in_the_words_of_the_runs_framework():
@@ -103,11 +131,9 @@ def test_advice_is_in_the_words_of_the_runs_framework():
         " ".join(f.advice for run in runs for f in diagnose_history(convert(run.history())))
         for convert in (lambda history: history, in_torch)
     )
-    for keras_words, torch_words in TRANSLATIONS["torch"].items():
-        assert (keras_words in keras) == (torch_words in torch)
-    assert "nn.utils.clip_grad_norm_" in torch
-    assert not re.search(r"stop_gradient|trainable=|he_normal|_initializer|clipnorm|relu", torch)
-    assert "nn." not in keras
+    for advice, own, other in ((keras, "keras", "torch"), (torch, "torch", "keras")):
+        assert len(set(re.findall(API_OF[own], advice))) > 2
+        assert not re.search(API_OF[other], advice)
 
 
 def test_units_are_counted_along_the_stated_axis():

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.diagnosis.hints import HINTS
+from tb_layerstats.diagnosis.catalog import HINTS
 from tb_layerstats.storage.record import Layer, Tensor
 from tb_layerstats.task.summary import Loop, OutputSummary, Stream, Task
-from tests.diagnosis.synthetic import Run
+from tests.diagnosis.synthetic import Run, in_torch
 from tests.diagnosis.test_catalog import vanishing
 from tests.diagnosis.test_rules import TRAINED, changed, kernels
 
@@ -38,7 +38,11 @@ EXAMPLES = {
 
 
 def by_severity(run, severity):
-    return [f.rule for f in diagnose_history(run.history(), hints=True) if f.severity == severity]
+    return [
+        f.rule
+        for f in diagnose_history(in_torch(run.history()), hints=True)
+        if f.severity == severity
+    ]
 
 
 @pytest.mark.parametrize("name", HINTS)

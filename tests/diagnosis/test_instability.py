@@ -13,8 +13,6 @@ ALWAYS = slice(None)
 
 
 def flat(run, during=LATE, names=NAMES[1:], spread=1e-8):
-    for name in NAMES:
-        run.set(name, "output", activation_spread=0.3)
     for name in names:
         run.set(name, "output", during, activation_spread=spread)
     return run
@@ -93,8 +91,11 @@ def test_a_collapse_and_its_symptoms_are_one_finding():
     assert found(attending(dying, logit=20, entropy=2)) == [("collapsed", "b", 400)]
     assert found(attending(dying)) == [("attention_collapse", "a", 400)]
     assert severities(dying) == ["error"]
-    assert found(kernels(dying, slice(5, None), update_ratio=0.5))[0][0] == "update_too_large"
-    assert len(found(dying)) == 1
+    assert found(kernels(dying, slice(5, None), update_ratio=0.5)) == [
+        ("attention_collapse", "a", 400),
+        ("update_too_large", "a", 500),
+    ]
+    assert found(kernels(dying, LATE, update_ratio=0.5)) == [("update_too_large", "a", 400)]
 
 
 @pytest.mark.parametrize(
@@ -145,5 +146,5 @@ def test_lost_updates_are_no_fault_in_a_warm_up_or_in_a_few_narrow_kernels():
 def test_in_a_run_of_the_first_release_these_names_are_the_users():
     run = kernels(attending(flat(stuck(Run()))), TRAINED, lost_update_fraction=1)
     assert found(run)
-    run.names_keras = False
+    run.is_first_release = True
     assert found(run) == []

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from tb_layerstats.diagnosis import diagnose_history
+from tb_layerstats.diagnosis import Diagnosis
 from tb_layerstats.storage.trace import ROW, Block, Flag, Trace
 from tb_layerstats.task.summary import Loop, OutputSummary, Stream, Task, Values
 from tests.diagnosis.synthetic import Run, in_torch
@@ -19,7 +19,7 @@ def findings(*changes, run=None, is_live=False, **parts):
     for i, moment in enumerate(run.moments):
         fit = dataclasses.replace(FIT, **changes[min(i, len(changes) - 1)])
         run.moments[i] = dataclasses.replace(moment, task=Task(fits=(fit,), **parts).encoded())
-    return diagnose_history(in_torch(run.history()), is_live=is_live)
+    return Diagnosis(in_torch(run.history()), is_live).findings
 
 
 def test_outputs_are_pinned_only_if_they_stay_so():
@@ -63,14 +63,17 @@ def test_a_first_update_may_still_be_accumulating():
     assert [found.rule for found in findings({}, loop=loop)] == ["not_optimized"]
 
 
-@pytest.mark.parametrize(("value", "rules"), [(0, []), (1, ["bad_targets"])])
+@pytest.mark.parametrize(("value", "rules"), [(0.0, []), (1.0, ["bad_targets"])])
 def test_a_residual_is_compared_with_zeros(value, rules):
-    stream = Stream(100, is_whole=True, targets=Values(value, value, value, 0))
+    stream = Stream(100, is_whole=True, targets=Values(value, value, value, 0.0))
     assert [found.rule for found in findings({}, training=stream)] == rules
 
 
-def test_a_summed_loss_is_told_in_the_constants_units():
+def test_a_summed_loss_is_told_in_the_baselines_units():
     [found] = findings(
         {"loss": 1.1, "constant_loss": 1}, run=Run().set("", "", **{"logs/loss": 35})
     )
-    assert "the loss is 1.1, and the best constant answer gets 1." in found.evidence
+    assert (
+        "the loss is 1.1, and always predicting the targets' mean or median gets 1."
+        in found.evidence
+    )

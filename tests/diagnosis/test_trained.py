@@ -4,9 +4,14 @@ import pytest
 
 import tb_layerstats as ls
 
-pytestmark = pytest.mark.slow
-SICK = ["small_init", "adam_too_fast", "stop_gradient", "log_of_zero", "nan_in_data"]
-HEALTHY = ["decay_to_zero", "few_steps"]
+SICK = [
+    pytest.param("small_init", marks=pytest.mark.long),
+    "adam_too_fast",
+    "stop_gradient",
+    "log_of_zero",
+    "nan_in_data",
+]
+HEALTHY = [pytest.param("decay_to_zero", marks=pytest.mark.long), "few_steps"]
 
 
 @pytest.mark.filterwarnings("ignore:tb_layerstats")

@@ -9,7 +9,6 @@ import pytest
 from tests.plugin.logs import dense_names, make_record, make_rows, write_run
 from tests.plugin.server import LOADERS, eventually, tensorboard
 
-pytestmark = pytest.mark.slow
 NAMES = dense_names(2)
 
 

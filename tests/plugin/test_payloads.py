@@ -1,6 +1,7 @@
 """What the routes answer, without a server."""
 
 import base64
+import dataclasses
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.diagnosis import diagnose_history
-from tb_layerstats.diagnosis.model import number
+from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.plugin import payloads
 from tb_layerstats.stats import catalog
 from tests.diagnosis.synthetic import Run, in_torch
@@ -31,13 +32,15 @@ def test_the_catalog_says_how_to_show_a_statistic_and_a_rule():
         "fold": "max",
         "listed": True,
     }
-    assert sent["rules"][-2] == {
+    [rule] = (rule for rule in sent["rules"] if rule["name"] == "update_too_small")
+    assert {"precision_loss", "dead_units"} < set(rule.pop("yields_to"))
+    assert rule == {
         "name": "update_too_small",
         "title": "Updates too small",
         "needs": ["update_ratio"],
-        "explains": [],
-        "yields_to": ["precision_loss"],
+        "stage": "optimizer",
         "scope": "model",
+        "explains": ["not_learning"],
     }
 
 
@@ -56,7 +59,9 @@ def later_release(monkeypatch):
 
 
 def test_a_users_statistic_stays_theirs_when_a_built_in_takes_its_name(later_release):
-    history = Run(["a"], 2).set("a", "kernel", sparsity=7).history()
+    run = Run(["a"], 2).set("a", "kernel", sparsity=7)
+    run.moments = [dataclasses.replace(m, own_statistics=("sparsity",)) for m in run.moments]
+    history = run.history()
     described = as_sent(payloads.describe(history))["descriptions"]
     assert [(s["name"], s["label"], s["group"], s["unit"]) for s in described] == [
         ("sparsity", "sparsity", "Your own", ""),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
-from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.plugin.routes import BUNDLE
 from tb_layerstats.stats.catalog import STATISTICS
 from tb_layerstats.storage import codec, record_pb2
@@ -16,7 +16,6 @@ from tb_layerstats.storage.metadata import RECORD_TAG
 from tests.plugin.logs import Log, dense_names, make_record, make_rows, write_run, write_spike
 from tests.plugin.server import LOADERS, eventually, tensorboard
 
-pytestmark = pytest.mark.slow
 NAMES = dense_names(3)
 STEPS = list(range(0, 1500, 10))  # more than either loader keeps by default
 ODD_NAME = "<img onerror=x>/=1+1 $x_1 層&a=b"

@@ -104,23 +104,49 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
   );
 }
 
-/** The tick is only for runs on which every rule could run. */
-function NoFindings({ clean, named }: { clean: Run[]; named: boolean }) {
+/** The rules that could not tell, by reason. A reason names its runs unless it holds for all. */
+function Gaps({ of }: { of: Run[] }) {
   const gaps = new Map<string, string[]>();
-  for (const run of clean)
+  for (const run of of)
     for (const gap of run.info.not_checked) gaps.set(gap, [...(gaps.get(gap) ?? []), run.name]);
   return (
+    <>
+      {[...gaps].map(([gap, names]) => (
+        <small key={gap} class="gap">
+          {gap}
+          {names.length < of.length && ` (${listed(names)})`}
+        </small>
+      ))}
+    </>
+  );
+}
+
+const hasGaps = (run: Run) => run.info.not_checked.length > 0;
+const namesOf = (some: Run[]) => listed(some.map((run) => run.name));
+
+/** The tick is only for runs on which every rule could run. */
+function NoFindings({ clean, named }: { clean: Run[]; named: boolean }) {
+  const isPartial = clean.some(hasGaps);
+  return (
     <div class="clean">
-      <Icon name={gaps.size ? "info" : "ok"} size={20} />
+      <Icon name={isPartial ? "info" : "ok"} size={20} />
       <span>
-        <b>No findings{named && ` in ${listed(clean.map((run) => run.name))}`}.</b>
-        {gaps.size ? " These rules were not checked:" : " Every rule was checked."}
-        {[...gaps].map(([gap, names]) => (
-          <small key={gap} class="gap">
-            {gap}
-            {names.length < clean.length && ` (${listed(names)})`}
-          </small>
-        ))}
+        <b>No findings{named && ` in ${namesOf(clean)}`}.</b>
+        {isPartial ? " These rules were not checked:" : " Every rule was checked."}
+        <Gaps of={clean} />
+      </span>
+    </div>
+  );
+}
+
+/** A run with a finding may have other troubles that could not be looked for. */
+function NotChecked({ partial }: { partial: Run[] }) {
+  return (
+    <div class="clean">
+      <Icon name="info" size={20} />
+      <span>
+        These rules were not checked{runs.value.length > 1 && ` in ${namesOf(partial)}`}:
+        <Gaps of={partial} />
       </span>
     </div>
   );
@@ -133,6 +159,7 @@ export function Findings() {
   const shown =
     all.value || items.length <= SHOWN_AT_FIRST + 1 ? items : items.slice(0, SHOWN_AT_FIRST);
   const clean = runs.value.filter((run) => !items.some((item) => item.run === run));
+  const partial = runs.value.filter((run) => !clean.includes(run) && hasGaps(run));
   return (
     <section class="card findings" aria-label="Findings">
       {shown.map((item, i) => (
@@ -143,6 +170,7 @@ export function Findings() {
           Show {plural(items.length - shown.length, "more finding")}
         </button>
       )}
+      {partial.length > 0 && <NotChecked partial={partial} />}
       {waiting ?? (clean.length > 0 && <NoFindings clean={clean} named={items.length > 0} />)}
       {runNotes().map((note) => (
         <p key={note} class="clean">

@@ -18,7 +18,7 @@ export function Steps() {
   if (!run) {
     return (
       <Page title="These runs have no trace.">
-        <p>Training records every step unless it is given trace=False.</p>
+        <p>Train with trace=True, the default, to record every step.</p>
       </Page>
     );
   }

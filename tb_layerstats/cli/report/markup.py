@@ -3,7 +3,7 @@
 import html
 
 from tb_layerstats.diagnosis import Finding
-from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.words import printable
 
 

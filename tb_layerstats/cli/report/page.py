@@ -16,8 +16,8 @@ from tb_layerstats.cli.report.markup import escaped, heading
 from tb_layerstats.cli.report.panels import STYLE, RunReport, draw_evidence
 from tb_layerstats.cli.terminal import Advance
 from tb_layerstats.diagnosis import Finding
+from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.diagnosis.marks import Mark
-from tb_layerstats.diagnosis.rules import RULES
 from tb_layerstats.figures import steps
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.hparams import HParams
@@ -71,12 +71,12 @@ def _run(report: RunReport) -> Iterator[str]:
         return
     for finding in findings:
         yield from _finding(history, finding, report.mark_of(finding))
-    if not findings:
-        yield f'<div class="card {"notice" if report.gaps else "clean"}">No findings.'
-        if report.gaps:
-            items = "".join(f"<li>{escaped(gap)}</li>" for gap in report.gaps)
-            yield f"These rules were not checked:<ul>{items}</ul>"
-        yield "</div>"
+    if report.gaps:
+        items = "".join(f"<li>{escaped(gap)}</li>" for gap in report.gaps)
+        yield f'<div class="card notice">{"No findings. " * (not findings)}'
+        yield f"These rules were not checked:<ul>{items}</ul></div>"
+    elif not findings:
+        yield '<div class="card clean">No findings.</div>'
     yield '<div class="figures">'
     for panel in report.panels:
         figure = Figure(figsize=(5, 3), layout="constrained")

@@ -7,11 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from tb_layerstats import figures
-from tb_layerstats.diagnosis import Finding, diagnose_history
-from tb_layerstats.diagnosis.cited import cited_by
+from tb_layerstats.diagnosis import Diagnosis, Finding
 from tb_layerstats.diagnosis.finding import gaps_in
 from tb_layerstats.diagnosis.marks import Mark, marks_of
-from tb_layerstats.diagnosis.verdict import not_checked
+from tb_layerstats.diagnosis.verdict import cited_by
 from tb_layerstats.figures import lines, steps
 from tb_layerstats.figures.selection import Plotted
 from tb_layerstats.storage.history import History
@@ -51,8 +50,8 @@ class RunReport:
         self.history = history
         self.title = "Training run" if history.run == "." else f"Run {history.run}"
         self.remarks = [*history.notices, *history.notes]
-        self.findings = diagnose_history(history)
-        self.gaps = gaps_in(not_checked(history, self.findings))
+        diagnosis = Diagnosis(history)
+        self.findings, self.gaps = diagnosis.findings, gaps_in(diagnosis.not_checked)
         self.marks = marks_of(history.trace, self.findings)
         self.panels = list(_panels(history, self.marks))
         self.summary = "No readable measurement"

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 
 from tb_layerstats.cli.report.panels import STYLE, TONES, RunReport
 from tb_layerstats.cli.terminal import Advance
-from tb_layerstats.diagnosis.rules import RULES
+from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.figures import heatmap
 from tb_layerstats.figures.style import note
 from tb_layerstats.figures.text import drawable, literal, shorten
@@ -74,8 +74,8 @@ class _Sheet:
             self._add(f"Try: {f.advice}")
         if history.records and not report.findings:
             self._add("No findings.", gap=0.1)
-            for gap in report.gaps:
-                self._add(f"Not checked: {gap}", color=_QUIET)
+        for i, gap in enumerate(report.gaps):
+            self._add(f"Not checked: {gap}", gap=0.1 * (i == 0), color=_QUIET)
         self.heights = [self.lines[-1][0] + 0.15, _ROW_HEIGHT * self.rows + 0.01]
 
     def _add(self, text: str, size: float = 8, gap: float = 0, **look: Any) -> None:

@@ -90,7 +90,7 @@ BUGS = {
     "one target": ("bad_targets", "are 0", {"y": 0 * CLASSES, "warns": "one class"}),
     "flat targets": ("shape_mismatch", "(n, 1) and the targets (n,)", regression(y=VALUES[:, 0])),
     "flat, in a function": ("shape_mismatch", "", regression(y=VALUES[:, 0], function=F.mse_loss)),
-    "thousands": ("input_scale", "times that of a constant", {"x": 1000 * X}),
+    "thousands": ("input_scale", "times that of always predicting", {"x": 1000 * X}),
     "prices": ("target_scale", "targets run", regression(y=1e5 * VALUES + 3e5, epochs=10)),
     "sorted": (
         "data_order",
@@ -167,7 +167,7 @@ def test_a_verdict_says_what_it_covers(tmp_path, capsys):
     capsys.readouterr()
     for flags in ([], ["--hints"]):
         assert cli.main(["check", str(tmp_path / "short"), *flags]) == cli.CLEAN
-        assert "not checked:\n  bad_targets, output_mismatch" in capsys.readouterr().out
+        assert "not checked:\n  bad_targets, data_order," in capsys.readouterr().out
 
 
 def test_a_finding_is_told_once_and_while_training_goes_on(tmp_path, capsys):

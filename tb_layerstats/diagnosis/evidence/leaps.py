@@ -1,0 +1,71 @@
+"""What the evidence and the advice say of a leap in the trace."""
+
+import math
+
+from tb_layerstats.diagnosis.answer import Found
+from tb_layerstats.diagnosis.evidence.advice import clipping
+from tb_layerstats.diagnosis.evidence.episodes import Episode
+from tb_layerstats.diagnosis.evidence.numbers import number
+from tb_layerstats.diagnosis.evidence.run import RunView
+
+
+def place(epoch: int, batch: int) -> str:
+    return f"batch {batch:,} of epoch {epoch:,}"
+
+
+def story(episode: Episode) -> str:
+    """Sentences on what leapt, where it began, and why."""
+    what = "loss" if episode.statistic == "loss" else "gradient's norm"
+    text = (
+        f"At step {episode.step:,} ({place(episode.epoch, episode.batch)}) the {what} leapt from "
+        f"{number(episode.before)} to {number(episode.peak)}"
+    )
+    text += "." if episode.peak_step == episode.step else f", by step {episode.peak_step:,}."
+    if episode.cause == "rate":
+        low, high = map(number, episode.rates)
+        text += f" The learning rate had just jumped from {low} to {high}."
+    elif episode.cause == "batch":
+        text += " It was far out at once, after ordinary steps, which points to a bad batch."
+    elif episode.cause == "weights":
+        text += " It built up over several steps, which points to unstable weights."
+    if episode.layer:
+        factor = number(episode.layer_factor)
+        text += (
+            f" The gradient of {episode.layer} rose first and most: {factor} times its usual norm."
+        )
+    return text
+
+
+def cure(run: RunView, episode: Episode) -> str:
+    clip = clipping(run)
+    rate = "" if math.isnan(episode.rates[1]) else f" from {number(episode.rates[1])}"
+    look = (
+        f"Look at the examples in {place(episode.epoch, episode.batch)} and just after it, for "
+        "wrong labels or inputs out of range."
+    )
+    return {
+        "rate": "Check the learning rate's schedule at that step, and raise the rate gradually.",
+        "batch": f"{look} Clipping with {clip} limits what such a batch can do.",
+        "weights": f"Lower the learning rate{rate} to a third or less, or clip with {clip}.",
+        "unknown": f"{look} If they are sound, lower the learning rate or clip with {clip}.",
+    }[episode.cause]
+
+
+def ends_in_nan(run: RunView, episode: Episode) -> bool:
+    """Then the leap is part of the story of that NaN."""
+    trace = run.history.trace
+    is_bad = trace.nonfinite("loss") | trace.nonfinite("grad_global_norm")
+    return episode.back_step is None and bool(is_bad[-1])
+
+
+def found(run: RunView, episode: Episode, outcome: str) -> Found:
+    row = run.row_of(episode.layer)
+    return Found(
+        f"{story(episode)} {outcome}",
+        cure(run, episode),
+        episode.step,
+        row,
+        "logs/loss" if row is None else "grad_norm",
+        is_root=episode.cause == "rate" and not ends_in_nan(run, episode),
+        shows="bad_batch" if episode.cause == "batch" else None,
+    )

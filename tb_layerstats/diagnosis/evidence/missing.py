@@ -1,0 +1,106 @@
+"""What a run lacks. Each function says why a rule cannot tell, or gives None if nothing is amiss.
+
+A check ends in `return found or missing.gradients(run) or CLEAR`.
+"""
+
+import numpy as np
+
+from tb_layerstats.diagnosis.answer import NotChecked
+from tb_layerstats.diagnosis.evidence.progress import ENOUGH_STEPS
+from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
+from tb_layerstats.stats.leaps import STRETCH
+
+TRAIN_LONGER = "Train for longer."
+NO_TRACE = NotChecked("The run has no trace.", "Train with trace=True, the default.")
+_UNTRAINED = NotChecked("The model has not been trained.", "Train it.")
+_NONFINITE = NotChecked("NaN or Inf has left too little to judge.", "Mend that first.")
+
+
+def measurements(run: RunView, statistic: str, what: str, cure: str) -> NotChecked | None:
+    """Enough of them for a trouble to last. `what` is a plural, such as "gradients"."""
+    count = (~np.isnan(run.values(statistic))).any(axis=0).sum()
+    if count >= (1 if run.untrained else LASTING):
+        return None
+    is_spoilt = (run.values(f"{statistic.partition('_')[0]}_nonfinite") > 0).any()
+    if is_spoilt and (gap := finite_values(run)):
+        return gap
+    if not count:
+        return NotChecked(f"No {what} were recorded.", cure)
+    reason = f"Under {LASTING} measurements have {what}."
+    return NotChecked(reason, "Train for longer, or measure more often.")
+
+
+def finite_values(run: RunView) -> NotChecked | None:
+    """Where a statistic is absent, NaN may be the reason."""
+    is_spoilt = (run.values("weight_nonfinite", run.weights) > 0).any()
+    return _NONFINITE if is_spoilt or run.history.logged_nonfinite("logs/loss").any() else None
+
+
+def weights(run: RunView) -> NotChecked | None:
+    return measurements(run, "weight_norm", "weights", "Check include= and exclude=.")
+
+
+def gradients(run: RunView) -> NotChecked | None:
+    cure = "See the run's notes. In a loop of your own, call recorder.observe()."
+    return measurements(
+        run, "grad_norm", "gradients", "Train the model." if run.untrained else cure
+    )
+
+
+def updates(run: RunView, count: int) -> NotChecked | None:
+    """Their sizes, in a run of at least `count` steps."""
+    gap = steps(run, count) or gradients(run)
+    return gap or measurements(run, "update_ratio", "sizes of updates", "See the run's notes.")
+
+
+def activations(run: RunView) -> NotChecked | None:
+    return measurements(run, "activation_std", "activations", "Pass examples as data=.")
+
+
+def steps(run: RunView, count: int) -> NotChecked | None:
+    return _too_short(run, count) if run.length < count else None
+
+
+def time_to_learn(run: RunView) -> NotChecked | None:
+    return None if run.progress.is_long_enough else _too_short(run, ENOUGH_STEPS)
+
+
+def trace(run: RunView) -> NotChecked | None:
+    """One that is long enough to know what is ordinary in it."""
+    found = run.history.trace
+    if not (found.has("loss") | found.has("grad_global_norm")).any():
+        return _UNTRAINED if run.untrained else NO_TRACE
+    return _too_short(run, 4 * STRETCH) if len(found) < 4 * STRETCH else None
+
+
+def loss(run: RunView) -> NotChecked | None:
+    """One of a known kind, seen with its outputs and targets."""
+    if not (outputs := run.progress.latest_outputs):
+        cure = run.words(
+            keras="Give compile() a loss, and fit() its targets.",
+            torch="Pass the loss module to watch() as loss=.",
+        )
+        return NotChecked("The loss was not seen with its targets.", cure)
+    if unknown := [output.loss_name for output in outputs if not output.expects]:
+        return NotChecked(f"It is not known what {unknown[0]} takes.", "Check it by hand.")
+    return None
+
+
+def baseline(run: RunView) -> NotChecked | None:
+    if run.progress.share >= 0:
+        return None
+    reason = "The loss of always giving the same answer is not known, so there is no baseline."
+    return finite_values(run) or NotChecked(reason, "Compare the loss with one by hand.")
+
+
+def loop(run: RunView, count: int) -> NotChecked | None:
+    """`count` steps of a hand-written one."""
+    if not run.progress.task.loop.is_seen or run.untrained:
+        return NotChecked("No update was seen.", "Train the model while it is watched.")
+    return steps(run, count)
+
+
+def _too_short(run: RunView, count: int) -> NotChecked:
+    if run.untrained:
+        return _UNTRAINED
+    return NotChecked(f"The run has under {count} steps.", TRAIN_LONGER)

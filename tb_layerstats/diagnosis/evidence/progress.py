@@ -1,0 +1,115 @@
+"""How far training has got, against the baseline: the loss of always giving the same answer."""
+
+import functools
+import math
+
+import numpy as np
+
+from tb_layerstats.diagnosis.evidence.numbers import known
+from tb_layerstats.storage.history import History
+from tb_layerstats.task.summary import OutputSummary, Task
+
+ENOUGH_STEPS = 200  # A sound model beats the baseline by then.
+ENOUGH_EPOCHS, FEWEST_STEPS = 10, 80  # On little data, so many epochs in so many steps suffice.
+ENOUGH_WHILE_LIVE = 2000  # A warm-up or a plateau may yet end, so a live run is given longer.
+UNLEARNT = 0.97  # A loss above this share of the baseline is no better than it.
+BLOWN_UP = 3  # Noise does not take the loss to so many times its first value.
+
+
+class Progress:
+    def __init__(
+        self, history: History, logged_losses: np.ndarray, from_scratch: bool, is_live: bool
+    ) -> None:
+        self._from_scratch = from_scratch
+        self.tasks = [(moment.step, task) for moment, task in history.tasks()]
+        self.task = self.tasks[-1][1] if self.tasks else Task()
+        self.latest_outputs = next((task.fits for _, task in reversed(self.tasks) if task.fits), ())
+        trace = history.trace
+        self.losses = trace.rows["loss"][trace.has("loss")].astype(np.float64)
+        if not len(self.losses):
+            self.losses = known(logged_losses)
+        self.first_loss = float(self.losses[0]) if len(self.losses) else math.nan
+        self.steps = int(history.steps[-1] - history.steps[0])
+        epochs = history.epochs[-1] - history.epochs[0]
+        enough = FEWEST_STEPS if epochs >= ENOUGH_EPOCHS else ENOUGH_STEPS
+        self.is_long_enough = self.steps >= (ENOUGH_WHILE_LIVE if is_live else enough)
+
+    @functools.cached_property
+    def outputs(self) -> list[tuple[int, OutputSummary]]:
+        """Every summary of an output under the present loss, with its step, earliest first."""
+        present = {(output.layer, output.loss_name) for output in self.latest_outputs}
+        found = ((step, output) for step, task in self.tasks for output in task.fits)
+        return [(step, each) for step, each in found if (each.layer, each.loss_name) in present]
+
+    @property
+    def loss_began(self) -> int:
+        """The earliest step at which the present loss may have been in use."""
+        seen = self.outputs[0][0]
+        return max((step + 1 for step, task in self.tasks if task.fits and step < seen), default=0)
+
+    @functools.cached_property
+    def final_loss(self) -> float:
+        """The mean over the last tenth of the run, or over its last 256 steps."""
+        recent = self.losses[-min(max(len(self.losses) // 10, 1), 256) :]
+        return float(recent.mean()) if len(recent) else math.nan
+
+    @functools.cached_property
+    def comparable_loss(self) -> float:
+        """In the baseline's units. Training's own may be a sum, or include penalties."""
+        own = next((output.loss for output in self.latest_outputs), math.nan)
+        return own if self.final_loss > 1.5 * own else self.final_loss
+
+    @functools.cached_property
+    def baseline(self) -> float:
+        """That of the only output; NaN if there are several."""
+        values = known(np.array([output.constant_loss for _, output in self.outputs]))
+        is_clear = len(self.latest_outputs) == 1 and self.task.loop.losses_a_pass < 2
+        return float(np.median(values[-3:])) if len(values) and is_clear else math.nan
+
+    @functools.cached_property
+    def share(self) -> float:
+        """The loss as a share of the baseline: the lower of the probe's and training's."""
+        if not self.baseline > 1e-9 * abs(self.first_loss if math.isfinite(self.first_loss) else 0):
+            return math.nan
+        paired = [o.loss / o.constant_loss for _, o in self.outputs[-1:] if o.constant_loss]
+        if self.task.training.is_weighted:
+            # The baseline is unweighted, so a fresh model's first loss stands in for it.
+            if not (self._from_scratch and len(self.losses)):
+                return next((share for share in paired if share < UNLEARNT), math.nan)
+            return float(np.fmin.reduce([*paired, self.final_loss / self.losses[:8].mean() / 0.95]))
+        # Training's loss is of other examples, so it has to be clearly lower. Targets that are
+        # numbers may be mostly noise, and then a little is all that there is to learn.
+        margin = 0.99 if self.latest_outputs[0].expects == "values" else 0.95
+        return float(np.fmin.reduce([*paired, self.final_loss / self.baseline / margin]))
+
+    @property
+    def has_learnt_nothing(self) -> bool:
+        return self.is_long_enough and self.share > UNLEARNT
+
+    @functools.cached_property
+    def _quarters(self) -> np.ndarray:
+        parts = np.array_split(self.losses, 4)
+        return np.array([part.mean() if len(part) else math.nan for part in parts])
+
+    @property
+    def falls_steadily(self) -> bool:
+        """Each quarter of the run was better than the one before."""
+        return bool((np.diff(self._quarters) < 0).all())
+
+    @property
+    def is_still_falling(self) -> bool:
+        """It falls steadily, and the last quarter was better by 2%."""
+        return self.falls_steadily and bool(self._quarters[3] < 0.98 * self._quarters[2])
+
+    @functools.cached_property
+    def has_blown_up(self) -> bool:
+        """The loss grew early on and stayed high, as opposed to a NaN that came from nowhere."""
+        early, limit = known(self.losses[:ENOUGH_STEPS]), BLOWN_UP * abs(self.first_loss)
+        return bool(not self.final_loss < limit and len(early) and early.max() > limit)
+
+
+def same_answer(output: OutputSummary) -> str:
+    """What the baseline is the loss of, in words that need no definition."""
+    if output.expects == "values":
+        return "always predicting the targets' mean or median"
+    return "always predicting the classes' shares"

@@ -1,0 +1,54 @@
+"""What a rule declares. Each file in `rules/` holds one, under the file's own name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tb_layerstats.diagnosis.answer import Answer, Symptom
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.finding import Severity
+from tb_layerstats.storage.record import Tensor
+
+Stage = Literal["data", "loss", "loop", "optimizer", "layers"]
+"""Where a fault lies. Trouble spreads from each stage to the later ones."""
+Scope = Literal["task", "trace", "run", "model"]
+"""What a rule reads: the summaries of the task, the trace, the measurements of the whole run, or
+those of each of its models apart."""
+Check = Callable[[RunView], Answer]
+
+
+class Cited(NamedTuple):
+    """The curves of a quantity that a finding cites, where that is no recorded statistic."""
+
+    label: str
+    about: str
+    threshold: float
+    series: list[tuple[Tensor, np.ndarray]]
+
+
+@dataclass
+class Rule:
+    """Decorates a check, which gives the rule its name."""
+
+    title: str
+    stage: Stage
+    scope: Scope
+    severity: Severity
+    """That of a hint is "hint". A hint neither hides a trouble nor is hidden by one."""
+    example: str
+    """Changes to the program in docs/rules.md. Lines that begin with "- " belong only to the broken
+    program, and those with "+ " only to the mended one."""
+    needs: tuple[str, ...] = ()
+    """The statistics in which the trouble shows. The rule needs at least one of them."""
+    shows: Symptom | None = None
+    """The symptom by which another trouble can explain this one. Without one, nothing hides it."""
+    causes: tuple[Symptom, ...] = ()
+    framework: str = ""
+    """The only one that it applies to, if any."""
+    cites: Callable[[RunView], Cited] | None = None
+
+    def __call__(self, check: Check) -> "Rule":
+        self.name, self.check = check.__name__, check
+        return self

@@ -1,0 +1,1 @@
+"""A file for each rule and hint. docs/diagnosis.md says how to add one."""

@@ -1,0 +1,101 @@
+"""The targets let a binary loss go negative, are no probabilities, exceed the output's units, make
+the loss NaN, or never vary.
+
+It is silent on soft labels, labels that the loss ignores, a rare class, and in PyTorch a residual
+that is compared with zeros.
+"""
+
+import math
+from dataclasses import replace
+
+from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.numbers import span
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.task.losses import CATEGORICAL
+from tb_layerstats.task.summary import OutputSummary
+
+SLACK = 1e-3  # Rounding may take a probability so far past 1.
+FEWEST_EXAMPLES = 64  # Fewer may all have one target by chance.
+FEWEST_STEPS = 100  # After so many steps, other targets would have shown in the loss.
+SOLVED = 1e-3  # A loss that stays under this share of its first value has met no other target.
+
+
+@Rule(
+    "Bad targets",
+    stage="data",
+    scope="task",
+    severity="error",
+    causes=("nonfinite", "bad_batch", *MISLED),
+    example="""
+    model[-1], criterion = nn.Linear(32, 1), nn.BCEWithLogitsLoss()
+    - y = x[:, :1].sign()
+    + y = (x[:, :1] > 0).float()
+    """,
+)
+def bad_targets(run: RunView) -> Answer:
+    for step, output in run.progress.outputs:
+        if not output.is_weighted and (found := _unusable(run, output)):
+            return replace(found, step=step, began=run.progress.loss_began, is_certain=True)
+    if answer := _never_vary(run) or missing.loss(run):
+        return answer
+    if any(output.is_weighted for output in run.progress.latest_outputs):
+        reason = "Some targets may be masked, or weighted by rewards."
+        return NotChecked(reason, "Check them by hand.")
+    return CLEAR
+
+
+def _unusable(run: RunView, output: OutputSummary) -> Found | None:
+    targets, loss = output.targets, output.loss_name
+    if targets.nonfinite and output.loss_is_nonfinite:
+        trace = run.history.trace
+        steps = trace.steps[trace.nonfinite("loss")]
+        since = f", and the loss has been so since step {steps[0]:,}" if len(steps) else ""
+        return Found(
+            f"Some targets are NaN or Inf{since}.", "Drop those examples, or fill them in."
+        )
+    if output.goes_negative:
+        evidence = (
+            f"The targets run {span(targets)}, and {loss} takes 0 to 1. With these it can fall "
+            "without end, and learn nothing."
+        )
+        if (targets.low, targets.high) in ((-1, 1), (1, 2)):
+            return Found(evidence, "Map the two labels to 0 and 1.")
+        classes = run.words(
+            keras="a softmax with sparse_categorical_crossentropy",
+            torch="a unit each with nn.CrossEntropyLoss",
+        )
+        return Found(evidence, f"Scale the targets to 0 to 1. If they are classes, use {classes}.")
+    if output.expects not in CATEGORICAL:
+        return None
+    are_labels = math.isnan(output.target_sums.mean)
+    if not are_labels and (targets.low < 0 or targets.high > 1 + SLACK):
+        evidence = f"The targets run {span(targets)}, and {loss} takes each class's probability."
+        return Found(evidence, "Make the targets one-hot, or use a loss that takes labels.")
+    units = output.output_shape[-1] if output.output_shape else 1
+    loss_fails = math.isnan(output.loss) and not output.outputs.nonfinite
+    if are_labels and targets.high >= units and loss_fails:
+        evidence = f"The labels run {span(targets)}, and the output has {units:,} units."
+        advice = f"Number the classes from 0, or give it {targets.high + 1:,.0f} units."
+        return Found(evidence, advice)
+    return None
+
+
+def _never_vary(run: RunView) -> Found | None:
+    progress = run.progress
+    stream, outputs, losses = progress.task.training, progress.latest_outputs, progress.losses
+    if len(outputs) != 1 or not outputs[0].expects:
+        return None
+    if stream.targets.std != 0 or stream.examples < FEWEST_EXAMPLES:
+        return None
+    is_residual = outputs[0].expects == "values" and not stream.targets.mean
+    if is_residual and run.history.framework == "torch":
+        return None
+    # Later batches could hold a rare class, or the rest of sorted data. The loss would show it.
+    stays_low = len(losses) > FEWEST_STEPS and losses[len(losses) // 2 :].max() < SOLVED * losses[0]
+    if not (stream.is_whole or (stays_low and run.history.epochs[-1] > 1)):
+        return None
+    evidence = f"All {stream.examples:,} targets that were seen are {stream.targets.mean:g}."
+    advice = "Check how the targets are read and converted, as by a cast to integers."
+    return Found(evidence, advice, is_certain=stream.is_whole, causes=MISLED)

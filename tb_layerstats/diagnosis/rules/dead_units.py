@@ -1,0 +1,97 @@
+"""Most units of a ReLU layer, or all of any trained layer, are zero on the whole probe, and it
+lasts. It is an error if all are.
+
+It is silent on sparse features of a frozen or pretrained base, one-hot codes, and a probe that is
+too small to tell.
+"""
+
+import math
+
+import numpy as np
+
+from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STUCK, Answer, Found
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.numbers import first, known, last, percent
+from tb_layerstats.diagnosis.evidence.run import RECTIFIERS, RunView
+from tb_layerstats.diagnosis.rule import Rule
+
+DEAD = 0.9  # Sound ReLU layers often lose half of their units, but not this share.
+SPARSE = 1e-3  # A sound unit may be active for no more than this share of its values.
+FEWEST_CHANCES = 8  # With fewer values of each unit, even a layer of zeros may be chance.
+BATCH_NORM_STEPS = 1000  # Until moving statistics settle, a unit may be dead only in the probe.
+
+
+@Rule(
+    "Dead units",
+    stage="layers",
+    scope="model",
+    severity="warning",
+    needs=("dead_fraction",),
+    shows="stuck_units",
+    causes=STUCK,
+    example="""
+    - nn.init.constant_(model[0].bias, -5)
+    + nn.init.zeros_(model[0].bias)
+    """,
+)
+def dead_units(run: RunView) -> Answer:
+    hits = []
+    for row in run.activations:
+        dead = run.values("dead_fraction", row)
+        if last(dead) >= DEAD and (start := run.since(dead >= _limit(run, row), dead)) is not None:
+            hits.append((start, row))
+    if not hits:
+        return missing.activations(run) or CLEAR
+    start, row = min(hits)
+    dead = run.values("dead_fraction", row)
+    evidence = f"{percent(last(dead))} of its units are zero on every probe example"
+    evidence += f", up from {percent(first(dead))} at the start." if start else "."
+    evidence += run.likewise(row, [i for _, i in hits if run.layer(i).activation in RECTIFIERS])
+    leaky = run.words(keras="leaky_relu or gelu", torch="nn.LeakyReLU or nn.GELU")
+    if run.tensors[row].is_output and run.layer(row).activation in RECTIFIERS:
+        softplus = run.words(keras="softplus", torch="nn.Softplus")
+        advice = f"Give the output no activation, or {softplus} if it must be positive."
+    elif start:
+        advice = f"Lower the learning rate or warm it up, or use {leaky}."
+    else:
+        advice = (
+            "Start its bias at zero, check that its inputs are centered and not all zero, or use "
+            f"{leaky}."
+        )
+    return Found(
+        evidence,
+        advice,
+        run.steps[start],
+        row,
+        "dead_fraction",
+        severity="error" if last(dead) == 1 else None,
+        # A transformer's signal can bypass its units, so their death does not collapse it.
+        causes=("stuck_units", *BLOCKED) if start and run.attention else None,
+    )
+
+
+def _limit(run: RunView, row: int) -> float:
+    """The share of dead units from which this output is in trouble."""
+    learns, chances = run.follows_a_kernel(row), _chances(run, row)
+    if chances < FEWEST_CHANCES:
+        return np.inf
+    if run.has_batch_norm and learns:
+        feeding = max((i for i in run.kernels if i < row), default=run.kernels[0])
+        if last(run.values("grad_norm", feeding)) > 0 and run.steps[-1] < BATCH_NORM_STEPS:
+            return np.inf
+    if run.layer(row).activation not in RECTIFIERS:
+        # Zeros can be by design: one-hot codes, or a branch that starts switched off.
+        return 1 if learns and not run.untrained else np.inf
+    # Sparse outputs, and sparse features of a model trained elsewhere, are no fault.
+    dead_before = not run.from_scratch and first(run.values("dead_fraction", row)) >= DEAD
+    if dead_before or not learns or run.tensors[row].is_output:
+        return 1
+    return max(DEAD, (1 - SPARSE) ** chances)  # A small probe wakes few units of a sparse layer.
+
+
+def _chances(run: RunView, row: int) -> float:
+    """How many values each unit gives on the probe; infinite if that is unknown."""
+    sizes = run.values("probe_size", row), run.overall("probe_size"), np.array([np.inf])
+    tensor = run.tensors[row]
+    positions = abs(math.prod(tensor.shape) / (tensor.units or 1))
+    return float(next(last(each) for each in sizes if len(known(each))) * positions)

@@ -1,0 +1,41 @@
+"""In the trace, the loss leaps and does not come back. Without a loss, the gradient's norm stays a
+thousand times higher. It is an error if most of what was learnt is lost.
+
+It is silent where `spike` is, and on a norm that settles at a new height.
+"""
+
+from dataclasses import replace
+
+from tb_layerstats.diagnosis.answer import CLEAR, STUCK, Answer
+from tb_layerstats.diagnosis.evidence import leaps, missing
+from tb_layerstats.diagnosis.evidence.episodes import episodes_of
+from tb_layerstats.diagnosis.evidence.numbers import number
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.words import counted
+
+
+@Rule(
+    "Training diverged",
+    stage="optimizer",
+    scope="trace",
+    severity="warning",
+    needs=("loss", "grad_global_norm"),
+    shows="leap",
+    causes=("large_updates", *STUCK),
+    example="""
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    - schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5], gamma=1000)
+    + schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5], gamma=0.1)
+    validate = schedule.step
+    """,
+)
+def diverged(run: RunView) -> Answer:
+    trace = run.history.trace
+    if not (episode := next((each for each in episodes_of(trace) if each.has_diverged), None)):
+        return missing.trace(run) or CLEAR
+    steps = counted(int(trace.steps[-1]) - episode.step, "step")
+    outcome = f"It has not come back: {steps} later it is at {number(episode.final)}."
+    found = leaps.found(run, episode, outcome)
+    advice = f"{found.advice} Resume from a checkpoint of before step {episode.step:,}."
+    return replace(found, advice=advice, severity="error" if episode.is_lost else None)

@@ -1,0 +1,54 @@
+"""The loss broadcasts outputs against targets: it stays the same when the outputs change places, or
+several outputs share one target.
+
+It is silent on quantiles, and on a loss between two distributions.
+"""
+
+import math
+
+from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.rule import Rule
+
+
+@Rule(
+    "Shapes broadcast",
+    stage="loss",
+    scope="task",
+    severity="error",
+    causes=MISLED,
+    example="""
+    model[-1], criterion = nn.Linear(32, 1), nn.MSELoss()
+    - y = x[:, 0]
+    + y = x[:, :1]
+    """,
+)
+def shape_mismatch(run: RunView) -> Answer:
+    hits = [(step, output) for step, output in run.progress.outputs if output.broadcasts]
+    if not hits:
+        return missing.loss(run) or CLEAR
+    step, output = hits[0]
+    outputs, targets = (
+        f"({', '.join(['n', *map(str, shape)])}{',' * (not shape)})"
+        for shape in (output.output_shape, output.target_shape)
+    )
+    evidence = (
+        f"Its outputs have the shape {outputs} and the targets {targets}, and {output.loss_name} "
+        "broadcasts one against the other."
+    )
+    if math.prod(output.output_shape) == math.prod(output.target_shape):
+        evidence += (
+            " So outputs are compared with targets that are not their own, and the model learns "
+            "only their mean."
+        )
+        reshape = run.words(
+            keras="ops.reshape(y_true, ops.shape(y_pred))",
+            torch="criterion(output, target.view_as(output))",
+        )
+        advice = f"Give both the same shape in the loss, as with {reshape}."
+    else:
+        evidence += " So several outputs share one target."
+        advice = "Give the model one output for each target."
+    row = run.output_of(output.layer)
+    return Found(evidence, advice, step, row, began=run.progress.loss_began, is_certain=True)

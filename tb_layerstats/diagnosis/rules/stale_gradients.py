@@ -1,0 +1,38 @@
+"""No backward pass of the first updates met a cleared gradient.
+
+It is silent on accumulation, and on a GAN.
+"""
+
+from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.words import counted
+
+STALE_UPDATES = 3  # A loop may skip the clearing once or twice as it starts.
+
+
+@Rule(
+    "Gradients never cleared",
+    stage="loop",
+    scope="task",
+    severity="error",
+    framework="torch",
+    causes=("nonfinite", "bad_batch", *MISLED),
+    example="""
+    def train_step(inputs, targets):
+    +     optimizer.zero_grad()
+        criterion(model(inputs), targets).backward()
+        optimizer.step()
+    """,
+)
+def stale_gradients(run: RunView) -> Answer:
+    count = max((task.loop.stale_updates for _, task in run.progress.tasks), default=0)
+    if count < STALE_UPDATES:
+        return missing.loop(run, 2 * STALE_UPDATES + 2) or CLEAR
+    evidence = (
+        f"Over {counted(count, 'update')} the gradients were never cleared, so each update used "
+        "the sum of all earlier gradients."
+    )
+    advice = "Call optimizer.zero_grad() before each backward pass."
+    return Found(evidence, advice, statistic="grad_global_norm", is_certain=True)

@@ -1,0 +1,54 @@
+"""At the end of a run that is long enough, the probe's loss with batch normalization's moving
+statistics is far over that with each batch's own.
+
+It is silent on the lag of the first steps.
+"""
+
+from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.numbers import number
+from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.rule import Rule
+
+WORSE = 2  # Settled statistics do not multiply the loss by so much.
+MATTERS = 0.25  # Between two small losses, a gap under this share of the baseline does no harm.
+
+
+@Rule(
+    "Worse at inference",
+    stage="layers",
+    scope="task",
+    severity="warning",
+    shows="inference_gap",
+    causes=("stuck_units", "collapse"),
+    example="""
+    x = x + 15
+    - model.insert(1, nn.BatchNorm1d(32, momentum=0.0001))
+    + model.insert(1, nn.BatchNorm1d(32, momentum=0.1))
+    """,
+)
+def train_eval_gap(run: RunView) -> Answer:
+    outputs = run.progress.latest_outputs
+    if not any(output.inference_loss >= 0 for output in outputs):
+        if not run.has_batch_norm:
+            return missing.activations(run) or CLEAR
+        unscored = NotChecked("The probe could not be scored in both modes.", "Pass data=(x, y).")
+        return missing.loss(run) or missing.time_to_learn(run) or unscored
+    if gap := missing.time_to_learn(run):
+        return gap
+    for output in outputs:
+        training, inference = output.training_mode_loss, output.inference_loss
+        if inference > WORSE * training and inference - training > MATTERS * output.constant_loss:
+            evidence = (
+                f"On the same examples, the loss is {number(training)} in training mode and "
+                f"{number(inference)} in inference mode, where batch normalization uses its "
+                "moving statistics."
+            )
+            faster = run.words(
+                keras="a lower momentum, such as 0.9", torch="a higher momentum, such as 0.1"
+            )
+            advice = f"Give batch normalization {faster}, train for longer, or use larger batches."
+            row = next((i for i in run.activations if run.layer(i).family == "batch_norm"), None)
+            # The statistics have lagged from the start, in every measurement of the probe.
+            return Found(evidence, advice, run.steps[-1], row, began=0)
+    return CLEAR

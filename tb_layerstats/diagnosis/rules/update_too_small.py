@@ -1,0 +1,126 @@
+"""No kernel ever moved much in a step, and the loss stands. Or steps are small, and the falling
+loss has yet to beat the baseline. Or a schedule takes the rate to nothing early in the run, while
+the loss was still falling.
+
+It is silent on convergence, warm-up, fine-tuning, and a rate that decays on a plateau or after the
+model has learnt.
+"""
+
+import numpy as np
+
+from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
+from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.advice import USUAL_UPDATE
+from tb_layerstats.diagnosis.evidence.numbers import known, largest, number
+from tb_layerstats.diagnosis.evidence.progress import UNLEARNT, same_answer
+from tb_layerstats.diagnosis.evidence.run import LASTING, SETTLING_STEPS, RunView
+from tb_layerstats.diagnosis.rule import Rule
+
+TINY = 1e-5  # This share of a kernel's norm is a hundredth of the usual step.
+TINY_IF_TRAINED = 1e-7  # Fine-tuning takes far smaller steps on purpose.
+UNMOVED = 0.95  # With tiny steps, the loss keeps this share of its first value.
+CREEPING = 3e-4  # Steps under this share explain a loss that falls, but too slowly.
+SLOWED, DECAYED = 0.05, 1e-3  # At these shares of its peak, a rate does little, and then nothing.
+EARLY = 0.6  # A schedule that ends within this share of the run wastes the rest.
+BRIEF = 50  # In so few steps at its full rate, a model can hardly have reached its plateau.
+FAR_TO_GO = 0.25  # With this share of the first loss or the baseline left, there is more to learn.
+FALLING = 0.98  # A loss that ends a stretch under this share of its start was still falling.
+BEYOND_NOISE = 2.5  # A fall by so many standard errors is no chance.
+HARDLY_LEARNT = 0.8  # This is the loss as a share of the baseline, after a brief start.
+
+
+@Rule(
+    "Updates too small",
+    stage="optimizer",
+    scope="model",
+    severity="warning",
+    needs=("update_ratio",),
+    shows="small_updates",
+    causes=("no_progress",),
+    example="""
+    - optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    + optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    """,
+)
+def update_too_small(run: RunView) -> Answer:
+    found = _rate_decays_away(run) or _never_moves(run) or _creeps(run)
+    return found or missing.updates(run, SETTLING_STEPS) or CLEAR
+
+
+def _never_moves(run: RunView) -> Found | None:
+    """A run that moved once and then slowed down has converged, or follows its schedule."""
+    ratios = run.values("update_ratio", run.kernels)
+    fastest, limit = largest(ratios), TINY if run.from_scratch else TINY_IF_TRAINED
+    if len(known(fastest)) < LASTING or known(fastest).max() >= limit:
+        return None
+    if run.length < SETTLING_STEPS or run.loss_left < UNMOVED:
+        return None
+    # The measured steps may be ones that apply nothing, as under gradient accumulation.
+    norms = run.values("weight_norm", run.kernels)
+    drift = np.abs(np.diff(norms)) / norms[:, 1:] / np.diff(run.steps)
+    row = run.kernels[int(np.nanargmax(largest(ratios.T)))]
+    if run.is_warming_up(row) or (drift > limit / 10).any():
+        return None
+    evidence = (
+        f"No step that was measured moved it by more than {number(known(fastest).max())} of its "
+        f"norm, and no other layer moved more; {USUAL_UPDATE}."
+    )
+    if not np.isnan(run.loss_left):
+        evidence += f" The loss is still {run.loss_left:.0%} of its first value."
+    advice = (
+        f"Raise {run.the_rate(row, -1)} a hundredfold or more, and check any gradient clipping "
+        "and loss weights."
+    )
+    return Found(evidence, advice, run.steps[np.argmax(~np.isnan(fastest))], row, "update_ratio")
+
+
+def _creeps(run: RunView) -> Found | None:
+    progress = run.progress
+    if not (progress.has_learnt_nothing and progress.falls_steadily):
+        return None
+    fastest = known(largest(run.values("update_ratio", run.kernels)))
+    if not len(fastest) or np.median(fastest) > CREEPING:
+        return None
+    evidence = (
+        f"A step moves no layer by more than {number(np.median(fastest))} of its norm; "
+        f"{USUAL_UPDATE}. After {progress.steps:,} steps the loss is still falling, at "
+        f"{number(progress.comparable_loss)}, and {same_answer(progress.latest_outputs[0])} gets "
+        f"{number(progress.baseline)}."
+    )
+    row = run.kernels[-1]
+    advice = f"Raise {run.the_rate(row, -1)} tenfold or more."
+    return Found(evidence, advice, run.steps[0], row, "update_ratio")
+
+
+def _rate_decays_away(run: RunView) -> Found | None:
+    trace, progress = run.history.trace, run.progress
+    rates, losses = trace.rows["learning_rate"], trace.rows["loss"].astype(np.float64)
+    if len(rates) < BRIEF or not np.isfinite(losses).all() or not np.fmax.reduce(rates) > 0:
+        return None
+    peak = np.fmax.reduce(rates)
+    end, slowed = (int(np.flatnonzero(rates >= s * peak)[-1]) + 1 for s in (DECAYED, SLOWED))
+    if end > EARLY * len(rates) or slowed < 2:
+        return None
+    stretch = losses[slowed // 3 : slowed]
+    earlier, later = map(np.mean, np.array_split(stretch, 2)) if slowed > 5 else (losses[0], 0)
+    was_falling, unlearnt = later < FALLING * earlier, HARDLY_LEARNT
+    if slowed > BRIEF:
+        # The rate may have been lowered for a plateau, which on a noisy target lies high.
+        error = np.diff(stretch).std() * np.sqrt(2 / len(stretch))
+        was_falling, unlearnt = was_falling and earlier - later > BEYOND_NOISE * error, UNLEARNT
+    has_far_to_go = progress.final_loss > FAR_TO_GO * np.fmin(
+        progress.first_loss, progress.baseline
+    )
+    if not (has_far_to_go and (was_falling or progress.share > unlearnt)):
+        return None
+    step = int(trace.steps[end])
+    evidence = (
+        f"By step {step:,} the learning rate had fallen from {number(peak)} to "
+        f"{number(rates[end])}, before the model had learnt. The loss has stood at about "
+        f"{number(progress.final_loss)} for the {len(rates) - end:,} steps since."
+    )
+    advice = "Let the schedule fall more slowly. " + run.words(
+        keras="A LearningRateScheduler is given the present rate, not the first.",
+        torch="Check whether scheduler.step() belongs after each epoch, not each batch.",
+    )
+    return Found(evidence, advice, step, None, "learning_rate", is_root=True, severity="error")

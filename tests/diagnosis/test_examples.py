@@ -1,0 +1,57 @@
+"""Each rule's broken program gets its finding, and the mended one does not."""
+
+import subprocess
+import sys
+
+import pytest
+
+import tb_layerstats as ls
+from docs.make_rules import program
+from tb_layerstats.diagnosis import Diagnosis
+from tb_layerstats.diagnosis.answer import CLEAR
+from tb_layerstats.diagnosis.catalog import HINTS, RULES
+from tb_layerstats.storage.logdir import load_runs
+from tests.diagnosis.prefixes import assert_what_is_certain_stays
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore:tb_layerstats", "ignore:Using a target size")
+
+
+def needs_ranks(rule):
+    return "torchrun" in rule.example
+
+
+def trained(rule, is_broken, folder, monkeypatch):
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    if needs_ranks(rule):
+        (folder / "train.py").write_text(program(rule, is_broken))
+        torchrun = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "train.py"
+        subprocess.run([sys.executable, "-m", *torchrun], check=True)
+    else:
+        exec(program(rule, is_broken), {})
+    [history] = load_runs("runs")
+    return history
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, id=name, marks=[pytest.mark.long] * needs_ranks(rule))
+        for name, rule in (RULES | HINTS).items()
+    ],
+)
+def test_the_example_breaks_and_mends_the_program(rule, tmp_path, monkeypatch):
+    broken = trained(rule, True, tmp_path / "broken", monkeypatch)
+    if rule.name in HINTS:
+        assert (rule.name, "hint") in [
+            (f.rule, f.severity) for f in ls.diagnose("runs", hints=True)
+        ]
+    else:
+        assert [finding.rule for finding in ls.diagnose("runs")] == [rule.name]
+    assert_what_is_certain_stays(broken)
+
+    mended = Diagnosis(trained(rule, False, tmp_path / "mended", monkeypatch))
+    assert mended.findings == []
+    assert rule.name not in [hint.rule for hint in mended.hints]
+    assert rule.name in HINTS or mended.answers[rule.name] == CLEAR
