@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tb_layerstats import __version__
@@ -26,7 +26,7 @@ from tb_layerstats.replay.names import VIEWS, parse_views
 from tb_layerstats.storage import hparams
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs, only_run
-from tb_layerstats.storage.output_file import replacing
+from tb_layerstats.storage.output_file import checked_output, replacing
 from tb_layerstats.storage.subset import Subset
 from tb_layerstats.words import counted, listed
 
@@ -185,7 +185,7 @@ def _report(args: argparse.Namespace) -> int:
 
 def _export(args: argparse.Namespace) -> int:
     writers = export.writers(args.trace)
-    output = _checked_output(args.output, writers)
+    output = checked_output(args.output, writers)
     if output.suffix.lower() == ".h5" and (args.layers or args.statistics):
         raise ValueError(
             "The layout of an .h5 file is fixed. Leave out --layers and --statistics, or export "
@@ -206,7 +206,7 @@ def _export(args: argparse.Namespace) -> int:
 
 
 def _write(runs: Iterator[History], output: Path, writers: Mapping[str, _Writer]) -> int:
-    output = _checked_output(output, writers)
+    output = checked_output(output, writers)
     histories = list(runs)
     with replacing(output) as partial, progress_line("Writing") as advance:
         writers[output.suffix.lower()](histories, partial, advance)
@@ -217,7 +217,7 @@ def _write(runs: Iterator[History], output: Path, writers: Mapping[str, _Writer]
 def _replay(args: argparse.Namespace) -> int:
     """Whatever can be checked without TensorFlow comes first: it takes seconds to load."""
     parse_views(args.views)
-    output = _checked_output(args.output, (*movie.SUFFIXES, *_PICTURES))
+    output = checked_output(args.output, (*movie.SUFFIXES, *_PICTURES))
     still = output.suffix.lower() in _PICTURES
     if args.step is not None and not still:
         raise ValueError(f"--step draws one picture: end the name in {', '.join(_PICTURES)}.")
@@ -240,15 +240,6 @@ def _replay(args: argparse.Namespace) -> int:
                 replay.animate(args.views, output, progress=advance, **settings)
     tell(f"wrote {output}")
     return CLEAN
-
-
-def _checked_output(output: Path, suffixes: Collection[str]) -> Path:
-    output = output.expanduser()
-    if output.suffix.lower() not in suffixes:
-        raise ValueError(f"The name {output} must end in one of {', '.join(suffixes)}.")
-    if output.is_dir():
-        raise ValueError(f"{output} is a directory. Pass the name of a file to -o.")
-    return output
 
 
 def _load(logdir: str, logged: dict[str, bytes] | None = None) -> Iterator[History]:

@@ -1,7 +1,6 @@
 """Several views side by side in one figure, at one snapshot after another."""
 
 import contextlib
-import io
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -13,6 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
 from tb_layerstats.backends.keras.snapshots.layout import Snapshot
+from tb_layerstats.figures.png import figure_png
 from tb_layerstats.replay.stage import Stage, Unfit
 from tb_layerstats.replay.views import base, curves, histograms, spaces, violins
 
@@ -37,9 +37,7 @@ _ACCENT = "#f57c00"
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows it even where pyplot was never imported."""
-        file = io.BytesIO()
-        self.savefig(file, format="png")
-        return file.getvalue()
+        return figure_png(self)
 
 
 class Composition:
@@ -79,7 +77,7 @@ class Composition:
     def render(
         self, frames: Sequence[int], dpi: float, progress: Callable[[float], object]
     ) -> Iterator[np.ndarray]:
-        """Yields RGB pictures. What all frames share is drawn once, which also holds it still."""
+        """Yields RGB pictures. What all frames share is drawn once, so it cannot shift."""
         self.figure.set_dpi(dpi)
         canvas = FigureCanvasAgg(self.figure)
         canvas.draw()
@@ -112,7 +110,7 @@ class Composition:
         body = sum(_PANEL[1] + max(view.footroom for view in line) for line in lines)
         height = body + header + _EDGE / 2
         self._size = width, height
-        self.figure = _Figure(figsize=self._size, facecolor=tuple(base.paper()))
+        self.figure = _Figure(figsize=self._size, facecolor=base.ink(0))
         rect = (_EDGE / 2 / width, _EDGE / 2 / height, 1 - _EDGE / width, body / height)
         self.figure.set_layout_engine("constrained", rect=rect, w_pad=0.12, h_pad=0.13)
         grid = self.figure.add_gridspec(rows, columns)

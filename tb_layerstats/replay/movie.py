@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tb_layerstats.arguments import number_above
+from tb_layerstats.arguments import number_above, wrong
+from tb_layerstats.storage.output_file import checked_output
 
 MOST_FRAMES, MOST_FPS, MOST_DPI = 500, 50, 400
 SUFFIXES = (".gif", ".mp4")
@@ -24,12 +25,8 @@ _EXACT_COLORS = 56
 def check_target(path: object) -> Path:
     """Raises for whatever can be known to fail before the work is done."""
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f'path must be a file name, such as "run.gif". Received: path={path!r}')
-    target = Path(path).expanduser()
-    if target.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"The name {target} must end in .gif or .mp4.")
-    if target.is_dir():
-        raise ValueError(f"{target} is a directory. Pass the name of a file.")
+        raise TypeError(wrong("path", path, 'a file name, such as "run.gif"'))
+    target = checked_output(path, SUFFIXES)
     if target.suffix.lower() == ".mp4":
         _ffmpeg()
     return target
@@ -97,7 +94,7 @@ def _ffmpeg() -> str:
 def _palette(samples: Sequence[np.ndarray]) -> np.ndarray:
     codes, counts = np.unique([_codes(sample) for sample in samples], return_counts=True)
     exact = _colors(codes[np.argsort(-counts)[:_EXACT_COLORS]])
-    # Colours weigh by the root of their counts, or the background would claim most of the palette.
+    # Each colour counts by the root of its frequency, or the background would fill the palette.
     pixels = np.repeat(_colors(codes), np.sqrt(counts).astype(int), axis=0).astype(np.uint8)
     reduced = Image.fromarray(pixels[None]).quantize(_COLORS - _EXACT_COLORS, kmeans=2)
     rest = np.reshape(reduced.getpalette() or [], (-1, 3))[: _COLORS - _EXACT_COLORS]

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Sequence
 
+from tb_layerstats.arguments import wrong
+
 MOST_VIEWS = 12
 VIEWS = (
     *("boundary", "features", "probabilities", "example_losses", "loss", "metric"),
@@ -14,10 +16,7 @@ def parse_views(views: object) -> list[tuple[str, str]]:
     """Returns each view's name, and what followed the colon."""
     listed = [views] if isinstance(views, str) else views
     if not isinstance(listed, Sequence) or not all(isinstance(each, str) for each in listed):
-        raise TypeError(
-            f'views must be a name or a list of names, such as ["boundary", "loss"]. '
-            f"Received: views={views!r}"
-        )
+        raise TypeError(wrong("views", views, 'a name or a list, such as ["boundary", "loss"]'))
     if not 0 < len(listed) <= MOST_VIEWS:
         raise ValueError(
             f"Name 1 to {MOST_VIEWS} views, not {len(listed)}. The views are: {', '.join(VIEWS)}."

@@ -7,23 +7,24 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import keras
 from matplotlib.figure import Figure
 
-from tb_layerstats.arguments import directory, whole_number
+from tb_layerstats.arguments import directory, whole_number, wrong
 from tb_layerstats.backends.keras.model.walk import ModelTree
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, check_data
 from tb_layerstats.backends.keras.snapshots.evaluation import PREFIX
 from tb_layerstats.core.examples import MOST_BY_DEFAULT, Examples
-from tb_layerstats.core.options import Estimator, Options, Patterns, Statistics
+from tb_layerstats.core.options import Estimator, Options, Statistics
 from tb_layerstats.figures.selection import thin
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.composition import Composition
 from tb_layerstats.replay.names import parse_views
 from tb_layerstats.replay.reader import SnapshotReader
 from tb_layerstats.replay.stage import Stage
+from tb_layerstats.selection import Patterns
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.logdir import load_folder
 from tb_layerstats.storage.output_file import replacing
@@ -67,10 +68,8 @@ class Replay:
                 f"Replay(model=model, data=(x, y)). Received: log_dir={log_dir!r}"
             )
         if not isinstance(custom_objects, Mapping | None):
-            raise TypeError(
-                'custom_objects must be a dict, such as {"Block": Block}. '
-                f"Received: custom_objects={custom_objects!r}"
-            )
+            expected = 'a dict, such as {"Block": Block}'
+            raise TypeError(wrong("custom_objects", custom_objects, expected))
         check_data(data)
         self._given = {} if model is None else ModelTree(model).models
         self._reader = (
@@ -88,7 +87,7 @@ class Replay:
         """The training steps that have a snapshot, in rising order."""
         return list(self._reader.snapshots) if self._reader else [0]
 
-    def model_at(self, step: int) -> Any:
+    def model_at(self, step: int) -> keras.Model | dict[str, keras.Model]:
         """Returns a new model with the weights of `step`, or a dict of them for several models.
 
         With `model=`, the weights are loaded into that instance, and it is returned.
@@ -210,7 +209,7 @@ class Replay:
         if steps is None:
             return thin(self.steps, movie.MOST_FRAMES)
         if not isinstance(steps, Iterable):
-            raise TypeError(f"steps must be a list of Replay.steps. Received: steps={steps!r}")
+            raise TypeError(wrong("steps", steps, "a list of Replay.steps"))
         chosen = [self._checked(step) for step in itertools.islice(steps, movie.MOST_FRAMES + 1)]
         if not 0 < len(chosen) <= movie.MOST_FRAMES:
             raise ValueError(f"steps must hold 1 to {movie.MOST_FRAMES} of Replay.steps.")
@@ -226,7 +225,7 @@ class Replay:
             return Composition(stage, requests, steps or self.steps[-1:], columns, report)
 
     @functools.cached_property
-    def _models(self) -> dict[str, Any]:
+    def _models(self) -> dict[str, keras.Model]:
         """These are the models that snapshots are loaded into, by their keys."""
         if self._reader:
             return self._reader.adopt(self._model) if self._given else self._reader.new_models()
@@ -257,13 +256,13 @@ class Replay:
                 self._examples = probes.examples = dict(self._reader.examples())
             trained_with = max(snapshot.batch_size for snapshot in stage.snapshots.values())
             if trained_with and (data is not None or self._data is not None):
-                for examples in probes.examples.values():  # The probe's size depends on it.
+                for examples in probes.examples.values():  # The probe's size depends on this.
                     examples.batch_size = trained_with
             yield stage
 
     def _checked(self, step: object) -> int:
         if isinstance(step, bool) or not isinstance(step, numbers.Integral):
-            raise TypeError(f"step must be one of Replay.steps. Received: step={step!r}")
+            raise TypeError(wrong("step", step, "one of Replay.steps"))
         if int(step) not in self.steps:
             nearest = sorted(sorted(self.steps, key=lambda each: abs(each - int(step)))[:2])
             raise ValueError(
@@ -281,7 +280,7 @@ def _measure_all(stage: Stage, out_dir: str, progress: ProgressCallback) -> None
         for snapshot in stage.visit(steps):
             position = snapshot.step, snapshot.epoch, snapshot.epoch_step, snapshot.epoch_length
             out = stage.at_rest().measure(Moment(*position))
-            # The probe may be another one now, so what was kept about it is computed again.
+            # The examples may have changed, so the probe's loss and metrics are computed again.
             out.add_logs({k: v for k, v in snapshot.logs.items() if not k.startswith(PREFIX)})
             out.add_logs(stage.evaluate())
             if snapshot.learning_rate is not None:
@@ -290,7 +289,8 @@ def _measure_all(stage: Stage, out_dir: str, progress: ProgressCallback) -> None
             progress((steps.index(snapshot.step) + 1) / len(steps))
 
 
-def _first(examples: Any, count: int) -> TensorExamples:
+def _first(examples: Examples, count: int) -> Examples:
+    assert isinstance(examples, TensorExamples)
     fewer = TensorExamples(count)
     for batch in examples.batches:
         fewer.add(tuple(batch))

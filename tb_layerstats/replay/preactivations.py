@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
-from typing import Any
 
 import keras
 import numpy as np
@@ -14,6 +13,7 @@ from tb_layerstats.backends.keras.network import KerasNetwork
 from tb_layerstats.backends.keras.primitives.choice import primitives
 from tb_layerstats.backends.keras.probe.calls import outside_loops
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
+from tb_layerstats.stats import Array
 
 _FUNCTIONS = tuple(
     getattr(keras.layers, name) for name in ("ReLU", "LeakyReLU", "PReLU", "ELU", "Softmax")
@@ -43,8 +43,8 @@ class PreactivationPass:
             ]
         return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
-    def _forward(self, x: object, _weights: object) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def _forward(self, x: object, _weights: object) -> dict[str, Array]:
+        found: dict[str, Array] = {}
         scope = primitives().scope()
         calls: Counter[str] = Counter()
 
@@ -66,7 +66,7 @@ class PreactivationPass:
         return {k: keras.ops.cast(v, "float32") for k, v in found.items() if k in self._wanted}
 
 
-def _noting_activation_inputs(layer: keras.Layer, call: Callable[[], Any], seen: list) -> Any:
+def _noting_activation_inputs(layer: keras.Layer, call: Callable[[], object], seen: list) -> object:
     """Keras has no hook before a layer's `activation`, so that is wrapped during the call."""
     function = vars(layer).get("activation")
     is_layer = isinstance(function, keras.Layer)

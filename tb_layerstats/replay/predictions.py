@@ -1,8 +1,7 @@
 """One output of a model, read as probabilities and as each example's loss."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -13,6 +12,7 @@ from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.backends.keras.probe.heads import KerasHead
 from tb_layerstats.replay.stage import Stage, Unfit, output_name, quoted
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.labels import are_yes_or_no, is_hinge, row_classes, yes_or_no
 from tb_layerstats.task.study import Scored
 
@@ -35,7 +35,7 @@ class Predictions:
             soft, self._hinge = not are_yes_or_no(targets), is_hinge(targets)
         classes = 2 if self._independent else self.width
         self.classes = 0 if self.task == "regression" or soft else classes
-        """It is 0 where the targets are no classes. Each of several labels counts as yes or no."""
+        """The number of classes: 2 for independent labels, and 0 if the targets are not classes."""
         self.labels: np.ndarray | None = None
         """Each example's class, or -1 if unknown. It is None unless each has a single one."""
         if self.classes and (self.width == 1 or not self._independent):
@@ -75,7 +75,7 @@ class Predictions:
         return "Cross-entropy" if self.classes else "Squared error"
 
     def example_losses(self) -> np.ndarray:
-        """They leave out sample weights, regularisation and masked positions."""
+        """Returns the losses without sample weights, regularisation or masked positions."""
         batches = self._batches()
         if self._compiled_loss() is None:
             values = [self._usual_loss(batch) for batch in batches]
@@ -106,7 +106,7 @@ class Predictions:
             kept &= np.repeat(batch.keep.ravel(), len(truth) // batch.keep.size)
         return np.where(kept, truth, -1)
 
-    def _compiled_loss(self) -> Any:
+    def _compiled_loss(self) -> Callable[[Array, Array], Array] | None:
         model = self.probe.root.module
         loss = getattr(model, "loss", None)
         if isinstance(loss, Mapping):
@@ -118,7 +118,7 @@ class Predictions:
         leaves = keras.tree.flatten(loss)
         return keras.losses.get(leaves[self.head.index if self.head.index < len(leaves) else 0])
 
-    def _loss(self, batch: Batch, _weights: object) -> Any:
+    def _loss(self, batch: Batch, _weights: object) -> Array:
         result = self.probe.root.module(batch.x, training=False)
         scores, _ = self.head.tensors(result)
         targets = keras.ops.cast(self.head.targets(batch.y), scores.dtype)
@@ -127,6 +127,7 @@ class Predictions:
         elif len(targets.shape) < len(scores.shape) and scores.shape[-1] == 1:
             targets = targets[..., None]
         loss = self._compiled_loss()
+        assert loss is not None
         return (loss.call if isinstance(loss, keras.losses.Loss) else loss)(targets, scores)
 
     def _usual_loss(self, batch: Scored) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A wide layer in two dimensions.
 
 Components fitted anew to each frame would flip and swap. These are fitted once, to the last
-snapshot, so whatever moves in an animation is the layer's doing.
+snapshot, so that points move in an animation only when the layer changes.
 """
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.core.calls import Output
 from tb_layerstats.replay.stage import Stage, gather
-from tb_layerstats.stats.sketch import Sketch
+from tb_layerstats.stats import sketch
 
 WIDEST = 4096
 """Wider layers are first shrunk by the sketch that the information estimators use."""
 _DIVERGED = 10
+"""A snapshot whose loss is this many times the first has diverged."""
 
 
 class Projection:
@@ -60,9 +61,4 @@ class Projection:
 
 def _rows(value: np.ndarray) -> np.ndarray:
     rows = value.reshape(len(value), -1)
-    if rows.shape[1] <= WIDEST:
-        return rows.copy()
-    sketch = Sketch()
-    sketch.add(np.zeros_like(rows[:1]))  # A sketch takes its first row as the origin.
-    sketch.add(rows)
-    return sketch.matrix()[1:]
+    return rows.copy() if rows.shape[1] <= WIDEST else sketch.fold(rows, sketch.COLUMNS)

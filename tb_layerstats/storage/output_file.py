@@ -2,8 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+
+
+def checked_output(path: str | os.PathLike[str], suffixes: Collection[str]) -> Path:
+    output = Path(path).expanduser()
+    if output.suffix.lower() not in suffixes:
+        raise ValueError(f"The name {output} must end in one of {', '.join(suffixes)}.")
+    if output.is_dir():
+        raise ValueError(f"{output} is a directory. Pass the name of a file.")
+    return output
 
 
 @contextlib.contextmanager

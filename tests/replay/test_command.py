@@ -17,6 +17,7 @@ def call(capsys, tmp_path, monkeypatch):
     return lambda *args: (cli.main(["replay", *map(str, args)]), capsys.readouterr().err)
 
 
+@pytest.mark.long
 def test_a_new_process_animates_with_progress_and_names_a_damaged_snapshot(run, copy, tmp_path):
     (copy / "snapshots/step-000000006.weights.h5").write_bytes(b"")
     script = """

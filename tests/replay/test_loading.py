@@ -55,6 +55,7 @@ def test_format_1_stays_readable(tmp_path):
     assert table[0, "", "", "logs/probe_loss"] == pytest.approx(expected["loss_at_0"], rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_new_process_replays_a_model_that_holds_a_summary_layer(tmp_path):
     model = keras.Sequential([keras.Input((2,)), layers.Dense(1), ls.SummaryLayer()])
     record(tmp_path, model, shake(model))
@@ -67,7 +68,10 @@ print(ls.Replay(sys.argv[1]).model_at(1)(numpy.ones((1, 2))).numpy().item())
 
 @pytest.mark.parametrize(
     "preamble",
-    ["from tb_layerstats import SummaryLayer", "import tb_layerstats as ls; ls.SummaryLayer"],
+    [
+        pytest.param("from tb_layerstats import SummaryLayer", marks=pytest.mark.long),
+        "import tb_layerstats as ls; ls.SummaryLayer",
+    ],
 )
 def test_a_released_keras_file_with_a_summary_layer_loads_in_a_new_process(preamble):
     """Written by release 0.1.0 with Keras 3.8. The model computes 2a + 3b + 0.5."""

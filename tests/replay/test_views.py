@@ -313,7 +313,7 @@ def test_wrong_arguments_are_refused_and_write_nothing(replay, tmp_path, monkeyp
     for views, name, options, message in [
         ("boundry", "a.gif", {}, "Did you mean 'boundary'"),
         ([], "a.gif", {}, "Name 1 to 12 views"),
-        ("loss", "a.avi", {}, r"must end in \.gif or \.mp4"),
+        ("loss", "a.avi", {}, r"must end in one of \.gif, \.mp4"),
         ("loss", "a.mp4", {}, r"needs ffmpeg.*\[video\].*PATH"),
         ("loss", "a.gif", {"steps": []}, "1 to 500"),
         ("loss", "a.gif", {"steps": [5]}, "no snapshot at step 5"),

@@ -3,7 +3,7 @@
 import abc
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import matplotlib
 import numpy as np
@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 from matplotlib.ticker import ScalarFormatter
+from numpy.typing import ArrayLike
 
 from tb_layerstats.figures import style
 from tb_layerstats.figures.text import literal, shorten
@@ -24,10 +25,11 @@ _CLASS_COLORS = (
 )
 NAMED_CLASSES = len(_CLASS_COLORS)
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_Frame = TypeVar("_Frame")
 
 
-class View(abc.ABC):
-    """Making one raises `Unfit` if it does not fit the model. The last snapshot is loaded then."""
+class View(abc.ABC, Generic[_Frame]):
+    """It is made with the last snapshot loaded, and raises `Unfit` if it does not fit the model."""
 
     classes: Sequence[int] = ()
     """The classes whose colours the figure's legend must explain."""
@@ -38,14 +40,14 @@ class View(abc.ABC):
 
     def __init__(self, stage: Stage, argument: str) -> None:
         self.stage, self.suffix = stage, suffix(argument)
-        self.frames: list[Any] = []
+        self.frames: list[_Frame] = []
         """What `collect` has returned for each snapshot."""
 
-    def prepare(self) -> None:  # noqa: B027
-        """Does the work that is due only once all views fit. It may load any snapshot."""
+    def prepare(self) -> None:
+        """Does costly work, once all views are known to fit. It may load any snapshot."""
 
     @abc.abstractmethod
-    def collect(self) -> Any:
+    def collect(self) -> _Frame:
         """Returns what one frame needs, while its snapshot's weights are in the models."""
 
     @abc.abstractmethod
@@ -53,7 +55,7 @@ class View(abc.ABC):
         """Draws what all frames share."""
 
     @abc.abstractmethod
-    def draw(self, ax: Axes, frame: Any) -> list[Artist]:
+    def draw(self, ax: Axes, frame: _Frame) -> list[Artist]:
         """Draws one of `frames`, and returns what it added."""
 
 
@@ -88,13 +90,14 @@ def abbreviate(name: str, limit: int) -> str:
 
 
 def ink(strength: float = 1.0) -> tuple[float, float, float]:
-    """The text colour, faded towards the background."""
-    return tuple(paper() + strength * (to_rgb(matplotlib.rcParams["text.color"]) - paper()))
+    """The text colour, faded towards the background. With a strength of 0 it is the background."""
+    return tuple(faded(to_rgb(matplotlib.rcParams["text.color"]), strength))
 
 
-def paper() -> np.ndarray:
-    color = matplotlib.rcParams["axes.facecolor"]
-    return np.array(to_rgb("white" if color == "none" else color))
+def faded(color: ArrayLike, strength: float | np.ndarray) -> np.ndarray:
+    name = matplotlib.rcParams["axes.facecolor"]
+    background = np.array(to_rgb("white" if name == "none" else name))
+    return background + strength * (np.asarray(color) - background)
 
 
 def class_colors(count: int) -> np.ndarray:
@@ -104,7 +107,8 @@ def class_colors(count: int) -> np.ndarray:
     return np.asarray(style.ramp("turbo", 0.08, 0.95)(np.arange(count) * 0.618 % 1))[:, :3]
 
 
-def dress(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -> None:
+def label(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -> None:
+    """Styles a panel, and writes its title, the caption `line` and the labels of its axes."""
     style.prepare(ax)
     ax.spines[:].set(color=ink(0.35), linewidth=0.8)
     ax.tick_params(which="both", color=ink(0.35), labelcolor=ink(0.7), labelsize=8.5)
@@ -114,8 +118,8 @@ def dress(ax: Axes, title: str, line: str, xlabel: str = "", ylabel: str = "") -
     heading = ax.set_title("-", loc="left", pad=20, size=11, weight="bold", color=ink(0.9))
     literal(heading, title)
     caption(ax, line)
-    for label, text in ((ax.xaxis.label, xlabel), (ax.yaxis.label, ylabel)):
-        literal(label, text).set(size=9, color=ink(0.8))
+    for artist, text in ((ax.xaxis.label, xlabel), (ax.yaxis.label, ylabel)):
+        literal(artist, text).set(size=9, color=ink(0.8))
 
 
 def caption(ax: Axes, line: str, left: float = 0) -> Text:
@@ -127,7 +131,7 @@ def caption(ax: Axes, line: str, left: float = 0) -> Text:
 
 def notice(ax: Axes, text: str) -> Text:
     """Writes a message in place of what cannot be drawn."""
-    box = {"facecolor": paper(), "edgecolor": ink(0.3), "boxstyle": "round,pad=0.5", "lw": 0.6}
+    box = {"facecolor": ink(0), "edgecolor": ink(0.3), "boxstyle": "round,pad=0.5", "lw": 0.6}
     placing: dict[str, Any] = {"transform": ax.transAxes, "ha": "center", "va": "center"}
     return ax.text(0.5, 0.5, text, size=9, color=ink(0.8), bbox=box, zorder=9, **placing)
 

@@ -18,7 +18,7 @@ from tb_layerstats.replay.views import base
 _RATE = "learning_rate"
 _ACRONYMS = ("auc", "mae", "mape", "mse", "msle", "rmse")
 _COLORS = ("#e52592", "#12b5cb")
-"""These follow the text colour. They are colours of the dashboard's runs that no class has."""
+"""The first curve has the text colour. These are colours of the dashboard that no class has."""
 
 
 class _Series(NamedTuple):
@@ -28,7 +28,7 @@ class _Series(NamedTuple):
     color: ColorType
 
 
-class _Curves(base.View):
+class _Curves(base.View[int]):
     """Shows what training logged. The probe stands in where it logged nothing, as at step 0."""
 
     def __init__(self, stage: Stage, argument: str) -> None:
@@ -64,7 +64,7 @@ class _Curves(base.View):
             labels = {name: "probe" if name.startswith(PREFIX) else "validation"}
         elif others or name == _RATE:
             labels = {each: each.replace(_RATE, "rate") for each in self._names}
-        # A gap between logged steps needs no second measure of the same thing.
+        # The probe is evaluated only before the first logged step, not in later gaps.
         logged = [
             step for step, logs in self._logs.items() if name in logs or f"val_{name}" in logs
         ]
@@ -90,7 +90,7 @@ class _Curves(base.View):
         name = self._names[0] if len(self._names) == 1 else "loss"
         words = name.removeprefix(PREFIX).removeprefix("val_").replace("_", " ")
         title = shorten(words.upper() if words in _ACRONYMS else words[:1].upper() + words[1:], 32)
-        base.dress(ax, title, "", "", title)
+        base.label(ax, title, "", "", title)
         shown = [*self._series, self._start]
         values = style.plottable(np.concatenate([[np.nan], *(s.values for s in shown if s)]))
         if style.wants_log(values):
@@ -105,7 +105,7 @@ class _Curves(base.View):
             y = style.plottable(np.append(start.values, self._series[0].values[0]))
             ax.plot(x, y, ":", color=start.color, linewidth=1)
             ring = ax.plot(x[0], y[0], "o", color=start.color, clip_on=False, zorder=3)[0]
-            ring.set(ms=4.5, mfc=base.paper(), mew=1)
+            ring.set(ms=4.5, mfc=base.ink(0), mew=1)
         steps = np.array(list(self._logs))
         ax.update_datalim([(steps[0], 1), (steps[-1], 1)], updatey=False)
         if name == _RATE and ax.get_yscale() == "linear":
@@ -121,7 +121,7 @@ class _Curves(base.View):
             drawn += ax.plot(x, y, color=color, linewidth=1.7, solid_capstyle="round")
             if len(x) == 1 or (len(x) and x[-1] == now):
                 drawn += ax.plot(x[-1], y[-1], "o", color=color, clip_on=False, zorder=4)
-                drawn[-1].set(ms=6, mec=base.paper(), mew=0.8)
+                drawn[-1].set(ms=6, mec=base.ink(0), mew=0.8)
             if len(lost := x[np.isnan(y)]):
                 top, along = np.full(len(lost), 0.98), ax.get_xaxis_transform()
                 drawn += ax.plot(lost, top, "x", color=color, ms=4, mew=1, transform=along)

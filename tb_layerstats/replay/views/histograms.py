@@ -16,7 +16,7 @@ _OVERLAID = 2
 _DECADES = 6
 
 
-class _Histograms(base.View):
+class _Histograms(base.View[np.ndarray]):
     """Counts are on a logarithmic scale, where the few hard examples show beside the many."""
 
     def __init__(self, stage: Stage, argument: str, by_prediction: bool) -> None:
@@ -86,7 +86,7 @@ class Probabilities(_Histograms):
             line, of = "Class 0 belongs on the left, class 1 on the right", "class 1"
         else:
             line, of = "Well-classified examples move to the right", "the true class"
-        base.dress(ax, f"Predicted probability{self.suffix}", line, f"Probability of {of}")
+        base.label(ax, f"Predicted probability{self.suffix}", line, f"Probability of {of}")
         noun = "Predictions" if self._source.labels is None else "Examples"
         self._lay_out_counts(ax, noun)
         ax.set_xticks(np.linspace(0, 1, 5), ["0", "0.25", "0.5", "0.75", "1"])
@@ -109,7 +109,7 @@ class ExampleLosses(_Histograms):
 
     def lay_out(self, ax: Axes) -> None:
         line = "The hardest examples are on the right"
-        base.dress(ax, f"Loss of each example{self.suffix}", line, self._source.loss_name)
+        base.label(ax, f"Loss of each example{self.suffix}", line, self._source.loss_name)
         finite = [kept for losses in self.frames if len(kept := losses[np.isfinite(losses)])]
         low, high = base.steady_limits([(each.min(), each.max()) for each in finite], 0)
         values = np.concatenate([*finite, [high]])

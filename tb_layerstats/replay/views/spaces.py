@@ -30,6 +30,8 @@ _MARGIN = 0.08
 _GRID_STRIDE = (SIDE - 1) // 12
 _GRID_ROOM = 0.3
 _TINT = 0.32
+_Regions = tuple[np.ndarray, list[np.ndarray]]
+"""The colour of each point of the grid, and the lines between the classes."""
 
 
 class _InputGrid:
@@ -72,7 +74,7 @@ class _InputGrid:
         return source.probabilities(scores).reshape(SIDE, SIDE, -1)
 
 
-class Boundary(base.View):
+class Boundary(base.View[_Regions | None]):
     def __init__(self, stage: Stage, argument: str) -> None:
         super().__init__(stage, argument)
         reasons = []
@@ -88,7 +90,7 @@ class Boundary(base.View):
             return
         raise reasons[0]
 
-    def collect(self) -> tuple[np.ndarray, list[np.ndarray]] | None:
+    def collect(self) -> _Regions | None:
         shares = self._grid.probabilities(self._source)
         if not np.isfinite(shares).all():
             return None
@@ -96,12 +98,12 @@ class Boundary(base.View):
 
     def lay_out(self, ax: Axes) -> None:
         title = f"Decision boundary{self.suffix}"
-        base.dress(ax, title, "The deeper the shade, the surer the model", "Input 1", "Input 2")
+        base.label(ax, title, "The deeper the shade, the surer the model", "Input 1", "Input 2")
         ax.grid(False)
         ax.set(xlim=self._grid.x[[0, -1]], ylim=self._grid.y[[0, -1]])
         ax.locator_params(nbins=5)
 
-    def draw(self, ax: Axes, frame: tuple[np.ndarray, list[np.ndarray]] | None) -> list[Artist]:
+    def draw(self, ax: Axes, frame: _Regions | None) -> list[Artist]:
         known, colors = self._labels >= 0, base.class_colors(self._source.classes)
         dots = _dots(ax, self._grid.points[known], colors[self._labels[known]])
         if frame is None:
@@ -123,7 +125,7 @@ class _Frame(NamedTuple):
     """Where the input plane lands, and its colours in the boundary view."""
 
 
-class Features(base.View):
+class Features(base.View[_Frame]):
     def __init__(self, stage: Stage, argument: str) -> None:
         super().__init__(stage, argument)
         self._probe, self._output = _choose(stage, argument)
@@ -167,11 +169,11 @@ class Features(base.View):
         if self._projection:
             step = self._projection.step
             labels = [f"Principal component {n}" + f" of step {step:,}" * bool(step) for n in "12"]
-            base.dress(ax, title, "", *labels)
+            base.label(ax, title, "", *labels)
         else:
             bent = "The input grid, as the layer bends it"
             reading = bent if self._grid else "The examples, as the layer places them"
-            base.dress(ax, title, reading, "Unit 1", "Unit 2")
+            base.label(ax, title, reading, "Unit 1", "Unit 2")
         ax.grid(not self._grid)
         spans = np.array([[self._span(frame, axis) for frame in self.frames] for axis in (0, 1)])
         ax.set_xlim(base.steady_limits(spans[0], outlying=8))
@@ -243,7 +245,7 @@ def _choose(stage: Stage, name: str) -> tuple[ChunkedProbe, Output]:
     final = {output.same_as for output in probe.outputs if output.is_output}
     order = [o for p, o in own if p is probe and o.key == o.same_as]
     hidden = [output for output in order if output.key not in final]
-    # Before a softmax layer of its own come the logits, which are no features either.
+    # If the softmax is a layer of its own, the one before it holds logits and not features.
     if probe.outputs[-1].layer.kind in ("Softmax", "Activation") and len(hidden) > 1:
         hidden = [output for output in hidden if output is not probe.outputs[-2]]
     # A layer that only rescales the two inputs shows nothing that training changes.
@@ -259,10 +261,10 @@ def _legend(source: Predictions) -> list[int]:
 
 
 def _shading(grid: np.ndarray) -> np.ndarray:
-    """Gives each point the likeliest class's colour in bytes, the deeper the clearer its lead."""
+    """Colours each point by its likeliest class, in bytes. A clearer lead gives a deeper shade."""
     colors = base.class_colors(grid.shape[-1])[grid.argmax(axis=-1)]
     lead = np.nan_to_num(np.diff(np.partition(grid, -2)[..., -2:])).clip(0, 1)
-    return np.round(255 * (base.paper() + _TINT * lead * (colors - base.paper()))).astype(np.uint8)
+    return np.round(255 * base.faded(colors, _TINT * lead)).astype(np.uint8)
 
 
 def _borders(places: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:

@@ -28,7 +28,7 @@ _HALF_WIDTH = 0.42
 _DECADES = 5
 
 
-class _Violins(base.View):
+class _Violins(base.View[list[np.ndarray | None]]):
     """A frame keeps `QUANTILES` of each tensor, from the least value to the greatest."""
 
     _title: str
@@ -67,7 +67,7 @@ class _Violins(base.View):
     def lay_out(self, ax: Axes) -> None:
         count = len(self._keys)
         some = f" ({count} of {self._available}, evenly spaced)" * (count < self._available)
-        base.dress(ax, self._title + self.suffix, self._line, f"Layer{some}", self._quantity)
+        base.label(ax, self._title + self.suffix, self._line, f"Layer{some}", self._quantity)
         ax.grid(False, axis="x")
         ax.set_xlim(-0.6, count - 0.4)
         ax.set_xticks(range(count), [drawable(name)[0] for name in self._names])
@@ -78,8 +78,8 @@ class _Violins(base.View):
         ax.tick_params(axis="x", length=0, pad=5)
         # Panels of one kind are there to be compared, so they share a scale.
         _scale(ax, [frame for view in self.peers for frame in view.frames])
-        # A run's layers have the dashboard's colours. Models that belong to no run are there to
-        # be compared, so each of them gets the whole range.
+        # A run's layers have the dashboard's colours. Without a run, each model gets the whole
+        # range, so that models can be compared.
         colors: dict[str, ColorType] = {}
         for key in [""] if self.stage.reader else self.stage.network.models:
             own = [name for name in self._recorded if not key or f"{name}/".startswith(f"{key}/")]
@@ -114,7 +114,7 @@ class Weights(_Violins):
             raise Unfit("the model has no weights")
         self._weights = {(weight.layer, weight.name): weight for weight in weights}
         usual = [weight for weight in weights if among is None or weight.key in among]
-        # Biases and scales would hide what initialisers are about.
+        # Initialisers differ in their kernels, so biases and scales are left out.
         kernels = [w for w in usual if len(w.variable.shape) > 1 and w.name != "bias"]
         keys = [(weight.layer, weight.name) for weight in kernels or usual]
         super().__init__(stage, pattern, keys, list(self._weights))
@@ -265,8 +265,8 @@ def _violin(ax: Axes, place: int, values: np.ndarray, color: ColorType) -> list[
     density = np.exp(-0.5 * ((y[:, None] - values) / bandwidth) ** 2).sum(axis=1)
     slots = np.ptp(ax.get_xlim())
     half = _HALF_WIDTH * min(slots / 4, 1) * density / (density.max() or 1)
-    fill = base.paper() + 0.72 * (np.array(to_rgb(color)) - base.paper())
+    fill = base.faded(to_rgb(color), 0.72)
     body = ax.fill_betweenx(y, place - half, place + half, fc=fill, ec=color, lw=0.8, zorder=2)
     bar = ax.plot([place] * 2, [low, high], color=base.ink(0.85), lw=1.8, solid_capstyle="butt")
-    dot = ax.plot(place, middle, "o", ms=4, mfc=base.paper(), mec=base.ink(0.85), mew=0.7)
+    dot = ax.plot(place, middle, "o", ms=4, mfc=base.ink(0), mec=base.ink(0.85), mew=0.7)
     return [body, *bar, *dot]
