@@ -118,9 +118,7 @@ class Reporter:
         for told in self._told.printed, self._told.handled:
             told.discard(_key(finding))
         what = printable(f"{finding.rule} {finding.place}")
-        print(
-            f"\ntb_layerstats: {what} was reported during training, but did not last.", flush=True
-        )
+        print(f"\ntb_layerstats: Reported during training, but did not last: {what}.", flush=True)
 
 
 def _news(findings: list[Finding], told: set[tuple[str, str]]) -> list[Finding]:

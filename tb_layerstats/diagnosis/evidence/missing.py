@@ -95,7 +95,7 @@ def baseline(run: RunView) -> NotChecked | None:
 
 def loop(run: RunView, count: int) -> NotChecked | None:
     """`count` steps of a hand-written one."""
-    if not run.progress.task.loop.is_seen or run.untrained:
+    if not run.progress.task.loop.is_seen and not run.untrained:
         return NotChecked("No update was seen.", "Train the model while it is watched.")
     return steps(run, count)
 

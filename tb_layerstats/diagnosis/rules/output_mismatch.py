@@ -162,9 +162,11 @@ def _rectified(run: RunView, output: OutputSummary) -> Found | None:
     """Under a softmax many such models learn all the same, so there it takes harm."""
     if output.gives != "relu" or output.expects not in ("softmax_logits", "sigmoid_logits"):
         return None
-    if not any(o.layer == output.layer and o.gives == "relu" for o in run.progress.latest_outputs):
-        return None
     row, is_binary = run.output_of(output.layer), output.expects == "sigmoid_logits"
+    # Outputs that only look rectified may turn negative later.
+    is_declared = row is not None and run.layer(row).activation == "relu"
+    if not (is_declared or any(output is each for each in run.progress.latest_outputs)):
+        return None
     is_dead = row is not None and run.values("dead_fraction", row)[-1] > 0 and run.steps[-1] > 0
     if not (is_binary or is_dead or run.progress.has_learnt_nothing):
         return None
@@ -172,5 +174,4 @@ def _rectified(run: RunView, output: OutputSummary) -> Found | None:
         f"It ends in a relu, and {output.loss_name} takes raw scores. A score that falls to 0 can "
         "go no lower, and gets no gradient."
     )
-    is_declared = row is not None and run.layer(row).activation == "relu"
     return Found(evidence, "Remove the last relu.", is_certain=is_binary and is_declared)
