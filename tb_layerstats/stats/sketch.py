@@ -42,7 +42,7 @@ class Sketch:
 
 
 def fold(rows: np.ndarray, columns: int) -> np.ndarray:
-    signs = signs_for(rows.shape[1])
+    signs = _signs(1 << rows.shape[1].bit_length())[: rows.shape[1]]
     rest = rows.shape[1] % columns
     whole = rows.shape[1] - rest
     folded = np.einsum(
@@ -52,10 +52,6 @@ def fold(rows: np.ndarray, columns: int) -> np.ndarray:
     )
     folded[:, :rest] += rows[:, whole:] * signs[whole:]
     return folded
-
-
-def signs_for(width: int) -> np.ndarray:
-    return _signs(1 << width.bit_length())[:width]
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from types import ModuleType
 
 import numpy as np
 
@@ -55,18 +54,18 @@ def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
 
 
 def lanczos_steps(
-    xp: ModuleType, multiply: Callable[[Array], Array], vector: Array
+    dot: Callable[[Array, Array], Array], multiply: Callable[[Array], Array], vector: Array
 ) -> Iterator[tuple[Array, Array]]:
     """Yields each entry on the diagonal of Lanczos's tridiagonal matrix, and the one below it.
 
-    `multiply(v)` is WᵀWv, along the last axis. The largest value needs no reorthogonalisation.
+    `multiply(v)` is WᵀWv. The largest value needs no reorthogonalisation.
     """
     previous = 0.0
     for _ in range(MOST_STEPS):
         following = multiply(vector) - previous
-        along = xp.sum(following * vector, axis=-1, keepdims=True)
+        along = dot(following, vector)
         following = following - along * vector
-        length = xp.sqrt(xp.sum(following * following, axis=-1, keepdims=True))
+        length = dot(following, following) ** 0.5
         yield along, length
         previous, vector = length * vector, following / length
 
@@ -74,8 +73,8 @@ def lanczos_steps(
 def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
     """Returns σ₁², as soon as it has converged."""
     tridiagonal = np.zeros((MOST_STEPS + 1, MOST_STEPS + 1))
-    for step, ([along], [length]) in enumerate(lanczos_steps(np, multiply, first_vector(size)), 1):
-        tridiagonal[step - 1 : step + 1, step - 1] = along, length
+    for step, (along, length) in enumerate(lanczos_steps(np.dot, multiply, first_vector(size)), 1):
+        tridiagonal[step - 1, step - 1], tridiagonal[step, step - 1] = along, length
         is_spent = length <= 1e-7 * along
         if is_spent or (step >= 8 and step % 4 == 0):
             values, vectors = np.linalg.eigh(tridiagonal[:step, :step])

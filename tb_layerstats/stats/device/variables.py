@@ -138,6 +138,9 @@ def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | Non
         products = (vector @ xp.swapaxes(block, 1, 2) @ block for block in held or blocks())
         return functools.reduce(xp.add, products)
 
+    def dot(one: Array, other: Array) -> Array:
+        return xp.sum(one * other, axis=2, keepdims=True)
+
     first = xp.broadcast_to(start, (count, 1, start.shape[0]))
-    alongs, lengths = zip(*spectrum.lanczos_steps(xp, multiply, first), strict=True)
+    alongs, lengths = zip(*spectrum.lanczos_steps(dot, multiply, first), strict=True)
     return {"alongs": xp.concatenate(alongs, axis=2), "lengths": xp.concatenate(lengths, axis=2)}
