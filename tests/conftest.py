@@ -11,8 +11,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
-from tests.costs import LONG, SLOW
-
 pytest.register_assert_rewrite(
     "tests.support",
     "tests.backends.keras.by_hand",
@@ -21,14 +19,7 @@ pytest.register_assert_rewrite(
 )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.nodeid.startswith(SLOW):
-            item.add_marker(pytest.mark.slow)
-        if any(all(part in item.nodeid for part in name.split("*")) for name in LONG):
-            item.add_marker(pytest.mark.slow)
-            item.add_marker(pytest.mark.matrix)
+def pytest_collection_finish():
     # Keras collects garbage after each model, which takes long with three frameworks loaded.
     gc.collect()
     gc.freeze()
