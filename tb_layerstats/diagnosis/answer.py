@@ -41,7 +41,7 @@ class Found:
     row: int | None = None
     """The tensor to blame, as a row of the history, or None if no layer is to blame."""
     statistic: str = ""
-    """The one whose curve shows the evidence."""
+    """The statistic whose curve shows the evidence."""
     began: int | None = None
     """The earliest step at which it may have begun. By default that is `step` for a trouble in
     the trace, and otherwise the step after the measurement before."""

@@ -36,7 +36,7 @@ class Rule:
     stage: Stage
     scope: Scope
     severity: Severity
-    """That of a hint is "hint". A hint neither hides a trouble nor is hidden by one."""
+    """With "hint", the rule is a hint, which neither hides a trouble nor is hidden by one."""
     example: str
     """Changes to the program in docs/rules.md. Lines that begin with "- " belong only to the broken
     program, and those with "+ " only to the mended one."""
@@ -46,7 +46,7 @@ class Rule:
     """The symptom by which another trouble can explain this one. Without one, nothing hides it."""
     causes: tuple[Symptom, ...] = ()
     framework: str = ""
-    """The only one that it applies to, if any."""
+    """The only framework that the rule applies to, if any."""
     cites: Callable[[RunView], Cited] | None = None
 
     def __call__(self, check: Check) -> "Rule":

@@ -39,7 +39,7 @@ class Diagnosis:
 
     @property
     def certain(self) -> list[Finding]:
-        """The findings that more training cannot take back. They cost far less than all."""
+        """The findings that more training cannot take back. Only cheap rules give them."""
         troubles = self._troubles(rule for rule in self._rules if rule.scope == "task")
         return [self._finding(trouble) for trouble in troubles if trouble.found.is_certain]
 
@@ -58,7 +58,7 @@ class Diagnosis:
 
     @functools.cached_property
     def answers(self) -> dict[str, Answer]:
-        """That of each rule that applies, also where another's trouble explains what it found."""
+        """Each rule's answer, also where another rule's trouble explains what it found."""
         return {
             rule.name: min((a for _, a in self._ask(rule)), key=lambda a: _TELLING.index(type(a)))
             for rule in self._rules

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 
+from docs.make_rules import THRESHOLD
 from tb_layerstats.diagnosis import Diagnosis, diagnose_history
 from tb_layerstats.diagnosis.answer import NotChecked
 from tb_layerstats.diagnosis.catalog import HINTS, RULES
@@ -94,6 +95,11 @@ def test_a_run_that_holds_nothing_clears_no_rule_that_needs_something():
 def test_each_file_holds_the_rule_of_its_name():
     files = {path.stem for path in SOURCES if path.parent.name == "rules"} - {"__init__"}
     assert files == RULES.keys() | HINTS.keys()
+
+
+def test_each_threshold_has_its_reason_where_the_docs_find_it():
+    sources = "".join(path.read_text() for path in SOURCES if path.parent.name == "rules")
+    assert len(THRESHOLD.findall(sources)) == len(re.findall(r"^[A-Z][A-Z_, ]* = ", sources, re.M))
 
 
 def texts(node, framework=""):

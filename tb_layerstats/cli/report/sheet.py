@@ -3,7 +3,6 @@
 import itertools
 import textwrap
 from pathlib import Path
-from typing import Any
 
 import matplotlib.style
 from matplotlib.backends.backend_pdf import PdfPages
@@ -78,12 +77,21 @@ class _Sheet:
             self._add(f"Not checked: {gap}", gap=0.1 * (i == 0), color=_QUIET)
         self.heights = [self.lines[-1][0] + 0.15, _ROW_HEIGHT * self.rows + 0.01]
 
-    def _add(self, text: str, size: float = 8, gap: float = 0, **look: Any) -> None:
+    def _add(
+        self,
+        text: str,
+        size: float = 8,
+        gap: float = 0,
+        weight: str = "normal",
+        color: str = "black",
+    ) -> None:
         baseline = gap + (self.lines[-1][0] if self.lines else 0)
-        letters = (960 if look.get("weight") == "bold" else 1100) / size
+        letters = (960 if weight == "bold" else 1100) / size
         for line in textwrap.wrap(printable(text), int(letters)):
             baseline += 1.4 * size / 72
-            self.lines.append((baseline, literal(Text(size=size, **look), line)))
+            self.lines.append(
+                (baseline, literal(Text(size=size, weight=weight, color=color), line))
+            )
 
     def draw(self, head: FigureBase, body: FigureBase) -> None:
         for baseline, line in self.lines:

@@ -11,10 +11,11 @@ from tb_layerstats.diagnosis.evidence.series import AROUND, Series
 from tb_layerstats.stats.leaps import LOSS, STRETCH
 from tb_layerstats.storage.trace import Flag, Trace
 
-_MOST_EPISODES = 256
-_RATE_JUMP = 2
-_FAR = 30
-"""A leap by this factor is beyond the swings of adversaries."""
+_MOST_EPISODES = 256  # Of more, only the first and the last half of so many are judged.
+_RATE_JUMP = 2  # No smooth schedule multiplies the rate by this in one step.
+_FAR = 30  # A leap by this factor is beyond the swings of adversaries.
+_LOST = 0.75  # A loss that gives back this share of what was learnt has lost the run.
+_NORM_LEAP, _NORM_LOST = 10, 1000  # A norm alone must leap, or stay up, by these factors.
 
 Cause = Literal["batch", "weights", "rate", "unknown"]
 
@@ -44,16 +45,16 @@ class Episode:
     """Its level at the end of the run."""
     cause: Cause
     rates: tuple[float, float]
-    """The learning rate before its jump and after it; without a jump, twice that of `step`."""
+    """The learning rate before its jump and after it; without a jump, both are that of `step`."""
     layer: str
-    """The one whose gradient rose first, and of several the one that rose most; or empty."""
+    """The layer whose gradient rose first, and of several the one that rose most; or empty."""
     layer_factor: float
     """That layer's gradient norm then, as a multiple of its ordinary one."""
 
 
 @functools.lru_cache(maxsize=1)
 def episodes_of(trace: Trace) -> tuple[Episode, ...]:
-    """Those that deserve an alarm, earliest first. Each ends where it comes back."""
+    """The episodes that deserve an alarm, earliest first. Each ends where it comes back."""
     loss, norm = Series(trace, "loss"), Series(trace, "grad_global_norm")
     marked = np.flatnonzero(trace.flagged(Flag.LOSS_LEAP | Flag.NORM_LEAP))
     groups = np.split(marked, np.flatnonzero(np.diff(marked) > AROUND) + 1) if len(marked) else []
@@ -96,13 +97,13 @@ def _judge(trace: Trace, marked: np.ndarray, loss: Series, norm: Series) -> Epis
 
     if series is norm:
         # A norm that settles at a new height does no harm, unless nothing else tells of harm.
-        is_lost = has_diverged and math.isnan(loss.start) and final > 1000 * level
-        stands_out = peak > 10 * level and peak - level > 5 * norm.third_peak
+        is_lost = has_diverged and math.isnan(loss.start) and final > _NORM_LOST * level
+        stands_out = peak > _NORM_LEAP * level and peak - level > 5 * norm.third_peak
         if not (is_lost or (stands_out and not has_diverged)):
             return None
     else:
         learnt = max(loss.start - level, abs(level))
-        is_lost = has_diverged and final - level > 0.75 * learnt
+        is_lost = has_diverged and final - level > _LOST * learnt
         high = level + max(margin, 2 * noise, min(learnt / 2, 5 * noise))
         high = max(high, level + min(loss.third_peak / 2, 3 * learnt))
         lasts = is_lost or loss.stays_over(high, row, int(marked[-1]) + STRETCH)
@@ -144,7 +145,7 @@ def _judge(trace: Trace, marked: np.ndarray, loss: Series, norm: Series) -> Epis
 
 
 def first_to_rise(trace: Trace, step: int, last: int) -> tuple[str, float]:
-    """The layer, and by what factor its gradient's norm had then risen."""
+    """The layer whose gradient rose first, and the factor by which its norm had then risen."""
     steps, layers, norms = trace.layer_norms(step - AROUND - STRETCH, last)
     known = np.where((norms >= 0) & np.isfinite(norms), norms, np.nan).astype(np.float64)
     calm = known[steps < step - 3]

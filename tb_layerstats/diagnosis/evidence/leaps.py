@@ -52,7 +52,7 @@ def cure(run: RunView, episode: Episode) -> str:
 
 
 def ends_in_nan(run: RunView, episode: Episode) -> bool:
-    """Then the leap is part of the story of that NaN."""
+    """Whether the leap never came back, and the trace ends in NaN or Inf."""
     trace = run.history.trace
     is_bad = trace.nonfinite("loss") | trace.nonfinite("grad_global_norm")
     return episode.back_step is None and bool(is_bad[-1])

@@ -17,7 +17,7 @@ _NONFINITE = NotChecked("NaN or Inf has left too little to judge.", "Mend that f
 
 
 def measurements(run: RunView, statistic: str, what: str, cure: str) -> NotChecked | None:
-    """Enough of them for a trouble to last. `what` is a plural, such as "gradients"."""
+    """Asks for enough measurements to show a trend. `what` is a plural, such as "gradients"."""
     count = (~np.isnan(run.values(statistic))).any(axis=0).sum()
     if count >= (1 if run.untrained else LASTING):
         return None
@@ -31,7 +31,7 @@ def measurements(run: RunView, statistic: str, what: str, cure: str) -> NotCheck
 
 
 def finite_values(run: RunView) -> NotChecked | None:
-    """Where a statistic is absent, NaN may be the reason."""
+    """Asks for finite weights and losses, since NaN leaves most statistics absent."""
     is_spoilt = (run.values("weight_nonfinite", run.weights) > 0).any()
     return _NONFINITE if is_spoilt or run.history.logged_nonfinite("logs/loss").any() else None
 
@@ -48,7 +48,7 @@ def gradients(run: RunView) -> NotChecked | None:
 
 
 def updates(run: RunView, count: int) -> NotChecked | None:
-    """Their sizes, in a run of at least `count` steps."""
+    """Asks for the sizes of updates, in a run of at least `count` steps."""
     gap = steps(run, count) or gradients(run)
     return gap or measurements(run, "update_ratio", "sizes of updates", "See the run's notes.")
 
@@ -66,7 +66,7 @@ def time_to_learn(run: RunView) -> NotChecked | None:
 
 
 def trace(run: RunView) -> NotChecked | None:
-    """One that is long enough to know what is ordinary in it."""
+    """Asks for a trace that is long enough to show what is ordinary in it."""
     found = run.history.trace
     if not (found.has("loss") | found.has("grad_global_norm")).any():
         return _UNTRAINED if run.untrained else NO_TRACE
@@ -74,7 +74,7 @@ def trace(run: RunView) -> NotChecked | None:
 
 
 def loss(run: RunView) -> NotChecked | None:
-    """One of a known kind, seen with its outputs and targets."""
+    """Asks for a loss of a known kind, seen with its outputs and targets."""
     if not (outputs := run.progress.latest_outputs):
         cure = run.words(
             keras="Give compile() a loss, and fit() its targets.",
@@ -94,7 +94,7 @@ def baseline(run: RunView) -> NotChecked | None:
 
 
 def loop(run: RunView, count: int) -> NotChecked | None:
-    """`count` steps of a hand-written one."""
+    """Asks for `count` steps of a hand-written loop."""
     if not run.progress.task.loop.is_seen and not run.untrained:
         return NotChecked("No update was seen.", "Train the model while it is watched.")
     return steps(run, count)

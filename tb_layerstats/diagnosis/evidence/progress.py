@@ -55,13 +55,13 @@ class Progress:
 
     @functools.cached_property
     def comparable_loss(self) -> float:
-        """In the baseline's units. Training's own may be a sum, or include penalties."""
+        """The final loss in the baseline's units. Training's may be a sum, or hold penalties."""
         own = next((output.loss for output in self.latest_outputs), math.nan)
         return own if self.final_loss > 1.5 * own else self.final_loss
 
     @functools.cached_property
     def baseline(self) -> float:
-        """That of the only output; NaN if there are several."""
+        """The baseline of the only output; NaN if there are several."""
         values = known(np.array([output.constant_loss for _, output in self.outputs]))
         is_clear = len(self.latest_outputs) == 1 and self.task.loop.losses_a_pass < 2
         return float(np.median(values[-3:])) if len(values) and is_clear else math.nan

@@ -37,7 +37,7 @@ class Series:
         return level, max(1.5 * float(noise), 0.05 * abs(level))
 
     def lowest_level(self, row: int) -> float:
-        """In the few hundred steps before this row."""
+        """The lowest level that held for two stretches, in the few hundred steps before."""
         medians = np.median(self._stretches(row, 24 * STRETCH), axis=1)
         return float(np.maximum(medians[1:], medians[:-1]).min(initial=math.inf))
 

@@ -14,9 +14,7 @@ from tb_layerstats.diagnosis.rule import Rule
 
 REPEATS = 0.6  # How often a label repeats, from 0 by chance to 1 always.
 FEWEST_OTHERS = 20  # With fewer examples of other classes, shuffled batches are all alike too.
-LEARNT = (
-    0.1  # A loss under this share of the baseline, or of its first value, shows a model fitted.
-)
+LEARNT = 0.1  # A loss under this share of the baseline, or of its first value, has been fitted.
 LEAP_STEPS = 3  # So many steps in a row that are worse than the very first are no chance.
 
 

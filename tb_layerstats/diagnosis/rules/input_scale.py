@@ -87,7 +87,7 @@ def _advice(run: RunView, inputs: Values, size: float) -> str:
 
 
 def _size(run: RunView, stream: Stream) -> float:
-    """That of what reaches the first kernel, since the model may scale its inputs itself."""
+    """The size of what reaches the first kernel, since the model may scale its inputs itself."""
     kernels = [row for row, tensor in enumerate(run.tensors) if tensor.is_kernel]
     if not run.kernels or kernels[0] != run.kernels[0]:
         return math.nan  # A frozen base may well want raw pixels.
@@ -107,7 +107,7 @@ def _size(run: RunView, stream: Stream) -> float:
 
 
 def _first_outputs(run: RunView) -> list[OutputSummary]:
-    """Those of a fresh model, unless batch normalization keeps the probe from showing them."""
+    """A fresh model's outputs at step 0. Under batch normalization the probe distorts them."""
     is_telling = run.from_scratch and not run.has_batch_norm
     return [output for step, output in run.progress.outputs if step == 0 and is_telling]
 
@@ -130,7 +130,7 @@ def _first_loss_is_surely_huge(run: RunView) -> bool:
 
 
 def _harm_of_large_inputs(run: RunView) -> str:
-    """Large inputs that are normalized further on, or that suit large targets, do none."""
+    """Inputs that are normalized further on, or that suit large targets, do no harm."""
     if run.progress.has_blown_up:
         return "Training blew up."
     for rule in (saturated_units, dead_units):

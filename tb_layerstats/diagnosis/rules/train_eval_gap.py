@@ -33,7 +33,8 @@ def train_eval_gap(run: RunView) -> Answer:
         if not run.has_batch_norm:
             return missing.activations(run) or CLEAR
         unscored = NotChecked("The probe could not be scored in both modes.", "Pass data=(x, y).")
-        return missing.loss(run) or missing.time_to_learn(run) or unscored
+        gap = missing.loss(run) or missing.finite_values(run) or missing.time_to_learn(run)
+        return gap or unscored
     if gap := missing.time_to_learn(run):
         return gap
     for output in outputs:

@@ -92,7 +92,7 @@ def _other_classes(run: RunView, ours: Stream, theirs: Stream) -> Found | None:
 
 
 def _other_scales(ours: Stream, theirs: Stream) -> list[Found]:
-    """Those that are not certain count only if validation does worse."""
+    """The differences of scale. One that is not certain counts only if validation does worse."""
     compared, found = {}, []
     if not (ours.has_integer_inputs and theirs.has_integer_inputs):
         compared["inputs"] = ours.inputs, theirs.inputs
