@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tb_layerstats.arguments import directory, whole_number, wrong
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, check_data
 from tb_layerstats.backends.keras.snapshots.evaluation import PREFIX
 from tb_layerstats.core.examples import MOST_BY_DEFAULT, Examples

@@ -10,7 +10,7 @@ from tb_layerstats.backends.keras.engines.choice import engine
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.calls import outside_loops
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.stats import Array

@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 
 from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.primitives import Module
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots import architecture, layout, probe_file
 from tb_layerstats.backends.keras.snapshots.layout import Folder, Snapshot
@@ -62,11 +62,11 @@ class SnapshotReader:
                 self._warn(f"{damage} It is skipped. Pass examples as data=.")
         return {}
 
-    def new_models(self) -> dict[str, Any]:
+    def new_models(self) -> dict[str, Module]:
         """Loads the `.keras` files, in Keras's safe mode."""
         return self._matched([self._new_model(index) for index in range(len(self.keys))], False)
 
-    def adopt(self, given: object) -> dict[str, Any]:
+    def adopt(self, given: object) -> dict[str, Module]:
         """Returns the user's own models under the run's keys, and builds them if need be."""
         models = architecture.in_saved_order(ModelTree(given).models, self.keys)
         if len(models) != len(self.keys):
@@ -83,7 +83,7 @@ class SnapshotReader:
                     model(keras.tree.map_structure(keras.ops.convert_to_tensor, x))
         return self._matched(models, True)
 
-    def load_weights(self, step: int, models: Mapping[str, Any]) -> None:
+    def load_weights(self, step: int, models: Mapping[str, Module]) -> None:
         for index, state in enumerate(self.snapshots[step].models):
             name = layout.weights_name(step, index)
             file = WeightsFile(architecture.nodes_of(self.keys[index], models[self.keys[index]]))
@@ -101,7 +101,7 @@ class SnapshotReader:
                     f"dtypes. That was with Keras {self.manifest['versions']['keras']}."
                 )
 
-    def configure(self, step: int, models: Mapping[str, Any], keep_loss: bool) -> None:
+    def configure(self, step: int, models: Mapping[str, Module], keep_loss: bool) -> None:
         """Freezes and compiles the models as they were. An optimizer starts afresh."""
         for (key, model), state in zip(models.items(), self.snapshots[step].models, strict=True):
             # Parents come first, because freezing a layer also freezes those inside it.
@@ -151,7 +151,7 @@ class SnapshotReader:
             problem = f"Keras cannot load {self.folder / name} ({_brief(error)})"
             raise ValueError(f"{problem}. {_CURE}") from error
 
-    def _matched(self, models: Sequence[object], given: bool) -> dict[str, Any]:
+    def _matched(self, models: Sequence[object], given: bool) -> dict[str, Module]:
         for model, saved in zip(models, self.manifest["models"], strict=True):
             if found := architecture.difference(saved, model, settings=given):
                 source = "model=" if given else "The model that Keras has loaded"

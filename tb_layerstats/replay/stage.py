@@ -11,6 +11,7 @@ from tb_layerstats.backends.keras.engines.choice import engine
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.walk import KerasNode
 from tb_layerstats.backends.keras.network import KerasNetwork
+from tb_layerstats.backends.keras.primitives import Module
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.snapshots.architecture import nodes_of
 from tb_layerstats.backends.keras.snapshots.evaluation import Evaluation, can_evaluate
@@ -35,7 +36,9 @@ class Unfit(ValueError):
 class _RenamedNetwork(KerasNetwork):
     """Calls the layers by the names that they had in the run."""
 
-    def __init__(self, models: Mapping[str, Any], saved: list[dict], selection: Selection) -> None:
+    def __init__(
+        self, models: Mapping[str, Module], saved: list[dict], selection: Selection
+    ) -> None:
         super().__init__(models.get("", models), selection, engine())
         self._names: dict[int, str] = {}
         for entry in saved:

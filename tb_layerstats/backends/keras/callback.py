@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.engines.choice import fit_adapter, keras_netwo
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.driver import intercept_next_call, undo_interception
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.examples import check_data, picklable
 from tb_layerstats.backends.keras.stock.output import Logs, StockOutput
 from tb_layerstats.core.instrument import Instrument
@@ -144,7 +144,7 @@ class LayerStats(StockOutput):
             fit.start(self._data)
         except BaseException:
             self._instrument = None
-            self._stock_close()
+            self._close_writers()
             raise
         self._fit = fit
         calls = math.ceil(
@@ -155,7 +155,7 @@ class LayerStats(StockOutput):
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         fit = self._fit
         if fit and fit.driver.uneventful and self._only_counts_batches:
-            # Most steps come this way. The long way costs 2% of a small model's step.
+            # Most steps take this shortcut, which saves 2% of a small model's step.
             keras.callbacks.TensorBoard.on_train_batch_begin(self, batch, logs)
             intercept_next_call(
                 fit.model, "train_function", fit.driver.run_uneventful, self._abandon
@@ -217,7 +217,7 @@ class LayerStats(StockOutput):
         return self._instrument
 
     def _intercept(self, kind: str, run: str, drive: Callable[..., Nest]) -> None:
-        def with_summaries(function: Callable[..., Nest], *arguments: Nest) -> Nest:
+        def with_summaries(function: Callable, *arguments: Nest) -> Nest:
             with self._layer_summaries(run):
                 return drive(function, *arguments)
 
@@ -232,12 +232,12 @@ class LayerStats(StockOutput):
             try:
                 fit.finish(interrupted=True)
             finally:
-                self._stock_close()
+                self._close_writers()
 
 
 # KerasTuner gives each trial a run of its own, but only for callbacks of this class name.
 LayerStats.__name__ = "TensorBoard"
 
 
-def _call(function: Callable[..., Nest], *arguments: Nest) -> Nest:
+def _call(function: Callable, *arguments: Nest) -> Nest:
     return function(*arguments)

@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 import keras
 
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.train_step import TrainStepProbe
 from tb_layerstats.core.model import WeightValues

@@ -7,7 +7,7 @@ import keras
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.model.step_inputs import StepInputs
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
 from tb_layerstats.backends.keras.stock.choice import writing

@@ -12,16 +12,16 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import data_adapter_utils
 
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows
 from tb_layerstats.backends.patch import Attribute
 
 HEADS_METHOD = "_compute_attention"
-"""That of `MultiHeadAttention` and `GroupQueryAttention` which takes projected queries and keys."""
+"""In `MultiHeadAttention` and `GroupQueryAttention`, it takes the projected queries and keys."""
 SCORES_METHOD = "_apply_scores"
-"""That of `Attention` which takes the scores."""
+"""In `Attention`, it takes the scores."""
 
 
-def fit_arguments(model: keras.Model) -> dict[str, Any]:
+def fit_arguments(model: keras.Model) -> dict[str, object]:
     """The data of the `fit()` under way, from the call stack.
 
     Keras tells a callback nothing about its data, and by the first hook `fit()` has been entered,
@@ -36,7 +36,7 @@ def fit_arguments(model: keras.Model) -> dict[str, Any]:
     return {}
 
 
-def behind(function: Any) -> list[Any]:
+def _held_by(function: Any) -> list[Any]:
     """One of Keras's step functions and all that it holds, with the innermost last.
 
     Keras keeps the compiled functions only in closures, and only they know what has been traced.
@@ -57,16 +57,16 @@ def behind(function: Any) -> list[Any]:
     return queue
 
 
-def tf_functions(function: object, name: str = "") -> list[Any]:
+def tf_functions(function: Callable, name: str = "") -> list[Any]:
     """The `tf.function`s behind it: all, or those of that name."""
-    return [f for f in behind(function) if _is_tf_function(f) and name in ("", f.__name__)]
+    return [f for f in _held_by(function) if _is_tf_function(f) and name in ("", f.__name__)]
 
 
 def _is_tf_function(value: object) -> bool:
     return is_tensorflows(value, "types.experimental.PolymorphicFunction")
 
 
-def takes_batches(function: Any, steps_per_execution: int) -> bool:
+def takes_batches(function: Callable, steps_per_execution: int) -> bool:
     """Whether a step function reads its iterator in Python, as newer releases do for single steps.
 
     Trying it would make a trace, and with that change the streams of seeded random ops.
@@ -75,7 +75,7 @@ def takes_batches(function: Any, steps_per_execution: int) -> bool:
     return steps_per_execution == 1 and "get_next_as_optional" in names
 
 
-def sublayers(layer: Any) -> list[Any]:
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """Direct children, in the order declared."""
     if isinstance(layer, keras.Model):
         return list(layer.layers)
@@ -86,7 +86,9 @@ def mask_of(tensor: Any) -> Any:
     return masking.get_keras_mask(tensor)
 
 
-def head_arguments(layer: Any, args: tuple, kwargs: dict) -> tuple[Any, Any, float, Any, bool]:
+def head_arguments(
+    layer: keras.Layer, args: tuple, kwargs: dict
+) -> tuple[Any, Any, float, Any, bool]:
     """From a call of `HEADS_METHOD`: queries, keys, their scale, the mask, and if it is causal."""
     is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
     base = keras.layers.GroupQueryAttention if is_grouped else keras.layers.MultiHeadAttention
@@ -109,7 +111,7 @@ def as_tf_sparse(array: Any) -> Any:
     return data_adapter_utils.jax_sparse_to_tf_sparse(array)
 
 
-def seed_states(model: keras.Model) -> list[Any]:
+def seed_states(model: keras.Model) -> list[keras.Variable]:
     """The state of each seed generator that the model may draw on: a seed, then a counter."""
     shared = global_state.get_global_attribute("global_seed_generator")
     own = model.variables if isinstance(model, keras.Layer) else []
@@ -125,9 +127,9 @@ def weights_file(model: keras.Model, without: Iterable[object]) -> io.BytesIO:
     return content
 
 
-def has_run(function: Any) -> bool:
+def has_run(function: Callable) -> bool:
     """Whether JAX has compiled any part of one of Keras's step functions."""
-    return any(getattr(each, "_cache_size", int)() for each in behind(function))
+    return any(getattr(each, "_cache_size", int)() for each in _held_by(function))
 
 
 def stacks_batches() -> bool:
@@ -140,7 +142,7 @@ def is_unstacked(batches: object) -> bool:
     return stacks_batches() and isinstance(batches, data_adapter_utils.PartialBatchList)
 
 
-def hand_back(model: keras.Model, state: tuple[list[Any], ...]) -> None:
+def store_state(model: keras.Model, state: tuple[list[Any], ...]) -> None:
     """Tells `fit()` on JAX of a step's result at once, as the step has used up the state before.
 
     Otherwise Ctrl-C in a measurement would leave the model with no weights.
@@ -151,12 +153,12 @@ def hand_back(model: keras.Model, state: tuple[list[Any], ...]) -> None:
 
 
 def load_state(model: keras.Model) -> None:
-    """Makes the variables hold what was handed back, until the next step uses that up."""
+    """Makes the variables hold the stored state, until the next step uses that up."""
     model.jax_state_sync()
     vars(model)["_jax_state_synced"] = False
 
 
-def spare_loss(model: keras.Model) -> Any:
+def temporary_loss(model: keras.Model) -> contextlib.AbstractContextManager[None]:
     """A context in which using the compiled loss does not build it.
 
     `fit()` on JAX and PyTorch draws a batch to build what is unbuilt, which moves random state.
@@ -168,7 +170,7 @@ def spare_loss(model: keras.Model) -> Any:
     return Attribute(model, "_compile_loss", spare)
 
 
-def class_axis(loss: Any) -> int:
+def class_axis(loss: object) -> int:
     """The axis on which one of Keras's categorical losses expects the classes."""
     return int(getattr(loss, "_fn_kwargs", {}).get("axis", -1))
 
@@ -178,18 +180,18 @@ def unscaled(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def batch_counter(optimizer: keras.Optimizer) -> Any:
+def batch_counter(optimizer: keras.Optimizer) -> keras.Variable:
     """Counts calls of `apply`, unlike `iterations`, which counts accumulated batches as one."""
     return unscaled(optimizer)._iterations
 
 
-def optimizer_variables(optimizer: keras.Optimizer) -> list[Any]:
+def optimizer_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that `apply(gradients)` means."""
     inner = unscaled(optimizer)  # Older loss scalers keep no list.
     return list(optimizer._trainable_variables or inner._trainable_variables)
 
 
-def moments(optimizer: keras.Optimizer, index: int) -> tuple[Any, Any]:
+def moments(optimizer: keras.Optimizer, index: int) -> tuple[keras.Variable, keras.Variable]:
     """The second and first moments that Adam and its kin keep for one of `optimizer_variables`."""
     second = "_velocity_hats" if getattr(optimizer, "amsgrad", False) else "_velocities"
     return getattr(optimizer, second)[index], optimizer._momentums[index]
@@ -205,75 +207,7 @@ def kept_keras_seed_generator() -> Iterator[None]:
         global_state.set_global_attribute("global_seed_generator", generator)
 
 
-class StockTensorBoard(keras.callbacks.TensorBoard):
-    """Leads the stock callback's private hooks to the `_stock_*` methods of a subclass."""
-
-    _stock_writer: Callable[[str], Any]
-    _stock_summary: Callable[[], Any]
-    _stock_model_summary: Callable[[Callable[[], None]], None]
-    _stock_close: Callable[[], None]
-    _stock_weights: Callable[[int], None]
-    _stock_check_embeddings: Callable[[], None]
-    _stock_embeddings: Callable[[int], None]
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._offset = 0
-
-    def _stock_batches(self, run: str) -> int:
-        return int(self._global_train_batch if run == "train" else self._global_test_batch)
-
-    def _stock_is_profiling(self) -> bool:
-        return bool(self._is_tracing and self._global_train_batch <= self._stop_batch)
-
-    def _stock_state(self) -> dict[str, Any]:
-        """The attributes, without the model and the files of an earlier `fit()`."""
-        unset = dict.fromkeys(("_model", "_summary_module"))
-        return vars(self) | unset | {"_writers": {}, "_prev_summary_state": []}
-
-    def _stock_continue_from(self, batch: int) -> None:
-        """Moves the `batch_*` counter. `profile_batch` still counts from the start of `fit()`."""
-        self._global_train_batch = batch
-        self._start_batch += batch - self._offset
-        self._stop_batch += batch - self._offset
-        self._offset = batch
-
-    @property
-    def summary(self) -> Any:
-        return self._stock_summary()
-
-    def _write_keras_model_summary(self) -> None:
-        self._stock_model_summary(super()._write_keras_model_summary)
-
-    @property
-    def _train_writer(self) -> Any:
-        return self._stock_writer("train")
-
-    @property
-    def _val_writer(self) -> Any:
-        return self._stock_writer("validation")
-
-    def _push_writer(self, writer: Any, step: int) -> None:
-        """The subclass sets the default writer: the stock way gives a trace one constant step."""
-
-    def _pop_writer(self) -> None:
-        """See `_push_writer`."""
-
-    def _close_writers(self) -> None:
-        self._stock_close()
-
-    def _log_weights(self, epoch: int) -> None:
-        self._stock_weights(epoch)
-
-    def _configure_embeddings(self) -> None:
-        self._stock_check_embeddings()
-
-    def _log_embeddings(self, epoch: int) -> None:
-        self._stock_embeddings(epoch)  # Ours go first, as Keras cannot save to every URL.
-        super()._log_embeddings(epoch)
-
-
-def as_loss(identifier: Any) -> Any:
+def as_loss(identifier: object) -> keras.Loss:
     """A `Loss`, as `compile()` makes one. It gives targets and outputs the same rank."""
     loss = keras.losses.get(identifier)
     return loss if isinstance(loss, keras.losses.Loss) else LossFunctionWrapper(loss)

@@ -15,8 +15,7 @@ from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.model.variables import on_tensorflow
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, kept_attributes
 from tb_layerstats.backends.keras.probe.examples import Batch, numeric
 from tb_layerstats.backends.keras.probe.heads import KerasHead, is_stock

@@ -13,7 +13,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 
 from tb_layerstats.backends.keras.engines.choice import engine
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.core.calls import Output

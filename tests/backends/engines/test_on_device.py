@@ -12,8 +12,7 @@ from keras import layers, ops
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.choice import keras_network
-from tb_layerstats.backends.keras.primitives import compiled_ops
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import compiled_ops, primitives
 from tb_layerstats.core.options import Options
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation

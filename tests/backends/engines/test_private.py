@@ -18,7 +18,7 @@ def test_has_run_and_the_state_of_fit():
     fit(model, epochs=1)
     assert private.has_run(model.train_function)
     vars(model)["_jax_state_synced"] = False  # As it is during a step.
-    private.hand_back(model, ([0 * weight.value for weight in model.weights], [], [], []))
+    private.store_state(model, ([0 * weight.value for weight in model.weights], [], [], []))
     private.load_state(model)
     assert not any(weight.any() for weight in model.get_weights())
     assert model._jax_state_synced is False
@@ -35,8 +35,8 @@ def test_stacked_batches_and_the_rest():
     assert (len(rest), private.is_unstacked(rest)) == (1, True)
 
 
-def test_spare_loss():
+def test_temporary_loss():
     model, shares = stack(), np.full((len(Y), 3), 1 / 3, "float32")
-    with private.spare_loss(model):
+    with private.temporary_loss(model):
         assert float(model.compute_loss(X, Y, shares)) == pytest.approx(np.log(3))
     assert not model._compile_loss.built

@@ -12,6 +12,7 @@ from keras import layers
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras import private
+from tb_layerstats.backends.keras.stock.private import StockTensorBoard
 from tests.backends.keras.models import reset
 
 
@@ -78,8 +79,9 @@ def test_kept_keras_seed_generator():
 
 
 def test_the_stock_callbacks_hooks_and_counters(tmp_path):
-    overridden = [name for name in vars(private.StockTensorBoard) if re.match("_(?!_|stock)", name)]
-    assert len(overridden) == 9
+    ours = "_(_|stock|run$|settings$)"
+    overridden = [name for name in vars(StockTensorBoard) if not re.match(ours, name)]
+    assert len(overridden) == 10
     assert all(hasattr(keras.callbacks.TensorBoard, name) for name in overridden)
     counters = {"_global_train_batch", "_global_test_batch", "_start_batch", "_stop_batch"}
     assert counters <= set(vars(ls.LayerStats(tmp_path)))

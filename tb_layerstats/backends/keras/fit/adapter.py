@@ -8,7 +8,7 @@ from tb_layerstats.backends.keras.fit.driver import TrainDriver
 from tb_layerstats.backends.keras.fit.earlier import earlier_fits
 from tb_layerstats.backends.keras.fit.validation import ScoreWatcher
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.private import fit_arguments
 from tb_layerstats.backends.keras.probe import heads
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, is_stream

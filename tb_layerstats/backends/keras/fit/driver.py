@@ -11,8 +11,7 @@ import keras
 from tb_layerstats.backends.keras import task
 from tb_layerstats.backends.keras.model.step_inputs import StepInputs
 from tb_layerstats.backends.keras.network import KerasNetwork
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, batch_size_of
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Logs
@@ -69,7 +68,7 @@ class TrainDriver:
         self._training, self._tap, self._sample = training, tap, sample
         self._epoch_length = epoch_length
         self.copying: TensorExamples | None = None
-        """The probe, while training's batches are copied into it."""
+        """The probe's examples, while training's batches are copied into them."""
         self.uneventful = 0
         """How many of the next calls need only be counted, which `run_uneventful` does."""
         self.paused = False
@@ -118,7 +117,7 @@ class TrainDriver:
             network.step_inputs = StepInputs()
             probes.prepare()
 
-    def _look_at(self, batches: Iterable[Nest]) -> None:
+    def _sample_batches(self, batches: Iterable[Nest]) -> None:
         training, copying = self._training, self.copying
         for batch in batches:
             if not training.batch_size:

@@ -7,8 +7,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.model.intercept import Call, model_calls
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.probe import heads
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
 from tb_layerstats.core.precision_recall import CurveCollector

@@ -6,10 +6,9 @@ import keras
 import numpy as np
 
 from tb_layerstats.backends.keras.model.variables import local_parts, on_tensorflow
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.private import as_tf_sparse, is_foreign_sparse
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows, tensorflow
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows, tensorflow
 from tb_layerstats.stats.device.ops import Array
 
 

@@ -2,9 +2,9 @@
 
 Keras has no hooks for these, so their classes' methods are wrapped while anyone listens. Calls
 from typing import NamedTuple
-from tb_layerstats.backends.keras.primitives.base import Tensor
-from tb_layerstats.backends.keras.primitives.base import Variable
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Tensor
+from tb_layerstats.backends.keras.primitives import Variable
+from tb_layerstats.backends.keras.primitives import Nest
 from other threads pass straight through.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor, Variable
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, Variable
 from tb_layerstats.backends.keras.private import optimizer_variables
 from tb_layerstats.backends.patch import SharedPatch
 

@@ -7,8 +7,7 @@ import keras
 
 from tb_layerstats.backends.keras.model.intercept import Call, model_calls, outermost
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 
 
 class StepInputs:

@@ -5,10 +5,9 @@ import math
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras.primitives.base import Tensor, Variable
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Tensor, Variable, primitives
 from tb_layerstats.backends.keras.private import batch_counter
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows, tensorflow
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows, tensorflow
 
 
 def on_tensorflow() -> bool:

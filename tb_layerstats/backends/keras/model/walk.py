@@ -9,10 +9,9 @@ import numpy as np
 
 from tb_layerstats.backends.keras.model import variables
 from tb_layerstats.backends.keras.model.variables import is_real, is_variable, key_of
-from tb_layerstats.backends.keras.primitives.base import Module, Variable
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Module, Variable, primitives
 from tb_layerstats.backends.keras.private import sublayers
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.selection import EVERYTHING, Selection
 from tb_layerstats.stats.device.ops import Array

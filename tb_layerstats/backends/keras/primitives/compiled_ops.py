@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.stats.device.ops import Array
+
 _MOST_FUNCTIONS = 2048
 _MOST_JOINED = 256
 """Compiling one operation with thousands of operands takes long."""
@@ -24,7 +27,7 @@ class Spec(NamedTuple):
 class _Packed(NamedTuple):
     """One of a kernel's small results, which leave it as one array of bytes. `fetch` reads it."""
 
-    packet: Any
+    packet: Array
     start: int
     spec: Spec
 
@@ -37,19 +40,19 @@ class CompiledOps:
     def __init__(self) -> None:
         self._function = functools.lru_cache(_MOST_FUNCTIONS)(self._make_function)
 
-    def device_of(self, array: Any) -> object:
+    def device_of(self, array: Array) -> object:
         raise NotImplementedError
 
-    def itemsize(self, array: Any) -> int:
+    def itemsize(self, array: Array) -> int:
         return self._spec(array).dtype.itemsize
 
-    def kept(self, array: Any) -> Any:
+    def kept(self, array: Array) -> Array:
         return array
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: Array) -> np.ndarray:
         return np.asarray(array)
 
-    def run(self, kernel: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+    def run(self, kernel: Callable[..., Nest], *arrays: Array, **settings: Hashable) -> Nest:
         """The kernel returns a dict of sums, or a tuple that starts with one."""
         function, specs = self._function(kernel, self._kind(list(arrays)), *settings.items())
         packet, rest = function(*arrays)
@@ -59,9 +62,9 @@ class CompiledOps:
             start += spec.nbytes
         return (sums, *rest) if rest else sums
 
-    def fetch(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+    def fetch(self, arrays: Sequence[Array]) -> list[np.ndarray]:
         parts = [a if isinstance(a, _Packed) else _Packed(a, 0, self._spec(a)) for a in arrays]
-        by_device: dict[object, list[Any]] = {}
+        by_device: dict[object, list[Array]] = {}
         for packet in {id(part.packet): part.packet for part in parts}.values():
             by_device.setdefault(self.device_of(packet), []).append(packet)
         arrived: dict[int, np.ndarray] = {}
@@ -75,18 +78,18 @@ class CompiledOps:
             for packet, start, spec in parts
         ]
 
-    def _all_joined(self, arrays: list[Any]) -> Any:
+    def _all_joined(self, arrays: list[Array]) -> Array:
         starts = range(0, len(arrays), _MOST_JOINED)
         joined = [self._joined(arrays[start : start + _MOST_JOINED]) for start in starts]
         return joined[0] if len(joined) == 1 else self._all_joined(joined)
 
     def _make_function(
-        self, kernel: Callable[..., Any], _kind: Hashable, *settings: tuple[str, Any]
-    ) -> tuple[Callable[..., Any], dict[str, Spec]]:
+        self, kernel: Callable[..., Nest], _kind: Hashable, *settings: tuple[str, Hashable]
+    ) -> tuple[Callable[..., Nest], dict[str, Spec]]:
         """The first call of the function fills in the specs of its sums."""
         specs: dict[str, Spec] = {}
 
-        def packing(*arrays: Any) -> tuple[Any, list[Any]]:
+        def packing(*arrays: Array) -> tuple[Array, list[Array]]:
             result = kernel(self, *arrays, **dict(settings))
             sums, *rest = result if isinstance(result, tuple) else [result]
             specs.update({name: self._spec(each) for name, each in sums.items()})
@@ -94,18 +97,18 @@ class CompiledOps:
 
         return self._compiled(packing), specs
 
-    def _kind(self, arrays: Any) -> Hashable:
+    def _kind(self, arrays: Nest) -> Hashable:
         if isinstance(arrays, list):
             return tuple(map(self._kind, arrays))
         return None if arrays is None else self._spec(arrays)
 
-    def _spec(self, array: Any) -> Spec:
+    def _spec(self, array: Array) -> Spec:
         raise NotImplementedError
 
-    def _joined(self, arrays: list[Any]) -> Any:
+    def _joined(self, arrays: list[Array]) -> Array:
         """All their bytes, as one vector."""
         raise NotImplementedError
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled(self, function: Callable[..., Nest]) -> Callable[..., Nest]:
         """It will meet arguments of one kind only."""
         raise NotImplementedError

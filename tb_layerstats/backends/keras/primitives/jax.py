@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from tb_layerstats.backends.keras.primitives.base import Primitives
+from tb_layerstats.backends.keras.primitives.base import Nest, Primitives
 from tb_layerstats.backends.keras.primitives.compiled_ops import CompiledOps, Spec
 
 _LANES = 256
@@ -22,25 +22,25 @@ _X64 = jax if hasattr(jax, "enable_x64") else jax.experimental
 class JaxOps(CompiledOps):
     xp: Any = jnp
 
-    def device_of(self, array: Any) -> object:
+    def device_of(self, array: jax.Array) -> object:
         """An array may be sharded over several devices."""
         # A kernel on an array of several processes would wait for the others, which do not measure.
         if not isinstance(array, jax.Array) or not array.is_fully_addressable:
             return None
         return frozenset(array.devices()) if is_accelerator(next(iter(array.devices()))) else None
 
-    def cast(self, array: Any, bits: int) -> Any:
+    def cast(self, array: jax.Array, bits: int) -> jax.Array:
         return array.astype(jax.dtypes.canonicalize_dtype(f"float{bits}"))
 
-    def upload(self, values: np.ndarray, like: Any) -> Any:
+    def upload(self, values: np.ndarray, like: jax.Array) -> jax.Array:
         devices = list(like.devices())
         # An array that is committed to no device goes wherever it is needed.
         return jax.device_put(values, devices[0] if len(devices) == 1 else None)
 
-    def take(self, table: Any, places: Any) -> Any:
+    def take(self, table: jax.Array, places: jax.Array) -> jax.Array:
         return table[places.astype(jnp.int32)]
 
-    def count(self, cells: Any, size: int) -> Any:
+    def count(self, cells: jax.Array, size: int) -> jax.Array:
         rows, length = cells.shape
         lanes = min(length // size // 16 + 1, _LANES)
         places = jnp.clip(cells.astype(jnp.int32), 0, size - 1)
@@ -49,17 +49,19 @@ class JaxOps(CompiledOps):
         counts = jnp.zeros(rows * lanes * size, jnp.int32).at[places.reshape(-1)].add(1)
         return counts.reshape(rows, lanes, size).sum(axis=1)
 
-    def _spec(self, array: Any) -> Spec:
+    def _spec(self, array: jax.Array) -> Spec:
         return Spec(array.shape, array.dtype)
 
-    def _joined(self, arrays: list[Any]) -> Any:
-        return _joined(arrays)
+    @staticmethod
+    @jax.jit
+    def _joined(arrays: list[jax.Array]) -> jax.Array:
+        return jnp.concatenate([array.reshape(-1).view(jnp.uint8) for array in arrays])
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled(self, function: Callable[..., Nest]) -> Callable[..., Nest]:
         compiled = jax.jit(function)
         has_float64 = jax.default_backend() in ("cpu", "gpu")
 
-        def call(*arrays: Any) -> Any:
+        def call(*arrays: jax.Array) -> Nest:
             # These settings hold for this thread alone. The user's own would refuse the kernels.
             with (
                 _X64.enable_x64(has_float64),
@@ -74,14 +76,8 @@ class JaxOps(CompiledOps):
         return call
 
 
-def is_accelerator(device: Any) -> bool:
+def is_accelerator(device: jax.Device) -> bool:
     return bool(device.platform != "cpu")
-
-
-@jax.jit
-def _joined(arrays: list[Any]) -> Any:
-    flats = (array.reshape(-1) for array in arrays)
-    return jnp.concatenate([flat.view(jnp.uint8) for flat in flats])
 
 
 class JaxPrimitives(Primitives):
@@ -91,9 +87,7 @@ class JaxPrimitives(Primitives):
         return _CORE.get_opaque_trace_state(convention="nnx")
 
     def is_traced(self, model: keras.Model) -> bool:
-        return bool(
-            getattr(model, "jit_compile", True) and not getattr(model, "run_eagerly", False)
-        )
+        return getattr(model, "jit_compile", True) and not getattr(model, "run_eagerly", False)
 
     def process(self) -> int:
         return int(jax.process_index())

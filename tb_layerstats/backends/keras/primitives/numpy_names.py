@@ -4,7 +4,6 @@
 """
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,7 +20,7 @@ def sum(array: tf.Tensor, axis: int | None = None, keepdims: bool = False) -> tf
     return tf.reduce_sum(numbers, axis, keepdims)
 
 
-def where(condition: tf.Tensor, array: tf.Tensor, other: Any) -> tf.Tensor:
+def where(condition: tf.Tensor, array: tf.Tensor, other: tf.Tensor | float) -> tf.Tensor:
     return tf.where(condition, array, tf.convert_to_tensor(other, array.dtype))
 
 

@@ -21,7 +21,7 @@ class TensorFlowOps(CompiledOps):
 
     xp: Any = numpy_names
 
-    def device_of(self, array: Any) -> str | None:
+    def device_of(self, array: tf.Tensor) -> str | None:
         if not isinstance(array, tf.Tensor | tf.Variable):
             return None
         device = getattr(array, "backing_device", array.device)
@@ -45,17 +45,17 @@ class TensorFlowOps(CompiledOps):
         counts = tf.histogram_fixed_width(places, [0.0, float(rows * size)], rows * size)
         return tf.reshape(tf.cast(counts, tf.int64), (rows, size))
 
-    def _spec(self, array: Any) -> Spec:
+    def _spec(self, array: tf.Tensor) -> Spec:
         return Spec(tuple(array.shape), np.dtype(tf.as_dtype(array.dtype).as_numpy_dtype))
 
     def _joined(self, arrays: list[tf.Tensor]) -> tf.Tensor:
         with tf.device(arrays[0].device):
             return tf.concat(list(map(_as_bytes, arrays)), 0)
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled(self, function: Callable[..., Nest]) -> Callable[..., Nest]:
         traced = tf.function(function, autograph=False)
 
-        def call(*arrays: Any) -> Any:
+        def call(*arrays: tf.Tensor) -> Nest:
             with tf.device(arrays[0].device):
                 # Calling `traced` itself would warn of frequent retracing.
                 return traced.get_concrete_function(*arrays)(*arrays)
@@ -92,7 +92,7 @@ class TensorFlowPrimitives(Primitives):
     def is_dense(self, value: object) -> bool:
         return isinstance(value, tf.Tensor)
 
-    def is_float(self, value: Any) -> bool:
+    def is_float(self, value: tf.Tensor) -> bool:
         return isinstance(value, tf.Tensor | tf.RaggedTensor) and value.dtype.is_floating
 
     def values_of(self, tensor: tf.Tensor) -> tf.Tensor:

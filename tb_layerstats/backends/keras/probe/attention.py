@@ -11,7 +11,7 @@ from keras import ops
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.model.arrays import widened
 from tb_layerstats.backends.keras.model.intercept import Call, Method, layer_calls
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
+from tb_layerstats.backends.keras.primitives import Nest, Tensor
 
 SCORES = 1 << 19
 """How many of one example's scores are computed at a time."""

@@ -11,8 +11,7 @@ from keras import ops
 
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Tensor, primitives
 from tb_layerstats.backends.keras.probe.calls import float_outputs
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
 from tb_layerstats.core.tap import Gradients

@@ -6,8 +6,7 @@ import keras
 
 from tb_layerstats.backends.keras.model.intercept import Call
 from tb_layerstats.backends.keras.model.walk import KerasNode
-from tb_layerstats.backends.keras.primitives.base import Module, Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Module, Nest, Tensor, primitives
 from tb_layerstats.backends.keras.probe import attention
 from tb_layerstats.core.calls import CallLog, Output
 from tb_layerstats.faults import cause_of

@@ -12,8 +12,7 @@ from tb_layerstats.backends.keras.model.arrays import leaves, widened
 from tb_layerstats.backends.keras.model.intercept import Call, Listener, layer_calls
 from tb_layerstats.backends.keras.model.variables import size_of
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.private import seed_states
 from tb_layerstats.backends.keras.probe import heads
 from tb_layerstats.backends.keras.probe.backward import KerasBackward

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -11,8 +11,8 @@ import numpy as np
 from tb_layerstats.backends.keras.model import arrays
 from tb_layerstats.backends.keras.model.arrays import leaves, map_leaves
 from tb_layerstats.backends.keras.model.variables import local_parts
-from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows, tensorflow
+from tb_layerstats.backends.keras.primitives import Nest, primitives
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows, tensorflow
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.core.examples import Examples, room_for
 from tb_layerstats.task.data import DataSample
@@ -21,9 +21,9 @@ from tb_layerstats.task.data import DataSample
 class Batch(NamedTuple):
     """Each part may be nested. Leaves are NumPy arrays, ragged or sparse tensors, or None."""
 
-    x: Any
-    y: Any = None
-    sample_weight: Any = None
+    x: Nest
+    y: Nest = None
+    sample_weight: Nest = None
 
     @property
     def size(self) -> int:
@@ -43,13 +43,13 @@ class TensorExamples(Examples):
     def __init__(self, wanted: int) -> None:
         super().__init__(wanted)
         self.batches: list[Batch] = []
-        """As they were given. The last one may hold more examples than were wanted."""
+        """The batches as they were given. The last one may hold more examples than were wanted."""
         self.in_tuple = False
         """Whether inputs without targets came as `(x,)`, which a `train_step` can tell from `x`."""
         self.is_given = False
         """Whether they came from `data=`, which may be sorted, and not from training."""
         self.default_sizes: dict[str, int] | None = {}
-        """By the model's name, how many its probe has settled on. With None it runs them all."""
+        """How many examples each model's probe runs, by the model's name. None means all."""
 
     @classmethod
     def of(cls, batches: Iterable[Batch]) -> "TensorExamples":
@@ -60,8 +60,8 @@ class TensorExamples(Examples):
         return examples
 
     @classmethod
-    def read(cls, data: Any, wanted: int, inputs: int = 1) -> "TensorExamples":
-        """Takes them from anything that `fit()` takes, for a model with that many `inputs`."""
+    def read(cls, data: Nest, wanted: int, inputs: int = 1) -> "TensorExamples":
+        """Takes examples from anything that `fit()` takes, for a model with that many `inputs`."""
         examples = cls(wanted)
         examples.is_given = True
         if is_stream(data):
@@ -79,14 +79,14 @@ class TensorExamples(Examples):
         examples.close()
         return examples
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Nest]:
         return map(self.packed, self.batches)
 
     @property
     def has_rows(self) -> bool:
         return all(batch.has_rows for batch in self.batches)
 
-    def add(self, data: Any) -> None:
+    def add(self, data: Nest) -> None:
         batch = as_batch(data)
         size_in_bytes = arrays.size_in_bytes(batch)
         if count := self.admit(batch.size, size_in_bytes):
@@ -121,7 +121,7 @@ class TensorExamples(Examples):
                 yield map_leaves(arrays.joined, *pieces)
 
     def pick(self, count: int, among: int) -> list[int]:
-        """The places of the first so many of training's, or of some from all over `data=`."""
+        """Picks `count` indices: the first ones of training's, or some from all over `data=`."""
         if count >= among or not self.is_given:
             return list(range(min(count, among)))
         # One comes from each stretch. Even steps would miss classes that take turns.
@@ -130,7 +130,7 @@ class TensorExamples(Examples):
         return list(edges[:-1] + offsets.astype(np.intp))
 
     def subset(self, size: int) -> "TensorExamples":
-        """The same ones each time. Every array must have a row for each example."""
+        """Picks the same examples each time. Every array must have a row for each example."""
         rows = [(batch, row) for batch in self.batches for row in range(batch.size)]
         chosen = (rows[place] for place in self.pick(size, self.size))
         return self.of(self.of(batch.take(row, row + 1) for batch, row in chosen).chunks(size))
@@ -139,7 +139,7 @@ class TensorExamples(Examples):
         for batch in self.chunks(128):
             sample.add_inputs(numeric(batch.x))
 
-    def resembles(self, data: Any) -> bool:
+    def resembles(self, data: Nest) -> bool:
         """Whether the inputs in a batch have the number, ranks and features of those held."""
 
         def outline(batch: Batch) -> list[tuple]:
@@ -148,19 +148,19 @@ class TensorExamples(Examples):
 
         return not self.batches or outline(self.batches[0]) == outline(as_batch(data))
 
-    def packed(self, batch: Batch) -> Any:
+    def packed(self, batch: Batch) -> Nest:
         """The batch in the form in which `train_step` is given it."""
         if batch.y is None and batch.sample_weight is None:
             return (batch.x,) if self.in_tuple else batch.x
         return tuple(batch[: 2 if batch.sample_weight is None else 3])
 
 
-def numeric(structure: Any) -> list[np.ndarray]:
+def numeric(structure: Nest) -> list[np.ndarray]:
     found = (leaf for leaf in leaves(structure) if isinstance(leaf, np.ndarray))
     return [array for array in found if array.dtype.kind in "biuf"]
 
 
-def is_stream(data: Any) -> bool:
+def is_stream(data: Nest) -> bool:
     """Whether `data` yields batches, as opposed to being arrays."""
     if _is_dataset(data) or isinstance(data, keras.utils.PyDataset | Iterator):
         return True
@@ -168,7 +168,7 @@ def is_stream(data: Any) -> bool:
     return isinstance(data, Iterable) and not is_arrays
 
 
-def batch_size_of(data: Any) -> int:
+def batch_size_of(data: Nest) -> int:
     """Counts over all local replicas. A batch with no batch axis counts as 1."""
     has_targets = isinstance(data, tuple) and len(data) in (2, 3)
     first = next(iter(leaves((data[1], data) if has_targets else data)), None)
@@ -176,13 +176,13 @@ def batch_size_of(data: Any) -> int:
     return sum(int((*getattr(part, "shape", ()), 1)[0] or 0) for part in parts) or 1
 
 
-def check_data(data: Any) -> None:
+def check_data(data: Nest) -> None:
     """Raises for what cannot be data, and reads no stream."""
     if data is not None and not is_stream(data):
         _sample(data, 1, 1)
 
 
-def picklable(data: Any, held: Mapping[str, Any], wanted: int, name: str = "") -> Any:
+def picklable(data: Nest, held: Mapping[str, Examples], wanted: int, name: str = "") -> Nest:
     """A dataset or a generator cannot be pickled, so its examples take its place."""
     if isinstance(data, dict):
         return {key: picklable(part, held, wanted, key) for key, part in data.items()}
@@ -191,14 +191,14 @@ def picklable(data: Any, held: Mapping[str, Any], wanted: int, name: str = "") -
     return TensorExamples.read(data, wanted) if _is_dataset(data) else data
 
 
-def as_batch(data: Any) -> Batch:
+def as_batch(data: Nest) -> Batch:
     """A `train_step` of the user's may take more than three parts. They all count as inputs."""
     data = keras.tree.lists_to_tuples(data)
     parts = data if isinstance(data, tuple) and len(data) <= 3 else (data,)
     return Batch(*map_leaves(arrays.on_host, parts))
 
 
-def _batches(data: Any) -> Iterator[Any]:
+def _batches(data: Nest) -> Iterator[Nest]:
     if isinstance(data, keras.utils.PyDataset):
         data.on_epoch_begin()
         count = data.num_batches
@@ -216,7 +216,7 @@ def _is_dataset(data: object) -> bool:
     return is_tensorflows(data, "data.Dataset")
 
 
-def _sample(data: Any, wanted: int, inputs: int) -> Any:
+def _sample(data: Nest, wanted: int, inputs: int) -> Nest:
     """A fixed random subset of arrays, since their first rows may all be of one class."""
     parts, found = data, leaves(data)
     if not found or not all(len(getattr(leaf, "shape", ())) for leaf in found):

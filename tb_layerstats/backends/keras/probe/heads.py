@@ -1,19 +1,23 @@
 """Pairs a model's outputs with their targets, and reads each one's task from its loss."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias
 
 import keras
 import numpy as np
 
 from tb_layerstats.backends.keras.model.arrays import on_host, widened
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.private import class_axis, mask_of
 from tb_layerstats.core.calls import CallLog, Head, Output
+from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.precision_recall import EXACT_SCORES, MAX_CLASSES
 from tb_layerstats.task.study import Scored
+
+Loss: TypeAlias = str | Callable | None
+"""A name, a function, a `keras.Loss` or None."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +26,18 @@ class KerasHead(Head):
     """Its place among the leaves of the model's result."""
     target_index: int
     class_axis: int
-    """It counts the batch axis too."""
-    loss: Any = field(default=None, compare=False)
-    """As `compile()` was given it."""
+    """The batch axis counts as axis 0."""
+    loss: Loss = field(default=None, compare=False)
+    """The loss in the form in which `compile()` was given it."""
 
-    def targets(self, y: Any) -> Any:
+    def targets(self, y: Nest) -> Array:
         return keras.tree.flatten(y)[self.target_index]
 
-    def weights(self, sample_weight: Any) -> Any:
+    def weights(self, sample_weight: Nest) -> Array:
         leaves = keras.tree.flatten(sample_weight)
         return leaves[self.target_index] if self.target_index < len(leaves) else leaves[0]
 
-    def tensors(self, result: Any) -> tuple[Any, Any]:
+    def tensors(self, result: Nest) -> tuple[Array, Array]:
         """The scores and their mask."""
         scores = keras.tree.flatten(result)[self.index]
         return widened(scores), mask_of(scores)
@@ -51,11 +55,11 @@ class KerasHead(Head):
         """Whether so many scores in all could give precision-recall."""
         return self.task != "regression" and (self.width <= MAX_CLASSES or scores <= EXACT_SCORES)
 
-    def scored(self, targets: Any, weights: Any, scores: Any, mask: Any) -> Scored:
+    def scored(self, targets: Array, weights: Array, scores: Array, mask: Array) -> Scored:
         """Masked positions, and those with a sample weight of zero, are not kept."""
         scores, keep = on_host(scores), None
 
-        def classes_last(array: Any) -> np.ndarray:
+        def classes_last(array: Nest) -> np.ndarray:
             has_classes = np.ndim(array) == scores.ndim
             return np.moveaxis(array, self.class_axis, -1) if has_classes else np.asarray(array)
 
@@ -69,7 +73,7 @@ class KerasHead(Head):
 
 
 def find(
-    model: keras.Model, y: Any, result: Any, log: CallLog, task: str | None
+    model: keras.Model, y: Nest, result: Nest, log: CallLog, task: str | None
 ) -> list[KerasHead]:
     """Marks the model's outputs in `log`, and returns a head for each that has dense targets."""
     leaves = keras.tree.flatten(result)
@@ -99,7 +103,7 @@ def find(
 
 
 def classes(heads: Sequence[KerasHead]) -> int:
-    """Those of the first head that may give each example one class, or 0."""
+    """The number of classes of the first head that may give each example one class, or 0."""
     single = (h for h in heads if h.task not in ("regression", "multilabel"))
     return next((max(head.width, 2) for head in single if not head.has_positions), 0)
 
@@ -112,7 +116,9 @@ def may_classify(model: keras.Model, task: str | None) -> bool:
     return any(_loss_kind(loss) != "regression" for loss in losses)
 
 
-def _positions(structure: Any, names: list[list[str]], broadcast: bool = False) -> list[int | None]:
+def _positions(
+    structure: Nest, names: list[list[str]], broadcast: bool = False
+) -> list[int | None]:
     """For each output, its place among the leaves of `structure`."""
     paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
     if isinstance(structure, Mapping) and all(len(path) == 1 for path in paths):
@@ -125,7 +131,7 @@ def _positions(structure: Any, names: list[list[str]], broadcast: bool = False) 
     return [0 if broadcast and len(paths) == 1 else None] * len(names)
 
 
-def _head(output: Output, index: int, target_index: int, loss: Any, task: str | None) -> KerasHead:
+def _head(output: Output, index: int, target_index: int, loss: Loss, task: str | None) -> KerasHead:
     kind = _loss_kind(loss)
     by_loss = {"categorical": "multiclass", "regression": "regression"}.get(kind)
     axis = class_axis(loss) if kind == "categorical" else output.unit_axis + (output.unit_axis >= 0)
@@ -142,14 +148,14 @@ def _head(output: Output, index: int, target_index: int, loss: Any, task: str | 
     )
 
 
-def is_stock(loss: Any) -> bool:
+def is_stock(loss: Loss) -> bool:
     """Whether it is one of Keras's own, which keep no state."""
     source = loss if hasattr(loss, "__name__") else getattr(loss, "fn", type(loss))
     own = (getattr(each, "__module__", "") for each in (source, loss))
     return isinstance(loss, str) or all(module.startswith("keras.") for module in own)
 
 
-def _loss_kind(loss: Any) -> str:
+def _loss_kind(loss: Loss) -> str:
     if loss is None:
         return "none"
     name = _loss_name(loss)
@@ -163,7 +169,7 @@ def _loss_kind(loss: Any) -> str:
     return "custom" if either else "regression"
 
 
-def _loss_name(loss: Any) -> str:
+def _loss_name(loss: Loss) -> str:
     """The name of the Keras loss that this is, or extends; empty for the user's own."""
     if isinstance(loss, str):
         return loss.lower()
@@ -174,5 +180,5 @@ def _loss_name(loss: Any) -> str:
     return ""
 
 
-def _is_dense(leaf: Any) -> bool:
+def _is_dense(leaf: Array) -> bool:
     return isinstance(leaf, np.ndarray) or primitives().is_dense(leaf)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Tensor, primitives
 from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.backends.keras.probe.heads import KerasHead
 from tb_layerstats.stats.reducer import Reducer
@@ -14,7 +13,7 @@ from tb_layerstats.task.study import MOST_VALUES, Scored
 
 
 class ProbeScores:
-    """For one pass. Of scores that cannot be ranked, it takes only those that the study reads."""
+    """Serves one pass. Of scores too many to rank, it takes only those that the study reads."""
 
     def __init__(self, reducer: Reducer, examples: int, takes_all: bool) -> None:
         self.asked = 0
@@ -22,7 +21,9 @@ class ProbeScores:
         self._reducer, self._examples, self._takes_all = reducer, examples, takes_all
         self._wanted: dict[int, int] = {}
 
-    def ask(self, head: KerasHead, chunk: Batch, scores: Any, mask: Any) -> Callable[[], Scored]:
+    def ask(
+        self, head: KerasHead, chunk: Batch, scores: Tensor, mask: Tensor
+    ) -> Callable[[], Scored]:
         """Only the function that it returns waits for the device."""
         parts = [head.targets(chunk.y), head.weights(chunk.sample_weight), scores, mask]
         in_all = math.prod(scores.shape) // chunk.size * self._examples
@@ -37,7 +38,7 @@ class ProbeScores:
         reads = list(map(self._read, parts))
         return lambda: head.scored(*(read() for read in reads))._replace(is_partial=is_partial)
 
-    def _read(self, part: Any) -> Callable[[], Any]:
+    def _read(self, part: Tensor) -> Callable[[], Tensor]:
         if not primitives().is_on_accelerator(part):
             return lambda: part
         self.asked += math.prod(part.shape)

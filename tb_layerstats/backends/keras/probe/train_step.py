@@ -7,7 +7,7 @@ import keras
 
 from tb_layerstats.backends.keras.model import intercept
 from tb_layerstats.backends.keras.model.intercept import Call, Listener
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
 from tb_layerstats.backends.keras.probe.chunked import (
     BATCH_SIZE,

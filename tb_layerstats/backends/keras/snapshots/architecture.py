@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
+from tb_layerstats.backends.keras.primitives import Module
 
 # People change these when they resume or fine-tune, and no prediction depends on them.
 _FREE_SETTINGS = {"name", "trainable", "seed", "dropout", "recurrent_dropout", "momentum"}
@@ -56,12 +57,12 @@ def difference(saved: Mapping[str, Any], model: object, settings: bool = True) -
     return None
 
 
-def in_saved_order(models: Mapping[str, Any], keys: Sequence[str]) -> list[Any]:
+def in_saved_order(models: Mapping[str, Module], keys: Sequence[str]) -> list[Module]:
     """Goes by position unless the keys agree, since a list's keys are Keras's numbered names."""
     return [models[key] for key in keys] if set(models) == set(keys) else list(models.values())
 
 
-def _settings(layer: Any) -> dict[str, Any]:
+def _settings(layer: Module) -> dict[str, Any]:
     """The plain arguments of Keras's own layers, such as `activation` and `strides`."""
     kind = type(layer)
     own = isinstance(layer, keras.Layer) and kind.__module__.startswith("keras.")

@@ -7,9 +7,9 @@ from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.variables import key_of, on_tensorflow, read
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
-from tb_layerstats.backends.keras.tf_interop.lookup import tensorflow
+from tb_layerstats.backends.keras.tf_interop import tensorflow
 from tb_layerstats.core.measurement import numbers_in
 from tb_layerstats.core.model import WeightValues
 

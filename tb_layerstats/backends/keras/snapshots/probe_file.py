@@ -8,9 +8,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
-from tb_layerstats.backends.keras.tf_interop.lookup import is_tensorflows
+from tb_layerstats.backends.keras.tf_interop import is_tensorflows
 
 
 def save(path: Path, examples: Mapping[str, TensorExamples]) -> None:

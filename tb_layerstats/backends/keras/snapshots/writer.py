@@ -13,7 +13,7 @@ from tb_layerstats import __version__
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.model.variables import dtype_of, size_of
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots import architecture, evaluation, layout, probe_file
 from tb_layerstats.backends.keras.snapshots.layout import Folder, ModelState, Snapshot
@@ -24,6 +24,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 from tb_layerstats.storage.record import RUN, Record
 
+_Examples = Mapping[str, TensorExamples]
 GIGABYTE = 10**9
 _USUAL_COUNT = 100
 """The number of measurements to assume where the end of training is not known."""
@@ -69,16 +70,14 @@ class SnapshotWriter:
         """Saves the present weights, or `weights` in their place."""
         step = record.moment.step
         try:
-            self._save(record, cast("Mapping[str, TensorExamples]", examples), weights)
+            self._save(record, cast(_Examples, examples), weights)
         except Exception:
             if not self._folder.has(layout.entry_name(step)):  # Weights are of no use without it.
                 for index in range(len(self._models)):
                     self._folder.remove(layout.weights_name(step, index))
             raise
 
-    def _save(
-        self, record: Record, examples: Mapping[str, TensorExamples], weights: WeightValues | None
-    ) -> None:
+    def _save(self, record: Record, examples: _Examples, weights: WeightValues | None) -> None:
         moment, row = record.moment, record.layout.tensors.index(RUN)
         columns = record.columns.items()
         numbers = {name: float(c.values[c.rows == row][0]) for name, c in columns if row in c.rows}
@@ -106,7 +105,7 @@ class SnapshotWriter:
             self._last = snapshot
 
     def _save_models(
-        self, step: int, examples: Mapping[str, TensorExamples], weights: WeightValues | None
+        self, step: int, examples: _Examples, weights: WeightValues | None
     ) -> list[ModelState]:
         if unbuilt := [key for key, model in self._models if not _is_ready(key, model)]:
             if step:

@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 
 from tb_layerstats.backends.keras.stock import plain
-from tb_layerstats.backends.keras.tf_interop.lookup import has_tensorflow
+from tb_layerstats.backends.keras.tf_interop import has_tensorflow
 
 
 @functools.cache

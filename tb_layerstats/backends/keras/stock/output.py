@@ -1,31 +1,24 @@
-"""The stock callback's output, made safe and mended."""
+"""The stock callback's output, written so that no fault in it ends the run."""
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.keras.model.walk import refuse_legacy_keras
-from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.private import StockTensorBoard
-from tb_layerstats.backends.keras.stock import projector
 from tb_layerstats.backends.keras.stock.choice import writing
-from tb_layerstats.backends.keras.stock.weight_summaries import weight_summaries
-from tb_layerstats.backends.keras.tf_interop.lookup import has_tensorflow
+from tb_layerstats.backends.keras.stock.private import StockTensorBoard
 from tb_layerstats.faults import Faults
-from tb_layerstats.storage import files, summaries
 from tb_layerstats.storage.event_writer import unwritable
 
 Logs = dict[str, Any] | None
 
 
 class StockOutput(StockTensorBoard):
-    """Writes what `keras.callbacks.TensorBoard` does, but no fault in it ends the run."""
-
-    def __init__(self, log_dir: Any, *arguments: Any) -> None:
+    def __init__(self, log_dir: str | os.PathLike[str], *arguments: object) -> None:
         super().__init__(directory("log_dir", log_dir), *arguments)
         for name in ("histogram_freq", "embeddings_freq"):
             if not isinstance(value := getattr(self, name), bool | None):
@@ -37,15 +30,10 @@ class StockOutput(StockTensorBoard):
                 "embeddings_metadata must be a file's path, or a dict of paths by layer name. "
                 f"Received: embeddings_metadata={self.embeddings_metadata!r:.100}"
             )
-        self._faults = Faults()
-        self._runs: dict[str, Any] = {}
-        self._batch_summaries: dict[str, Any] = {}
-        self._default = contextlib.ExitStack()
-        self._in_fit = False
 
     def set_model(self, model: keras.Model) -> None:
         refuse_legacy_keras(model)
-        self._stock_close()
+        self._close_writers()
         self._faults, self._in_fit = Faults(), False
         try:
             with writing().default_writer(None):
@@ -100,20 +88,6 @@ class StockOutput(StockTensorBoard):
         if self._in_fit:
             self._make_default("train")
 
-    def _settings(self) -> dict[str, Any]:
-        """The attributes that a copy starts with."""
-        fresh = {"_runs": {}, "_batch_summaries": {}, "_default": contextlib.ExitStack()}
-        return self._stock_state() | fresh | {"_faults": Faults(), "_in_fit": False}
-
-    def _run(self, name: str) -> Any:
-        if name not in self._runs:
-            folder = os.fspath(self.log_dir)
-            if process := primitives().process():  # A run can have only one writer.
-                folder = files.join(folder, f"process-{process}")
-            folder = files.join(folder, name)
-            self._runs[name] = writing().RunWriter(folder, self._faults)
-        return self._runs[name]
-
     def _layer_summaries(self, run: str) -> contextlib.AbstractContextManager[None]:
         """The step of this run must be called inside it."""
         if run not in self._batch_summaries:
@@ -144,32 +118,3 @@ class StockOutput(StockTensorBoard):
                 writer.fail(error)
         except Exception as error:
             self._faults.report("the stock TensorBoard output", error)
-
-    def _stock_writer(self, run: str) -> Any:
-        return self._run(run).open()
-
-    def _stock_summary(self) -> Any:
-        return writing().summary
-
-    def _stock_model_summary(self, write_with_tensorflow: Callable[[], None]) -> None:
-        if has_tensorflow():
-            write_with_tensorflow()
-        elif type(self.model).__name__ in ("Functional", "Sequential"):
-            run = self._run("train").open()
-            with self._faults.guard("writing the model's structure"):
-                run.write(0, [summaries.keras_model(self.model.to_json())])
-
-    def _stock_close(self) -> None:
-        self._default.close()
-        for writer in self._runs.values():
-            writer.close()
-        self._runs, self._batch_summaries = {}, {}
-
-    def _stock_weights(self, epoch: int) -> None:
-        self._run("train").write(epoch, weight_summaries(self.model, self.write_images))
-
-    def _stock_check_embeddings(self) -> None:
-        projector.check_names(self.model, self.embeddings_metadata)
-
-    def _stock_embeddings(self, epoch: int) -> None:
-        projector.write_embeddings(self.model, self.embeddings_metadata, self.log_dir, self._faults)

@@ -8,8 +8,8 @@ import contextlib
 import contextvars
 import types
 from collections.abc import Iterator
-from typing import Any
 
+from tb_layerstats.backends.keras.primitives import Tensor
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.event_writer import EventWriter
 
@@ -53,7 +53,7 @@ class BatchSummaries:
         return contextlib.nullcontext()
 
 
-def _scalar(name: str, data: Any, step: Any) -> None:
+def _scalar(name: str, data: Tensor, step: Tensor) -> None:
     if writer := _default.get():
         writer.add_scalar(name, float(data), int(getattr(step, "value", step)))
 

@@ -4,7 +4,6 @@ import codecs
 import io
 import os
 from collections.abc import Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -16,12 +15,13 @@ from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 
+Metadata = str | os.PathLike | Mapping[str, str] | None
 MOST_POINTS = 100_000
 """The Projector shows no more."""
 _STOCK_TENSOR = "layer_with_weights-0/embeddings/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-def check_names(model: keras.Model, metadata: Any) -> None:
+def check_names(model: keras.Model, metadata: Metadata) -> None:
     nodes = _embeddings(model)
     known = {name for node in nodes for name in (node.name, node.module.name)}
     if isinstance(metadata, Mapping) and (unknown := sorted(set(metadata) - known)):
@@ -31,7 +31,7 @@ def check_names(model: keras.Model, metadata: Any) -> None:
         )
 
 
-def write_embeddings(model: keras.Model, metadata: Any, log_dir: str, faults: Faults) -> None:
+def write_embeddings(model: keras.Model, metadata: Metadata, log_dir: str, faults: Faults) -> None:
     """Into the run `train`, since the Projector reads nothing outside a run's folder.
 
     `log_dir` gets the stock callback's configuration, which names a tensor in a checkpoint.
@@ -46,10 +46,9 @@ def write_embeddings(model: keras.Model, metadata: Any, log_dir: str, faults: Fa
         np.savetxt(text, points[:MOST_POINTS].astype(np.float32), "%.7g", "\t")
         entry = config.embeddings.add(tensor_name=node.name, tensor_path=f"embedding_{index}.tsv")
         _replace(files.join(run, entry.tensor_path), text.getvalue())
-        path = metadata
-        if isinstance(metadata, Mapping):
-            path = metadata.get(node.name, metadata.get(node.module.name))
-        path = None if path is None else os.fspath(path)
+        names = node.name, node.module.name
+        given = map(metadata.get, names) if isinstance(metadata, Mapping) else [metadata]
+        path = next((os.fspath(each) for each in given if each is not None), None)
         stock.embeddings.add(tensor_name=_STOCK_TENSOR, metadata_path=path)
         if path is not None:
             with faults.guard(f"reading the labels of {node.name!r}", "Its points have none"):

@@ -6,10 +6,9 @@ import keras
 
 from tb_layerstats.backends.keras.model.variables import key_of, steps_of
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Tensor, Variable
+from tb_layerstats.backends.keras.primitives import Tensor, Variable
 from tb_layerstats.backends.keras.private import unscaled
-from tb_layerstats.backends.keras.tap.adam import OptimizerStates
-from tb_layerstats.backends.keras.tap.optimizers import present_rate
+from tb_layerstats.backends.keras.tap.optimizers import OptimizerStates, present_rate
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.faults import Faults
 
@@ -17,7 +16,7 @@ from tb_layerstats.faults import Faults
 class KerasTap:
     """Implements the part of `core.tap.Tap` that needs no tensors."""
 
-    is_blind = False
+    is_disabled = False
     """No step can be shown to it, so its window stays closed."""
 
     def __init__(self, network: ModelTree, check_numerics: bool) -> None:
@@ -63,7 +62,7 @@ class KerasTap:
         found.notes = list(self._notes)
         return found
 
-    def _ours(
+    def _own_gradients(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
     ) -> dict[KerasWeight, Tensor]:
         """The gradient of each of the model's variables that has one."""

@@ -1,11 +1,12 @@
 """Watches training's own forward pass, for `SummaryLayer` and `check_numerics`."""
 
+from collections.abc import Iterable
+
 from keras import ops
 
 from tb_layerstats.backends.keras.model.intercept import Call, Listener
-from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree, Weights
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.probe.calls import float_outputs, outside_loops
 from tb_layerstats.core.model import Key
 from tb_layerstats.faults import Faults
@@ -17,6 +18,19 @@ INPUT: Key = ("", "")
 
 def has_nonfinite(tensor: Tensor) -> Tensor:
     return ops.logical_not(ops.all(ops.isfinite(primitives().values_of(tensor))))
+
+
+def backward_order(weights: Weights, outputs: Iterable[Key]) -> list[int]:
+    """The places of `weights` in the order of the backward pass, given that of the forward pass."""
+    called = {layer: place for place, (layer, _) in enumerate(outputs)}
+
+    def depth(index: int) -> int:
+        layer = weights[index].layer
+        while layer and layer not in called:
+            layer = layer.rpartition("/")[0]
+        return called.get(layer, -1)
+
+    return sorted(range(len(weights)), key=depth)[::-1]
 
 
 class ForwardListener:

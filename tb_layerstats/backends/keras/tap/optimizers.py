@@ -1,15 +1,27 @@
-"""What a gradient tap needs to know of an optimizer, and whom it blames for a bad gradient."""
+"""What a gradient tap needs to know of an optimizer."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import keras
 
-from tb_layerstats.backends.keras.model.variables import local_copy
-from tb_layerstats.backends.keras.model.walk import Weights
-from tb_layerstats.backends.keras.primitives.base import Tensor
-from tb_layerstats.backends.keras.private import batch_counter, unscaled
-from tb_layerstats.core.model import Key
+from tb_layerstats.backends.keras.model.variables import key_of, local_copy, read_in_place
+from tb_layerstats.backends.keras.primitives import Tensor
+from tb_layerstats.backends.keras.private import (
+    batch_counter,
+    moments,
+    optimizer_variables,
+    unscaled,
+)
+from tb_layerstats.stats.gradients import AdamState
+
+_IS_CORRECTED = {
+    keras.optimizers.Adam.update_step: False,
+    keras.optimizers.Nadam.update_step: True,
+    keras.optimizers.Lamb.update_step: True,
+}
+"""Whether an update takes the root after it has corrected the second moment's bias."""
 
 
 def present_rate(optimizer: keras.Optimizer) -> Tensor:
@@ -35,14 +47,38 @@ def changes_weights(optimizer: keras.Optimizer) -> Tensor | None:
     return (local_copy(batch_counter(optimizer)) + 1) % steps == 0 if steps else None
 
 
-def backward_order(weights: Weights, outputs: Iterable[Key]) -> list[int]:
-    """The places of `weights` in the order of the backward pass, given that of the forward pass."""
-    called = {layer: place for place, (layer, _) in enumerate(outputs)}
+class OptimizerStates:
+    """Reads the moments of Adam and its kin, which show how many gradients are under ε."""
 
-    def depth(index: int) -> int:
-        layer = weights[index].layer
-        while layer and layer not in called:
-            layer = layer.rpartition("/")[0]
-        return called.get(layer, -1)
+    def __init__(self, optimizers: Iterable[keras.Optimizer]) -> None:
+        self._optimizers = set(optimizers)
+        self._limit_of = functools.cache(_limit_of)  # It may wait for the device.
 
-    return sorted(range(len(weights)), key=depth)[::-1]
+    def state_of(self, key: int) -> AdamState | None:
+        if key not in self._places:
+            return None
+        optimizer, index = self._places[key]
+        second, first = moments(optimizer, index)
+        return AdamState(read_in_place(second), read_in_place(first), self._limit_of(optimizer))
+
+    @functools.cached_property
+    def _places(self) -> dict[int, tuple[keras.Optimizer, int]]:
+        return {
+            key_of(variable): (optimizer, index)
+            for optimizer in _innermost(self._optimizers)
+            if getattr(type(optimizer), "update_step", None) in _IS_CORRECTED and optimizer.built
+            for index, variable in enumerate(optimizer_variables(optimizer))
+        }
+
+
+def _limit_of(optimizer: keras.Optimizer) -> float:
+    if not _IS_CORRECTED[type(optimizer).update_step]:
+        return float(optimizer.epsilon)
+    steps = int(keras.ops.convert_to_numpy(optimizer.iterations))
+    return float(optimizer.epsilon) * math.sqrt(1 - float(optimizer.beta_2) ** steps)
+
+
+def _innermost(optimizers: Iterable[keras.Optimizer]) -> Iterator[keras.Optimizer]:
+    for optimizer in optimizers:
+        inner = unscaled(optimizer)
+        yield from _innermost(inner.optimizers) if hasattr(inner, "optimizers") else [inner]

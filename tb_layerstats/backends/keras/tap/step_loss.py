@@ -8,8 +8,7 @@ import keras
 from keras import ops
 
 from tb_layerstats.backends.keras.model.intercept import Call, mean_results, mean_updates
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.core.measurement import Logs
 
 _NAMES = ("loss", "total_loss")

@@ -1,15 +1,17 @@
 """Every use of something that TensorFlow does not make public. A test checks each."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
+_Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 
-def local_variable(value: Any, device: str = "") -> tf.Variable:
+
+def local_variable(value: object, device: str = "") -> tf.Variable:
     """A variable of our own, which no distribution strategy mirrors and no trace owns."""
     with tf.init_scope(), tf.device(device):
         return resource_variable_ops.ResourceVariable(value, trainable=False)
@@ -25,12 +27,12 @@ def tracing_for_xla() -> bool:
     return tf.inside_function() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
-def traces_of(function: Any) -> list[Any]:
+def traces_of(function: _Function) -> list[tf.types.experimental.ConcreteFunction]:
     """The concrete functions that a `tf.function` has made so far."""
     return list(function._list_all_concrete_functions())
 
 
-def as_it_is_traced(function: Any) -> Callable[..., Any]:
+def as_it_is_traced(function: _Function) -> Callable:
     """The Python function of a `tf.function`, with the AutoGraph conversion that it asked for."""
     if tf.executing_eagerly() or not function._autograph:
         return function.python_function

@@ -6,8 +6,9 @@ XLA takes milliseconds to compile a kernel, and each result of a step costs its 
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -19,7 +20,7 @@ FEWEST = 4
 K = TypeVar("K")
 
 
-def squared_norms(gradients: list[Any]) -> Any:
+def squared_norms(gradients: list[jax.Array]) -> jax.Array:
     """‖g‖² of each."""
     groups = _groups(dict(enumerate(gradients)))
     alone = sorted(group[0] for group in groups if len(group) == 1)
@@ -44,14 +45,14 @@ def bundled(updates: list[Update]) -> list[Update]:
     return found
 
 
-def unstacked(stack: Any) -> list[Any]:
+def unstacked(stack: jax.Array) -> list[jax.Array]:
     if any(device.platform != "cpu" for device in stack.devices()):
         return list(stack)
     array = np.asarray(stack)  # This copies nothing, and its rows need no kernel.
     return [array[row, ...] for row in range(len(array))]
 
 
-def _groups(arrays: Mapping[K, Any]) -> list[list[K]]:
+def _groups(arrays: Mapping[K, jax.Array]) -> list[list[K]]:
     # A stack could change how the compiler spreads training over several devices.
     most = 0 if keras.distribution.distribution() else MOST_VALUES
     kinds: dict[object, list[K]] = {}

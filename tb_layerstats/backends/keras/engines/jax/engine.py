@@ -2,8 +2,7 @@
 
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.engines.jax.fit import JaxFit
-from tb_layerstats.backends.keras.engines.jax.probe import JaxProbe
+from tb_layerstats.backends.keras.engines.jax.probe import JaxProbe, StepProbe
 from tb_layerstats.backends.keras.engines.jax.stateless import stateless
-from tb_layerstats.backends.keras.engines.jax.step_probe import StepProbe
 
 ENGINE, FIT = Engine(stateless, JaxProbe, StepProbe), JaxFit

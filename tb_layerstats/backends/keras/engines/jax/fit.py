@@ -14,7 +14,7 @@ from tb_layerstats.backends.keras.engines.jax.tap import JaxTap
 from tb_layerstats.backends.keras.engines.shared.traced import TracedFit, refusal
 from tb_layerstats.backends.keras.fit.validation import ScoreWatcher
 from tb_layerstats.backends.keras.model.step_inputs import StepInputs
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import Update
 
@@ -30,7 +30,7 @@ class TrainHook(Hook):
         with self.step_inputs.watching(self.tap.network, data):
             return self.tap.watch(step, keeps=True, forward=calls_host)
 
-    def briefly(self, step: Callable[[], Nest]) -> tuple[Nest, Rows | None]:
+    def light_step(self, step: Callable[[], Nest]) -> tuple[Nest, Rows | None]:
         result, _, rows = self.tap.watch(step, keeps=False, forward=False)
         return result, rows
 
@@ -55,12 +55,12 @@ class JaxFit(TracedFit):
         if not (scores and isinstance(function, StepFunction) and (scores.curves or steps == 1)):
             return function(state, iterator)
         execution = Execution.pull(iterator, steps)
-        if not function.suits(state, execution):
+        if not function.trains_alike(state, execution):
             self._faults.warn(refusal("validation's precision-recall is left out", OUTDATED))
             self._scores = None
             return function.withdraw()(state, execution.iterator())
         for batch in execution.batches():
-            logs, state, tensors, _ = function.see(state, batch)
+            logs, state, tensors, _ = function.run_in_detail(state, batch)
             scores.add(tensors)
         return logs, state
 

@@ -8,8 +8,7 @@ import keras
 
 from tb_layerstats.backends.keras.engine import Body
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.core.model import WeightValues
 
 Arrays = dict[int, jax.Array]

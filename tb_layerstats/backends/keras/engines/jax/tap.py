@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +12,15 @@ from tb_layerstats.backends.keras.engines.jax import bundles
 from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
 from tb_layerstats.backends.keras.model.variables import size_of
-from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import COPIES, Arithmetic, GradientWindow, Update
-from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.tap import Mode
 
 _SHARE = 0.25
 """The most of an accelerator's memory that a window may take."""
 
 
-def _unscaled(gradients: list[Any], scale: Any, counts: Any) -> list[Any]:
+def _unscaled(gradients: list[jax.Array], scale: jax.Array, counts: jax.Array) -> list[jax.Array]:
     return [jnp.where(True if counts is None else counts, each / scale, 0) for each in gradients]
 
 
@@ -42,7 +39,7 @@ for _kind, _static in ((Update, ["keys", "suspects"]), (Rows, ["has_loss", "part
 class _Transfer:
     """Implements `backends.steps.Transfer`."""
 
-    def __init__(self, arrays: Iterable[Any]) -> None:
+    def __init__(self, arrays: Iterable[jax.Array]) -> None:
         self._arrays = list(arrays)
         for array in self._arrays:
             array.copy_to_host_async()
@@ -61,10 +58,10 @@ class _Listener(HostListener):
         if self.is_needed():
             jax.effects_barrier()
 
-    def _send(self, store: Callable[[Any], None], tensor: Any) -> None:
+    def _send(self, store: Callable[[jax.Array], None], tensor: jax.Array) -> None:
         jax.debug.callback(store, tensor)
 
-    def _send_if_true(self, store: Callable[[Any], None], flag: Any) -> None:
+    def _send_if_true(self, store: Callable[[jax.Array], None], flag: jax.Array) -> None:
         if isinstance(flag, jax.core.Tracer):
             # Under `vmap` both branches run, so the callback looks at the flag again.
             jax.lax.cond(
@@ -78,18 +75,15 @@ class JaxTap(UpdateTap):
     _listener, _transfer = _Listener, _Transfer
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
-        if self.mode == Mode.CLOSED and mode != Mode.CLOSED and not self.is_blind:
+        if self.mode == Mode.CLOSED and mode != Mode.CLOSED and not self.is_disabled:
             needed = 4 * COPIES * sum(size_of(weight.variable) for weight in self.recorded())
             if needed > _room():
-                self.is_blind = True
+                self.is_disabled = True
                 self._note_no_room(needed)
         return super().set_mode(mode, restart)
 
-    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+    def _squares(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
         return bundles.squared_norms(gradients if scale is None else [g / scale for g in gradients])
-
-    def _logs_in(self, result: Nest) -> Logs:
-        return result[0]
 
     def _new_window(self) -> GradientWindow:
         return GradientWindow(_ARITHMETIC, _Transfer)

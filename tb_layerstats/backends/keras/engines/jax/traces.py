@@ -1,14 +1,15 @@
 """What a trace shows that its results do not."""
 
 import re
-from typing import Any
 
 import jax
 import jax.extend
 import numpy as np
 
+from tb_layerstats.backends.keras.primitives import Nest
 
-def constant_zeros(traced: Any) -> Any:
+
+def constant_zeros(traced: jax.stages.Traced) -> Nest:
     """For each result of a jitted function's trace, whether it is zero whatever the arguments.
 
     That is JAX's gradient for a variable on which the loss does not depend.
@@ -20,7 +21,7 @@ def constant_zeros(traced: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(traced.out_info), flags)
 
 
-def are_alike(one: Any, other: Any) -> bool:
+def are_alike(one: "jax.extend.core.ClosedJaxpr", other: "jax.extend.core.ClosedJaxpr") -> bool:
     """Whether two closed jaxprs compute the same."""
     texts = {re.sub(r" at 0x\w+", "", str(each)) for each in (one, other)}
     return len(texts) == 1 and all(
@@ -28,11 +29,11 @@ def are_alike(one: Any, other: Any) -> bool:
     )
 
 
-def _constants(closed: Any) -> list[Any]:
+def _constants(closed: "jax.extend.core.ClosedJaxpr") -> list[jax.Array]:
     inner = (each.params["jaxpr"] for each in closed.eqns if "jaxpr" in each.params)
     nested = (_constants(each) for each in inner if hasattr(each, "consts"))
     return [*closed.consts, *(constant for each in nested for constant in each)]
 
 
-def _is_zero(atom: Any) -> bool:
+def _is_zero(atom: object) -> bool:
     return isinstance(atom, jax.extend.core.Literal) and not np.any(atom.val)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
 from tb_layerstats.backends.keras.fit.driver import TrainDriver
 from tb_layerstats.backends.keras.model.arrays import on_host
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.core.measurement import Logs
 
 
@@ -29,7 +28,7 @@ class BatchDriver(TrainDriver):
             for batch in batches:
                 self._prepare()
                 if wants_batches:
-                    self._look_at([batch])
+                    self._sample_batches([batch])
                 logs = run_one(batch)
                 self._training.on_steps_end(1, logs)
         if self._model.steps_per_execution == 1 and not (wants_batches or self.paused):

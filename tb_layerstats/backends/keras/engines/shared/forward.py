@@ -7,7 +7,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Tensor
+from tb_layerstats.backends.keras.primitives import Tensor
 from tb_layerstats.backends.keras.tap.forward import INPUT, ForwardListener
 from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import histogram

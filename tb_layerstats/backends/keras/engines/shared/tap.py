@@ -6,7 +6,6 @@ its row of the trace, which the host passes to `note_steps`.
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 from keras import ops
@@ -15,12 +14,10 @@ from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.model.arrays import on_host, widened
 from tb_layerstats.backends.keras.model.intercept import Observer, model_calls, optimizer_updates
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor, Variable
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, Variable, primitives
 from tb_layerstats.backends.keras.tap.base import KerasTap
-from tb_layerstats.backends.keras.tap.forward import has_nonfinite
+from tb_layerstats.backends.keras.tap.forward import backward_order, has_nonfinite
 from tb_layerstats.backends.keras.tap.optimizers import (
-    backward_order,
     changes_weights,
     loss_scale,
     present_rate,
@@ -30,7 +27,6 @@ from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.backends.steps import Part, Rows, RowSteps, Transfer
 from tb_layerstats.backends.window import GradientWindow, Update
 from tb_layerstats.core import tracing
-from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
@@ -41,7 +37,7 @@ class UpdateTap(KerasTap):
     """Implements `core.tap.Tap`."""
 
     _listener: type[HostListener]
-    _transfer: Callable[[Sequence[Any]], Transfer]
+    _transfer: Callable[[Sequence[Tensor]], Transfer]
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics)
@@ -66,10 +62,10 @@ class UpdateTap(KerasTap):
     @property
     def is_listening(self) -> bool:
         checks = self.check_numerics and self._blamed is None
-        return not self.is_blind and (checks or self.mode != Mode.CLOSED)
+        return not self.is_disabled and (checks or self.mode != Mode.CLOSED)
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
-        self.mode = Mode.CLOSED if self.is_blind else mode
+        self.mode = Mode.CLOSED if self.is_disabled else mode
         if restart or self.mode == Mode.CLOSED:
             self._window = None
             self.forward.flowing.clear()
@@ -77,8 +73,8 @@ class UpdateTap(KerasTap):
             self._window = self._new_window()
         return True
 
-    def go_blind(self) -> None:
-        self.is_blind = True
+    def disable(self) -> None:
+        self.is_disabled = True
         self.set_mode(Mode.CLOSED)
 
     def watch(
@@ -89,7 +85,7 @@ class UpdateTap(KerasTap):
         It also watches the layers if asked for the `forward` pass.
         """
         updates: list[Update] = []
-        parts: list[tuple[Part, list[Any]]] = []
+        parts: list[tuple[Part, list[Tensor]]] = []
         scope = primitives().scope()
 
         def observe(
@@ -101,7 +97,7 @@ class UpdateTap(KerasTap):
                 self.note("Gradients are absent where the step updates inside a loop or a branch.")
                 return
             with self.faults.guard(PART):
-                if ours := self._ours(gradients, variables, optimizer):
+                if ours := self._own_gradients(gradients, variables, optimizer):
                     given = {weight: self._plain(gradient) for weight, gradient in ours.items()}
                     scale = loss_scale(optimizer)
                     squares = self._squares(list(given.values()), scale)
@@ -121,8 +117,9 @@ class UpdateTap(KerasTap):
         with layers, self._listening(observe), metrics:
             result = step()
         mean = rows = None
+        logs = result[0] if isinstance(result, tuple) else result  # JAX also returns the state.
         with self.faults.guard("following the loss"):
-            mean = loss.mean(self._logs_in(result)) if loss else None
+            mean = loss.mean(logs) if loss else None
         with self.faults.guard(tracing.PART):
             values = [mean] if (has_loss := mean is not None) else []
             if values := values + [array for _, arrays in parts for array in arrays]:
@@ -167,7 +164,11 @@ class UpdateTap(KerasTap):
         return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
 
     def _update_of(
-        self, given: dict[KerasWeight, Any], optimizer: keras.Optimizer, scale: Any, squares: Any
+        self,
+        given: dict[KerasWeight, Tensor],
+        optimizer: keras.Optimizer,
+        scale: Tensor,
+        squares: Tensor,
     ) -> Update:
         nonfinite = counts = changes = None
         if self.check_numerics or skips_steps(optimizer):
@@ -189,21 +190,18 @@ class UpdateTap(KerasTap):
             before={(w.key,): self._kept(self._plain(w.variable.value)) for w in kept},
         )
 
-    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+    def _squares(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
         """Each ‖g‖² without the loss scale."""
         raise NotImplementedError
 
-    def _rate(self, optimizer: keras.Optimizer) -> Any:
+    def _rate(self, optimizer: keras.Optimizer) -> Tensor:
         return self._plain(ops.convert_to_tensor(present_rate(optimizer), "float32"))
 
-    def _joined(self, values: list[Any]) -> Any:
+    def _joined(self, values: list[Tensor]) -> Tensor:
         return ops.concatenate([ops.cast(value, "float32").reshape(-1) for value in values])
 
     def _step_loss(self) -> StepLoss | None:
         return StepLoss()
-
-    def _logs_in(self, result: Nest) -> Logs:
-        return result
 
     def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
         return optimizer_updates(observe, stateless=True)
@@ -211,11 +209,11 @@ class UpdateTap(KerasTap):
     def _new_window(self) -> GradientWindow:
         raise NotImplementedError
 
-    def _plain(self, tensor: Any) -> Any:
+    def _plain(self, tensor: Tensor) -> Tensor:
         """The tensor as a dense one of at least 32 bits, which leads to no gradient."""
         return widened(tensor)
 
-    def _kept(self, tensor: Any) -> Any:
+    def _kept(self, tensor: Tensor) -> Tensor:
         """The tensor's present value, which the update will not change."""
         return tensor
 

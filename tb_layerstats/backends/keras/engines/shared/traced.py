@@ -9,8 +9,7 @@ import keras
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.validation import ScoreWatcher
 from tb_layerstats.backends.keras.model.step_inputs import StepInputs
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.patch import Attribute
 
 _Hook = TypeVar("_Hook")
@@ -33,10 +32,11 @@ class TracedFit(FitAdapter):
         tap = self._new_tap(self._network, options.check_numerics, options.trace)
         settings = options.check_numerics, options.trace
         hook = self._install("train", self._train_hook(tap), settings, "gradient statistics")
-        if hook is None:
-            tap.steps, tap.is_blind = None, True
+        if hook:
+            tap = hook.tap  # It may be that of an earlier `fit()`.
+        tap.steps, tap.is_disabled = hook and tap.steps, not hook
         self._network.step_inputs = hook.step_inputs if hook else StepInputs()
-        return hook.tap if hook else tap
+        return tap
 
     def _watch_validation(self) -> ScoreWatcher | None:
         task = self._instrument.options.task

@@ -2,11 +2,10 @@
 
 import contextvars
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tf_interop.private import tracing_for_xla
 
@@ -14,7 +13,7 @@ _by_name = contextvars.ContextVar("by_name", default=False)
 finds_buffers_by_name = _by_name.get
 
 
-def when(condition: Any, action: Callable[[], None]) -> None:
+def when(condition: tf.Tensor, action: Callable[[], None]) -> None:
     """Runs `action` for its effects if `condition` holds, eagerly or in a trace."""
 
     def branch() -> tuple:
@@ -34,7 +33,7 @@ def in_current_graph(tensor: tf.Tensor) -> bool:
     return not tf.executing_eagerly() and tensor.graph is tf.compat.v1.get_default_graph()
 
 
-def reaches(mode: Any, level: int) -> Any:
+def is_at_least(mode: tf.Tensor, level: int) -> tf.Tensor:
     """Compares on the host, where a branch is chosen. From a GPU the answer would come late."""
     if not tf.is_symbolic_tensor(mode) or tracing_for_xla() or finds_buffers_by_name():
         return mode >= int(level)
@@ -52,7 +51,7 @@ class SharedBranch:
     def __init__(self, action: Callable[..., None], by_name: bool = True) -> None:
         """Finding buffers `by_name` saves the step an argument for each, but XLA cannot do it."""
 
-        def layerstats_action(*arguments: Any) -> None:
+        def layerstats_action(*arguments: Nest) -> None:
             token = _by_name.set(by_name)
             try:
                 with tf.name_scope(SCOPE):
@@ -63,7 +62,7 @@ class SharedBranch:
         self._action = tf.function(layerstats_action, autograph=False)
         self._idle = tf.function(lambda *unused: None, autograph=False)
 
-    def when(self, condition: tf.Tensor, *arguments: Any) -> None:
+    def when(self, condition: tf.Tensor, *arguments: Nest) -> None:
         """`action` must take all that differs between traces from `arguments`: no dicts."""
         action = self._action.get_concrete_function(*arguments)
         inputs = [*filter(tf.is_tensor, tf.nest.flatten(arguments, expand_composites=True))]

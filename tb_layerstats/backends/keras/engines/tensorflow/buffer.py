@@ -1,8 +1,8 @@
 """A tensor on a device that traces can change."""
 
 import uuid
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.branch import finds_buffers_by_name
@@ -20,7 +20,7 @@ class Buffer:
     A variable would be one more argument of the training step, at 5 µs each on every step.
     """
 
-    def __init__(self, value: Any, device: str) -> None:
+    def __init__(self, value: np.ndarray | np.generic, device: str) -> None:
         self._name = f"{SCOPE}_{uuid.uuid4().hex}"
         with tf.init_scope(), tf.device(device):
             self._initial = tf.convert_to_tensor(value)

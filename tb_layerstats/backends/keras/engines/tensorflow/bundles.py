@@ -4,7 +4,7 @@ TensorFlow spends about a millisecond on each op of a trace, and microseconds at
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -16,7 +16,8 @@ from tb_layerstats.selection import Selection
 MOST_VALUES = 1 << 12
 """Copying a larger gradient into a stack takes longer than the op that it saves."""
 FEWEST = 4
-"""The norms of a stack take three ops."""
+"""The norms of a stack take three ops, so a smaller stack would save none."""
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 class Bundle:
@@ -30,7 +31,7 @@ class Bundle:
         self.shape = tf.TensorShape([len(weights)] * self.is_stack).concatenate(first.shape)
         self.size = len(weights) * size_of(first)
         self.dtype = tf.float64 if first.dtype == tf.float64 else tf.float32
-        """That of its sums."""
+        """The dtype of its sums."""
 
 
 class Share(NamedTuple):
@@ -55,10 +56,12 @@ class Bundles:
         self._selection = selection
         self._places: dict[int, tuple[Bundle, int]] = {}
 
-    def share_out(self, given: dict[KerasWeight, Any]) -> tuple[tuple[Share, ...], list[list[Any]]]:
+    def assign(
+        self, given: dict[KerasWeight, Gradient]
+    ) -> tuple[tuple[Share, ...], list[list[Gradient]]]:
         """The shares of an update, with the stacks last, and the gradients of each."""
         self._admit({w: gradient for w, gradient in given.items() if w.key not in self._places})
-        found: dict[Bundle, dict[int, Any]] = {}
+        found: dict[Bundle, dict[int, Gradient]] = {}
         for weight, gradient in given.items():
             bundle, row = self._places[weight.key]
             found.setdefault(bundle, {})[row] = gradient
@@ -70,7 +73,7 @@ class Bundles:
         )
         return shares, [[found[share.bundle][row] for row in share.rows] for share in shares]
 
-    def _admit(self, given: dict[KerasWeight, Any]) -> None:
+    def _admit(self, given: dict[KerasWeight, Gradient]) -> None:
         kinds: dict[tuple, list[KerasWeight]] = {}
         for weight, gradient in given.items():
             variable = local_copy(weight.variable)
@@ -84,7 +87,7 @@ class Bundles:
                 self._places |= {key: (bundle, row) for row, key in enumerate(bundle.keys)}
 
 
-def joined(shares: Sequence[Share], given: list[list[Any]]) -> list[Any]:
+def joined(shares: Sequence[Share], given: list[list[Gradient]]) -> list[Gradient]:
     """One gradient for each share, summed over the replicas. A sparse one has no id twice."""
     summed = iter(replicas.summed([gradient for each in given for gradient in each]))
     gradients = []
@@ -98,7 +101,7 @@ def joined(shares: Sequence[Share], given: list[list[Any]]) -> list[Any]:
     return gradients
 
 
-def squared_norms(shares: Sequence[Share], gradients: list[Any]) -> tf.Tensor:
+def squared_norms(shares: Sequence[Share], gradients: list[Gradient]) -> tf.Tensor:
     """‖g‖² for the keys of all shares, in their order."""
     halves, parts = [], []
     dtype = tf.float64 if any(each.bundle.dtype == tf.float64 for each in shares) else tf.float32
@@ -121,7 +124,7 @@ def _present(variable: tf.Variable) -> tf.Tensor:
     return variable.value()
 
 
-def _is_sparse(gradient: Any) -> bool:
+def _is_sparse(gradient: Gradient) -> bool:
     is_spread = isinstance(gradient, tf.distribute.DistributedValues)
     return isinstance(gradient.values[0] if is_spread else gradient, tf.IndexedSlices)
 

@@ -3,16 +3,53 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import keras
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.feed import Feeder
+from tb_layerstats.backends.keras.engines.tensorflow import traces
+from tb_layerstats.backends.keras.engines.tensorflow.step_function import StepFunction
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.fit.driver import TrainDriver
 from tb_layerstats.backends.keras.model.variables import local_copy
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
+from tb_layerstats.backends.keras.private import takes_batches, tf_functions
 from tb_layerstats.core.measurement import Logs
+
+
+class Feeder:
+    """Runs part of a call, where `steps_per_execution` would step over something."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.steps = int(model.steps_per_execution)
+        self._can_feed: bool | None = None
+
+    def can_feed(self, function: Callable, iterator: Iterator) -> bool:
+        """Whether `function` does the same on fed batches. A distributed iterator cannot be
+        imitated, so they may take another trace, which would have other random streams."""
+        if self._can_feed is None:
+            function, loops = StepFunction.unwrap(function), []
+            is_distributed = isinstance(iterator, tf.distribute.DistributedIterator)
+            if is_distributed and not takes_batches(function, self.steps):
+                loops = tf_functions(function, "multi_step_on_iterator")
+            made = (loop.get_concrete_function(iterator) for loop in loops)
+            self._can_feed = not any(map(traces.has_seeded_stream, made))
+        return self._can_feed
+
+    def feed(self, function: Callable, original: Iterator, batches: list[Nest]) -> Iterator:
+        """An iterator over `batches` that leads `function` to the same trace as `original`."""
+        function = StepFunction.unwrap(function)
+        if not isinstance(original, tf.data.Iterator) or takes_batches(function, self.steps):
+            return iter(batches)
+        with tf.device("CPU"):
+            singles = map(tf.data.Dataset.from_tensors, batches)
+            variants = map(tf.data.experimental.to_variant, singles)
+            pieces = [tf.data.experimental.from_variant(v, original.element_spec) for v in variants]
+            dataset = functools.reduce(tf.data.Dataset.concatenate, pieces)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        return iter(dataset.with_options(options))
 
 
 class GraphDriver(TrainDriver):
@@ -27,13 +64,13 @@ class GraphDriver(TrainDriver):
         training, left, logs = self._training, self._feeder.steps, None
         while left:
             count = min(self._prepare(), left)
-            count = 1 if self._tap.is_heavy else count
+            count = 1 if self._tap.has_large_buffers else count
             whole = count == self._feeder.steps and not self._needs_batches()
             if whole or not self._feeder.can_feed(function, iterator):
                 logs, count = function(iterator), self._steps_in_whole_call()
                 left = 0
             elif batches := list(itertools.islice(iterator, count)):
-                self._look_at(batches)
+                self._sample_batches(batches)
                 logs, count = self._feed(function, iterator, batches), len(batches)
                 left -= count
             elif left == self._feeder.steps:
@@ -47,15 +84,15 @@ class GraphDriver(TrainDriver):
             self.uneventful = training.uneventful_steps()
         return logs
 
-    def _feed(self, function: Any, iterator: Iterator, batches: list[Nest]) -> Logs:
+    def _feed(self, function: Callable, iterator: Iterator, batches: list[Nest]) -> Logs:
         """If our buffers have left the step no room, they go, and it runs again."""
-        is_heavy = self._tap.is_heavy
-        moving = self._model.non_trainable_variables if is_heavy else []
+        has_large_buffers = self._tap.has_large_buffers
+        moving = self._model.non_trainable_variables if has_large_buffers else []
         state = [(each, tf.convert_to_tensor(local_copy(each))) for each in moving]
         try:
             return function(self._feeder.feed(function, iterator, batches))
         except tf.errors.ResourceExhaustedError:
-            if not is_heavy:
+            if not has_large_buffers:
                 raise
         self._tap.give_up_buffers()
         for variable, value in state:
@@ -63,7 +100,7 @@ class GraphDriver(TrainDriver):
         return function(self._feeder.feed(function, iterator, batches))
 
     def _needs_batches(self) -> bool:
-        if self._tap.is_heavy or self._wants_batches():
+        if self._tap.has_large_buffers or self._wants_batches():
             return True
         # A call near the end of the data may run fewer steps, and does not say how many.
         return self._feeder.steps > 1 and self._steps_left() < self._feeder.steps

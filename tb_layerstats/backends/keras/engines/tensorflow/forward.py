@@ -8,7 +8,7 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_graph
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
 from tb_layerstats.backends.keras.model.walk import ModelTree
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.calls import float_outputs
 from tb_layerstats.backends.keras.tap.forward import INPUT, ForwardListener
 from tb_layerstats.backends.keras.tf_interop.private import local_variable

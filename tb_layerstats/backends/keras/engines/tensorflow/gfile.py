@@ -3,7 +3,6 @@
 import contextlib
 import posixpath
 from collections.abc import Iterator
-from typing import Any
 
 import fsspec
 import tensorflow as tf
@@ -35,13 +34,13 @@ class GFileSystem(fsspec.AbstractFileSystem):
     protocol = "tensorflow-gfile"
 
     @as_os_error()
-    def info(self, path: str, **_: Any) -> dict[str, Any]:
+    def info(self, path: str, **_: object) -> dict[str, str | int]:
         if tf.io.gfile.isdir(path):
             return {"name": path, "type": "directory", "size": 0}
         return {"name": path, "type": "file", "size": tf.io.gfile.stat(path).length}
 
     @as_os_error()
-    def ls(self, path: str, detail: bool = True, **_: Any) -> list:
+    def ls(self, path: str, detail: bool = True, **_: object) -> list:
         paths = [posixpath.join(path, name.strip("/")) for name in tf.io.gfile.listdir(path)]
         return [self.info(each) for each in paths] if detail else paths
 
@@ -50,14 +49,14 @@ class GFileSystem(fsspec.AbstractFileSystem):
         tf.io.gfile.makedirs(path)
 
     @as_os_error()
-    def mv(self, source: str, target: str, **_: Any) -> None:
+    def mv(self, source: str, target: str, **_: object) -> None:
         tf.io.gfile.rename(source, target, overwrite=True)
 
     @as_os_error()
     def rm_file(self, path: str) -> None:
         tf.io.gfile.remove(path)
 
-    def _open(self, path: str, mode: str = "rb", **_: Any) -> _File:
+    def _open(self, path: str, mode: str = "rb", **_: object) -> _File:
         if "w" in mode and path.startswith("ram://") and tf.io.gfile.exists(path):
             self.rm_file(path)  # There older TensorFlow releases append in place of replacing.
         return _File(path, mode)

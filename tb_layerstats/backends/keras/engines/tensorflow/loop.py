@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.model.variables import is_variable
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.faults import Faults
 
 
@@ -20,7 +20,9 @@ class RecorderTap(GraphTap):
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
         super().begin(faults, on_sight)
-        self.uneven = True  # A loop may update its models in turns, until a window shows otherwise.
+        self.some_skip_steps = (
+            True  # A loop may update its models in turns, until a window shows otherwise.
+        )
         self._listening = contextlib.ExitStack()
         self._listening.enter_context(self.watching(all_threads=True))
 

@@ -16,7 +16,7 @@ from tb_layerstats.backends.keras.engines.tensorflow.stateless import (
 from tb_layerstats.backends.keras.engines.tensorflow.traces import largest_per_example
 from tb_layerstats.backends.keras.model.arrays import leaves, reducible
 from tb_layerstats.backends.keras.model.variables import local_copy
-from tb_layerstats.backends.keras.primitives.base import Nest, Tensor
+from tb_layerstats.backends.keras.primitives import Nest, Tensor
 from tb_layerstats.backends.keras.probe.backward import KerasBackward
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
 from tb_layerstats.backends.keras.probe.chunked import BATCH_SIZE, ChunkedProbe, Run, Scores, Way

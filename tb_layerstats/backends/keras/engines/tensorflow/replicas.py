@@ -1,11 +1,12 @@
 """Combines what the replicas of a distribution strategy compute."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tb_layerstats.backends.keras.model.variables import local_parts
 from tb_layerstats.backends.keras.model.walk import KerasWeight
+from tb_layerstats.backends.keras.primitives import Nest
 
 
 def is_chief(weights: Sequence[KerasWeight]) -> bool:
@@ -36,7 +37,7 @@ def replica_id() -> int:
     return int(tf.get_static_value(context.replica_id_in_sync_group) or 0)
 
 
-def across_replicas(function: Callable[..., Any], *args: Any) -> Any:
+def across_replicas(function: Callable[..., Nest], *args: Nest) -> Nest:
     """Calls `function` once for all replicas, where a branch may hold a collective."""
     context = tf.distribute.get_replica_context()
     if not tf.distribute.has_strategy() or context is None:
@@ -44,11 +45,7 @@ def across_replicas(function: Callable[..., Any], *args: Any) -> Any:
     return context.merge_call(lambda _, *merged: function(*merged), args=args)
 
 
-def local_parts(value: Any) -> tuple[Any, ...]:
-    return tuple(tf.distribute.get_strategy().experimental_local_results(value))
-
-
-def summed(values: list[Any]) -> list[Any]:
+def summed(values: list[tf.Tensor]) -> list[tf.Tensor]:
     """Each value's sum over all replicas. Sparse ones stay sparse."""
     strategy = tf.distribute.get_strategy()
     if not tf.distribute.has_strategy():
@@ -60,7 +57,7 @@ def summed(values: list[Any]) -> list[Any]:
     return [_add(local_parts(value)) for value in values]
 
 
-def _add(parts: tuple[Any, ...]) -> Any:
+def _add(parts: tuple[tf.Tensor, ...]) -> tf.Tensor:
     if not isinstance(parts[0], tf.IndexedSlices):
         return tf.add_n(parts)
     values = tf.concat([part.values for part in parts], 0)

@@ -10,8 +10,7 @@ from tb_layerstats.backends.keras.engine import Body
 from tb_layerstats.backends.keras.model.intercept import Call, Method
 from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.model.walk import Weights
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.tf_interop.private import as_it_is_traced, variable_dtype
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.summary.private import default_writer

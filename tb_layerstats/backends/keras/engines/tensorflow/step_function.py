@@ -12,8 +12,7 @@ import keras
 
 from tb_layerstats.backends.keras.engines.shared.traced import NotReplaceable, make_function
 from tb_layerstats.backends.keras.engines.tensorflow import traces
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.patch import Attribute
 from tb_layerstats.core.measurement import Logs
 

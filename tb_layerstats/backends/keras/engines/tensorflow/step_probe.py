@@ -6,7 +6,7 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.engines.tensorflow import traces
 from tb_layerstats.backends.keras.engines.tensorflow.probe import CallProbe
 from tb_layerstats.backends.keras.model.intercept import Call, Method
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.train_step import TrainStepProbe
 
 _gradient_calls = Method("gradient", lambda: [tf.GradientTape]).listen

@@ -5,7 +5,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -38,7 +38,7 @@ class _Block(NamedTuple):
 
     size: int
     rings: list[_Ring]
-    arrays: Callable[[], list[Any]]
+    arrays: Callable[[], list]
     """Waits for each step's logged loss, the clock, the ring of losses, and each of `rings`."""
 
 
@@ -70,7 +70,11 @@ class GraphSteps:
         self._sent.clear()
 
     def add_update(
-        self, shares: Sequence[Share], squares: tf.Tensor, optimizer: keras.Optimizer, scale: Any
+        self,
+        shares: Sequence[Share],
+        squares: tf.Tensor,
+        optimizer: keras.Optimizer,
+        scale: tf.Tensor,
     ) -> None:
         """Call it once for all replicas."""
         keys = tuple(key for share in shares for key in share.keys)
@@ -86,8 +90,8 @@ class GraphSteps:
         self._stamped = (place, stamp) if self._counts_itself else None
         ring.buffer.set_rows(place, tf.concat([[stamp, tf.reshape(rate, [])], squares], 0))
 
-    def end_step(self, loss: Any, weights: Sequence[KerasWeight]) -> None:
-        """Call it once for all replicas. If there is no clock yet, it goes beside the weights."""
+    def end_step(self, loss: tf.Tensor, weights: Sequence[KerasWeight]) -> None:
+        """Call it once for all replicas. A new step counter is put on the weights' device."""
         clock = self._clock or self._new_clock(local_copy(weights[0].variable).device)
         stamped, self._stamped = self._stamped, None
         if loss is not None:
@@ -124,7 +128,7 @@ class GraphSteps:
         clock = self._clock if self._counts_itself else None
         buffers = clock, self._losses, *(ring.buffer for ring in rings)
         tensors = [*given, *(buffer and buffer.read() for buffer in buffers)]
-        arrays: Callable[[], Any] = functools.partial(_on_host, tensors)
+        arrays: Callable[[], list] = functools.partial(_on_host, tensors)
         if in_a_thread:
             reader = ThreadPoolExecutor(1, "layerstats-trace")
             # No thread starts at the system's limit, or once the main thread has ended.
@@ -178,7 +182,7 @@ class GraphSteps:
         return count % self._rows, tf.cast(count % _STAMPS, tf.float32)
 
 
-def _on_host(tensors: list[Any]) -> list[Any]:
+def _on_host(tensors: list[tf.Tensor]) -> list[np.ndarray | None]:
     return [None if tensor is None else np.asarray(tensor) for tensor in tensors]
 
 

@@ -8,16 +8,16 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
-from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch, reaches, when
+from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch, is_at_least, when
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
     Bundles,
+    Gradient,
     Share,
     joined,
     squared_norms,
@@ -28,20 +28,15 @@ from tb_layerstats.backends.keras.engines.tensorflow.forward import (
     GraphListener,
 )
 from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
-from tb_layerstats.backends.keras.engines.tensorflow.window import HEAVY, GradientWindow
+from tb_layerstats.backends.keras.engines.tensorflow.window import LARGE_BYTES, GradientWindow
 from tb_layerstats.backends.keras.model.intercept import layer_calls
-from tb_layerstats.backends.keras.model.variables import local_copy
+from tb_layerstats.backends.keras.model.variables import local_copy, local_parts
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.primitives.base import Tensor, Variable
+from tb_layerstats.backends.keras.primitives import Nest, Tensor, Variable
 from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
 from tb_layerstats.backends.keras.tap.base import KerasTap
-from tb_layerstats.backends.keras.tap.forward import has_nonfinite
-from tb_layerstats.backends.keras.tap.optimizers import (
-    backward_order,
-    changes_weights,
-    loss_scale,
-    skips_steps,
-)
+from tb_layerstats.backends.keras.tap.forward import backward_order, has_nonfinite
+from tb_layerstats.backends.keras.tap.optimizers import changes_weights, loss_scale, skips_steps
 from tb_layerstats.backends.keras.tf_interop import private
 from tb_layerstats.core import tracing
 from tb_layerstats.core.model import Key
@@ -63,7 +58,7 @@ class GraphTap(KerasTap):
         super().__init__(network, check_numerics)
         per_call = network.models[""].steps_per_execution if self._is_in_fit else 1
         self.steps = GraphSteps(int(per_call), counts_itself=self._is_in_fit) if trace else None
-        self.uneven = False
+        self.some_skip_steps = False
         """Some variables skip steps, so that any step may bring their last gradient."""
         self.has_no_room = self._follows_chief = False
         self._first_nonfinite = FirstNonfinite()
@@ -111,13 +106,13 @@ class GraphTap(KerasTap):
             return
         with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
             if ours := self._tensors(gradients, variables, optimizer):
-                shares, given = self._bundles.share_out(ours)
+                shares, given = self._bundles.assign(ours)
                 replicas.across_replicas(functools.partial(self._trace, shares, optimizer), given)
 
     @property
-    def is_heavy(self) -> bool:
+    def has_large_buffers(self) -> bool:
         """Whether buffers that could crowd out a step are allocated, or may be in the next."""
-        return self._window.is_open and not 0 < self._window.bytes <= HEAVY
+        return self._window.is_open and not 0 < self._window.bytes <= LARGE_BYTES
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
         if mode != Mode.CLOSED and (restart or not self._window.is_open) and not self.has_no_room:
@@ -126,7 +121,7 @@ class GraphTap(KerasTap):
                 self._flows.restart()
             except tf.errors.ResourceExhaustedError:
                 self.give_up_buffers()
-        wanted = Mode.KEEP if mode == Mode.SUM and self.uneven else mode
+        wanted = Mode.KEEP if mode == Mode.SUM and self.some_skip_steps else mode
         self._switch(Mode.CLOSED if self.has_no_room else wanted)
         return self.mode == wanted
 
@@ -148,7 +143,7 @@ class GraphTap(KerasTap):
         if steps and self._window.is_open:
             found.sums, fewest = self._window.collect()
             found.flows = self._flows.collect()
-            self.uneven = fewest < steps if steps > 1 else self.uneven
+            self.some_skip_steps = fewest < steps if steps > 1 else self.some_skip_steps
         return found
 
     def first_nonfinite(self) -> Key | None:
@@ -156,13 +151,13 @@ class GraphTap(KerasTap):
 
     def _tensors(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
-    ) -> dict[KerasWeight, Any]:
-        ours = self._ours(gradients, variables, optimizer)
+    ) -> dict[KerasWeight, Gradient]:
+        ours = self._own_gradients(gradients, variables, optimizer)
         return {weight: _as_tensor(gradient) for weight, gradient in ours.items()}
 
     def _trace(
-        self, shares: tuple[Share, ...], optimizer: keras.Optimizer, given: list[list[Any]]
-    ) -> tuple[list[Any], Any]:
+        self, shares: tuple[Share, ...], optimizer: keras.Optimizer, given: list[list[Gradient]]
+    ) -> tuple[list[Gradient], tf.Tensor]:
         """Returns the joined gradients and their squared norms, which a window needs too.
 
         Without a trace it returns what it was given, and None.
@@ -175,15 +170,17 @@ class GraphTap(KerasTap):
                 return gradients, squares
         return given, None
 
-    def _observe(self, ours: dict[KerasWeight, Any], optimizer: keras.Optimizer) -> None:
+    def _observe(self, ours: dict[KerasWeight, Gradient], optimizer: keras.Optimizer) -> None:
         if ours and replicas.are_hidden():
             self.note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
         if not ours or replicas.are_hidden():
             return
-        weights, (shares, given) = list(ours), self._bundles.share_out(ours)
+        weights, (shares, given) = list(ours), self._bundles.assign(ours)
         suspects = self._suspects(weights, [*ours.values()]) if self.check_numerics else {}
 
-        def merged(given: list[list[Any]], flowing: dict[Key, Any], flags: Any) -> None:
+        def merged(
+            given: list[list[Gradient]], flowing: dict[Key, tf.Tensor], flags: tf.Tensor
+        ) -> None:
             gradients, squares = self._trace(shares, optimizer, given)
             # An exception must not leave here: under a strategy it would end the whole step.
             with self.faults.guard(PART), tf.name_scope(SCOPE):
@@ -197,9 +194,9 @@ class GraphTap(KerasTap):
     def _accumulate(
         self,
         shares: tuple[Share, ...],
-        given: list[Any],
-        squares: Any,
-        flowing: dict[Key, Any],
+        given: list[Gradient],
+        squares: tf.Tensor,
+        flowing: dict[Key, tf.Tensor],
         optimizer: keras.Optimizer,
     ) -> None:
         device = shares[0].bundle.device
@@ -219,7 +216,7 @@ class GraphTap(KerasTap):
             local = tf.distribute.get_strategy().extended.call_for_each_replica(
                 lambda: tf.cast(mode, tf.float32) + 0
             )
-            mode = replicas.summed([local])[0] / len(replicas.local_parts(local))
+            mode = replicas.summed([local])[0] / len(local_parts(local))
         skips = skips_steps(optimizer)
         changes = changes_weights(optimizer)
         state = mode, loss_scale(optimizer), True if changes is None else changes
@@ -227,7 +224,7 @@ class GraphTap(KerasTap):
         values = [
             s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in shares
         ]
-        on_one_cpu, is_open, start = _runs_on_one_cpu(shares), reaches(mode, Mode.SUM), 0
+        on_one_cpu, is_open, start = _runs_on_one_cpu(shares), is_at_least(mode, Mode.SUM), 0
         for group in _groups(shares) if on_one_cpu and not skips else [slice(None)]:
             key = shares[group], start, skips, tuple(flowing), device
             add = functools.partial(self._add, *key)
@@ -248,7 +245,7 @@ class GraphTap(KerasTap):
         skips: bool,
         places: tuple[Key, ...],
         device: str,
-        *step: Any,
+        *step: Nest,
     ) -> None:
         """What a step inside a window does. The shares' `squares` begin at `start`."""
         given, values, squares, flowing, mode, scale, changes = step
@@ -264,12 +261,12 @@ class GraphTap(KerasTap):
 
         def reduce_flows() -> None:
             for key, value in zip(places, flowing, strict=True):
-                self._flows.add(key, replicas.local_parts(value), device)
+                self._flows.add(key, local_parts(value), device)
 
         if flowing:
-            when(reaches(mode, Mode.KEEP), reduce_flows)
+            when(is_at_least(mode, Mode.KEEP), reduce_flows)
 
-    def _suspects(self, weights: list[KerasWeight], given: list[Any]) -> dict[Key, Any]:
+    def _suspects(self, weights: list[KerasWeight], given: list[Gradient]) -> dict[Key, tf.Tensor]:
         """In the order of blame: the forward pass from its start, then the backward pass."""
         suspects = self._watch.flags()
         for at in backward_order(weights, suspects):
@@ -279,7 +276,7 @@ class GraphTap(KerasTap):
     def _check(
         self,
         suspects: list[Key],
-        flags: Any,
+        flags: tf.Tensor,
         weights: list[KerasWeight],
         optimizer: keras.Optimizer,
     ) -> None:
@@ -291,7 +288,7 @@ class GraphTap(KerasTap):
             alarm &= (scale <= 1) | (flags[forward - 1] if forward else False)
         self._first_nonfinite.add(suspects, flags, alarm, local_copy(weights[0].variable).device)
 
-    def _read_mode(self, device: str) -> Any:
+    def _read_mode(self, device: str) -> tf.Tensor:
         if tf.executing_eagerly():
             return int(self.mode)
         if device not in self._switches:
@@ -323,14 +320,14 @@ def _groups(shares: tuple[Share, ...]) -> Iterator[slice]:
             start, held = stop, 0
 
 
-def _as_tensor(gradient: Any) -> Any:
+def _as_tensor(gradient: Gradient) -> tf.Tensor:
     if isinstance(gradient, tf.SparseTensor):
         return tf.sparse.to_dense(tf.sparse.reorder(gradient))
     keep = isinstance(gradient, tf.Tensor | tf.IndexedSlices | tf.distribute.DistributedValues)
     return gradient if keep else tf.convert_to_tensor(gradient)
 
 
-def _unscaled(gradient: Any, dtype: tf.DType, scale: Any) -> Any:
+def _unscaled(gradient: Gradient, dtype: tf.DType, scale: tf.Tensor) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_unscaled(gradient.values, dtype, scale), gradient.indices)
     gradient = tf.cast(gradient, dtype)

@@ -18,7 +18,7 @@ _LASTING = re.compile(r"(Eager)?PyFunc$|Iterator|Queue|WriteFile|LookupTable(Ins
 _OPAQUE = ("While", "If", "Case", "PartitionedCall")
 
 
-def traces(function: object) -> list[Trace]:
+def traces(function: Callable) -> list[Trace]:
     return [trace for inner in tf_functions(function) for trace in traces_of(inner)]
 
 
@@ -32,7 +32,7 @@ def has_seeded_stream(trace: Trace) -> bool:
     )
 
 
-def writes_summaries(function: object) -> bool:
+def writes_summaries(function: Callable) -> bool:
     nodes = (node for trace in traces(function) for node in _nodes(trace.graph))
     return any(node.op.startswith("Write") and node.op.endswith("Summary") for node in nodes)
 
@@ -61,7 +61,7 @@ def largest_per_example(trace: Trace, longest: int) -> int | None:
     return largest
 
 
-def obstacle_to_retracing(function: object, make_plain: Callable[[], object]) -> str | None:
+def obstacle_to_retracing(function: Callable, make_plain: Callable[[], Callable]) -> str | None:
     """Why a new trace would not train as `function` does; None if it would."""
     old = traces(function)
     if any(map(has_seeded_stream, old)):

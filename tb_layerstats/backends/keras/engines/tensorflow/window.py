@@ -3,20 +3,21 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tb_layerstats.backends.keras.engines.tensorflow.branch import reaches, when
+from tb_layerstats.backends.keras.engines.tensorflow.branch import is_at_least, when
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
-from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Share
+from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Gradient, Share
 from tb_layerstats.backends.keras.primitives import tensorflow as ops
 from tb_layerstats.core.tap import Mode
+from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.gradients import GradientSums
 
 _SMALL = 1 << 16  # A sparse gradient up to this size is as cheap as a dense one.
-HEAVY = 8 << 20
+LARGE_BYTES = 8 << 20
 """For variables of more bytes than this, the buffers could leave a step without room."""
 _TEMPORARIES = 3  # An optimizer such as Adam makes this many arrays of a variable's size.
 
@@ -46,10 +47,10 @@ class _Slot:
         with tf.device(self.bundle.device):
             return tf.raw_ops.Empty(shape=self.bundle.shape, dtype=self.bundle.dtype)
 
-    def add(self, share: Share, gradient: Any) -> None:
+    def add(self, share: Share, gradient: Gradient) -> None:
         self.total.add(gradient if share.is_sparse else self.total.fitted(_whole(share, gradient)))
 
-    def keep(self, buffer: Buffer, share: Share, value: Any) -> None:
+    def keep(self, buffer: Buffer, share: Share, value: tf.Tensor) -> None:
         """The rows that are not in the share stay as they were."""
         value = buffer.fitted(_whole(share, value))
         if len(share.rows) < (count := len(self.bundle.keys)):
@@ -70,8 +71,8 @@ class _Update(NamedTuple):
     """The mode of the latest step that changed the weights."""
 
 
-class _Seen(NamedTuple):
-    """What one kind of update has left of one variable."""
+class _Totals(NamedTuple):
+    """One variable's sums over the updates of one `apply`."""
 
     steps: int
     squares: float
@@ -86,7 +87,7 @@ class GradientWindow:
     def __init__(self) -> None:
         self.is_open = False
         self.bytes = 0
-        """What the variables take whose gradients it keeps. Its buffers take three times that."""
+        """The size of the variables whose gradients it keeps. Its buffers take three times that."""
         self._slots: dict[Bundle, _Slot] = {}
         self._updates: dict[tuple[Share, ...], _Update] = {}
 
@@ -107,18 +108,18 @@ class GradientWindow:
     def add(
         self,
         shares: tuple[Share, ...],
-        gradients: list[Any],
-        values: list[Any],
+        gradients: list[Gradient],
+        values: list[tf.Tensor],
         squares: tf.Tensor,
-        mode: Any,
-        changes: Any,
+        mode: tf.Tensor,
+        changes: tf.Tensor,
     ) -> None:
         """Adds one step. `changes` is false where the optimizer only accumulates it.
 
         Where `values` has None in place of a share's weights, they are read here if need be.
         """
         update = self._update_for(shares)
-        kept: dict[Mode, list[tuple[_Slot, Share, Any, Any]]] = {}
+        kept: dict[Mode, list[tuple[_Slot, Share, Gradient, tf.Tensor]]] = {}
         for share, gradient, value in zip(shares, gradients, values, strict=True):
             if slot := self._slots.get(share.bundle):
                 slot.add(share, gradient)
@@ -128,7 +129,7 @@ class GradientWindow:
         update.latest.assign(tf.concat([[level], squares], 0))
         update.changed.assign(tf.where(changes, level, update.changed.read()))
         for needed, chosen in kept.items():
-            when(reaches(mode, needed), functools.partial(_keep, chosen, changes))
+            when(is_at_least(mode, needed), functools.partial(_keep, chosen, changes))
 
     def restart(self) -> None:
         self.release()
@@ -146,7 +147,7 @@ class GradientWindow:
 
     def collect(self) -> tuple[Collected, int]:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
-        seen: dict[Bundle, dict[int, list[_Seen]]] = {}
+        seen: dict[Bundle, dict[int, list[_Totals]]] = {}
         counts = []
         for shares, update in self._updates.items():
             scalars = tf.concat([buffer.read() for buffer in update], 0)
@@ -157,7 +158,7 @@ class GradientWindow:
             for share in shares if count else ():
                 rows, level = seen.setdefault(share.bundle, {}), _level(share)
                 for row in share.rows:
-                    part = _Seen(int(count), *next(pairs), mode >= level, changed >= level)
+                    part = _Totals(int(count), *next(pairs), mode >= level, changed >= level)
                     rows.setdefault(row, []).append(part)
         sums: Collected = {}
         for bundle, rows in seen.items():
@@ -170,7 +171,7 @@ class GradientWindow:
         """Also makes sure that there is room for the update, which cannot be tried twice."""
         for slot in slots:
             slot.allocate()
-        if self.bytes > HEAVY:
+        if self.bytes > LARGE_BYTES:
             largest = max(slots, key=lambda slot: slot.bytes)
             ballast = []
             try:
@@ -192,7 +193,7 @@ def _level(share: Share) -> Mode:
     return Mode.LAST if share.is_sparse and share.bundle.size > _SMALL else Mode.KEEP
 
 
-def _whole(share: Share, value: Any) -> tf.Tensor:
+def _whole(share: Share, value: tf.Tensor) -> tf.Tensor:
     """As a dense tensor of the bundle's shape."""
     if isinstance(value, tf.IndexedSlices):
         return tf.scatter_nd(value.indices[:, None], value.values, share.bundle.shape)
@@ -201,7 +202,7 @@ def _whole(share: Share, value: Any) -> tf.Tensor:
     return value
 
 
-def _keep(chosen: list[tuple[_Slot, Share, Any, Any]], changes: Any) -> None:
+def _keep(chosen: list[tuple[_Slot, Share, Gradient, tf.Tensor]], changes: tf.Tensor) -> None:
     def keep_weights() -> None:
         for slot, share, _, value in chosen:
             slot.keep(slot.before, share, share.values() if value is None else value)
@@ -211,14 +212,14 @@ def _keep(chosen: list[tuple[_Slot, Share, Any, Any]], changes: Any) -> None:
     when(changes, keep_weights)
 
 
-def _reader(slot: _Slot | None) -> Callable[[int, int], Any] | None:
+def _reader(slot: _Slot | None) -> Callable[[int, int], Array] | None:
     """Gives one variable's part of one of the slot's buffers, as they are now."""
     if slot is None:
         return None
     tensors, is_stack = [buffer.read() for buffer in slot.buffers], slot.bundle.is_stack
 
     @functools.cache
-    def rows(buffer: int) -> Sequence[Any]:
+    def rows(buffer: int) -> Sequence[Array]:
         if ops.is_accelerator(tensors[buffer].backing_device):
             return tf.unstack(tensors[buffer]) if is_stack else [tensors[buffer]]
         array = np.asarray(tensors[buffer])  # This copies nothing.
@@ -227,7 +228,9 @@ def _reader(slot: _Slot | None) -> Callable[[int, int], Any] | None:
     return lambda buffer, row: rows(buffer)[row]
 
 
-def _sums(array: Callable[[int, int], Any] | None, row: int, parts: list[_Seen]) -> GradientSums:
+def _sums(
+    array: Callable[[int, int], Array] | None, row: int, parts: list[_Totals]
+) -> GradientSums:
     return GradientSums(
         sum(part.steps for part in parts),
         array(0, row) if array else np.empty(0),

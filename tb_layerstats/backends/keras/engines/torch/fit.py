@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
-from tb_layerstats.backends.keras.engines.torch.stateless import keep_buffers, shielded
+from tb_layerstats.backends.keras.engines.torch.stateless import isolated_model, keep_buffers
 from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
-from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.backends.keras.primitives import Nest
+from tb_layerstats.core.measurement import Logs
 
 
 class TorchDriver(BatchDriver):
@@ -25,7 +25,7 @@ class TorchDriver(BatchDriver):
         run = functools.partial(self._steps, function)
         return self._execute(len(batches), batches, lambda: run(batches), lambda one: run([one]))
 
-    def _steps(self, function: Any, batches: list[Nest]) -> Any:
+    def _steps(self, function: Callable, batches: list[Nest]) -> Logs:
         tap, keeps = self._tap, self._tap.is_listening
         with tap.around_steps():
             if not (keeps or tap.steps):
@@ -58,7 +58,7 @@ class TorchFit(FitAdapter):
         """A compiled step cannot be listened to, so the model runs once more, eagerly."""
         if type(self.model).test_step is not keras.Model.test_step:
             return
-        with self._faults.guard(PART), shielded(self.model, self._network.weights()):
+        with self._faults.guard(PART), isolated_model(self.model, self._network.weights()):
             for batch in batches:
                 x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
                 with keras.StatelessScope(collect_losses=True):
@@ -74,7 +74,7 @@ class TorchFit(FitAdapter):
         kind = CompiledTap if is_compiled else TorchTap
         options, is_chief = self._instrument.options, self._network.is_chief()
         self._tap = tap = kind(self._network, options.check_numerics, options.trace and is_chief)
-        tap.faults, tap.is_blind = self._faults, not is_chief
+        tap.faults, tap.is_disabled = self._faults, not is_chief
         if isinstance(tap, CompiledTap) and tap.misses_forward:
             tap.note(
                 "Under torch.compile, a SummaryLayer logs nothing, and check_numerics sees only "
@@ -84,4 +84,4 @@ class TorchFit(FitAdapter):
 
     def _watch_validation(self) -> ScoreWatcher | None:
         task = self._instrument.options.task
-        return None if self._tap.is_blind else ScoreWatcher(self._network, task, self._faults)
+        return None if self._tap.is_disabled else ScoreWatcher(self._network, task, self._faults)

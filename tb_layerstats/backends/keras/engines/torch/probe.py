@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import keras
 import torch
 
-from tb_layerstats.backends.keras.engines.torch.stateless import shielded
+from tb_layerstats.backends.keras.engines.torch.stateless import isolated_model
 from tb_layerstats.backends.keras.model.arrays import reducible
-from tb_layerstats.backends.keras.primitives.choice import primitives
-from tb_layerstats.backends.keras.private import spare_loss
+from tb_layerstats.backends.keras.primitives import primitives
+from tb_layerstats.backends.keras.private import temporary_loss
 from tb_layerstats.backends.keras.probe.backward import KerasBackward
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, Run, Scores
 from tb_layerstats.backends.keras.probe.examples import Batch
@@ -20,14 +20,14 @@ from tb_layerstats.core.protocols import Consumer
 class TorchBackward(KerasBackward):
     @contextlib.contextmanager
     def _using(self) -> Iterator[Callable[[Batch], list[torch.Tensor]]]:
-        with shielded(self._model, self._network.weights(), training=True):
+        with isolated_model(self._model, self._network.weights(), training=True):
             yield self._gradients
 
     def _gradients(self, batch: Batch) -> list[torch.Tensor]:
         with (
             keras.StatelessScope(collect_losses=True),
             torch.enable_grad(),
-            spare_loss(self._model),
+            temporary_loss(self._model),
         ):
             loss = self._loss(primitives().as_tensors(batch))
         if not loss.requires_grad:
@@ -42,7 +42,7 @@ class TorchProbe(ChunkedProbe):
 
     @contextlib.contextmanager
     def _using(self, values: WeightValues | None) -> Iterator[Run]:
-        with shielded(self.root.module, self._network.weights(), values):
+        with isolated_model(self.root.module, self._network.weights(), values):
             yield self._call
 
     def _call(self, chunk: Batch, index: int, consume: Consumer) -> list[Scores]:

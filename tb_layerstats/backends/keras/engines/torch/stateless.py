@@ -14,8 +14,7 @@ import torch
 
 from tb_layerstats.backends.keras.engine import Body
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
-from tb_layerstats.backends.keras.primitives.base import Nest
-from tb_layerstats.backends.keras.primitives.choice import primitives
+from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.core.model import WeightValues
 
@@ -35,7 +34,7 @@ def keep_buffers(model: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def shielded(
+def isolated_model(
     model: torch.nn.Module,
     weights: Weights,
     first: WeightValues | None = None,
@@ -73,5 +72,5 @@ class StatelessFunction:
             with keras.StatelessScope(mapping, collect_losses=True):
                 return self._body(primitives().as_tensors(inputs), {})
 
-        with shielded(self._model, self._weights):
+        with isolated_model(self._model, self._weights):
             yield function

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import torch
@@ -29,12 +28,12 @@ from tb_layerstats.faults import Faults
 
 
 class _Listener(HostListener):
-    def _send(self, store: Callable[[Any], None], tensor: torch.Tensor) -> None:
+    def _send(self, store: Callable[[torch.Tensor], None], tensor: torch.Tensor) -> None:
         store(tensor.detach().clone())
 
 
 class _EagerLoss(StepLoss):
-    def _mean(self, values: Any) -> Any:
+    def _mean(self, values: torch.Tensor) -> torch.Tensor:
         """Keras's ops would take far longer to find that there is nothing to do."""
         if type(values) is torch.Tensor and values.dtype is torch.float32 and not values.ndim:
             return values.detach()
@@ -76,16 +75,16 @@ class TorchTap(UpdateTap):
             return tensor
         return tensor.to_dense().to(memory.as_float(tensor))
 
-    def _rate(self, optimizer: keras.Optimizer) -> Any:
+    def _rate(self, optimizer: keras.Optimizer) -> torch.Tensor:
         if isinstance(rate := present_rate(optimizer), keras.Variable):
             return self._plain(rate.value)
         return self._plain(keras.ops.convert_to_tensor(rate, "float32"))
 
-    def _squares(self, gradients: list[Any], scale: Any) -> Any:
+    def _squares(self, gradients: list[torch.Tensor], scale: torch.Tensor) -> torch.Tensor:
         norms = private.norms(gradients)
         return (norms if scale is None else norms / scale).square()
 
-    def _joined(self, values: list[Any]) -> Any:
+    def _joined(self, values: list[torch.Tensor]) -> torch.Tensor:
         return torch.hstack(values).float()
 
     def _step_loss(self) -> StepLoss | None:
