@@ -18,7 +18,7 @@ def poison(model):
 
 def with_dead_units():
     model = Model()
-    model.weights["hidden", "bias"][1:] -= 100
+    model.weights["hidden", "bias"] -= 100
     return model
 
 

@@ -12,9 +12,9 @@ from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found, NotCh
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import first, number, span
 from tb_layerstats.diagnosis.evidence.progress import same_answer
-from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.evidence.run import RECTIFIERS, RunView
 from tb_layerstats.diagnosis.rule import Rule
-from tb_layerstats.diagnosis.rules.dead_units import dead_units
+from tb_layerstats.diagnosis.rules.dead_units import DEAD, dead_units
 from tb_layerstats.diagnosis.rules.exploding_gradient import exploding_gradient
 from tb_layerstats.diagnosis.rules.saturated_units import saturated_units
 from tb_layerstats.task.summary import OutputSummary, Stream, Values
@@ -102,6 +102,8 @@ def _size(run: RunView, stream: Stream) -> float:
         is_calm = own is not None and first(run.values("saturated_fraction", own)) < CALM
         is_gated = run.layer(row).family == "gated_cell"
         return min(stream.inputs.size, 1.0) if is_calm and not is_gated else stream.inputs.size
+    if run.layer(own).activation in RECTIFIERS and first(run.values("dead_fraction", own)) >= DEAD:
+        return stream.inputs.size  # Dead units say nothing of what they were given.
     gain = first(run.values("weight_norm", row)) / math.sqrt(run.tensors[row].units)
     return float(np.fmin(stream.inputs.size, SIZE_MARGIN * run.first_sizes(own) / gain))
 
