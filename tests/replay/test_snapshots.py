@@ -151,6 +151,7 @@ def test_the_directory_is_readable_between_any_two_file_operations(tmp_path, mon
     assert [values for values, _ in itertools.groupby(seen)] == stages
 
 
+@pytest.mark.long
 def test_a_killed_run_is_readable_and_continues(tmp_path):
     script = f"""
 import tensorflow as tf

@@ -17,6 +17,7 @@ from tests.backends.keras.models import (
     BATCH,
     IDS,
     IMAGES,
+    LONG,
     LOSS,
     PADDED,
     STEPS,
@@ -37,7 +38,6 @@ from tests.support import summaries
 if BACKEND == "tensorflow":
     from tests.backends.tensorflow import models as tf_models
 
-LONG = pytest.mark.long
 TENSORFLOW = only_on("tensorflow")
 
 

@@ -6,7 +6,17 @@ import pytest
 from keras import layers, ops
 
 import tb_layerstats as ls
-from tests.backends.keras.models import LOSS, X, Y, assert_same_state, batches, fit, reset, stack
+from tests.backends.keras.models import (
+    LOSS,
+    X,
+    Y,
+    assert_same_state,
+    batches,
+    fit,
+    long_except_on,
+    reset,
+    stack,
+)
 from tests.support import quiet
 
 
@@ -47,6 +57,7 @@ def test_on_finding_can_stop_a_run_that_is_lost(tmp_path):
     assert len(fit(model, callback, epochs=5).epoch) == 1
 
 
+@long_except_on("tensorflow", "torch")
 def test_validation_is_compared_whether_it_is_arrays_or_a_stream(tmp_path):
     stream = ((255 * x, y) for x, y in batches() * 2)
     options = {"validation_data": stream, "validation_steps": 6}
@@ -79,6 +90,7 @@ def test_trying_a_loss_of_the_users_leaves_its_state_and_the_seeds_alone(tmp_pat
     assert_same_state(plain, watched)
 
 
+@long_except_on("tensorflow", "torch")
 def test_lagging_statistics_are_named_and_the_second_pass_changes_nothing(tmp_path):
     def make():
         reset()

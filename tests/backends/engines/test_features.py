@@ -276,10 +276,8 @@ def test_ctrl_c_in_a_measurement_leaves_the_weights_of_that_step(tmp_path):
 
 @pytest.mark.long
 def test_a_fault_in_the_tap_warns_once(tmp_path, monkeypatch):
-    if BACKEND == "tensorflow":
-        monkeypatch.setattr("tb_layerstats.backends.keras.engines.tensorflow.tap.loss_scale", None)
-    else:
-        monkeypatch.setattr("tb_layerstats.backends.keras.engines.shared.tap.changes_weights", None)
+    engine = "tensorflow" if BACKEND == "tensorflow" else "shared"
+    monkeypatch.setattr(f"tb_layerstats.backends.keras.engines.{engine}.tap.changes_weights", None)
     with our_warnings() as said:
         fit(model := known(), ls.LayerStats(tmp_path))
     fit(plain := known())

@@ -118,6 +118,7 @@ def test_an_unusual_output(spoil, reducer):
     assert_alike(ours, reference, "activation")
 
 
+@long_except_on("tensorflow", "torch")
 def test_the_spread_of_examples_of_several_lengths(reducer):
     batches = of_several_lengths(200)[:3]  # Each shape is compiled anew.
     ours = reducer.activation(ops.ones(1), False, None, -1)

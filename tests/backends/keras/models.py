@@ -15,6 +15,7 @@ IDS = _rng.integers(1, 20, size=(N, 7))
 PADDED = IDS * (np.arange(7) < _rng.integers(3, 8, size=(N, 1)))
 IMAGES = _rng.random((N, 8, 8, 3)).astype("float32")
 LOSS = "sparse_categorical_crossentropy"
+LONG = pytest.mark.long
 
 
 def only_on(*backends):
@@ -23,7 +24,7 @@ def only_on(*backends):
 
 def long_except_on(*backends):
     """The mark `long`, or on these back ends a mark that does nothing."""
-    return only_on(*backends) if BACKEND in backends else pytest.mark.long
+    return only_on(*backends) if BACKEND in backends else LONG
 
 
 def reset():

@@ -10,7 +10,7 @@ import pytest
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import Sampling, X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import LONG, Sampling, X, Y, assert_same_state, fit, reset, stack
 from tests.backends.tensorflow.models import TapeGan
 from tests.support import Table, our_warnings, quiet, summaries
 
@@ -68,7 +68,7 @@ def test_recompile_to_fine_tune(tmp_path):
 
 
 @pytest.mark.parametrize("initial_epoch", [0, 2])
-@pytest.mark.parametrize("keep", ["everything", "weights"])
+@pytest.mark.parametrize("keep", ["everything", pytest.param("weights", marks=LONG)])
 def test_reload_and_resume(keep, initial_epoch, tmp_path):
     def story(observe):
         model = stack(optimizer="adam")
@@ -126,7 +126,7 @@ def test_ctrl_c_loses_nothing_and_the_model_trains_and_saves(tmp_path):
     assert table.over_time("window") == {6: 6, 14: 6}
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("ours_first", [pytest.param(True, marks=LONG), False])
 def test_backup_and_restore(ours_first, tmp_path_factory, tmp_path):
     def story(observe):
         folder = str(tmp_path_factory.mktemp("backup"))
@@ -231,6 +231,7 @@ class DrawsWhileTraced(layers.Layer):
         return x + np.random.normal(size=x.shape[-1]).astype("float32")
 
 
+@pytest.mark.long
 def test_under_xla_a_second_trace_is_used_only_if_it_is_the_same(tmp_path):
     def train(*callbacks):
         reset()

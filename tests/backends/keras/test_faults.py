@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import LONG, X, Y, assert_same_state, fit, reset, stack
 from tests.support import Table, our_warnings, run_python, start_python, summaries
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -30,6 +30,7 @@ def plain():
     return train()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*damaged or unfinished")
 def test_kill_9_loses_no_finished_measurement_and_a_resume_continues(tmp_path):
     with start_python(PROGRAMS / "long_run.py", tmp_path, 10**6, stderr=None) as process:
@@ -47,6 +48,7 @@ def test_kill_9_loses_no_finished_measurement_and_a_resume_continues(tmp_path):
     assert all(after[key] == value for key, value in before.cells.items() if key[0] <= 18)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*damaged or unfinished")
 def test_a_full_disk_warns_once_and_writing_resumes_when_there_is_room(tmp_path):
     said = json.loads(run_python(PROGRAMS / "full_disk.py", tmp_path))
@@ -89,9 +91,11 @@ def scribbles(observed):
     [
         ({"statistics": {"a": broken, "b": lambda _: 1}}, "statistic 'a' failed (KeyError", "a"),
         ({"statistics": {"a": scribbles}}, "read-only", "a"),
-        ({"statistics": {"a": lambda observed: observed.value}}, "statistic 'a'", "a"),
+        pytest.param(
+            {"statistics": {"a": lambda observed: observed.value}}, "statistic 'a'", "a", marks=LONG
+        ),
         ({"estimator": broken}, "estimator broken failed (KeyError", "info_xt"),
-        ({"estimator": lambda t, y: None}, "estimator <lambda>", "info_xt"),
+        pytest.param({"estimator": lambda t, y: None}, "estimator <lambda>", "info_xt", marks=LONG),
         ({"schedule": broken}, "schedule failed (KeyError", None),
     ],
 )

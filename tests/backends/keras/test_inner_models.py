@@ -9,7 +9,7 @@ from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
 from tb_layerstats.storage.logdir import load_folder
-from tests.backends.keras.models import LOSS, N, X, Y, assert_same_state, fit, reset
+from tests.backends.keras.models import LONG, LOSS, N, X, Y, assert_same_state, fit, reset
 from tests.backends.tensorflow.models import TapeGan
 from tests.support import Table, our_warnings, quiet
 
@@ -62,7 +62,9 @@ def trained(make, *callbacks, **options):
     return model
 
 
-@pytest.mark.parametrize("data", [None, X], ids=["training's batches", "data="])
+@pytest.mark.parametrize(
+    "data", [None, pytest.param(X, marks=LONG)], ids=["training's batches", "data="]
+)
 def test_each_inner_model_is_probed_on_what_training_feeds_it(data, tmp_path):
     plain = trained(Autoencoder)
     with quiet():

@@ -15,6 +15,7 @@ import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tests.backends.keras.models import (
     BATCH,
+    LONG,
     N,
     X,
     Y,
@@ -94,10 +95,17 @@ def torch_loader(own_generator=False):
     return lambda: torch.utils.data.DataLoader(rows, BATCH, True, generator=shared)
 
 
-LOADERS = [numpy_generator, python_generator, bound_early, tensorflow_generator, torch_loader]
-
-
-@pytest.mark.parametrize("source", [*LOADERS, lambda: torch_loader(own_generator=True)])
+@pytest.mark.parametrize(
+    "source",
+    [
+        numpy_generator,
+        python_generator,
+        pytest.param(bound_early, marks=LONG),
+        tensorflow_generator,
+        pytest.param(torch_loader, marks=LONG),
+        pytest.param(lambda: torch_loader(own_generator=True), marks=LONG),
+    ],
+)
 def test_reading_data_leaves_a_random_state_that_training_shares(source, tmp_path):
     def train(observed):
         reset()
@@ -116,7 +124,10 @@ def dataset():
 
 
 @pytest.mark.parametrize("fitted", [False, True])
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+@pytest.mark.parametrize(
+    "clone",
+    [pytest.param(copy.deepcopy, marks=LONG), lambda each: pickle.loads(pickle.dumps(each))],
+)
 def test_a_copy_of_the_callback_works_like_a_new_one(clone, fitted, tmp_path):
     callback = ls.LayerStats(tmp_path / "first", update_freq=2, data=dataset(), exclude="out")
     if fitted:
@@ -148,7 +159,7 @@ def test_keras_tuner_gives_each_trial_a_run(tmp_path):
     assert len(set(table["run"][rates])) == 2
 
 
-@pytest.mark.parametrize("data", [dict, unknown_length])
+@pytest.mark.parametrize("data", [dict, pytest.param(unknown_length, marks=LONG)])
 def test_the_order_of_callbacks_changes_nothing(data, tmp_path):
     for order in (1, -1):
         reset()
@@ -173,6 +184,7 @@ def test_a_ragged_value_in_the_logs_costs_only_itself(tmp_path):
     assert (".", "epoch_fine") in summaries(tmp_path)
 
 
+@pytest.mark.long
 def test_profiled_steps_hold_no_gradient_window_and_no_measurement(tmp_path, monkeypatch):
     callback = ls.LayerStats(tmp_path, profile_batch=(2, 4), schedule=ls.schedule.steps(3))
     modes, observe = [], GraphTap.observe

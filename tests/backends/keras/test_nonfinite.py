@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import LONG, X, Y, assert_same_state, fit, reset, stack
 from tests.support import Table, our_warnings, quiet, summaries
 
 
@@ -81,7 +81,13 @@ class BreaksBackward(layers.Layer):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"jit_compile": True}, {"steps_per_execution": 4}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"jit_compile": True}, marks=LONG),
+        pytest.param({"steps_per_execution": 4}, marks=LONG),
+    ],
+    ids=str,
 )
 @pytest.mark.parametrize(
     ("middle", "x", "where"),

@@ -17,6 +17,7 @@ from tb_layerstats.core import activations, examples
 from tb_layerstats.storage.logdir import load_folder
 from tests.backends.keras.models import (
     BATCH,
+    LONG,
     Batches,
     N,
     X,
@@ -288,10 +289,16 @@ def own_loss(y, scores):
 @pytest.mark.parametrize(
     ("loss", "activation", "y", "task"),
     [
-        ("binary_crossentropy", "sigmoid", FLAGS[:, 0], None),
+        pytest.param("binary_crossentropy", "sigmoid", FLAGS[:, 0], None, marks=LONG),
         (keras.losses.BinaryCrossentropy(from_logits=True), None, FLAGS, None),
         ("categorical_crossentropy", "softmax", np.eye(3)[Y], None),
-        (keras.losses.CategoricalCrossentropy(from_logits=True), None, np.eye(3)[Y], None),
+        pytest.param(
+            keras.losses.CategoricalCrossentropy(from_logits=True),
+            None,
+            np.eye(3)[Y],
+            None,
+            marks=LONG,
+        ),
         (own_loss, None, FLAGS, "multilabel"),
     ],
 )

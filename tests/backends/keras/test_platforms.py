@@ -25,6 +25,7 @@ def assert_same_records(folder, other):
     assert any(key[3] == "grad_snr" for key in ours)
 
 
+@pytest.mark.long
 def test_two_devices_give_the_statistics_of_one(tmp_path):
     run_python(PROGRAMS / "mirrored.py", tmp_path)
     assert_same_records(tmp_path / "two", tmp_path / "one")
@@ -40,6 +41,7 @@ def free_ports(count):
         return [server.getsockname()[1] for server in servers]
 
 
+@pytest.mark.long
 def test_two_workers_give_the_statistics_of_one_device_and_only_the_chief_writes(tmp_path):
     cluster = {"worker": [f"localhost:{port}" for port in free_ports(2)]}
     with contextlib.ExitStack() as stack:
@@ -72,16 +74,19 @@ for call in (
 """
 
 
+@pytest.mark.long
 def test_a_legacy_keras_model_gets_a_clear_error(tmp_path):
     assert run_python("-c", LEGACY, tmp_path).count("legacy tf_keras") == 3
 
 
+@pytest.mark.long
 def test_xla_auto_clustering(tmp_path):
     run_python(PROGRAMS / "auto_clustering.py", tmp_path)
     assert_same_records(tmp_path / "two", tmp_path / "one")
     assert Table(tmp_path / "two").over_time("window") == {6: 3, 12: 3, 18: 3}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("megabytes", "cause"), [(70, "weights"), (500, "activations")])
 def test_a_device_without_room_for_the_buffers(megabytes, cause, tmp_path):
     plain, observed = (

@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score
 
 import tb_layerstats as ls
 from tb_layerstats.storage.logdir import load_folder
-from tests.backends.keras.models import BATCH, IMAGES, N, X, Y, fit, reset, stack
+from tests.backends.keras.models import BATCH, IMAGES, LONG, N, X, Y, fit, reset, stack
 from tests.support import Table, quiet
 
 
@@ -20,7 +20,9 @@ class OwnPooling(layers.Layer):
         return tf.reduce_mean(x, [1, 2])
 
 
-@pytest.mark.parametrize("pooling", [layers.GlobalAveragePooling2D, OwnPooling])
+@pytest.mark.parametrize(
+    "pooling", [pytest.param(layers.GlobalAveragePooling2D, marks=LONG), OwnPooling]
+)
 def test_half_precision_sums_are_as_exact_as_under_xla(pooling, tmp_path):
     images = np.random.default_rng(0).uniform(1, 2, (8, 96, 96, 2)).astype("float32")
     model = stack(pooling(name="pool", dtype="mixed_float16"), shape=(96, 96, 2), jit_compile=True)
@@ -38,7 +40,9 @@ def test_a_grouped_convolution(tmp_path):
     assert Table(tmp_path)[6, "conv", "output", "activation_std"] == pytest.approx(right, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["one-hot", "sparse", "multilabel"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("one-hot", marks=LONG), "sparse", pytest.param("multilabel", marks=LONG)]
+)
 def test_channels_first_units_and_classes(kind, tmp_path):
     reset()
     images = IMAGES.transpose(0, 3, 1, 2)[..., :5]
@@ -89,7 +93,7 @@ class Sizes(layers.Layer):
 
 
 @pytest.mark.parametrize("length", [512, None])
-@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("given", [False, pytest.param(True, marks=LONG)])
 def test_attention_never_sees_more_examples_at_once_than_in_training(length, given, tmp_path):
     x = np.zeros((12, 512, 4), "float32")
     inputs = keras.Input((length, 4))

@@ -12,7 +12,7 @@ from PIL import Image
 
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.stock.weight_summaries import weight_image
-from tests.backends.keras.models import IMAGES, X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import IMAGES, LONG, X, Y, assert_same_state, fit, reset, stack
 from tests.support import OLD_KERAS, quiet, summaries
 
 
@@ -26,12 +26,12 @@ def test_the_stock_arguments_keep_their_order_and_defaults():
 @pytest.mark.parametrize(
     ("options", "steps_per_execution"),
     [
-        ({}, 1),
+        pytest.param({}, 1, marks=LONG),
         ({"histogram_freq": 2, "write_images": True, "write_steps_per_second": True}, 1),
         ({"update_freq": "batch", "write_graph": False, "write_steps_per_second": True}, 1),
-        ({"update_freq": 4, "histogram_freq": 1}, 1),
-        ({"update_freq": 1}, 2),
-        ({"profile_batch": (2, 3)}, 1),
+        pytest.param({"update_freq": 4, "histogram_freq": 1}, 1, marks=LONG),
+        pytest.param({"update_freq": 1}, 2, marks=LONG),
+        pytest.param({"profile_batch": (2, 3)}, 1, marks=LONG),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tests.backends.keras.models import PADDED, X, Y, assert_same_state, fit, reset, stack
+from tests.backends.keras.models import LONG, PADDED, X, Y, assert_same_state, fit, reset, stack
 from tests.backends.tensorflow.models import make_step, run_loop
 from tests.support import Table, quiet, summaries
 
@@ -15,7 +15,9 @@ def watched(**options):
     return stack(ls.SummaryLayer(name="seen"), layers.Dense(4), **options)
 
 
-@pytest.mark.parametrize("how", ["fit", "xla", "eager fit", "eager loop", "traced loop"])
+@pytest.mark.parametrize(
+    "how", ["fit", pytest.param("xla", marks=LONG), "eager fit", "eager loop", "traced loop"]
+)
 def test_it_logs_trainings_own_last_batch(how, tmp_path):
     model = watched(jit_compile=how == "xla", run_eagerly=how == "eager fit")
     with quiet():

@@ -9,7 +9,7 @@ from keras import layers
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow import bundles, traces
 from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE
-from tests.backends.keras.models import batches, fit, reset, stack
+from tests.backends.keras.models import LONG, batches, fit, reset, stack
 from tests.support import Table
 
 
@@ -29,7 +29,7 @@ def test_the_ops_that_a_step_gains_do_not_grow_with_depth(tmp_path):
     assert 0 < added(8) == added(4)
 
 
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=LONG)])
 def test_an_update_of_part_of_a_stack_leaves_the_rest_alone(xla, tmp_path, monkeypatch):
     def train(folder):
         model = deep()

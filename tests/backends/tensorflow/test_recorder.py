@@ -13,6 +13,7 @@ import tb_layerstats as ls
 from tests.backends.keras import by_hand
 from tests.backends.keras.models import (
     BATCH,
+    LONG,
     Sampling,
     Subclassed,
     X,
@@ -33,7 +34,9 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("mode", WRAPPERS)
+@pytest.mark.parametrize(
+    "mode", [pytest.param("eager", marks=LONG), "traced", pytest.param("xla", marks=LONG)]
+)
 def test_the_records_are_the_callbacks(mode, tmp_path):
     options = {"data": (X, Y), "gradient_window": 4, "schedule": ls.schedule.steps(6)}
     reset()
@@ -69,7 +72,7 @@ def test_observing_a_loop_changes_nothing(mode, tmp_path):
     assert Table(tmp_path).over_time("window") == {6: 6, 12: 6}
 
 
-@pytest.mark.parametrize("mode", ["traced", "xla"])
+@pytest.mark.parametrize("mode", ["traced", pytest.param("xla", marks=LONG)])
 def test_a_trace_outlives_a_recorder_that_is_dropped_inside_a_window(mode, tmp_path):
     def train(observed):
         reset()
