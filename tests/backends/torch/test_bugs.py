@@ -317,3 +317,20 @@ def test_one_hot_targets_tell_where_a_loss_of_the_users_has_its_classes(tmp_path
         return loss(model(x), F.one_hot(x.argmax(1), 3).mT.float())
 
     assert run(tmp_path, model, loss, step) == []
+
+
+@pytest.mark.parametrize(("in_eval", "expected"), [([40], []), (range(45, 65), [45])])
+def test_the_loop_is_judged_alike_outside_gradient_windows(tmp_path, in_eval, expected):
+    """Without a trace, no backward pass is heard there."""
+    model, criterion = seeded(lambda: net(hidden=nn.Dropout)), nn.CrossEntropyLoss()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    with ls.watch(model, tmp_path, loss=criterion, trace=False, gradient_window=2) as recorder:
+        for step in range(1, 121):
+            optimizer.zero_grad()
+            criterion(model.train(step not in in_eval)(X), CLASSES).backward()
+            optimizer.step()
+            if step % 40 == 0:
+                recorder.end_epoch()
+    entries = ls.diagnose(tmp_path, hints=True)
+    assert [entry.step for entry in entries if entry.rule == "eval_mode"] == expected
+    assert "data_order" not in [entry.rule for entry in entries]

@@ -43,8 +43,9 @@ class LoopAudit(Listener):
         self._eval_steps: list[int] = []
         """The first and the latest step in inference mode, and their number."""
         self._eval_layer = ""
-        self._is_in_eval = False
-        """The mode at the latest backward pass. Earlier ones may only make adversarial inputs."""
+        self._is_in_eval: bool | None = None
+        """The mode at the step's latest backward pass, as earlier ones may only make adversarial
+        inputs. Without a trace, the passes outside a gradient window are not heard."""
 
     def count_loss(self) -> None:
         self._calls += 1
@@ -57,8 +58,10 @@ class LoopAudit(Listener):
             self._first_sample = self._sample()
         self._backwards += 1
         self._most_calls, self._calls = max(self._most_calls, self._calls), 0
-        # With several models, one that only passes gradients on may well be in inference mode.
-        self._is_in_eval = not any(root.training for root in self._roots)
+        self._is_in_eval = self._all_are_in_eval()
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._calls, self._is_in_eval = 0, None
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}
@@ -66,7 +69,7 @@ class LoopAudit(Listener):
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
         self._updates += 1
-        if self._is_in_eval:
+        if self._all_are_in_eval() if self._is_in_eval is None else self._is_in_eval:
             step = self._steps_done + 1
             first, latest, count = self._eval_steps or (step, 0, 0)
             self._eval_steps = [first, step, count + (step != latest)]
@@ -105,6 +108,10 @@ class LoopAudit(Listener):
             ranks_apart=self._compare_ranks(step) if step else math.nan,
             losses_a_pass=self._most_calls,
         )
+
+    def _all_are_in_eval(self) -> bool:
+        """Of several models, one that only passes gradients on may well be in inference mode."""
+        return not any(root.training for root in self._roots)
 
     def _watch(self, parameters: list[torch.Tensor]) -> None:
         """Looks at one gradient before each backward pass adds to it."""
