@@ -1,4 +1,4 @@
-"""Tells of each finding once.
+"""Tells of each finding once, and again if a warning becomes an error.
 
 While training goes on, only what is certain is printed. `on_finding` gets the rest as soon as it is
 known, and the end of the run says which of that did not last.
@@ -27,14 +27,17 @@ _UNDECIDED_STEPS = 256
 """For so long after a leap, each block of the trace may settle what has come of it."""
 _PART = "the diagnosis"
 
+_Key = tuple[str, str, str]
+"""A finding's rule, layer and severity."""
+
 
 @dataclass
 class Told:
-    """The findings that have been told of, by rule and layer. It may outlive one `fit()`."""
+    """The findings that have been told of. It may outlive one `fit()`."""
 
-    printed: set[tuple[str, str]] = field(default_factory=set)
+    printed: set[_Key] = field(default_factory=set)
     """This belongs to a model and its directory."""
-    handled: set[tuple[str, str]] = field(default_factory=set)
+    handled: set[_Key] = field(default_factory=set)
     """Those that `on_finding` was given. This belongs to a callback."""
 
 
@@ -85,7 +88,7 @@ class Reporter:
             history.run = self._run
             diagnosis = Diagnosis(history)
             early, self._told_early = self._told_early, []
-            for finding in dict.fromkeys(early):
+            for finding in {_key(each, "error"): each for each in early}.values():
                 if not isinstance(diagnosis.answers.get(finding.rule), Found):
                     self._take_back(finding)
             self._print(diagnosis.findings)
@@ -116,18 +119,18 @@ class Reporter:
 
     def _take_back(self, finding: Finding) -> None:
         for told in self._told.printed, self._told.handled:
-            told.discard(_key(finding))
+            told -= {_key(finding, "warning"), _key(finding, "error")}
         what = printable(f"{finding.rule} {finding.place}")
         print(f"\ntb_layerstats: Reported during training, but did not last: {what}.", flush=True)
 
 
-def _news(findings: list[Finding], told: set[tuple[str, str]]) -> list[Finding]:
-    """Those that have not been told of. From now on they have."""
-    new = [finding for finding in findings if _key(finding) not in told]
-    told.update(map(_key, new))
+def _news(findings: list[Finding], told: set[_Key]) -> list[Finding]:
+    """Those that have not been told of, or only as a warning if they are now an error."""
+    new = [finding for finding in findings if _key(finding, finding.severity) not in told]
+    told.update(_key(each, severity) for each in new for severity in (each.severity, "warning"))
     return new
 
 
-def _key(finding: Finding) -> tuple[str, str]:
+def _key(finding: Finding, severity: str) -> _Key:
     # A leap or a NaN may be blamed on another layer once more of the run is known.
-    return finding.rule, finding.layer if RULES[finding.rule].scope == "model" else ""
+    return finding.rule, finding.layer if RULES[finding.rule].scope == "model" else "", severity

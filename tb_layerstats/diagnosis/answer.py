@@ -45,6 +45,9 @@ class Found:
     began: int | None = None
     """The earliest step at which it may have begun. By default that is `step` for a trouble in
     the trace, and otherwise the step after the measurement before."""
+    plain_by: int | None = None
+    """A step by which the trouble was beyond doubt, although `step` is later. A warning that began
+    after it does not explain the trouble."""
     is_certain: bool = False
     """No later record of the same program can take it back, so it is printed at once. Only a rule
     on the task may say so, and nothing hides such a trouble."""

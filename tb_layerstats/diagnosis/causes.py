@@ -32,7 +32,8 @@ class Trouble:
         """Whether the other is a known symptom of this one, and no earlier."""
         if self is other or other.shows not in self.causes or self.began > other.found.step:
             return False
-        if other.shows == "nonfinite" and self.severity != "error":
+        is_late = other.found.plain_by is not None and self.began > other.found.plain_by
+        if self.severity != "error" and (is_late or other.shows == "nonfinite"):
             return False
         return self.run is other.run or not self.rule.scope == other.rule.scope == "model"
 

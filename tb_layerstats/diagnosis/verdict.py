@@ -99,7 +99,7 @@ class Diagnosis:
         """Where training makes no progress and no cause was found, this narrows the search."""
         clear = (name for name, answer in self.answers.items() if isinstance(answer, Clear))
         names = [name for name in clear if "no_progress" in RULES[name].causes]
-        return f" Ruled out: {', '.join(names)}." if names else ""
+        return f" Ruled out in what was recorded: {', '.join(names)}." if names else ""
 
 
 def diagnose_history(history: History, hints: bool = False) -> list[Finding]:

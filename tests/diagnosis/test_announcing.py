@@ -65,6 +65,14 @@ def test_the_end_takes_back_what_did_not_last(capsys):
     assert "did not last" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("shares", "calls"), [((0.95, 1), [5, 8]), ((1, 0.95), [5])])
+def test_a_warning_that_becomes_an_error_is_handed_over_again(shares, calls, capsys):
+    run = Run().set("b", "output", slice(2, 7), dead_fraction=shares[0])
+    run.set("b", "output", slice(7, None), dead_fraction=shares[1])
+    assert reported(run, has_handler=True) == [("dead_units", count) for count in calls]
+    assert capsys.readouterr().out.count("dead_units") == 1
+
+
 def wandering(rng):
     """One program's run, in which whatever training or a growing sample can change does."""
 

@@ -107,7 +107,7 @@ def test_only_rules_that_answered_clear_are_ruled_out(lacking):
             cells.clear()
     diagnosis = Diagnosis(run.history())
     [finding] = diagnosis.findings
-    ruled_out = set(re.findall(r"\w+", finding.evidence.partition("Ruled out: ")[2]))
+    ruled_out = set(re.findall(r"\w+", finding.evidence.partition("was recorded: ")[2]))
     assert finding.rule == "not_learning"
     assert {diagnosis.answers[name] for name in ruled_out} == {CLEAR}
     assert ("dead_units" in ruled_out) == (lacking != "activation_std")
@@ -133,3 +133,27 @@ def test_a_rule_that_is_not_checked_gives_the_true_reason():
     assert reasons(blown)["dead_units"] == "No activations were recorded."
     assert reasons(Run(records=1))["spike"] == "The model has not been trained."
     assert "attention logits" in reasons(Run(["attention/query", "out"]))["attention_collapse"]
+
+
+@pytest.mark.parametrize(
+    ("record", "loss_before", "expected"),
+    [(2, 2, ["dead_units"]), (7, 2, ["dead_units", "not_learning"]), (7, 1, ["dead_units"])],
+)
+def test_a_late_warning_does_not_explain_a_model_that_never_learnt(record, loss_before, expected):
+    output = OutputSummary("out", "mse", "values", loss=2, constant_loss=2)
+    run = with_task(Run().set("", "", slice(1, None), **{"logs/loss": 2}), fits=(output,))
+    run.set("", "", slice(3, 6), **{"logs/loss": loss_before})
+    run.set("b", "output", slice(record, None), dead_fraction=0.95)
+    assert [rule for rule, _ in verdict(run)] == expected
+
+
+def test_the_cure_for_what_was_not_checked_suits_the_run():
+    output = OutputSummary("out", "mse", "values", loss=1, constant_loss=2)
+    run = Run()
+    run.layers[1] = Layer("b", "BatchNormalization")
+    with_task(run, fits=(output,), loop=Loop(True, eval_since=9, eval_steps=90, eval_layer="b"))
+    for cells in run.cells.values():
+        cells.pop("grad_norm", None)
+    gaps = {entry.rule: entry for entry in Diagnosis(in_torch(run.history())).not_checked}
+    assert "observe" not in gaps["no_gradient"].advice
+    assert gaps["train_eval_gap"].evidence == "Training itself ran in inference mode."

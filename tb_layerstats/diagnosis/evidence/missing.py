@@ -41,7 +41,10 @@ def weights(run: RunView) -> NotChecked | None:
 
 
 def gradients(run: RunView) -> NotChecked | None:
-    cure = "See the run's notes. In a loop of your own, call recorder.observe()."
+    cure = run.words(
+        keras="See the run's notes. In a loop of your own, call recorder.observe().",
+        torch="See the run's notes, and check include= and exclude=.",
+    )
     return measurements(
         run, "grad_norm", "gradients", "Train the model." if run.untrained else cure
     )

@@ -6,16 +6,19 @@ It is not checked on a loss that is still falling, on adversaries, or with sever
 
 import math
 
+import numpy as np
+
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import USUAL_UPDATE
 from tb_layerstats.diagnosis.evidence.numbers import last, median, number
-from tb_layerstats.diagnosis.evidence.progress import same_answer
+from tb_layerstats.diagnosis.evidence.progress import ENOUGH_STEPS, same_answer
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.storage.trace import Flag
 
 SLOW = 2e-4  # Where steps move the weights by less of their norm, the rate is more likely too low.
+ONCE_BETTER = 0.9  # A loss that was ever under this share of its last level had learnt something.
 
 
 @Rule(
@@ -56,4 +59,13 @@ def not_learning(run: RunView) -> Answer:
         "still with its own target, and that it tells something of it. If not, "
         f"{'raise' if ratio < SLOW else 'lower'} the learning rate tenfold."
     )
-    return Found(evidence, advice, run.steps[-1], statistic="logs/loss")
+    return Found(evidence, advice, run.steps[-1], statistic="logs/loss", plain_by=_plain_by(run))
+
+
+def _plain_by(run: RunView) -> int | None:
+    """A model that never learnt had shown so by the middle of a run that is long enough."""
+    progress = run.progress
+    tenths = [part.mean() for part in np.array_split(progress.losses, 10) if len(part)]
+    if not tenths or min(tenths) < ONCE_BETTER * progress.final_loss:
+        return None
+    return int(run.steps[0]) + max(ENOUGH_STEPS, run.length // 2)

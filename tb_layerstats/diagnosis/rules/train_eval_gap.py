@@ -32,9 +32,8 @@ def train_eval_gap(run: RunView) -> Answer:
     if not any(output.inference_loss >= 0 for output in outputs):
         if not run.has_batch_norm:
             return missing.activations(run) or CLEAR
-        unscored = NotChecked("The probe could not be scored in both modes.", "Pass data=(x, y).")
         gap = missing.loss(run) or missing.finite_values(run) or missing.time_to_learn(run)
-        return gap or unscored
+        return gap or _unscored(run)
     if gap := missing.time_to_learn(run):
         return gap
     for output in outputs:
@@ -53,3 +52,12 @@ def train_eval_gap(run: RunView) -> Answer:
             # The statistics have lagged from the start, in every measurement of the probe.
             return Found(evidence, advice, run.steps[-1], row, began=0)
     return CLEAR
+
+
+def _unscored(run: RunView) -> NotChecked:
+    if run.progress.task.loop.eval_steps:
+        return NotChecked("Training itself ran in inference mode.", "Mend that first.")
+    if any(output.is_weighted for output in run.progress.latest_outputs):
+        return NotChecked("The loss is masked or weighted.", "Compare the two modes by hand.")
+    cure = "Pass data=(x, y), unless batch normalization is frozen and so has only one mode."
+    return NotChecked("The probe could not be scored in both modes.", cure)
