@@ -157,3 +157,10 @@ def test_the_cure_for_what_was_not_checked_suits_the_run():
     gaps = {entry.rule: entry for entry in Diagnosis(in_torch(run.history())).not_checked}
     assert "observe" not in gaps["no_gradient"].advice
     assert gaps["train_eval_gap"].evidence == "Training itself ran in inference mode."
+
+
+def test_a_log_without_a_task_does_not_blame_the_program():
+    run = Run()
+    run.is_first_release = True
+    for rule in ("bad_targets", "input_scale", "validation_shift", "not_learning"):
+        assert reasons(run)[rule] == "The log holds no summary of the data or the loss."

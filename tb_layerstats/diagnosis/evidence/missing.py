@@ -76,8 +76,18 @@ def trace(run: RunView) -> NotChecked | None:
     return _too_short(run, 4 * STRETCH) if len(found) < 4 * STRETCH else None
 
 
+def task(run: RunView) -> NotChecked | None:
+    """Asks for summaries of the data and the loss, which the earliest logs lack."""
+    if run.progress.tasks:
+        return None
+    cure = "Record the run again, and heed any warning that it gives."
+    return NotChecked("The log holds no summary of the data or the loss.", cure)
+
+
 def loss(run: RunView) -> NotChecked | None:
     """Asks for a loss of a known kind, seen with its outputs and targets."""
+    if gap := task(run):
+        return gap
     if not (outputs := run.progress.latest_outputs):
         cure = run.words(
             keras="Give compile() a loss, and fit() its targets.",

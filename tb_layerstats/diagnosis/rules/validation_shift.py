@@ -44,7 +44,8 @@ def validation_shift(run: RunView) -> Answer:
             keras="Pass validation_data= to fit().",
             torch="Call the module in loss= under no_grad() to validate.",
         )
-        return NotChecked(f"Under {FEWEST_EXAMPLES} examples of validation were seen.", cure)
+        reason = f"Under {FEWEST_EXAMPLES} examples of validation were seen."
+        return missing.task(run) or NotChecked(reason, cure)
     seen = [
         replace(found, step=step, statistic="logs/val_loss")
         for step, ours, theirs in pairs
