@@ -12,7 +12,7 @@ import numpy as np
 
 from tb_layerstats.cli.terminal import Advance
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.table import COLUMNS, nullable, table_of, trace_table
+from tb_layerstats.storage.table import COLUMNS, nullable, parts_of, table_of, trace_table
 
 _ROWS_AT_ONCE = 1 << 16
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
@@ -120,9 +120,10 @@ def _measurements(runs: Iterable[History], advance: Advance) -> _Pieces:
     for history in runs:
         sizes = (sum(len(c.rows) for c in record.columns.values()) for record in history.records)
         count = max(_ROWS_AT_ONCE // max([1, *sizes]), 1)
-        for start in range(0, len(history.records), count):
-            yield table_of((history.run, r) for r in history.records[start : start + count])
-            advance(min((start + count) / len(history.records), 1))
+        parts = list(parts_of(history))
+        for start in range(0, len(parts), count):
+            yield table_of(parts[start : start + count])
+            advance(min((start + count) / len(parts), 1))
 
 
 def _traces(runs: Iterable[History], advance: Advance) -> _Pieces:

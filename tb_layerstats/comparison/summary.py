@@ -50,7 +50,7 @@ def settings_of(history: History) -> dict[str, float | str]:
 
 
 def metrics_of(history: History) -> dict[str, Metric]:
-    """What training logged at the measurements, and the trace's mean loss over recent steps."""
+    """What training logged, and the trace's mean loss over recent steps."""
     metrics = {}
     losses = history.trace.rows["loss"][history.trace.has("loss")].astype(np.float64)
     if len(losses):
@@ -58,21 +58,14 @@ def metrics_of(history: History) -> dict[str, Metric]:
         with np.errstate(all="ignore"):
             means = losses[len(losses) % width :].reshape(-1, width).mean(axis=1)
         metrics[RECENT_LOSS] = _metric(means, "min")
-    for statistic in history.statistics:
+    for statistic in dict.fromkeys([*history.statistics, *history.logs]):
         name = statistic.removeprefix(LOGS)
         if name != statistic and name not in ("learning_rate", "lr"):
-            _, values = _logged(history, statistic)
+            _, values = history.logged(statistic)
             is_lower, is_higher = (bool(way.search(name.lower())) for way in (_LOWER, _HIGHER))
             if len(values):
                 metrics[name] = _metric(values, "min" if is_lower else "max" if is_higher else "")
     return metrics
-
-
-def _logged(history: History, statistic: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which training logged a value, and the values, with any NaN that it logged."""
-    values = history.get(statistic)
-    has = np.isfinite(values) | history.logged_nonfinite(statistic)
-    return history.steps[has], values[has]
 
 
 def _metric(values: np.ndarray, goal: str) -> Metric:
@@ -86,7 +79,7 @@ def loss_outline(history: History) -> tuple[np.ndarray, np.ndarray]:
     has = history.trace.has("loss")
     steps, losses = history.trace.steps[has], history.trace.rows["loss"][has].astype(np.float64)
     if not len(steps):
-        steps, losses = _logged(history, "logs/loss")
+        steps, losses = history.logged("logs/loss")
     if not len(steps):
         return steps, losses
     edges = np.unique(np.linspace(0, len(steps), _POINTS + 1).round().astype(np.intp))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -72,6 +72,8 @@ class Writer(Protocol):
         """Raises if the directory cannot be written. No other method raises."""
 
     def write(self, step: int, values: Sequence[Value]) -> None: ...
+
+    def write_steps(self, events: Iterable[tuple[int, Sequence[Value]]]) -> None: ...
 
     def close(self) -> None: ...
 

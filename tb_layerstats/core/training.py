@@ -24,6 +24,7 @@ from tb_layerstats.core.cost import CostMeter
 from tb_layerstats.core.initial import InitialWeights
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.journal import READING, Journal
+from tb_layerstats.core.logs import LogBuffer
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
 from tb_layerstats.core.model import Key
 from tb_layerstats.core.precision_recall import CurveCollector
@@ -38,6 +39,7 @@ from tb_layerstats.core.windows import PART, GradientWindows
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import RUN, Moment, Tensor
+from tb_layerstats.storage.trace import Block
 from tb_layerstats.task import study as task_study
 
 _LEAP_MEASUREMENTS = 8
@@ -95,6 +97,7 @@ class TrainingRun:
             options.on_finding, self.faults, streams, writer.directory, told or Told()
         )
         self._journal = Journal(writer, self.faults, reporter)
+        self._logged = LogBuffer(writer, self.faults)
         self._cost = CostMeter(self.faults)
         self._latest = _StepResults()
         self._spare_measurements = 0 if options.schedule else _LEAP_MEASUREMENTS
@@ -124,7 +127,7 @@ class TrainingRun:
         if self._journal.last:
             return
         network, options = self._instrument.network, self._instrument.options
-        history = self._read_history(state)
+        history = self._read_history()
         start = find_start(state, history.moments, lambda: fingerprint(network))
         timeline = self._timeline = Timeline(self._schedule(), options.gradient_window, *start)
         self._epoch_length = length = state.epoch_length
@@ -140,8 +143,9 @@ class TrainingRun:
             self.faults,
             history.trace,
             self._on_leap,
-            self._journal.reporter.add_block,
+            self._on_block,
         )
+        self._logged.begin(start.step, history.logs)
         if options.snapshots and self._is_chief:
             expected = timeline.expected_measurements()
             self._journal.snapshots = network.snapshots(self._log_dir, self.faults, expected)
@@ -227,8 +231,14 @@ class TrainingRun:
         """The curves go to the validation run's `writer` with the latest step's next logs."""
         self._latest.validation = curves, writer
 
-    def on_logs(self, logs: Mapping[str, object]) -> None:
-        """Adds what became known after the latest step, to its record too if it has one."""
+    def on_logs(self, logs: Mapping[str, object], only_if_measured: bool = False) -> None:
+        """Adds what became known after the latest step, to its record too if it has one.
+
+        The values are read later, so they may be on a device and must not change. They are stored
+        and go to the scalars dashboard at any step, unless they count `only_if_measured`.
+        """
+        if self._is_chief and not only_if_measured:
+            self._logged.add(self._step, self._timeline.clock.epoch, logs)
         self._latest.logs = {**self.logs, **logs}
         if (out := self._journal.last) and out.moment.step == self._step:
             with self.faults.guard("measuring"):
@@ -282,6 +292,7 @@ class TrainingRun:
         """Ends the run without another measurement, and frees what the tap holds."""
         self._initial = None
         self._tracer.flush(is_last=True)
+        self._logged.flush()
         self._windows.close()
         with self.faults.guard(PART):
             self._tap.end()
@@ -299,9 +310,8 @@ class TrainingRun:
     def _checks_numerics(self) -> bool:
         return self._instrument.options.check_numerics and self._blamed is None
 
-    def _read_history(self, state: TrainingState) -> History:
-        """A run that starts at step 0 with a trace of its own replaces whatever is there."""
-        if self._is_chief and not (state.step == 0 and self._tap.steps):
+    def _read_history(self) -> History:
+        if self._is_chief:
             with self.faults.guard(READING, "Earlier records are ignored"):
                 return read_back(self._journal.writer.directory or self._log_dir)
         return History("", [])
@@ -332,6 +342,10 @@ class TrainingRun:
                 self._journal.blame(key, self._step)
                 self._synchronise()
                 self._record()
+
+    def _on_block(self, block: Block, has_leapt: bool) -> None:
+        self._logged.flush()
+        self._journal.reporter.add_block(block, has_leapt)
 
     def _on_leap(self) -> None:
         if self._spare_measurements and self._timeline.measure_soon():
@@ -366,6 +380,7 @@ class TrainingRun:
 
     def _measure(self) -> Measurement:
         self._tracer.flush()
+        self._logged.flush()
         if math.isnan(loss := self._tracer.recent_loss):
             loss = numbers_in(self.logs).get("loss", math.nan)
         with self._cost.measuring():

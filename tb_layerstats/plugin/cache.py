@@ -1,12 +1,14 @@
 """Decoded runs, shared by all requests and kept until a run changes."""
 
 import functools
+import operator
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from types import ModuleType
+from typing import Any, Generic, TypeVar
 
 from tensorboard import errors
 from tensorboard.data import provider
@@ -18,15 +20,20 @@ from tb_layerstats.diagnosis.marks import marks_of
 from tb_layerstats.plugin.comparing import summarize
 from tb_layerstats.plugin.payloads import Json, describe
 from tb_layerstats.plugin.source import Source, record_bytes
-from tb_layerstats.storage import codec, trace_codec
+from tb_layerstats.storage import codec, logged, trace_codec
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.metadata import PLUGIN_NAME, RECORD_TAG, TRACE_TAG
+from tb_layerstats.storage.metadata import LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block, Trace
 
 MAX_CACHED_BYTES = 512 << 20
 """The limit counts encoded records. The runs that were used longest ago are dropped first."""
 _T = TypeVar("_T")
+_DECODERS: dict[str, tuple[ModuleType, str]] = {
+    RECORD_TAG: (codec, "record"),
+    TRACE_TAG: (trace_codec, "trace block"),
+    LOGS_TAG: (logged, "log block"),
+}
 _THINNED = "TensorBoard hands over only part of the trace"
 _CURE = f"Remove {PLUGIN_NAME} from --samples_per_plugin, or use `tb-layerstats check`."
 _HAS_GAPS = f"{_THINNED}, so steps are missing and spikes are not checked. {_CURE}"
@@ -44,13 +51,22 @@ class _Decoded(Generic[_T]):
 
 
 class LoadedRun:
-    def __init__(self, run: str, records: _Decoded[Record], blocks: _Decoded[Block]) -> None:
-        self.records, self.blocks = records, blocks
-        notices = records.notices + blocks.notices
-        self.history = History(run, records.items, notices, Trace(blocks.items))
-        self.revision = records.revision + blocks.revision
+    def __init__(
+        self,
+        run: str,
+        records: _Decoded[Record],
+        blocks: _Decoded[Block],
+        logs: _Decoded[logged.LogBlock],
+    ) -> None:
+        self.records, self.blocks, self.logs = records, blocks, logs
+        notices = records.notices + blocks.notices + logs.notices
+        self.history = History(
+            run, records.items, notices, Trace(blocks.items), logged.joined(logs.items)
+        )
+        self.revision = records.revision + blocks.revision + logs.revision
         # Blocks are stored compressed, and held both apart and joined.
         self.size = records.size + 2 * self.history.trace.rows.nbytes
+        self.size += 2 * sum(points.nbytes for points in self.history.logs.values())
 
     @functools.cached_property
     def description(self) -> Json:
@@ -62,7 +78,7 @@ class LoadedRun:
     def judged(self) -> History:
         """The history for verdicts. Across a gap in the trace, any change would look a leap."""
         if self.blocks.is_thinned:
-            return History(self.history.run, self.history.records)
+            return History(self.history.run, self.history.records, logs=self.history.logs)
         return self.history
 
     @functools.cached_property
@@ -95,9 +111,7 @@ class RunCache:
     def summary(self, source: Source, run: str) -> Json:
         """These are small and outlast their runs, so that a large sweep is decoded only once."""
         key, latest = (source.experiment, run), source.latest(run)
-        revision = "".join(
-            _revision(latest[tag]) for tag in (RECORD_TAG, TRACE_TAG) if tag in latest
-        )
+        revision = "".join(_revision(latest[tag]) for tag in _DECODERS if tag in latest)
         if self._summaries.get(key, {}).get("revision") != revision:
             loaded = self.get(source, run)
             found = summarize(loaded.history, loaded.findings)
@@ -117,30 +131,29 @@ class RunCache:
         # Requests for a run wait for one decoding, and hold up no other run.
         with self._loading.setdefault(key, threading.Lock()):
             loaded = self._runs.get(key)
-            records, blocks = (loaded.records, loaded.blocks) if loaded else (None, _Decoded([]))
+            held: Sequence[_Decoded[Any]]
+            held = (loaded.records, loaded.blocks, loaded.logs) if loaded else [_Decoded([])] * 3
             # The trace of a live run changes every few seconds, and its records seldom do.
-            if records is None or records.revision != latest[RECORD_TAG]:
-                records = self._read(source, run, RECORD_TAG, codec.decode)
-            if blocks.revision != latest.get(TRACE_TAG, ""):
-                blocks = self._read(source, run, TRACE_TAG, trace_codec.decode)
-            if not records.revision:
+            parts = [
+                part if part.revision == latest.get(tag, "") else self._read(source, run, tag)
+                for tag, part in zip(_DECODERS, held, strict=True)
+            ]
+            if not parts[0].revision:
                 raise _not_found(run)
-            if loaded is None or records is not loaded.records or blocks is not loaded.blocks:
-                loaded = LoadedRun(run, records, blocks)
+            if loaded is None or any(map(operator.is_not, parts, held)):
+                loaded = LoadedRun(run, *parts)
             self._keep(key, loaded)
         return loaded
 
-    def _read(
-        self, source: Source, run: str, tag: str, decode: Callable[[bytes], _T]
-    ) -> _Decoded[_T]:
+    def _read(self, source: Source, run: str, tag: str) -> _Decoded[Any]:
         points, is_too_large = source.points(run, tag)
         if not points:
             return _Decoded([])
         is_thinned = is_too_large or len(points) == self._samples
         blobs = [record_bytes(point) for point in points]
-        noun = "trace block" if tag == TRACE_TAG else "record"
-        items, notices = codec.decode_all(decode, blobs, noun)
-        if is_thinned:
+        decoder, noun = _DECODERS[tag]
+        items, notices = codec.decode_all(decoder.decode, blobs, noun)
+        if is_thinned and tag != LOGS_TAG:
             notices.insert(0, _HAS_GAPS if tag == TRACE_TAG else _fewer(len(points), is_too_large))
         # Training may have written since `get` looked, so the revision comes from what was read.
         revision = _revision(points[-1])

@@ -9,7 +9,7 @@ from tensorboard.context import RequestContext
 from tensorboard.data import provider
 
 from tb_layerstats.storage import hparams
-from tb_layerstats.storage.metadata import HPARAMS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
+from tb_layerstats.storage.metadata import HPARAMS_TAG, LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 
 MAX_READ_BYTES = 240 << 20
 """The Rust loader refuses an answer over 256 MiB."""
@@ -39,8 +39,8 @@ class Source:
         return hparams.assign(logged, set(self.runs()))
 
     def latest(self, run: str) -> dict[str, provider.TensorDatum]:
-        """The last record and the last block of the trace, by tag, where there are any."""
-        found = self._read(PLUGIN_NAME, run, [RECORD_TAG, TRACE_TAG], 1)
+        """The last record and the last blocks of trace and logs, by tag, where there are any."""
+        found = self._read(PLUGIN_NAME, run, [RECORD_TAG, TRACE_TAG, LOGS_TAG], 1)
         return {tag: points[-1] for tag, points in found.items() if points}
 
     def points(self, run: str, tag: str) -> tuple[list[provider.TensorDatum], bool]:

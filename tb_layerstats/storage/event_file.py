@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
 from tb_layerstats.storage import files
-from tb_layerstats.storage.metadata import HPARAMS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
+from tb_layerstats.storage.metadata import HPARAMS_TAG, LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
@@ -25,7 +25,7 @@ MAX_EVENT_BYTES = 64 << 20
 
 
 class EventFile:
-    """Iterates over encoded records, and gathers the trace's blocks and the HParams as it goes.
+    """Iterates over encoded records, and gathers the trace, the logs and the HParams as it goes.
 
     Afterwards `skipped_bytes` says how much was unreadable.
     """
@@ -34,10 +34,11 @@ class EventFile:
         self.path = path
         self.skipped_bytes = 0
         self.blocks: list[bytes] = []
+        self.log_blocks: list[bytes] = []
         self.hparams = b""
 
     def __iter__(self) -> Iterator[bytes]:
-        prefix, self.blocks = f"{PLUGIN_NAME}/".encode(), []
+        prefix, self.blocks, self.log_blocks = f"{PLUGIN_NAME}/".encode(), [], []
         for data in self._events():
             if prefix not in data and HPARAMS_TAG.encode() not in data[:_TAG_BYTES]:
                 continue
@@ -51,6 +52,8 @@ class EventFile:
                     yield from value.tensor.string_val[:1] or [b""]
                 elif value.tag == TRACE_TAG:
                     self.blocks += value.tensor.string_val[:1] or [b""]
+                elif value.tag == LOGS_TAG:
+                    self.log_blocks += value.tensor.string_val[:1] or [b""]
                 elif value.tag == HPARAMS_TAG:
                     self.hparams = value.metadata.plugin_data.content
 

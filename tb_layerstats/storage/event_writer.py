@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tensorboard.compat.proto.event_pb2 import Event
 
@@ -43,6 +43,11 @@ class EventWriter:
         """When it returns, the values are in the file, and survive if the process is killed."""
         if values:
             self.write_frames(_framed(step=step, summary={"value": values}))
+
+    def write_steps(self, events: Iterable[tuple[int, Sequence[Value]]]) -> None:
+        """Writes the values of many steps at once."""
+        if frames := [_framed(step=step, summary={"value": x}) for step, x in events if x]:
+            self.write_frames(b"".join(frames))
 
     def write_frames(self, frames: bytes) -> None:
         # TensorBoard stops at a torn frame, so after a failure a new file gets a second try.

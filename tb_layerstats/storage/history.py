@@ -10,7 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from tb_layerstats.stats.gradients import snr_noise_floor
-from tb_layerstats.storage import codec, keras_conventions, trace_codec
+from tb_layerstats.storage import codec, keras_conventions, logged, trace_codec
+from tb_layerstats.storage.logged import POINT, Logged
 from tb_layerstats.storage.record import Layout, Moment, Record, Tensor
 from tb_layerstats.storage.trace import Trace
 from tb_layerstats.task.summary import Task
@@ -24,7 +25,7 @@ class History:
 
     `layers` and `tensors` join those of all records, in forward order, each as the latest record
     describes it. `notices` are sentences on what could not be read, and `notes` are the latest
-    record's sentences on what was not measured.
+    record's sentences on what was not measured. `logs` holds what was logged at any step.
     """
 
     def __init__(
@@ -33,8 +34,9 @@ class History:
         records: Iterable[Record],
         notices: Iterable[str] = (),
         trace: Trace | None = None,
+        logs: Logged | None = None,
     ) -> None:
-        self.run, self.trace = run, trace or Trace()
+        self.run, self.trace, self.logs = run, trace or Trace(), logs or {}
         self.records = [
             record if record.moment.framework else keras_conventions.upgrade(record)
             for record in drop_overwritten(records)
@@ -68,6 +70,7 @@ class History:
         notices: Iterable[str] = (),
         trace_blobs: Iterable[bytes] = (),
         narrow: Callable[[Record], Record] = lambda record: record,
+        log_blobs: Iterable[bytes] = (),
     ) -> "History":
         """Takes records and blocks in the order written. Unreadable ones become a notice.
 
@@ -75,7 +78,9 @@ class History:
         """
         records, of_records = codec.decode_all(lambda b: narrow(codec.decode(b)), blobs, "record")
         blocks, of_blocks = codec.decode_all(trace_codec.decode, trace_blobs, "trace block")
-        return cls(run, records, [*notices, *of_records, *of_blocks], Trace(blocks))
+        logs, of_logs = codec.decode_all(logged.decode, log_blobs, "log block")
+        notices = [*notices, *of_records, *of_blocks, *of_logs]
+        return cls(run, records, notices, Trace(blocks), logged.joined(logs))
 
     def inherit(self, earlier: "History") -> None:
         """Reuses the tables that `earlier` has built, for the records with which both begin."""
@@ -136,6 +141,20 @@ class History:
         columns = (record.columns.get(statistic) for record in self.records)
         values = (() if column is None else column.values.tolist() for column in columns)
         return np.array([not all(map(math.isfinite, each)) for each in values], bool)
+
+    def logged(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which a value was logged, measured or not, and the values, NaN included."""
+        values, others = self.get(statistic), self.logs_between_records(statistic)
+        has = np.isfinite(values) | self.logged_nonfinite(statistic)
+        steps = np.r_[self.steps[has], others["step"]]
+        order = np.argsort(steps)
+        return steps[order], np.r_[values[has], others["value"]][order]
+
+    def logs_between_records(self, statistic: str) -> np.ndarray:
+        """The logged points that no record holds."""
+        points = self.logs.get(statistic, np.empty(0, POINT))
+        recorded = [record.moment.step for record in self.records if statistic in record.columns]
+        return points[~np.isin(points["step"], recorded)]
 
     def noise_floor(self, layer: str = "", tensor: str = "") -> np.ndarray:
         """The gradient SNR that pure noise would show."""

@@ -83,6 +83,7 @@ def _load(
 ) -> History:
     notices: list[str] = []
     blocks: list[bytes] = []
+    log_blocks: list[bytes] = []
 
     def blobs() -> Iterator[bytes]:
         for name in event_files(names):
@@ -92,13 +93,14 @@ def _load(
             except OSError as error:
                 notices.append(f"Could not read {name}: {error.strerror or error}.")
             blocks.extend(file.blocks)
+            log_blocks.extend(file.log_blocks)
             if file.hparams:
                 hparams[run] = file.hparams
             if skipped := file.skipped_bytes:
                 notices.append(f"Skipped {skipped:,} damaged or unfinished bytes of {name}.")
 
     # `decode` exhausts the blobs before it looks at the blocks and the notices.
-    return History.decode(run, blobs(), notices, blocks, narrow)
+    return History.decode(run, blobs(), notices, blocks, narrow, log_blocks)
 
 
 def event_files(names: Iterable[str]) -> list[str]:

@@ -5,6 +5,8 @@ RECORD_TAG = "layerstats/record"
 FORMAT_VERSION = 1
 TRACE_TAG = "layerstats/trace"
 TRACE_VERSION = 1
+LOGS_TAG = "layerstats/logs"
+LOGS_VERSION = 1
 HPARAMS_TAG = "_hparams_/session_start_info"
 
 

@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tb_layerstats.storage import codec, files, trace_codec
+from tb_layerstats.storage import codec, files, logged, trace_codec
 from tb_layerstats.storage.event_file import EventFile
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import event_files
@@ -25,6 +25,7 @@ class _File:
     size: int
     records: list[Record]
     blocks: list[Block]
+    log_blocks: list[logged.LogBlock]
     held: int
     """The bytes that count towards `MOST_BYTES`."""
 
@@ -40,7 +41,7 @@ _recent: dict[str, _Run] = {}
 
 
 def read_back(folder: str) -> History:
-    """The records and the trace that `load_folder` gives, without its notices."""
+    """The records, trace and logs that `load_folder` gives, without its notices."""
     key = folder if files.is_remote(folder) else os.path.abspath(folder)
     # While it is out of the dict, another thread cannot change it.
     run = _updated(_recent.pop(key, _Run({}, History(".", []), 0)), folder)
@@ -68,7 +69,8 @@ def _updated(run: _Run, folder: str) -> _Run:
         return run._replace(files=found)
     records = [record for file in found.values() for record in file.records]
     trace = Trace(block for file in found.values() for block in file.blocks)
-    history = History(".", records, trace=trace)
+    logs = logged.joined(block for file in found.values() for block in file.log_blocks)
+    history = History(".", records, trace=trace, logs=logs)
     history.inherit(run.history)
     return _Run(found, history, sum(file.held for file in found.values()))
 
@@ -82,4 +84,7 @@ def _read(path: str, size: int) -> _File:
     except OSError:
         size = -1  # The next call reads the file again.
     blocks, _ = codec.decode_all(trace_codec.decode, file.blocks, "trace block")
-    return _File(size, records, blocks, held + sum(block.rows.nbytes for block in blocks))
+    logs, _ = codec.decode_all(logged.decode, file.log_blocks, "log block")
+    held += sum(block.rows.nbytes for block in blocks)
+    held += sum(1 + sum(points.nbytes for points in block.logged.values()) for block in logs)
+    return _File(size, records, blocks, logs, held)

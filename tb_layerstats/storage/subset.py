@@ -10,6 +10,7 @@ import numpy as np
 from tb_layerstats.selection import Patterns, as_patterns, matches
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import Progress, load_runs
+from tb_layerstats.storage.logged import Logged
 from tb_layerstats.storage.record import Column, Layout, Record
 from tb_layerstats.storage.trace import STATISTICS, Trace
 from tb_layerstats.words import listed
@@ -40,6 +41,7 @@ class Subset:
         """
         for history in load_runs(logdir, progress, choose=self._choose, narrow=self._narrow):
             history.trace = self._narrow_trace(history.trace) if self.trace else Trace()
+            history.logs = {} if self.trace else self._narrow_logs(history.logs)
             self._rows.clear()
             yield history
         self._layers.require_matches()
@@ -83,6 +85,10 @@ class Subset:
             places = np.flatnonzero([self._layers.has(*layout.tensors[row].key) for row in rows])
             self._rows[key] = Column(rows[places], places)
         return self._rows[key]
+
+    def _narrow_logs(self, logs: Logged) -> Logged:
+        named = {name: points for name, points in logs.items() if self._statistics.has(name)}
+        return named if logs and self._layers.has("", "") else {}
 
     def _narrow_trace(self, trace: Trace) -> Trace:
         present = [name for name in STATISTICS if trace.has(name).any()]

@@ -9,8 +9,8 @@ from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.pr_curve.metadata import create_summary_metadata as pr_curve_metadata
 
 from tb_layerstats.stats.precision_recall import THRESHOLDS
-from tb_layerstats.storage import codec, trace_codec
-from tb_layerstats.storage.metadata import PLUGIN_NAME, RECORD_TAG, TRACE_TAG
+from tb_layerstats.storage import codec, logged, trace_codec
+from tb_layerstats.storage.metadata import LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block
 
@@ -31,6 +31,11 @@ def metadata(plugin: str, description: str | None = None) -> summary_pb2.Summary
 
 def scalar(tag: str, value: float) -> Value:
     return _numbers(tag, "scalars", np.array(value, "<f4"))
+
+
+def small_scalar(tag: str, value: float) -> Value:
+    """It takes half the bytes of `scalar`, which has the form that Keras writes."""
+    return Value(tag=tag, simple_value=value)
 
 
 def histogram(tag: str, buckets: np.ndarray) -> Value:
@@ -66,6 +71,11 @@ def encoded_record(data: bytes) -> Value:
 def trace(block: Block) -> Value:
     """Write it at the step `block.first`, so that TensorBoard drops only what it replaces."""
     return _strings(TRACE_TAG, PLUGIN_NAME, (), [trace_codec.encode(block)])
+
+
+def logs(block: logged.LogBlock) -> Value:
+    """Like a block of the trace, it is written at the step `block.first`."""
+    return _strings(LOGS_TAG, PLUGIN_NAME, (), [logged.encode(block)])
 
 
 def keras_model(config: str) -> Value:

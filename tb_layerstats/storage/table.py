@@ -8,6 +8,7 @@ import numpy as np
 
 from tb_layerstats.selection import Patterns
 from tb_layerstats.storage.history import History
+from tb_layerstats.storage.logged import POINT
 from tb_layerstats.storage.record import Layout, Record
 from tb_layerstats.storage.subset import Subset
 from tb_layerstats.storage.trace import ABSENT, STATISTICS
@@ -54,8 +55,8 @@ def read(
             damaged.append(History(history.run, [], history.notices))
             yield history
 
-    records = ((history.run, record) for history in histories() for record in history.records)
-    table = trace_table(histories()) if trace else table_of(records)
+    rows = (part for history in histories() for part in parts_of(history))
+    table = trace_table(histories()) if trace else table_of(rows)
     for history in damaged:
         history.warn_of_notices(stacklevel=2)
     return table
@@ -66,8 +67,29 @@ def nullable(values: np.ndarray) -> list[float | None]:
     return np.where(np.isfinite(values), values, np.array(None)).tolist()
 
 
-def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
-    """Takes each record with the name of its run."""
+class Unmeasured(NamedTuple):
+    """Logged numbers that are in no record, by rising step."""
+
+    points: np.ndarray
+    statistics: np.ndarray
+
+
+def parts_of(history: History) -> Iterator[tuple[str, Record | Unmeasured]]:
+    """The run's name with each record, and with what was logged before and after it."""
+    logs = [history.logs_between_records(name) for name in history.logs]
+    points = np.concatenate([np.empty(0, POINT), *logs])
+    names = np.array(list(history.logs), object).repeat([len(each) for each in logs])
+    order = np.argsort(points["step"], kind="stable")
+    spans = np.split(order, np.searchsorted(points["step"][order], history.steps, "right"))
+    for span, record in zip(spans, [*history.records, None], strict=True):
+        if len(span):
+            yield history.run, Unmeasured(points[span], names[span])
+        if record:
+            yield history.run, record
+
+
+def table_of(records: Iterable[tuple[str, Record | Unmeasured]]) -> dict[str, np.ndarray]:
+    """Takes each part with the name of its run."""
     packed = list(_packed(records))
     total = sum(len(each.values) for each in packed)
     # Text columns hold references, because fixed-width strings would take ten times the memory.
@@ -75,17 +97,21 @@ def table_of(records: Iterable[tuple[str, Record]]) -> dict[str, np.ndarray]:
     names: dict[Layout, np.ndarray] = {}
     start = 0
     for run, step, epoch, layout, rows_of, values in packed:
+        span = slice(start, start + len(values))
+        start = span.stop
+        table["run"][span].fill(run)
+        table["step"][span], table["epoch"][span] = step, epoch
+        if isinstance(rows_of, np.ndarray):
+            table["layer"][span] = table["tensor"][span] = ""
+            table["statistic"][span], table["value"][span] = rows_of, values
+            continue
         if layout not in names:
             names[layout] = np.array([x.key for x in layout.tensors], object).reshape(-1, 2)
         rows = np.concatenate(list(rows_of.values()))
         order = np.argsort(rows, kind="stable")
         statistics = np.array(list(rows_of), object).repeat([len(x) for x in rows_of.values()])
-        span = slice(start, start + len(rows))
-        table["run"][span].fill(run)
-        table["step"][span], table["epoch"][span] = step, epoch
         table["layer"][span], table["tensor"][span] = names[layout][rows[order]].T
         table["statistic"][span], table["value"][span] = statistics[order], values[order]
-        start = span.stop
     return table
 
 
@@ -93,17 +119,21 @@ class _Packed(NamedTuple):
     """A record's values in one array. Many small arrays could take more memory than the table."""
 
     run: str
-    step: int
-    epoch: int
+    step: int | np.ndarray
+    epoch: int | np.ndarray
     layout: Layout
-    rows_of: dict[str, np.ndarray]
+    rows_of: dict[str, np.ndarray] | np.ndarray
+    """Each statistic's rows of the layout. For `Unmeasured` values, the statistic of each."""
     values: np.ndarray
 
 
-def _packed(records: Iterable[tuple[str, Record]]) -> Iterator[_Packed]:
+def _packed(records: Iterable[tuple[str, Record | Unmeasured]]) -> Iterator[_Packed]:
     shared: dict[tuple, dict[str, np.ndarray]] = {}
     for run, record in records:
-        if rows_of := {name: column.rows for name, column in record.columns.items()}:
+        if isinstance(record, Unmeasured):
+            step, epoch, values = (record.points[field] for field in ("step", "epoch", "value"))
+            yield _Packed(run, step, epoch, Layout((), ()), record.statistics, values)
+        elif rows_of := {name: column.rows for name, column in record.columns.items()}:
             rows_of = shared.setdefault((*rows_of, *map(id, rows_of.values())), rows_of)
             values = np.concatenate([column.values for column in record.columns.values()])
             moment = record.moment

@@ -23,10 +23,10 @@ def encode(block: Block) -> bytes:
     names = json.dumps(layers).encode() if len(steps) else b""
     parts = (
         _HEADER.pack(block.first, len(rows), len(steps), len(names)),
-        _planes(rows),
+        to_planes(rows),
         names,
-        _planes(steps.astype("<i8")),
-        _planes(norms.astype("<f4").ravel()),
+        to_planes(steps.astype("<i8")),
+        to_planes(norms.astype("<f4").ravel()),
     )
     return sealed(zlib.compress(b"".join(parts)), TRACE_VERSION)
 
@@ -37,25 +37,25 @@ def decode(data: bytes) -> Block:
     try:
         raw = zlib.decompressobj().decompress(body, MAX_BLOCK_BYTES)
         first, count, detailed, name_bytes = _HEADER.unpack_from(raw)
-        rows = _values(raw, _HEADER.size, count, ROW)
+        rows = from_planes(raw, _HEADER.size, count, ROW)
         for name in _COUNTERS:
             np.cumsum(rows[name], out=rows[name])
         if not detailed:
             return Block(first, rows, NO_NORMS)
         start = _HEADER.size + rows.nbytes + name_bytes
         layers = tuple(map(str, json.loads(raw[start - name_bytes : start])))
-        steps = _values(raw, start, detailed, np.dtype("<i8"))
-        norms = _values(raw, start + steps.nbytes, detailed * len(layers), np.dtype("<f4"))
+        steps = from_planes(raw, start, detailed, np.dtype("<i8"))
+        norms = from_planes(raw, start + steps.nbytes, detailed * len(layers), np.dtype("<f4"))
         return Block(first, rows, LayerNorms(steps, layers, norms.reshape(detailed, len(layers))))
     except (zlib.error, struct.error, ValueError, TypeError) as error:
         raise UnreadableRecord(str(error)) from error
 
 
-def _planes(values: np.ndarray) -> bytes:
+def to_planes(values: np.ndarray) -> bytes:
     """Groups all first bytes, then all second ones, and so on, which compresses far better."""
     return values.view(np.uint8).reshape(len(values), values.itemsize).T.tobytes()
 
 
-def _values(raw: bytes, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
+def from_planes(raw: bytes, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
     planes = np.frombuffer(raw, np.uint8, count * dtype.itemsize, offset)
     return planes.reshape(dtype.itemsize, count).T.copy().ravel().view(dtype)

@@ -62,6 +62,10 @@ class RunWriter(EventWriter):
                 return self._pass_on(at_least=len(data))
             super().write(step, values)  # Perhaps only the temporary folder is full.
 
+    def write_frames(self, frames: bytes) -> None:
+        with self._lock:
+            super().write_frames(frames)
+
     def flush(self) -> None:
         with self._lock, self.guard():
             if self._writer is not None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
-from tb_layerstats.diagnosis.evidence.numbers import known, last, number
+from tb_layerstats.diagnosis.evidence.numbers import first, known, last, number
 from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
 from tb_layerstats.diagnosis.rule import Rule
 
@@ -25,18 +25,18 @@ RISEN = 1.1  # The validation loss of a sound run wavers by less than this facto
     """,
 )
 def overfitting(run: RunView) -> Answer:
-    loss, held_out = (run.overall(f"logs/{name}") for name in ("loss", "val_loss"))
+    steps, held_out = run.history.logged("logs/val_loss")
+    loss = run.overall("logs/loss")
     if len(known(held_out)) <= LASTING or not np.nanmin(held_out) > 0:
-        reason = f"Under {LASTING + 1} measurements have a validation loss, or it is not positive."
+        reason = f"Under {LASTING + 1} steps have a validation loss, or it is not positive."
         return NotChecked(reason, "Validate in each epoch.")
     best = int(np.nanargmin(held_out))
-    if not (
-        (known(held_out)[-LASTING:] > RISEN * held_out[best]).all() and last(loss) < loss[best]
-    ):
+    then = first(loss[run.steps >= steps[best]])
+    if not ((known(held_out)[-LASTING:] > RISEN * held_out[best]).all() and last(loss) < then):
         return CLEAR
     evidence = (
         f"The validation loss has risen from {number(held_out[best])} to {number(last(held_out))}, "
         "while training's has gone on falling."
     )
     advice = "Stop at about this step, or add data, augmentation, dropout or weight decay."
-    return Found(evidence, advice, run.steps[best], statistic="logs/val_loss")
+    return Found(evidence, advice, steps[best], statistic="logs/val_loss")

@@ -56,7 +56,7 @@ def validation_shift(run: RunView) -> Answer:
         return CLEAR
     if certain := next((found for found in seen if found.is_certain), None):
         return certain
-    loss, held_out = (known(run.overall(f"logs/{name}")) for name in ("loss", "val_loss"))
+    loss, held_out = (known(run.history.logged(f"logs/{n}")[1]) for n in ("loss", "val_loss"))
     if not (len(loss) and len(held_out)):
         reason = "Validation's data differs a little, and no loss shows whether that does harm."
         return NotChecked(reason, "Log the losses of training and of validation.")

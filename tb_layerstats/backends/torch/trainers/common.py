@@ -47,7 +47,7 @@ class TrainerWatcher(Watcher):
     def add_logs(self, logs: Mapping[str, object], is_validation: bool = False) -> None:
         if is_validation:
             self._training.on_validation_begin()
-        self._training.on_logs(self._joined(logs))
+        self._training.on_logs(self._joined(logs), only_if_measured=not is_validation)
 
     def finish_epoch(self, logs: Mapping[str, object], is_last: bool) -> None:
         training, progress = self._training, self._training.progress
@@ -57,7 +57,7 @@ class TrainerWatcher(Watcher):
         if is_whole or not is_last:
             training.on_epoch_end(self._joined(logs), is_last, is_whole)
         else:
-            training.on_logs(self._joined(logs))
+            training.on_logs(self._joined(logs), only_if_measured=True)
             training.measure_now()
 
     def _joined(self, logs: Mapping[str, object]) -> dict[str, object]:
