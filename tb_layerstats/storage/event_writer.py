@@ -4,13 +4,14 @@ import contextlib
 import os
 import secrets
 import shutil
+import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tb_layerstats.faults import Faults
-from tb_layerstats.storage import files
+from tb_layerstats.storage import files, trackers
 from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.summaries import Value
 
@@ -29,6 +30,7 @@ class EventWriter:
         self._identity = secrets.token_hex(4)
         self._written: list[str] = []
         self._is_store = False
+        self._announced = ""
         self._end_file()
 
     def open_or_explain(self) -> None:
@@ -79,7 +81,9 @@ class EventWriter:
         is_first = not self._written and not self._claim()
         # Readers sort files by name. A name made before the check sorts before a newer writer's.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds}.layerstats.{nanoseconds:09}.{self._identity}"
+        # Trackers follow only the files that have this host's name after the time.
+        name = f"events.out.tfevents.{seconds}.{socket.gethostname()}"
+        name += f".layerstats.{nanoseconds:09}.{self._identity}"
         self._check_owner()
         if self._is_store and self._resent + self._size > MOST_RESENT_BYTES:
             self._end_file()
@@ -101,10 +105,17 @@ class EventWriter:
                 file.write(frames)
         if not self._size:
             self._written.append(self._name)
+            self._announce()
         self._resent += self._size
         self._size += len(frames)
         if is_first and self._claim():  # Another writer has started at the same moment.
             self._end_file()
+
+    def _announce(self) -> None:
+        if self._announced != self.directory:
+            self._announced = self.directory
+            with self._faults.guard("telling your experiment tracker of the logs"):
+                trackers.announce(self.directory)
 
     def _claim(self) -> bool:
         """Writes `OWNER_FILE` if another writer has used the directory, and says whether so."""

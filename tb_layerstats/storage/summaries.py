@@ -9,7 +9,7 @@ from tensorboard.compat.proto import summary_pb2, tensor_pb2, types_pb2
 from tensorboard.plugins.pr_curve.metadata import create_summary_metadata as pr_curve_metadata
 
 from tb_layerstats.stats.precision_recall import THRESHOLDS
-from tb_layerstats.storage import codec, logged, trace_codec
+from tb_layerstats.storage import codec, logged, trace_codec, trackers
 from tb_layerstats.storage.metadata import LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block
@@ -53,7 +53,8 @@ def stock_histogram(tag: str, buckets: np.ndarray) -> Value:
 
 def pr_curve(tag: str, rows: np.ndarray) -> Value:
     """It is stored in float16 if that holds every count exactly. The ratios keep three digits."""
-    return _numbers(tag, "pr_curves", rows.astype("<f2" if rows[:4, 0].sum() <= 2048 else "<f4"))
+    fits = rows[:4, 0].sum() <= 2048 and not trackers.are_listening()  # W&B cannot read float16.
+    return _numbers(tag, "pr_curves", rows.astype("<f2" if fits else "<f4"))
 
 
 def image(tag: str, png: bytes) -> Value:

@@ -14,7 +14,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.storage.event_file import is_whole
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.summaries import Value
-from tb_layerstats.summary.private import default_writer, summary_ops_v2
+from tb_layerstats.summary.private import default_writer, summary_ops_v2, untracked_writer
 
 
 class RunWriter(EventWriter):
@@ -36,9 +36,7 @@ class RunWriter(EventWriter):
             folder = tempfile.mkdtemp(prefix="tb_layerstats-")
             try:
                 # Only our own flush may touch the disk: an error in a traced op would end the run.
-                writer = summary_ops_v2.create_file_writer_v2(
-                    folder, max_queue=100_000, flush_millis=2**31 - 1
-                )
+                writer = untracked_writer(folder, max_queue=100_000, flush_millis=2**31 - 1)
                 self._spool = open(os.path.join(folder, *os.listdir(folder)), "r+b", 0)  # noqa: SIM115
             finally:
                 shutil.rmtree(folder, ignore_errors=True)  # The open file needs no name.
