@@ -24,8 +24,11 @@ def clues(pair: Pair) -> list[Clue]:
 
 def _broken(pair: Pair) -> Iterator[Clue]:
     """Finds NaN that only one of the runs has, and gradients that only one has."""
-    for statistic in ("weight_nonfinite", "activation_nonfinite"):
-        base, other = pair.matched(statistic)
+    for kind in ("weight", "activation"):
+        statistic = f"{kind}_nonfinite"
+        base, other = np.subtract(
+            pair.matched(statistic), np.nan_to_num(pair.matched(f"{kind}_masked"))
+        )
         apart = ((base > 0) & (other == 0)) | ((base == 0) & (other > 0))
         for row in np.flatnonzero(apart[:, -1]).tolist():
             at = int(apart[row].argmax())

@@ -73,10 +73,10 @@ class Measurement:
             self.moment = dataclasses.replace(self.moment, notes=(*self.moment.notes, sentence))
 
     def first_nonfinite(self) -> str | None:
-        """Names the earliest tensor in forward order that holds NaN or Inf."""
+        """Names the earliest tensor in forward order that holds NaN or Inf, other than a mask."""
         for tensor, row in self._ordered().items():
             for kind, word in (("weight", ""), ("activation", ""), ("grad", "the gradient of ")):
-                if row.get(f"{kind}_nonfinite"):
+                if row.get(f"{kind}_nonfinite") and f"{kind}_masked" not in row:
                     return f"{word}{tensor.layer}/{tensor.name}"
         return None if math.isfinite(self._rows["", ""].get("logs/loss", 0)) else "the loss"
 

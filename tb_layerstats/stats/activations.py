@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tb_layerstats.stats import Array, sketch
-from tb_layerstats.stats.blocks import finite_blocks
+from tb_layerstats.stats.blocks import count_minus_inf, finite_blocks
 from tb_layerstats.stats.histogram import GridHistogram, histogram
 from tb_layerstats.stats.moments import FourMoments
 from tb_layerstats.stats.spread import WIDEST, Spread
@@ -77,6 +77,8 @@ class ReducedActivation:
             if self._ends:
                 self._saturated += int(np.count_nonzero(block.values <= self._ends[0]))
                 self._saturated += int(np.count_nonzero(block.values >= self._ends[1]))
+        if self.moments.nonfinite:
+            self.moments.minus_inf += count_minus_inf(batch)
         if batch.size and len(self._widths) == 1:
             units = np.moveaxis(batch, self._unit_axis, -1) if batch.ndim > 1 else batch[:, None]
             self._find_alive(units)

@@ -46,6 +46,10 @@ def finite_blocks(array: np.ndarray) -> Iterator[Block]:
         yield Block(values, low, high)
 
 
+def count_minus_inf(array: np.ndarray) -> int:
+    return sum(int(np.count_nonzero(values == -np.inf)) for values in raw_blocks(array))
+
+
 def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
     """Yields groups of whole rows, as float64 copies."""
     rows = max(1, SMALL_BLOCK // max(1, matrix.shape[1]))

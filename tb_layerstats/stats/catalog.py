@@ -4,9 +4,12 @@ Measuring runs the formulas here. The dashboard, the figures and the test of doc
 take names, labels and units from here too.
 """
 
+import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from tb_layerstats.stats.masks import masked
 
 LOGS = "logs/"
 """The prefix of whatever training itself logged, such as its loss."""
@@ -111,6 +114,9 @@ _DECLARED = (
         lambda w: w.zero_rows, **_COUNT),
     Statistic("weight_nonfinite", "weight", "Non-finite weights",
         "Weights that are NaN or infinite.", lambda w: w.moments.nonfinite, **_COUNT),
+    Statistic("weight_masked", "weight", "Masked weights",
+        "Weights that are −inf, where that looks like a mask and not like an overflow.",
+        lambda w: masked(w.moments), **_COUNT),
 
     Statistic("activation_std", "activation", "Activation std",
         "Standard deviation of the output on the probe examples.", lambda a: a.moments.std),
@@ -138,6 +144,9 @@ _DECLARED = (
         "Area under the precision-recall curve on the validation data.", scale="linear"),
     Statistic("activation_nonfinite", "activation", "Non-finite activations",
         "Outputs that are NaN or infinite.", lambda a: a.moments.nonfinite, **_COUNT),
+    Statistic("activation_masked", "activation", "Masked activations",
+        "Outputs that are −inf, where that looks like a mask and not like an overflow.",
+        lambda a: masked(a.moments) if a.moments.finite else math.nan, **_COUNT),
 
     Statistic("attention_entropy", "attention", "Attention entropy",
         "How widely a query spreads its attention: 0 when it sees one key.",

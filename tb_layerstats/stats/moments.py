@@ -4,7 +4,16 @@ import math
 
 import numpy as np
 
-from tb_layerstats.stats.blocks import LARGE, RUN, Block, dot, finite_blocks, sum_of, sum_of_squares
+from tb_layerstats.stats.blocks import (
+    LARGE,
+    RUN,
+    Block,
+    count_minus_inf,
+    dot,
+    finite_blocks,
+    sum_of,
+    sum_of_squares,
+)
 from tb_layerstats.stats.threads import in_parts
 
 
@@ -17,6 +26,7 @@ class Moments:
     def __init__(self) -> None:
         self.size = 0
         self.finite = 0
+        self.minus_inf = 0
         self.low = math.inf
         self.high = -math.inf
         self._mean = 0.0
@@ -29,6 +39,8 @@ class Moments:
             moments.size = part.size
             for block in finite_blocks(part):
                 moments.add(block, quick=array.size >= LARGE)
+            if moments.nonfinite:
+                moments.minus_inf = count_minus_inf(part)
             return moments
 
         whole, *others = in_parts(of_part, array)
@@ -46,6 +58,7 @@ class Moments:
 
     def merge(self, other: "Moments") -> None:
         self.size += other.size
+        self.minus_inf += other.minus_inf
         if other.finite:
             self.add_sums(other.finite, other._mean, other._deviations, other.low, other.high)
 

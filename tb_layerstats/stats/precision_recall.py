@@ -77,7 +77,7 @@ class PrecisionRecall:
             return self._give_up("the targets are not one number for each score or each example")
         if not scores.size:
             return
-        rows = np.isfinite(scores).all(axis=1)
+        rows = np.isfinite(scores.max(axis=1))  # A class that is masked with −inf ranks last.
         if keep is not None and keep.shape == leading[: keep.ndim]:
             rows &= np.repeat(keep.ravel(), len(rows) // keep.size)
         truth = self._truth(targets.reshape(len(scores), -1)[rows], classes)

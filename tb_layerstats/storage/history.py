@@ -126,6 +126,10 @@ class History:
         own = [statistic in moment.own_statistics for moment in self.moments]
         return np.where(own, np.nan, self.values(statistic))
 
+    def spoilt(self, kind: str) -> np.ndarray:
+        """Counts the NaN and Inf in each "weight" or "activation", without those of a mask."""
+        return self.built_in(f"{kind}_nonfinite") - np.nan_to_num(self.built_in(f"{kind}_masked"))
+
     def series(self, statistic: str) -> list[tuple[Tensor, np.ndarray]]:
         """Each tensor that ever has the statistic, with its values."""
         table = self.values(statistic)

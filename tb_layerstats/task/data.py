@@ -70,12 +70,13 @@ class DataSample:
         return not self._is_closed and is_short and len(sizes) < _MOST_BATCHES
 
 
-def values_of(arrays: Sequence[np.ndarray]) -> Values:
+def values_of(arrays: Sequence[np.ndarray], may_be_masked: bool = False) -> Values:
     flat = np.concatenate([np.empty(0), *map(np.ravel, arrays)], dtype=np.float64)
     if not len(finite := flat[np.isfinite(flat)]):
         return Values(nonfinite=len(flat))
     low, high, mean, std = (float(each(finite)) for each in (np.min, np.max, np.mean, np.std))
-    return Values(low, high, mean, std, len(flat) - len(finite))
+    masked = int(np.isneginf(flat).sum()) if may_be_masked else 0
+    return Values(low, high, mean, std, len(flat) - len(finite) - masked)
 
 
 def _part_of(array: Array, keeps_rows: bool = False) -> Array:
@@ -91,6 +92,7 @@ def _summarised(
 ) -> Stream:
     # Among several inputs, the floating-point one with the largest values could do most harm.
     columns = [(list(column), values_of(column)) for column in zip(*inputs, strict=False)]
+    columns = [each for each in columns if not _is_mask(each[0])] or columns
     columns.sort(key=lambda c: (c[0][0].dtype.kind == "f", c[1].nonfinite > 0, c[1].size))
     arrays, values = columns[-1] if columns else ([], Values())
     is_integer = bool(arrays) and arrays[0].dtype.kind != "f"
@@ -104,6 +106,12 @@ def _summarised(
         values_of(targets),
         *_order(targets),
     )
+
+
+def _is_mask(arrays: list[np.ndarray]) -> bool:
+    """Whether they are an additive mask, of 0 and −inf."""
+    are_masks = all(np.isin(each, (0, -np.inf)).all() for each in arrays)
+    return are_masks and any(each.any() for each in arrays)
 
 
 def _padding(ids: np.ndarray) -> float:

@@ -102,7 +102,7 @@ def activation_of(outputs: np.ndarray, declared: str) -> str:
     is_softmax = bool(np.allclose(rows.sum(axis=1), 1, atol=0.02) and rows.min() >= 0)
     is_log = bool(np.allclose(np.exp(rows).sum(axis=1), 1, atol=0.02))
     if declared in ("softmax", "log_softmax"):
-        is_right = is_softmax or is_log or not np.isfinite(rows).all()
+        is_right = is_softmax or is_log or not np.isfinite(rows.max(axis=1)).all()
         return declared if is_right else "softmax_elsewhere"
     if declared in BOUNDS or ((rows == rows[0]).all() and not is_log):
         return declared
@@ -132,7 +132,11 @@ def constant_loss(loss: Loss, outputs: np.ndarray, targets: np.ndarray, expects:
         "log_probabilities": [np.log(share / share.sum())],
         "softmax_logits": [np.log(share)],
     }.get(expects, [])
-    tried = [loss(np.zeros_like(outputs) + each.astype(outputs.dtype), targets) for each in answers]
+    # A mask rules classes out before any training, so the baseline has that help too.
+    mask = np.where(np.isneginf(outputs) & (expects in CATEGORICAL), -np.inf, 0)
+    if expects == "log_probabilities":
+        mask = mask - np.log(np.exp(mask + answers[0]).sum(axis=-1, keepdims=True))
+    tried = [loss((mask + each).astype(outputs.dtype), targets) for each in answers]
     return float(np.fmin.reduce(tried, initial=np.nan))
 
 

@@ -128,7 +128,7 @@ class TaskStudy:
             objective.forgives,
             outputs.shape[1:],
             targets.shape[1:],
-            values_of([outputs]),
+            values_of([outputs], may_be_masked=True),
             values_of([targets]),
             values_of([targets.reshape(-1, k).sum(axis=1)] if is_dense and k > 1 else []),
             broadcasts,
@@ -140,9 +140,11 @@ class TaskStudy:
         if broadcasts or (not expects and len(outputs) > _LARGEST_UNKNOWN):
             outputs, targets = few
         value = loss(outputs, targets)
-        summary = dataclasses.replace(
-            summary, loss=value, loss_is_nonfinite=_is_nonfinite(objective, value, outputs, targets)
-        )
+        summary = dataclasses.replace(summary, loss=value)
+        if _is_nonfinite(objective, value, outputs, targets):  # Then −inf is no harmless mask.
+            summary = dataclasses.replace(
+                summary, loss_is_nonfinite=True, outputs=values_of([outputs])
+            )
         if broadcasts or not expects:
             return summary
         if (

@@ -32,7 +32,7 @@ def measurements(run: RunView, statistic: str, what: str, cure: str) -> NotCheck
 
 def finite_values(run: RunView) -> NotChecked | None:
     """Asks for finite weights and losses, since NaN leaves most statistics absent."""
-    is_spoilt = (run.values("weight_nonfinite", run.weights) > 0).any()
+    is_spoilt = (run.history.spoilt("weight")[run.weights] > 0).any()
     return _NONFINITE if is_spoilt or run.history.logged_nonfinite("logs/loss").any() else None
 
 

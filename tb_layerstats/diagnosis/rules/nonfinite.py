@@ -1,7 +1,8 @@
 """Weights, the loss, the model's output or the latest gradient hold NaN or Inf, which is traced
 back to where it first shows. It is an error if the weights or the loss still do.
 
-It is silent on a mask's −inf in a hidden layer, and on steps that a loss scaler skips.
+It is silent on the −inf of a mask that training goes well with, and on steps that a loss scaler
+skips.
 """
 
 from dataclasses import replace
@@ -169,14 +170,14 @@ def _deepest_bad_layer(run: RunView, step: int) -> int | None:
 def _in_the_measurements(run: RunView) -> Found | None:
     """Weights, the loss, the model's output or the latest gradient are not finite.
 
-    A hidden layer's −inf (a mask) and a passing bad gradient that left no trace are no fault.
+    A hidden layer's NaN or Inf and a passing bad gradient that left no trace are no fault.
     """
     tensors = run.tensors
-    counts = run.values("weight_nonfinite")
+    counts, bad_values = (_without_masks(run, kind) for kind in ("weight", "activation"))
     trainable = np.array([tensor.trainable for tensor in tensors], bool)
     # A frozen variable may hold infinities by design, such as a running minimum.
     weights = counts > np.where(trainable, 0, np.nan_to_num(counts[:, 0]))[:, None]
-    activations = run.values("activation_nonfinite") > 0
+    activations = bad_values > 0
     gradients = run.values("grad_nonfinite") > 0
     loss = run.history.logged_nonfinite("logs/loss")
     outputs = activations[np.array([tensor.is_output for tensor in tensors], bool)].any(axis=0)
@@ -208,8 +209,7 @@ def _in_the_measurements(run: RunView) -> Found | None:
     # The probe may hold the same bad example, and would have the first layer blamed for it.
     bad_batch = len(known(run.overall("first_nonfinite_step"))) > 0
     if activations[:, record].any() and not bad_weights and not bad_batch:
-        bad_values = run.values("activation_nonfinite")[:, record]
-        row = _first_bad_output(bad_values) if source is None else source
+        row = _first_bad_output(bad_values[:, record]) if source is None else source
         evidence = "Its output holds NaN or Inf, while its weights are finite."
         advice = f"Look in it for {_OPERATIONS}."
         if row in run.activations[:1]:
@@ -247,11 +247,24 @@ def _in_the_measurements(run: RunView) -> Found | None:
     return found(None, "logs/loss", evidence + growth, advice)
 
 
+def _without_masks(run: RunView, kind: str) -> np.ndarray:
+    """Counts NaN and Inf. What looks like a mask is one from the first time that all is well."""
+    trace = run.history.trace
+    bad_steps = trace.steps[trace.nonfinite("loss") | trace.nonfinite("grad_global_norm")]
+    bad_losses = [step for step, output in run.progress.outputs if output.loss_is_nonfinite]
+    is_ill = np.isin(run.steps, [*bad_losses, *bad_steps - 1])
+    is_ill |= run.history.logged_nonfinite("logs/loss")
+    is_ill |= (run.values("grad_nonfinite") > 0).any(axis=0)
+    looks_masked = run.values(f"{kind}_masked") > 0
+    is_proven = np.logical_or.accumulate(looks_masked & ~is_ill, axis=1)
+    return np.where(looks_masked & is_proven, 0, run.values(f"{kind}_nonfinite"))
+
+
 def _hidden_source(run: RunView, spoilt: np.ndarray, bad_before: np.ndarray) -> int | None:
     """The output that fed NaN or Inf to the deepest spoilt kernel, in the measurement before.
 
     Some ReLUs, such as oneDNN's, turn NaN into 0. The loss then stays finite and the output looks
-    like a mask, but a kernel's gradient is a product with its input, so it cannot stay finite.
+    harmless, but a kernel's gradient is a product with its input, so it cannot stay finite.
     """
     kernel = max((row for row in run.kernels if spoilt[row]), default=None)
     if kernel is None or not bad_before.any():
@@ -260,7 +273,7 @@ def _hidden_source(run: RunView, spoilt: np.ndarray, bad_before: np.ndarray) -> 
     for row in reversed(run.activations):
         if row > kernel or run.is_inside(kernel, row):
             continue
-        # An output that training has lived with for a whole interval is a mask after all.
+        # An output that training has lived with for a whole interval is not the source.
         if not bad_before[row, -1] or bad_before[row, :-1].any():
             break
         source = row

@@ -129,6 +129,8 @@ def _kernel(
     span = Range(low, high, factor)
     sums = kernels.power_sums(ops, values, finite, span, 4)
     sums |= kernels.grid_counts(ops, values, finite, span, powers)
+    if is_extreme:
+        sums |= kernels.minus_inf(ops, values)
     others = tuple(each for each in range(len(batch.shape)) if each != axis)
     sums["alive"] = xp.any(batch != 0, axis=others)
     if ends:

@@ -56,6 +56,10 @@ def is_finite(ops: Ops, array: Array) -> Array:
     return ops.xp.abs(array) < math.inf
 
 
+def minus_inf(ops: Ops, rows: Array) -> Sums:
+    return {"minus_inf": ops.xp.sum(rows == -math.inf, axis=1)}
+
+
 def extremes(ops: Ops, rows: Array, finite: Array | None) -> tuple[Array, Array]:
     """Each row's least and greatest value. Without the mask `finite`, a NaN or Inf spoils them."""
     low = ops.xp.amin(_masked(ops, rows, finite, math.inf), axis=1, keepdims=True)

@@ -41,6 +41,7 @@ class ValueSums:
     def add(self, sums: Fetched, size: int) -> None:
         """Takes one piece's sums. Without a count among them, all `size` values are finite."""
         number = {key: value.item() for key, value in sums.items() if value.size == 1}
+        self.moments.minus_inf += number.get("minus_inf", 0)
         if not (count := number.get("count", size)):
             return
         unit, shift = 1 / number.get("factor", 1.0), number["first"] / count

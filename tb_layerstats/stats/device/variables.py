@@ -89,6 +89,8 @@ def _values(ops: Ops, stack: Array, span: Range, powers: Array, name: str, histo
     for rows in pieces(ops, flat(ops, stack)):
         finite = is_finite(ops, rows)
         parts.append(kernels.power_sums(ops, rows, finite, span, 2))
+        if name == "values":  # Only a weight may be a mask.
+            parts[-1] |= kernels.minus_inf(ops, rows)
         if histogram == "even":
             parts[-1] |= kernels.even_counts(ops, rows, finite, span)
         elif histogram == "grid":

@@ -1,9 +1,11 @@
 """Watches training's own forward pass, for `SummaryLayer` and `check_numerics`."""
 
+import math
 from collections.abc import Iterable
 
 from keras import ops
 
+from tb_layerstats.backends.blame import MINUS_INF, SPOILT
 from tb_layerstats.backends.keras.model.intercept import Call, Listener
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree, Weights
 from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
@@ -18,6 +20,13 @@ INPUT: Key = ("", "")
 
 def has_nonfinite(tensor: Tensor) -> Tensor:
     return ops.logical_not(ops.all(ops.isfinite(primitives().values_of(tensor))))
+
+
+def state_of(tensor: Tensor) -> Tensor:
+    """Gives 0, `MINUS_INF` or `SPOILT`."""
+    values = primitives().values_of(tensor)
+    lesser = ops.cast(ops.any(ops.equal(values, -math.inf)), "int32") * MINUS_INF
+    return ops.where(ops.all(ops.less(values, math.inf)), lesser, SPOILT)
 
 
 def backward_order(weights: Weights, outputs: Iterable[Key]) -> list[int]:
@@ -63,13 +72,13 @@ class ForwardListener:
         # With several models, one's input is often another's output, and not the batch.
         takes_batch = node.parent is None and len(self._network.models) == 1
         if self._check_numerics and takes_batch and (inputs := self._tensors_in(call.args)):
-            self._flag(INPUT, ops.any(ops.stack([has_nonfinite(x) for _, x in inputs])))
+            self._flag(INPUT, ops.max(ops.stack([state_of(x) for _, x in inputs])))
         for name, tensor in self._tensors_in(result):
             key = node.name, name
             if isinstance(call.owner, SummaryLayer) and self._network.selection.selects(*key):
                 self._keep(key, primitives().values_of(tensor))
             if self._check_numerics:
-                self._flag(key, has_nonfinite(tensor))
+                self._flag(key, state_of(tensor))
 
     def _tensors_in(self, structure: Nest) -> list[tuple[str, Tensor]]:
         return float_outputs(structure)
@@ -78,5 +87,5 @@ class ForwardListener:
         """Takes what passes through a `SummaryLayer`."""
         raise NotImplementedError
 
-    def _flag(self, key: Key, is_nonfinite: Tensor) -> None:
+    def _flag(self, key: Key, state: Tensor) -> None:
         raise NotImplementedError

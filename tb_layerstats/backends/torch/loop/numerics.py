@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from tb_layerstats.backends.blame import MINUS_INF, SPOILT, first_fault
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
 from tb_layerstats.backends.torch.loop.events import GradientSet, Listener
@@ -26,7 +27,8 @@ class NumericsCheck(Listener):
         self._blamed: Key | None = None
         self._weights: Mapping[int, TorchWeight] = {}
         self._flags: dict[Key, torch.Tensor] = {}
-        """Whether the input, and then each output in forward order, is not finite."""
+        """The state of the input, and then of each output in forward order."""
+        self._masks: set[Key] = set()
         self._handles: list[RemovableHandle] = []
 
     @property
@@ -54,12 +56,15 @@ class NumericsCheck(Listener):
         flags, self._flags, scale = self._flags, {}, gradients.scale
         if self._blamed:
             return
-        are_bad = {key: _is_bad(grad) for key, grad in gradients.grads.items()}
+        are_bad = {key: _state(grad) for key, grad in gradients.grads.items()}
         device = next(iter(are_bad.values())).device
-        if not torch.stack([flag.to(device) for flag in are_bad.values()]).any():
+        found = torch.stack([x.to(device) for x in (*flags.values(), *are_bad.values())]).tolist()
+        states = dict(zip(flags, found, strict=False))
+        if not any(found[len(states) :]):
+            self._masks.update(key for key, state in states.items() if state)
             return
         # Overflow is how a scaler finds its scale, unless scaling cannot be the cause.
-        if scale is not None and scale > 1 and not (flags and list(flags.values())[-1]):
+        if scale is not None and scale > 1 and not (states and found[len(states) - 1] >= SPOILT):
             return
         called = {layer: place for place, (layer, _) in enumerate(flags)}
 
@@ -72,8 +77,7 @@ class NumericsCheck(Listener):
         # A bad gradient reaches every layer before its source, so the deepest is nearest to it.
         bad = [self._weights[key] for key, flag in are_bad.items() if flag]
         deepest = sorted(bad, key=depth)[-1]
-        forward = (key for key, flag in flags.items() if flag)
-        self._blamed = next(forward, (deepest.layer, deepest.name))
+        self._blamed = first_fault(states, self._masks) or (deepest.layer, deepest.name)
 
     def on_close(self) -> None:
         self._flags = {}
@@ -91,9 +95,13 @@ class NumericsCheck(Listener):
 
     def _note(self, key: Key, tensor: torch.Tensor) -> None:
         if torch.is_grad_enabled() and not (self._blamed or private.in_backward()):
-            self._flags[key] = _is_bad(tensor) | self._flags.get(key, False)
+            state = _state(tensor)
+            self._flags[key] = state.maximum(self._flags.get(key, state))
 
 
-def _is_bad(tensor: torch.Tensor) -> torch.Tensor:
+def _state(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives 0, `MINUS_INF` or `SPOILT`."""
     values = private.local_part(tensor)
-    return ~(values.coalesce().values() if values.is_sparse else values).isfinite().all()
+    values = values.coalesce().values() if values.is_sparse else values
+    is_masked = values == -torch.inf
+    return torch.where((values.isfinite() | is_masked).all(), is_masked.any() * MINUS_INF, SPOILT)

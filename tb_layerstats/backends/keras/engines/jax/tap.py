@@ -65,7 +65,7 @@ class _Listener(HostListener):
         if isinstance(flag, jax.core.Tracer):
             # Under `vmap` both branches run, so the callback looks at the flag again.
             jax.lax.cond(
-                flag, lambda: self._send(lambda x: store(x) if x else None, flag), lambda: None
+                flag > 0, lambda: self._send(lambda x: store(x) if x else None, flag), lambda: None
             )
         else:
             store(flag)

@@ -19,7 +19,7 @@ class HostListener(ForwardListener):
         self.update = 0
         """The index, within the step, of the optimizer's next update."""
         self.flags: dict[tuple[int, Key], Tensor] = {}
-        """Whether an output was not finite, by the index of the update after it."""
+        """The `state_of` each output, by the index of the update after it."""
         self.flowing: dict[Key, Tensor] = {}
         """What last went through each SummaryLayer."""
         self._suspects: dict[Key, None] = {}
@@ -42,11 +42,11 @@ class HostListener(ForwardListener):
     def _keep(self, key: Key, tensor: Tensor) -> None:
         self._send(functools.partial(self.flowing.__setitem__, key), tensor)
 
-    def _flag(self, key: Key, is_nonfinite: Tensor) -> None:
+    def _flag(self, key: Key, state: Tensor) -> None:
         self._suspects.pop(key, None)  # The order must be that of the latest calls.
         self._suspects[key] = None
         store = functools.partial(self.flags.__setitem__, (self.update, key))
-        self._send_if_true(store, is_nonfinite)
+        self._send_if_true(store, state)
 
     def _send(self, store: Callable[[Tensor], None], tensor: Tensor) -> None:
         """Has the step call `store` with the tensor's value, each time that it runs."""

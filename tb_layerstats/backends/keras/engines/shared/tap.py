@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import keras
 from keras import ops
 
+from tb_layerstats.backends.blame import SPOILT, first_fault
 from tb_layerstats.backends.keras.engines.shared.forward import HostListener
 from tb_layerstats.backends.keras.model.arrays import on_host, widened
 from tb_layerstats.backends.keras.model.intercept import Observer, model_calls, optimizer_updates
@@ -48,6 +49,7 @@ class UpdateTap(KerasTap):
         self.steps = RowSteps(self._transfer, self.unreached) if trace else None
         self._window: GradientWindow | None = None
         self._blamed: Key | None = None
+        self._masks: set[Key] = set()
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
         self.faults, self._on_sight, self._blamed = faults, on_sight, None
@@ -220,13 +222,14 @@ class UpdateTap(KerasTap):
     def _culprit(self, place: int, update: Update) -> Key | None:
         """The forward pass is blamed from its start, and then the backward pass."""
         bad = on_host(update.nonfinite)
+        states = {key: int(self.forward.flags.get((place, key), 0)) for key in update.suspects}
         if not bad.any():
+            self._masks.update(key for key, state in states.items() if state)
             return None
-        forward = [key for key in update.suspects if self.forward.flags.get((place, key), False)]
         # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
         weights = [w for key in update.keys if key is not None and (w := self._weights[key])]
         may_overflow = skips_steps(self._optimizers[weights[0].key]) and update.scale > 1
-        if may_overflow and not (forward and forward[-1] == update.suspects[-1]):
+        if may_overflow and not (states and states[update.suspects[-1]] >= SPOILT):
             return None
         first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])
-        return forward[0] if forward else (first.layer, first.name)
+        return first_fault(states, self._masks) or (first.layer, first.name)

@@ -1,10 +1,12 @@
 """Keeps what the forward pass shows in variables, so that the step never calls the host."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
 import tensorflow as tf
 
+from tb_layerstats.backends.blame import first_fault
 from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_graph
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
 from tb_layerstats.backends.keras.model.walk import ModelTree
@@ -29,7 +31,7 @@ class GraphListener(ForwardListener):
         return _current(self._flowing.pop(replica_id(), {}))
 
     def flags(self) -> dict[Key, tf.Tensor]:
-        """Whether the input, and then each output in forward order, is not finite."""
+        """The `state_of` the input, and then of each output in forward order."""
         flags = _current(self._flags.pop(replica_id(), {}))
         return dict(sorted(flags.items(), key=lambda item: item[0] != INPUT))
 
@@ -39,10 +41,10 @@ class GraphListener(ForwardListener):
     def _keep(self, key: Key, tensor: tf.Tensor) -> None:
         self._flowing[replica_id()][key] = tensor
 
-    def _flag(self, key: Key, is_nonfinite: tf.Tensor) -> None:
+    def _flag(self, key: Key, state: tf.Tensor) -> None:
         flags = self._flags[replica_id()]
         flags.pop(key, None)  # The order must be that of the latest calls.
-        flags[key] = is_nonfinite
+        flags[key] = state
 
 
 def _current(tensors: dict[Key, tf.Tensor]) -> dict[Key, tf.Tensor]:
@@ -83,25 +85,38 @@ class Flows:
 
 
 class FirstNonfinite:
-    """Remembers, on the device, the suspect in the first step with a non-finite gradient."""
+    """Keeps, on the device, the suspects' states in the first step with a non-finite gradient."""
 
     def __init__(self) -> None:
-        self._suspects: dict[Key, int] = {}
+        self._lists: dict[tuple[tuple[Key, ...], int], tuple[int, tf.Variable, tf.Variable]] = {}
+        """For each list of suspects: its number, their states, and which of them are masks."""
         self._found: tf.Variable | None = None
 
-    def add(self, suspects: list[Key], flags: tf.Tensor, alarm: tf.Tensor, device: str) -> None:
-        """The first suspect whose flag is set takes the blame."""
+    def add(
+        self, suspects: list[Key], forward: int, states: tf.Tensor, alarm: tf.Tensor, device: str
+    ) -> None:
+        """The first `forward` suspects are outputs, and the others are gradients."""
         if self._found is None:
             self._found = local_variable(np.int64(-1), device)
-        ids = [self._suspects.setdefault(key, len(self._suspects)) for key in suspects]
-        first = tf.reduce_min(tf.where(flags, tf.range(len(ids)), len(ids) - 1))
-        blamed = tf.gather(tf.constant(ids, tf.int64), first)
-        self._found.assign(tf.where(alarm & (self._found < 0), blamed, self._found))
+        if (key := (tuple(suspects), forward)) not in self._lists:
+            blanks = (local_variable(np.zeros(len(suspects), "f4"), device) for _ in range(2))
+            self._lists[key] = len(self._lists), next(blanks), next(blanks)
+        number, kept, masks = self._lists[key]
+        is_open = self._found < 0
+        went_well = is_open & tf.reduce_all(states[forward:] == 0)
+        kept.assign(tf.where(is_open, states, kept))
+        masks.assign(tf.where(went_well, tf.maximum(masks, states), masks))
+        self._found.assign(tf.where(alarm & is_open, np.int64(number), self._found))
 
     def restart(self) -> None:
         if self._found is not None:
             self._found.assign(-1)
 
     def poll(self) -> Key | None:
-        found = -1 if self._found is None else int(self._found.numpy())
-        return list(self._suspects)[found] if found >= 0 else None
+        if self._found is None or (found := int(self._found.numpy())) < 0:
+            return None
+        (suspects, forward), (_, kept, masks) = list(self._lists.items())[found]
+        states = list(zip(suspects, kept.numpy(), strict=True))
+        known = set(itertools.compress(suspects, masks.numpy()))
+        gradients = (key for key, state in states[forward:] if state)
+        return first_fault(dict(states[:forward]), known) or next(gradients)

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tb_layerstats.backends.blame import SPOILT
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
 from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch, is_at_least, when
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
@@ -270,7 +271,8 @@ class GraphTap(KerasTap):
         """In the order of blame: the forward pass from its start, then the backward pass."""
         suspects = self._watch.flags()
         for at in backward_order(weights, suspects):
-            suspects[weights[at].layer, weights[at].name] = has_nonfinite(given[at])
+            is_bad = has_nonfinite(given[at])
+            suspects[weights[at].layer, weights[at].name] = tf.cast(is_bad, tf.int32)
         return suspects
 
     def _check(
@@ -280,13 +282,14 @@ class GraphTap(KerasTap):
         weights: list[KerasWeight],
         optimizer: keras.Optimizer,
     ) -> None:
-        flags = replicas.summed([flags])[0] > 0
+        flags = replicas.summed([flags])[0]
         forward = len(suspects) - len(weights)
-        alarm = tf.reduce_any(flags[forward:])
+        alarm = tf.reduce_any(flags[forward:] > 0)
         if skips_steps(optimizer) and (scale := loss_scale(optimizer)) is not None:
             # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
-            alarm &= (scale <= 1) | (flags[forward - 1] if forward else False)
-        self._first_nonfinite.add(suspects, flags, alarm, local_copy(weights[0].variable).device)
+            alarm &= (scale <= 1) | (flags[forward - 1] >= SPOILT if forward else False)
+        device = local_copy(weights[0].variable).device
+        self._first_nonfinite.add(suspects, forward, flags, alarm, device)
 
     def _read_mode(self, device: str) -> tf.Tensor:
         if tf.executing_eagerly():
