@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tb_layerstats.stats import Array
+from tb_layerstats.task import privacy
 from tb_layerstats.task.summary import Stream, Values
 
 EXAMPLES = 1024
@@ -70,13 +71,24 @@ class DataSample:
         return not self._is_closed and is_short and len(sizes) < _MOST_BATCHES
 
 
-def values_of(arrays: Sequence[np.ndarray], may_be_masked: bool = False) -> Values:
+def values_of(
+    arrays: Sequence[np.ndarray], *limits: float, may_be_masked: bool = False, copies: float = 1
+) -> Values:
+    """Rounds, but across none of the `limits`. The arrays hold each example `copies` times."""
     flat = np.concatenate([np.empty(0), *map(np.ravel, arrays)], dtype=np.float64)
     if not len(finite := flat[np.isfinite(flat)]):
         return Values(nonfinite=len(flat))
+
+    def end(value: float) -> float:
+        """A label or a pixel's level stays exact if many examples have it."""
+        having = sum((each == value).reshape(len(each), -1).any(axis=1).sum() for each in arrays)
+        is_common = value % 1 == 0 and abs(value) < 1000 and having >= copies * privacy.FEWEST
+        return value if is_common else privacy.rounded(value, *limits)
+
     low, high, mean, std = (float(each(finite)) for each in (np.min, np.max, np.mean, np.std))
+    moments = (end(low), 0.0) if low == high else privacy.rounded_moments(mean, std)
     masked = int(np.isneginf(flat).sum()) if may_be_masked else 0
-    return Values(low, high, mean, std, len(flat) - len(finite) - masked)
+    return Values(end(low), end(high), *moments, len(flat) - len(finite) - masked)
 
 
 def _part_of(array: Array, keeps_rows: bool = False) -> Array:
@@ -90,8 +102,11 @@ def _part_of(array: Array, keeps_rows: bool = False) -> Array:
 def _summarised(
     inputs: list[list[np.ndarray]], targets: list[np.ndarray], examples: int, is_whole: bool
 ) -> Stream:
+    copies = _copies(inputs)
     # Among several inputs, the floating-point one with the largest values could do most harm.
-    columns = [(list(column), values_of(column)) for column in zip(*inputs, strict=False)]
+    columns = [
+        (list(column), values_of(column, copies=copies)) for column in zip(*inputs, strict=False)
+    ]
     columns = [each for each in columns if not _is_mask(each[0])] or columns
     columns.sort(key=lambda c: (c[0][0].dtype.kind == "f", c[1].nonfinite > 0, c[1].size))
     arrays, values = columns[-1] if columns else ([], Values())
@@ -103,9 +118,20 @@ def _summarised(
         values,
         is_integer,
         float(np.mean([*map(_padding, arrays)])) if is_sequences else math.nan,
-        values_of(targets),
+        values_of(targets, copies=copies),
         *_order(targets),
+        distinct=round(examples / copies),
     )
+
+
+def _copies(inputs: list[list[np.ndarray]]) -> float:
+    """How often an example comes on average, as the batches may span several short epochs."""
+    rows = [
+        b"".join(each[row].tobytes() for each in batch if row < len(each))
+        for batch in inputs
+        for row in range(len(batch[0]) if batch else 0)
+    ]
+    return len(rows) / len(set(rows)) if rows else 1
 
 
 def _is_mask(arrays: list[np.ndarray]) -> bool:

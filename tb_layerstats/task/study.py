@@ -129,7 +129,7 @@ class TaskStudy:
             outputs.shape[1:],
             targets.shape[1:],
             values_of([outputs], may_be_masked=True),
-            values_of([targets]),
+            values_of([targets], k - 0.5),
             values_of([targets.reshape(-1, k).sum(axis=1)] if is_dense and k > 1 else []),
             broadcasts,
         )

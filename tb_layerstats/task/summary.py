@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from tb_layerstats.task import privacy
+
 
 @dataclass(frozen=True)
 class Values:
-    """The range and the moments of the finite values in some arrays."""
+    """The range and the moments of the finite values in some arrays, rounded for privacy."""
 
     low: float = math.nan
     high: float = math.nan
@@ -40,7 +42,7 @@ class Stream:
     """For integer sequences, the share of entries in a run of zeros at either end."""
     targets: Values = Values()
     classes: dict[str, float] = field(default_factory=dict)
-    """Each label's share, where each example has one of a few."""
+    """Each label's share, where each example has one of a few. Rare ones lose their names."""
     repeats: float = math.nan
     """How often an example has the label of the one a batch earlier, or, if that is rarer, of
     another in its own batch: 0 by chance, 1 always."""
@@ -48,6 +50,8 @@ class Stream:
     """Targets that are no labels only ever rise, or only ever fall."""
     is_weighted: bool = False
     """Examples count differently in training's loss."""
+    distinct: int = 0
+    """About how many of the examples differ from each other."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,16 @@ class Task:
     """Some layer knows which entries are padding."""
 
     def encoded(self) -> str:
-        return json.dumps(dataclasses.asdict(self, dict_factory=_known), separators=(",", ":"))
+        streams = self.training, self.validation
+        names = privacy.label_names(
+            [{label: share * s.distinct for label, share in s.classes.items()} for s in streams]
+        )
+        training, validation = (
+            dataclasses.replace(s, classes={names[k]: share for k, share in s.classes.items()})
+            for s in streams
+        )
+        task = dataclasses.replace(self, training=training, validation=validation)
+        return json.dumps(dataclasses.asdict(task, dict_factory=_known), separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -97,7 +97,7 @@ def test_a_census_gives_moments_shares_and_order():
     x[5, 1] = np.nan
     found = summary_of(x, y)
     moments = np.nanmin(x), np.nanmax(x), np.nanmean(x), np.nanstd(x), 1
-    assert tuple(vars(found.inputs).values()) == pytest.approx(moments)
+    assert tuple(vars(found.inputs).values()) == pytest.approx(moments, rel=0.01)
     assert found.classes == pytest.approx({str(k): np.mean(y == k) for k in range(4)}, abs=1e-4)
     assert found.is_whole and abs(found.repeats) < 0.1
     assert summary_of(x, np.eye(4)[np.sort(y)]).repeats > 0.8

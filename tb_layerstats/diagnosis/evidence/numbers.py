@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from tb_layerstats.task.privacy import RARE
 from tb_layerstats.task.summary import Values
 
 
@@ -42,6 +43,10 @@ def number(value: float) -> str:
 def percent(share: float) -> str:
     """Rounds down, so that only all of the units make 100%."""
     return f"{np.floor(100 * share + 1e-4):.0f}%"
+
+
+def label(name: str) -> str:
+    return "the same label" if name.startswith(RARE) else f"the label {name}"
 
 
 def span(values: Values) -> str:

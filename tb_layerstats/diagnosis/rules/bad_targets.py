@@ -19,6 +19,7 @@ from tb_layerstats.task.summary import OutputSummary
 SLACK = 1e-3  # Rounding may take a probability so far past 1.
 FEWEST_EXAMPLES = 64  # Fewer may all have one target by chance.
 FEWEST_STEPS = 100  # After so many steps, other targets would have shown in the loss.
+EXACT_LABELS = 100  # A larger label may have been rounded to two digits.
 SOLVED = 1e-3  # A loss that stays under this share of its first value has met no other target.
 
 
@@ -60,7 +61,10 @@ def _unusable(run: RunView, output: OutputSummary) -> Found | None:
             f"The targets run {span(targets)}, and {loss} takes 0 to 1. With these it can fall "
             "without end, and learn nothing."
         )
-        if (targets.low, targets.high) in ((-1, 1), (1, 2)):
+        # Values have the greatest variance that their range allows only if all are at its ends.
+        greatest = (targets.mean - targets.low) * (targets.high - targets.mean)
+        are_two = math.isclose(targets.std**2, greatest, rel_tol=0.1)
+        if are_two and (targets.low, targets.high) in ((-1, 1), (1, 2)):
             return Found(evidence, "Map the two labels to 0 and 1.")
         classes = run.words(
             keras="a softmax with sparse_categorical_crossentropy",
@@ -78,6 +82,9 @@ def _unusable(run: RunView, output: OutputSummary) -> Found | None:
     if are_labels and targets.high >= units and loss_fails:
         evidence = f"The labels run {span(targets)}, and the output has {units:,} units."
         advice = f"Number the classes from 0, or give it {targets.high + 1:,.0f} units."
+        if targets.high >= EXACT_LABELS:
+            evidence = f"Some labels are {units:,} or more, and the output has {units:,} units."
+            advice = "Number the classes from 0, and give it a unit for each."
         return Found(evidence, advice)
     return None
 
@@ -96,6 +103,8 @@ def _never_vary(run: RunView) -> Found | None:
     stays_low = len(losses) > FEWEST_STEPS and losses[len(losses) // 2 :].max() < SOLVED * losses[0]
     if not (stream.is_whole or (stays_low and run.history.epochs[-1] > 1)):
         return None
-    evidence = f"All {stream.examples:,} targets that were seen are {stream.targets.mean:g}."
+    value = stream.targets.mean
+    about = "" if value % 1 == 0 and abs(value) < 1000 else "the same, about "
+    evidence = f"All {stream.examples:,} targets that were seen are {about}{value:g}."
     advice = "Check how the targets are read and converted, as by a cast to integers."
     return Found(evidence, advice, is_certain=stream.is_whole, causes=MISLED)

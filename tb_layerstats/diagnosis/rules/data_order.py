@@ -8,6 +8,7 @@ import numpy as np
 
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence.numbers import label
 from tb_layerstats.diagnosis.evidence.progress import Progress
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
@@ -52,7 +53,7 @@ def data_order(run: RunView) -> Answer:
         evidence = f"The first {stream.examples:,} targets come in order of size."
     elif len(stream.classes) == 1 and not stream.is_whole and _leaps_later(progress):
         evidence = (
-            f"The first {stream.examples:,} examples all have the label {min(stream.classes)}, "
+            f"The first {stream.examples:,} examples all have {label(min(stream.classes))}, "
             "and the loss leaps when others come."
         )
     else:

@@ -43,7 +43,7 @@ def input_scale(run: RunView) -> Answer:
     streams = [task.training for _, task in progress.tasks if task.training.inputs.size >= 0]
     if not streams:
         cure = run.words(
-            keras="Train through fit().",
+            keras="Only LayerStats, in fit(), and inspect see them. Check their scale by hand.",
             torch="Watch one model, and call it outside any compiled graph.",
         )
         return missing.task(run) or NotChecked("No numeric inputs were seen.", cure)

@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
-from tb_layerstats.diagnosis.evidence.numbers import known, number
+from tb_layerstats.diagnosis.evidence.numbers import known, label, number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.task.privacy import RARE
 from tb_layerstats.task.summary import Stream
 
 FEWEST_EXAMPLES = 32  # With fewer, means and shares are too uncertain to compare.
@@ -71,17 +72,18 @@ def _other_classes(run: RunView, ours: Stream, theirs: Stream) -> Found | None:
         return None
     if not ours.is_whole and (ours.repeats > SORTED or len(ours.classes) == 1):
         return None
-    unseen = {label: share for label, share in theirs.classes.items() if label not in ours.classes}
-    label, share = max(theirs.classes.items(), key=lambda pair: pair[1])
+    unseen = {name: share for name, share in theirs.classes.items() if name not in ours.classes}
+    commonest, share = max(theirs.classes.items(), key=lambda pair: pair[1])
     if sum(unseen.values()) > UNSEEN:
+        names = ", ".join([name for name in unseen if not name.startswith(RARE)][:8])
         evidence = (
             f"{sum(unseen.values()):.0%} of validation's examples have labels that training was "
-            f"not seen to have: {', '.join([*unseen][:8])}."
+            f"not seen to have{': ' * bool(names)}{names}."
         )
-    elif share == 1 and ours.classes[label] < DOMINANT:
+    elif share == 1 and ours.classes[commonest] < DOMINANT:
         evidence = (
-            f"All of validation's examples have the label {label}, but only "
-            f"{ours.classes[label]:.0%} of training's."
+            f"All of validation's examples have {label(commonest)}, but only "
+            f"{ours.classes[commonest]:.0%} of training's."
         )
     else:
         return None
