@@ -1,7 +1,7 @@
 """`Recorder`: the callback's records, for a hand-written loop."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.networks import is_torch
@@ -79,6 +79,7 @@ class Recorder(Recording):
         if data is not None:
             instrument.probes.read(data, examples_a_step)
         self._losses: list[object] = []
+        self._numbers: dict[str, object] = {}
         self._writer = network.writer(path, instrument.faults)
         study = TaskStudy(network.task())
         self._training = TrainingRun(instrument, self._tap, study, self._writer, path)
@@ -109,9 +110,19 @@ class Recorder(Recording):
         losses, self._losses = self._losses, []
         logs = {"loss": Mean(losses)} if losses else {}
         self._training.on_steps_end(1, logs, logs.get("loss"))
+        self._flush()
 
-    def _log(self, loss: object) -> None:
-        self._losses.append(loss)
+    def _log(self, numbers: Mapping[str, object]) -> None:
+        """Validation comes between steps, so its numbers belong to the one just ended."""
+        self._losses += [numbers["loss"]] if "loss" in numbers else []
+        self._numbers |= {name: value for name, value in numbers.items() if name != "loss"}
+        if not self._losses and all(name.startswith("val") for name in self._numbers):
+            self._flush()
+
+    def _flush(self) -> None:
+        numbers, self._numbers = self._numbers, {}
+        if numbers:
+            self._training.on_logs(numbers)
 
     def _accepts(self, method: str) -> bool:
         super()._accepts(method)

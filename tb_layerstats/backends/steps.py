@@ -50,6 +50,8 @@ class RowSteps:
     ) -> None:
         """The gradients of the `unreached` weights count as absent."""
         self._send, self._unreached = send, unreached
+        self.holds_last = False
+        """The latest step's row may still change, so it is not fetched until the run ends."""
         self.restart()
 
     def restart(self) -> None:
@@ -67,8 +69,9 @@ class RowSteps:
         self._ended += running if seen == count else [count]
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
-        if self._ended:
-            ended, self._ended = self._ended, []
+        count = len(self._ended) - (self.holds_last and not is_last)
+        if count > 0:
+            ended, self._ended = self._ended[:count], self._ended[count:]
             arrays = [each.values for each in ended if isinstance(each, Rows)]
             self._sent.append((self._send(arrays), ended))
         found = []

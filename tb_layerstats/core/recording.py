@@ -2,10 +2,11 @@
 
 import abc
 import contextlib
-import numbers
 from collections.abc import Mapping
+from numbers import Real
 from typing import TypeVar
 
+from tb_layerstats.arguments import wrong
 from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.training import TrainingRun
 
@@ -19,16 +20,18 @@ class Recording(abc.ABC):
     _writer: Writer
     _is_closed = False
 
-    def log(self, *, loss: object) -> None:
-        """Notes the loss of the step under way. It is read later, so the step does not wait for it.
+    def log(self, **numbers: object) -> None:
+        """Notes numbers of the present step. They are read later, so the step does not wait.
 
         Args:
-            loss: A number or a tensor. The values given during one step are averaged.
+            **numbers: Numbers or tensors, which are recorded as `logs/NAME`. The values given as
+                `loss` during one step are averaged, and are that step's loss.
         """
         if self._accepts("log"):
-            if not isinstance(loss, numbers.Real) and not hasattr(loss, "__array__"):
-                raise TypeError(f"loss must be a number or a tensor. Received: loss={loss!r:.100}")
-            self._log(loss)
+            for name, value in numbers.items():
+                if not isinstance(value, Real) and not hasattr(value, "__array__"):
+                    raise TypeError(wrong(name, value, "a number or a tensor"))
+            self._log(numbers)
 
     def end_epoch(self, logs: Mapping[str, object] | None = None) -> None:
         """Ends an epoch.
@@ -58,9 +61,14 @@ class Recording(abc.ABC):
         self._close(interrupted=kind is not None)
 
     @abc.abstractmethod
-    def _log(self, loss: object) -> None: ...
+    def _log(self, numbers: Mapping[str, object]) -> None: ...
+
+    @abc.abstractmethod
+    def _flush(self) -> None:
+        """Gives the latest step the numbers that were logged after it."""
 
     def _end_epoch(self, logs: Mapping[str, object]) -> None:
+        self._flush()
         self._training.on_epoch_end(logs, scalars=True)
 
     def _record(self) -> None:
@@ -76,6 +84,7 @@ class Recording(abc.ABC):
         if not self._is_closed:
             self._is_closed = True
             with contextlib.closing(self._writer):
+                self._flush()
                 self._training.on_train_end(interrupted)
             if not interrupted:
                 self._training.report()

@@ -27,7 +27,7 @@ class DataSample:
         self._targets: list[Array] = []
         self._input_sizes: list[int] = []
         self._target_sizes: list[int] = []
-        self._is_closed = False
+        self.is_closed = False
         self._summary: Stream | None = None
 
     @property
@@ -53,9 +53,9 @@ class DataSample:
 
     def close(self, is_whole: bool) -> None:
         """Call it where the stream ends. The summary is whole only if every batch was taken."""
-        if not self._is_closed and (self._input_sizes or self._target_sizes):
+        if not self.is_closed and (self._input_sizes or self._target_sizes):
             self.is_whole = is_whole and self.wants_inputs and self.wants_targets
-            self._is_closed, self._summary = True, None
+            self.is_closed, self._summary = True, None
 
     def summary(self) -> Stream:
         if self._summary is None:
@@ -68,7 +68,7 @@ class DataSample:
 
     def _wants(self, sizes: list[int]) -> bool:
         is_short = sum(sizes) < EXAMPLES or len(sizes) < _FEWEST_BATCHES
-        return not self._is_closed and is_short and len(sizes) < _MOST_BATCHES
+        return not self.is_closed and is_short and len(sizes) < _MOST_BATCHES
 
 
 def values_of(

@@ -54,7 +54,7 @@ def _check(loss: object, optimizer: object, scaler: object, keywords: Mapping[st
     if not isinstance(loss, torch.nn.Module | None):
         raise TypeError(
             "loss must be a module, such as torch.nn.CrossEntropyLoss(). For a function, leave it "
-            f"out and call recorder.log(loss=value) in each step. Received: loss={loss!r:.100}"
+            f"out: what is backpropagated is found by itself. Received: loss={loss!r:.100}"
         )
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise TypeError(

@@ -1,11 +1,13 @@
 """Every private name of PyTorch that this package uses."""
 
-from collections.abc import Callable, Container
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -13,6 +15,10 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 pytree = _pytree
+LOSS_OPERATORS = torch._C._nn
+"""Where `torch.nn.functional` looks up most losses at each call, however it was itself imported."""
+SCRIPTING = torch.jit._recursive, "create_script_module"
+DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
@@ -64,9 +70,30 @@ def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
-def optimizers_served(scaler: torch.amp.GradScaler) -> Container[int]:
-    """The ids of the optimizers that the scaler has served. `update()` replaces the container."""
-    return getattr(scaler, "_per_optimizer_states", ())
+def in_transform() -> bool:
+    """Whether this thread is inside `vmap`, `grad` or another transform of `torch.func`."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def tables_of(handle: RemovableHandle) -> list[OrderedDict]:
+    """The tables of a module in which a hook has an entry."""
+    tables = (table() for table in (handle.hooks_dict_ref, *handle.extra_dict_ref))
+    return [table for table in tables if table is not None]
+
+
+def script_as(function: Callable[..., object], operator: str) -> None:
+    """Has TorchScript compile a call of the function as that operator."""
+    torch.jit._builtins._register_builtin(function, f"aten::{operator}")
+
+
+def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it has been under `join()`, where ranks may run different numbers of steps."""
+    return bool(wrapper._join_config.enable)
+
+
+def collectives_of(wrapper: nn.parallel.DistributedDataParallel) -> int:
+    """How many collectives its group has begun. A rank that has run out of data counts them too."""
+    return int(wrapper.process_group._get_sequence_number_for_group())
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -124,32 +151,6 @@ def copy_each(
 def add_each(totals: list[torch.Tensor], terms: list[torch.Tensor]) -> None:
     if totals:
         torch._foreach_add_(totals, terms)
-
-
-def has_weights(node: torch.autograd.graph.Node) -> bool:
-    """Whether a loss was given weights. Ask only if `saved_by_loss` has answered."""
-    return any(
-        getattr(node, name, None) is not None for name in ("_saved_weight", "_saved_pos_weight")
-    )
-
-
-def saved_by_loss(node: torch.autograd.graph.Node) -> tuple[torch.Tensor, torch.Tensor, int] | None:
-    """A loss's outputs, targets and ignored label; None once the backward pass has freed them."""
-    # Under activation checkpointing, unpacking a saved tensor would run the forward pass again.
-    if getattr(node._raw_saved_self, "unpack_hook", None) is not None:
-        return None
-    try:
-        return (
-            node._saved_self,
-            node._saved_target,
-            _signed(getattr(node, "_saved_ignore_index", 0)),
-        )
-    except RuntimeError:
-        return None
-
-
-def _signed(number: int) -> int:
-    return number - (number >> 63 << 64) if number > 0 else number
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -21,16 +21,16 @@ def watch(
     """Records what every layer of a PyTorch model does. The training loop stays as it is.
 
     ```python
-    recorder = ls.watch(model, "runs/a", loss=criterion)
+    recorder = ls.watch(model, "runs/a")
     ```
 
     Args:
         model: A module, plain, compiled or distributed; or a dict that names several.
         log_dir: The run's directory.
-        loss: The loss module. Its calls show the targets and each step's loss, and those under
-            `no_grad` are validation. For any other loss, call `recorder.log(loss=value)`.
+        loss: The loss module, if it is one of your own. Its calls show the outputs and targets.
         optimizer: The one whose updates are the steps. By default, the first to update the model.
-        scaler: The `GradScaler`. Under float16, gradient statistics are absent without it.
+        scaler: The `GradScaler`, which is otherwise found by itself. Under float16 without any
+            loss scale, pass one that is not enabled.
         **keywords: Those of `Recorder`. `data=` is a tensor, (x, y), a dict of keyword inputs, a
             `Dataset`, or an iterable of such batches; by default, training's first batches.
 

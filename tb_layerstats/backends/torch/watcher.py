@@ -14,18 +14,23 @@ from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop import notes, steps
 from tb_layerstats.backends.torch.loop.audit import LoopAudit
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
-from tb_layerstats.backends.torch.loop.calls import LossCalls, ModelCalls
+from tb_layerstats.backends.torch.loop.by_hand import HandUpdates
+from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.events import Events
+from tb_layerstats.backends.torch.loop.loss_calls import LossCalls
+from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
+from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.loop.start import Start
-from tb_layerstats.backends.torch.loop.study import TrainingBatches, ValidationBatches
+from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.tap import TorchTap
 from tb_layerstats.backends.torch.loop.trace import TraceListener
 from tb_layerstats.backends.torch.loop.trust import GradientTrust
 from tb_layerstats.backends.torch.loop.validation import ValidationPasses
 from tb_layerstats.backends.torch.loop.window import WindowListener
+from tb_layerstats.backends.torch.loop.wrappers import Wrappers
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.ranks.shards import RankInstrument
 from tb_layerstats.backends.torch.ranks.steps import RankSteps
@@ -94,52 +99,59 @@ class Watcher(Recording):
         settings: Settings,
         trainer: TrainingState | None,
     ) -> None:
-        network, options, scaler = self._network, settings.options, settings.scaler
-        has_scaler, obstacle = scaler is not None, network.obstacle_to_probing()
+        network, options, has_trainer = self._network, settings.options, trainer is not None
+        obstacle, network.scored_by = network.obstacle_to_probing(), settings.loss
         events = self._events = Events(self.faults)
         said = notes.Notes(self.faults, warns=not network.rank)
 
         calls = ModelCalls(network, events)
-        self._losses = LossCalls(settings.loss, events)
-        backward = BackwardPasses(network, events, scaler)
+        roots = BackwardRoots(events, settings.scaler)
+        backward = BackwardPasses(network, events, roots)
         self._updates = OptimizerUpdates(network, events, settings.optimizer)
+        self._by_hand = None if has_trainer else HandUpdates(network, events)
 
-        trust = GradientTrust(network, backward, said, has_scaler)
+        trust = GradientTrust(network, backward, roots, ranks, said)
         numerics = NumericsCheck(backward) if options.check_numerics else None
-        window = WindowListener(network.selection, backward, said, has_scaler)
+        window = WindowListener(network.selection, backward, said, roots)
         trace = TraceListener() if options.trace else None
         source: StepSource | None = trace.source if trace else None
         if source and world_size() > 1:
             source = RankSteps(source, network, ranks)
         tap = TorchTap(window, source, numerics, self._updates, said)
         audit = LoopAudit(network, ranks)
-        batches = TrainingBatches(network, tap, audit)
+        batches = TrainingBatches(network, tap, audit, calls)
         copies_examples = not (obstacle or network.rank or settings.data is not None)
         wanted = options.most_examples if copies_examples else 0
-        self._capture = Capture(network, instrument.probes, wanted, calls, said)
+        capture = self._capture = Capture(network, instrument.probes, wanted, said)
+        loss_calls = LossCalls(
+            settings.loss,
+            events,
+            calls,
+            roots,
+            lambda: batches.wants_calls or capture.wants_targets,
+        )
 
         self._writer = network.writer(self._path, self.faults)
-        traits = LoopTraits(has_callbacks=trainer is not None, is_collective=network.is_sharded())
+        traits = LoopTraits(has_callbacks=has_trainer, is_collective=network.is_sharded())
         training = TrainingRun(instrument, tap, batches.study, self._writer, self._path, traits)
         self._training, training.batch_size = training, settings.batch_size
         writer = network.writer(files.join(self._path, "validation"), self.faults)
         self._validation = ValidationPasses(
-            training, instrument, writer, events, ranks, self._capture
+            training, instrument, batches.study, writer, ranks, calls, capture, has_trainer
         )
-        self._counter = steps.StepCounter(training, events, ranks, counts_updates=not trainer)
-        self._skips = None
-        if has_scaler and not trainer:
-            self._skips = steps.SkippedSteps(scaler, self._counter, self._updates)
+        loss = StepLoss(
+            training, network, trust, said, not has_trainer and settings.loss is not None
+        )
+        self._counter = steps.StepCounter(training, events, ranks, calls, loss, not has_trainer)
         state = trainer or TrainingState(settings.initial_step)
         start = Start(training, state, network, events, backward, self._updates, self._give_up)
 
-        # The order matters: a skipped step or a validation pass ends before the next step is
+        # The order matters: an update by hand or a validation pass ends before the next step is
         # heard, the start is settled before gradients are kept, and the core hears last.
         listeners = (
-            *(self._skips, self._validation, start, calls, self._losses, self._updates),
-            *(trust, backward, numerics, trace, window, tap, audit, batches, self._capture),
-            ValidationBatches(batches.study.validation, calls, self.faults),
-            steps.MissingUpdates(said, has_scaler),
+            *(self._by_hand, self._validation, start, loss_calls, calls, roots, self._updates),
+            *(trust, backward, numerics, trace, window, tap, audit, batches, capture, loss),
+            steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),
             self._counter,
         )
@@ -149,7 +161,6 @@ class Watcher(Recording):
         except BaseException:
             events.close()
             raise
-        backward.need(self, bool(trace or self._skips))
         backward.find_parameters()
         if obstacle:
             said.add(notes.no_activations(obstacle))
@@ -157,16 +168,23 @@ class Watcher(Recording):
             ranks.connect([weight.layer for weight in network.weights()])
         if numerics:
             numerics.begin(network.nodes(), self.faults)
-        calls.begin(with_children=copies_examples)
+        calls.begin()
         self._updates.begin()
-        self._losses.begin()
+        loss_calls.begin()
+        events.add(Wrappers(events))
 
-    def _log(self, loss: object) -> None:
-        self._losses.log(loss)
+    def _log(self, numbers: Mapping[str, object]) -> None:
+        with self.faults.guard("logging"):
+            self._end_update_by_hand()
+            if "val_loss" in numbers:  # It overrides what was inferred, which has to come first.
+                self._validation.report()
+            self._counter.log(numbers)
+
+    def _flush(self) -> None:
+        self._counter.flush()
 
     def _end_epoch(self, logs: Mapping[str, object]) -> None:
-        if self._skips:
-            self._skips.check()
+        self._end_update_by_hand()
         self._capture.stop()
         given = {name: held_if_single(value) for name, value in logs.items()}
         super()._end_epoch(self._validation.end() | given)
@@ -177,9 +195,13 @@ class Watcher(Recording):
 
     def _catch_up(self) -> None:
         """Ends what only the next step would have shown to be over."""
-        if self._skips:
-            self._skips.check()
+        self._end_update_by_hand()
         self._validation.report()
+
+    def _end_update_by_hand(self) -> None:
+        if self._by_hand:
+            with self.faults.guard(self._by_hand.part):
+                self._by_hand.check()
 
     def _accepts(self, method: str) -> bool:
         """A loop must not fail over a recorder that it has not closed itself."""

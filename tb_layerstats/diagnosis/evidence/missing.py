@@ -91,7 +91,7 @@ def loss(run: RunView) -> NotChecked | None:
     if not (outputs := run.progress.latest_outputs):
         cure = run.words(
             keras="Give compile() a loss, and fit() its targets.",
-            torch="Pass the loss module to watch() as loss=.",
+            torch="If it is a module of your own, pass it to watch() as loss=.",
         )
         return NotChecked("The loss was not seen with its targets.", cure)
     if unknown := [output.loss_name for output in outputs if not output.expects]:

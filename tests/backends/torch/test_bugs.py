@@ -34,7 +34,7 @@ def train(log_dir, make=net, loss=nn.CrossEntropyLoss, x=X, y=CLASSES, epochs=3,
     optimizer = torch.optim.Adam(changes.get("trained", lambda m: m)(model).parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, changes.get("decay", 1))
     options = {"loss": None if function else criterion, "probe_size": 64, "gradient_window": 10}
-    held_out = changes.get("held_out", (x, y))
+    held_out = changes.get("held_out", (1.001 * x, y))
     with (
         our_warnings() as said,
         ls.watch(model, log_dir, **options, on_finding=changes.get("told")) as recorder,
@@ -45,8 +45,6 @@ def train(log_dir, make=net, loss=nn.CrossEntropyLoss, x=X, y=CLASSES, epochs=3,
                 if not changes.get("never_clears"):
                     optimizer.zero_grad()
                 value = criterion(model(inputs), targets)
-                if function:
-                    recorder.log(loss=value)
                 value.backward()
                 if changes.get("clears_late"):
                     optimizer.zero_grad()

@@ -39,13 +39,12 @@ class Loop:
     between: Callable = lambda model, optimizer, step: None
     make: Callable = noisy
     set_to_none: bool = True
-    tells_of_scaler: bool = True
 
     def __call__(self, watch):
         model, loss = self.make().to(self.dtype), nn.CrossEntropyLoss()
         optimizer, truth = self.optimizer(model.parameters()), Truth(model)
         scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=self.scales)
-        watch(model, loss=loss, scaler=scaler if self.scales and self.tells_of_scaler else None)
+        watch(model, loss=loss)
         for step, (x, y) in enumerate(batches(), 1):
             optimizer.zero_grad(self.set_to_none)
             for inputs, targets in zip(x.chunk(self.parts), y.chunk(self.parts), strict=True):
@@ -115,23 +114,15 @@ def test_the_promises_hold(name, tmp_path):
     assert loops.records(tmp_path)[-1].moment.batch_size == BATCH
 
 
-@pytest.mark.parametrize(
-    "loop",
-    [
-        Loop(autocast=torch.float16, scales=True, tells_of_scaler=False),
-        Loop(autocast=torch.bfloat16, scales=True, tells_of_scaler=False, clip=True),
-        Loop(FUSED, scales=True, tells_of_scaler=False),
-    ],
-)
-def test_without_the_scaler_gradients_are_absent_with_a_note(loop, tmp_path):
-    recorders = []
-    with our_warnings() as said:
-        loop(lambda model, **more: recorders.append(ls.watch(model, tmp_path, **more)))
-        recorders[0].close()
-    (note,) = loops.records(tmp_path)[-1].moment.notes
-    assert "scaler=" in note
-    assert said == [f"tb_layerstats: {note}"]
-    assert not Table(tmp_path).tensors("grad_norm")
+@pytest.mark.parametrize("scaler", [None, torch.amp.GradScaler("cpu", enabled=False)])
+def test_float16_without_a_scaler_may_have_a_scale_of_its_own(scaler, tmp_path):
+    model = mlp()
+    float16 = torch.autocast("cpu", torch.float16)
+    with our_warnings() as said, ls.watch(model, tmp_path, scaler=scaler), float16:
+        train(model, SGD(model.parameters(), 0.1), nn.CrossEntropyLoss(), batches(count=1))
+    table = Table(tmp_path)
+    assert ["pass scaler=" in each for each in said] == [True] * (scaler is None)
+    assert bool(table.tensors("grad_norm")) == bool(table.traced("loss")) == (scaler is not None)
 
 
 def test_a_gan_counts_one_optimizer_and_keeps_the_gradients_apart(tmp_path):
@@ -183,9 +174,10 @@ def test_gradients_that_the_loop_assigns_are_the_ones_recorded(tmp_path):
     def program(watch):
         model = mlp()
         optimizer, truth = SGD(model.parameters(), 0.1), Truth(model)
-        watch(model)
+        recorder = watch(model)
         for x, _ in batches():
-            found = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+            recorder.log(loss=(value := model(x).square().mean()))
+            found = torch.autograd.grad(value, list(model.parameters()))
             for parameter, gradient in zip(model.parameters(), found, strict=True):
                 parameter.grad = gradient
             truth.note()
@@ -303,7 +295,7 @@ def test_calls_of_the_loss_without_gradients_are_validation(ends_epochs, tmp_pat
 
 def test_regular_validation_is_foreseen_and_gets_a_whole_window(tmp_path):
     model, loss = seeded(mlp), nn.CrossEntropyLoss()
-    optimizer, (x, y) = SGD(model.parameters(), 0.1), batches()[0]
+    optimizer, (x, y) = SGD(model.parameters(), 0.1), batches(size=50)[0]
     with quiet(), ls.watch(model, tmp_path, loss=loss, initial_step=600, probe_size=BATCH):
         for _ in range(3):
             train(model, optimizer, loss, batches(count=40))

@@ -115,3 +115,15 @@ def test_gradients_that_the_loop_averages_are_absent(folder):
 
 def test_sharding_after_watch_is_explained(folder):
     assert ["sharded after watch()" in each for each in said(folder, "fsdp later")] == [True]
+
+
+def test_ranks_with_uneven_inputs_are_paired_by_the_steps_that_they_share(folder):
+    first, second = (json.loads((folder / f"join-{rank}.json").read_text()) for rank in (0, 1))
+    wanted = [
+        (loss + theirs[at]) / 2 if at < len(theirs) else loss
+        for own, theirs in zip(first, second, strict=True)
+        for at, loss in enumerate(own)
+    ]
+    table = Table(folder / "join")
+    assert table.traced("loss") == pytest.approx(dict(enumerate(wanted, 1)))
+    assert table.tensors("grad_norm") and not ls.diagnose(folder / "join")

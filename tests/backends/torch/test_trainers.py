@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import tb_layerstats as ls
+from tb_layerstats.task.summary import decoded
 from tests.backends.torch import loops
 from tests.backends.torch.loops import STEPS, Truth, batches, compare, mlp, seeded
 from tests.support import Table, quiet, run_python
@@ -93,6 +94,29 @@ def test_lightning_under_data_parallelism_still_has_activations(tmp_path):
     assert Table(tmp_path / "run").layers("average_precision") == ["net/2"]
 
 
+def test_lazy_layers_under_lightning_have_gradients(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Lazy(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.first, self.spare = nn.LazyLinear(3), nn.LazyLinear(4)
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.first(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    callback = ls.lightning.LayerStats(tmp_path)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, callbacks=[callback], **off)
+    trainer.fit(Lazy(), DataLoader(TensorDataset(X, Y), 12))
+    table = Table(tmp_path)
+    assert table.layers("grad_norm") == ["first"] and table[STEPS, "", "", "window"] == STEPS
+    assert list(table.traced("grad_global_norm")) == [1, 2, 3, 4]
+
+
 def test_lightning_resumes(tmp_path):
     pytest.importorskip("lightning")
     with quiet():
@@ -135,7 +159,7 @@ def test_lightning_with_two_optimizers_counts_the_updates_of_both(tmp_path):
     assert Table(tmp_path).layers("activation_std") == ["g", "d/0", "d/1", "d/2"]
 
 
-def fit_with_transformers(folder, callbacks, checkpoint=None, **options):
+def fit_with_transformers(folder, callbacks, checkpoint=None, compute_loss=None, **options):
     transformers = pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
     config = transformers.GPT2Config(
@@ -157,14 +181,14 @@ def fit_with_transformers(folder, callbacks, checkpoint=None, **options):
         lr_scheduler_type="constant",
         max_grad_norm=0,
         logging_steps=1,
-        eval_strategy="epoch",
         save_steps=6,
         report_to=[],
         disable_tqdm=True,
         use_cpu=True,
-        **options,
+        **{"eval_strategy": "epoch"} | options,
     )
-    trainer = transformers.Trainer(
+    own = {"compute_loss": compute_loss} if compute_loss else {}
+    trainer = type("Trainer", (transformers.Trainer,), own)(
         model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[Witness(), *callbacks]
     )
     trainer.train(checkpoint)
@@ -191,6 +215,29 @@ def test_transformers_gives_steps_epochs_and_losses(tmp_path):
     norms = plain.model.transformer.h[0].mlp.c_fc.weight.norm(dim=1).mean().item()
     assert table[8, "transformer/h/0/mlp/c_fc", "weight", "average_norm"] == pytest.approx(norms)
     assert "lm_head" in table.layers("activation_std")
+
+
+def own_loss(trainer, model, inputs, return_outputs=False, **_):
+    outputs = model(**inputs)
+    loss = 0.1 * outputs.loss + outputs.logits.square().mean()
+    return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize("options", [{"compute_loss": own_loss}, {"label_smoothing_factor": 0.2}])
+def test_transformers_has_the_trainers_losses_at_every_step(options, tmp_path):
+    pytest.importorskip("transformers")
+    callback, evaluating = ls.transformers.LayerStats(tmp_path), {"eval_strategy": "steps"}
+    with quiet():
+        _, history = fit_with_transformers(
+            tmp_path, [callback], max_steps=7, eval_steps=3, **evaluating | options
+        )
+    table = Table(tmp_path)
+    for found, name in (
+        (table.traced("loss"), "loss"),
+        (table.over_time("logs/val_loss"), "eval_loss"),
+    ):
+        assert found == pytest.approx({e["step"]: e[name] for e in history if name in e}, rel=1e-4)
+    assert decoded(loops.records(tmp_path)[-1].moment.task).validation.examples == len(X)
 
 
 def test_transformers_resumes_within_an_epoch(tmp_path):

@@ -11,7 +11,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
-from tb_layerstats.backends.torch.loop.events import Listener, Update
+from tb_layerstats.backends.torch.loop.by_hand import sample_of, values_of
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, Update
 from tb_layerstats.backends.torch.model.isolation import is_isolated
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.ranks.store import Ranks
@@ -33,7 +34,7 @@ class LoopAudit(Listener):
         self._roots = [private.unwrapped(root) for root in tree.models.values()]
         self._held: set[int] = set()
         """The parameters of all optimizers that have updated the model."""
-        self._backwards = self._updates = self._calls = self._most_calls = 0
+        self._backwards = self._updates = self._most_calls = 0
         self._first_sample: Transfer | None = None
         self._handle: RemovableHandle | None = None
         self._watched: torch.Tensor | None = None
@@ -45,10 +46,13 @@ class LoopAudit(Listener):
         self._eval_layer = ""
         self._is_in_eval: bool | None = None
         """The mode at the step's latest backward pass, as earlier ones may only make adversarial
-        inputs. Without a trace, the passes outside a gradient window are not heard."""
+        inputs. It is None in a step that has had no pass."""
 
-    def count_loss(self) -> None:
-        self._calls += 1
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached and backward.results:
+            # A function that is only a part of the loss counts as one of several.
+            is_part = self._tree.loss is None and not backward.is_one_call
+            self._most_calls = max(self._most_calls, len(backward.results), 2 * is_part)
 
     def on_step_begin(self, steps_done: int) -> None:
         self._steps_done = steps_done
@@ -57,11 +61,10 @@ class LoopAudit(Listener):
         if not self._backwards:
             self._first_sample = self._sample()
         self._backwards += 1
-        self._most_calls, self._calls = max(self._most_calls, self._calls), 0
         self._is_in_eval = self._all_are_in_eval()
 
     def on_step_end(self, count: int, losses: object) -> None:
-        self._calls, self._is_in_eval = 0, None
+        self._is_in_eval = None
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}
@@ -91,7 +94,9 @@ class LoopAudit(Listener):
     def describe(self, step: int) -> Loop:
         unoptimized, unregistered = self._unoptimized() if step and self._updates else ((), ())
         first_sample = None if self._updates else self._first_sample
-        is_idle = first_sample and np.array_equal(_values(first_sample), _values(self._sample()))
+        is_idle = first_sample and np.array_equal(
+            values_of(first_sample), values_of(self._sample())
+        )
         self._leftovers[:] = numbers(self._leftovers)
         is_stale = bool(self._leftovers) and all(self._leftovers)
         first, _, count = self._eval_steps or (0, 0, 0)
@@ -165,15 +170,13 @@ class LoopAudit(Listener):
                 yield node.name
 
     def _sample(self) -> Transfer:
-        """A few values of each parameter."""
-        learning = (w.tensor for w in self._tree.weights() if w.tensor.requires_grad)
-        flats = (private.local_part(each).reshape(-1) for each in learning)
-        return Transfer([flat[:: len(flat) // 16 | 1] for flat in flats])
+        return sample_of([w.tensor for w in self._tree.weights() if w.tensor.requires_grad])
 
     def _compare_ranks(self, step: int) -> float:
-        if not self._ranks.all_are_watching or self._tree.is_sharded():
+        is_apart = self._ranks.may_be_out_of_step or self._tree.is_sharded()
+        if is_apart or not self._ranks.all_are_watching:
             return math.nan
-        own, topic = _values(self._sample()), f"weights/{step}"
+        own, topic = values_of(self._sample()), f"weights/{step}"
         if self._ranks.rank:
             self._ranks.send(topic, own)
             return math.nan
@@ -182,7 +185,3 @@ class LoopAudit(Listener):
         ]
         gaps = [np.linalg.norm(each - own) / np.linalg.norm(own) for each in others]
         return float(max(gaps, default=math.nan))
-
-
-def _values(sample: Transfer) -> np.ndarray:
-    return np.concatenate([[], *sample.result()])

@@ -13,11 +13,23 @@ from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
-from tb_layerstats.backends.torch.loop.events import Events, GradientSet, Listener, Update
+from tb_layerstats.backends.torch.loop.events import (
+    BackwardPass,
+    Events,
+    GradientSet,
+    Listener,
+    Passes,
+    Update,
+)
+from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.model.hooks import is_capturing
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchWeight
+from tb_layerstats.backends.torch.tensors.norms import norms_of
 from tb_layerstats.core.windows import PART
+
+_MOST_PASSES = 4096
+"""A loop that never clears or uses its gradients must not fill the memory with their passes."""
 
 
 class _Unused(NamedTuple):
@@ -26,43 +38,34 @@ class _Unused(NamedTuple):
     source: GradientSet
     grad: "weakref.ref[torch.Tensor]"
     version: int
+    passes: Passes
 
 
 class BackwardPasses(Listener):
-    """Sends `on_parameters`, `on_backward` and `on_gradients`, and fills in `Update.used`."""
+    """Sends `on_parameters`, `on_backward` and `on_gradients`, and fills in each `Update`."""
 
     part = PART
 
-    def __init__(
-        self, tree: ModuleTree, events: Events, scaler: torch.amp.GradScaler | None
-    ) -> None:
+    def __init__(self, tree: ModuleTree, events: Events, roots: BackwardRoots) -> None:
         self.is_withheld = False
         """The gradients at hand are not the true ones, so no listener is shown any."""
-        self._tree, self._events, self._scaler = tree, events, scaler
+        self._tree, self._events, self._roots = tree, events, roots
         self._weights: dict[int, TorchWeight] = {}
         self._handles: dict[int, RemovableHandle] = {}
-        self._needed_by: set[object] = {self}
-        """Who needs the hooks on the parameters. This object does until the first step ends."""
         self._reached: set[int] = set()
         self._unused: dict[int, _Unused] = {}
+        self._earlier: dict[int, Passes] = {}
+        """The passes that each gradient still holds as another begins."""
+        self._updated: set[int] = set()
+        """The parameters that a hook has updated during the pass under way."""
         self._keeps_first = False
         """LBFGS calls its closure at many weights, and only the first call is at the step's."""
-        self._may_have_missed = False
-        """The hooks came in the middle of a step, whose backward pass may be over."""
 
     def find_parameters(self) -> None:
         """Modules may be lazy, or be given new parameters or another device."""
         self._weights = {w.key: w for w in self._tree.weights() if w.is_parameter}
         self._events.send(Listener.on_parameters, self._weights)
         self._hook()
-
-    def need(self, listener: object, is_needed: bool = True) -> None:
-        """The hooks cost time at every step, so they are there only while someone needs them."""
-        if is_needed:
-            self._may_have_missed |= not self._handles
-            self._needed_by.add(listener)
-        else:  # A step may be under way, so they go when the next one begins.
-            self._needed_by.discard(listener)
 
     def is_untouched(self, parameter: torch.Tensor) -> bool:
         """Whether its gradient is as the backward pass left it, and holds no loss scale."""
@@ -71,6 +74,22 @@ class BackwardPasses(Listener):
             return False
         return private.version_of(parameter.grad) == unused.version
 
+    def before_autograd(self, roots: object, weights: object) -> None:
+        self._earlier, self._reached, self._updated = {}, set(), set()
+        changed = {}
+        for key, unused in self._unused.items():
+            if (grad := unused.grad()) is not None and grad is self._weights[key].tensor.grad:
+                self._earlier[key] = unused.passes
+                if private.version_of(grad) != unused.version:
+                    changed[key] = grad
+        if any(not each.is_used for key in changed for each in self._earlier[key]):
+            # Only the device knows whether they were cleared, or merely clipped.
+            with torch.no_grad():
+                is_kept = norms_of(changed, None)[0].values.any()
+            distinct = {id(self._earlier[key]): self._earlier[key] for key in changed}
+            flagged = {at: _flagged(passes, is_kept) for at, passes in distinct.items()}
+            self._earlier |= {key: flagged[id(self._earlier[key])] for key in changed}
+
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.find_parameters()
 
@@ -78,37 +97,44 @@ class BackwardPasses(Listener):
         self._keeps_first = update.has_closure and isinstance(update.optimizer, LBFGS)
         if self._keeps_first:
             self._unused = {}
-        if update.has_closure or not self._handles:
+        if update.has_closure or update.is_past:
             return
         assigned = {}
         for parameter in update.parameters:
             unused, grad = self._unused.get(key := id(parameter)), parameter.grad
             if grad is None:
                 self._unused.pop(key, None)
-            elif unused.grad() is not grad if unused else not self._may_have_missed:
-                assigned[key] = grad  # The loop has set this `.grad` itself.
-        self._show(assigned, getattr(update.optimizer, "grad_scale", None))
+            elif update.in_backward or not unused or unused.grad() is not grad:
+                assigned[key] = grad  # The loop has set this `.grad`, or the pass is not over.
+        if update.in_backward:
+            self._updated |= assigned.keys()
+            self._show(assigned, self._roots.scale, self._roots.reach(set(assigned)))
+        else:
+            self._show(assigned, getattr(update.optimizer, "grad_scale", None), None)
 
     def on_update(self, update: Update) -> None:
-        self._keeps_first = self._may_have_missed = False
-        for key in map(id, update.parameters):
-            if (unused := self._unused.pop(key, None)) and not self.is_withheld:
-                update.used[key] = unused.source
+        self._keeps_first = False
+        used = self._take(update)
+        update.used = {} if self.is_withheld else used
 
-    def on_step_end(self, count: int, losses: object) -> None:
-        self._needed_by.discard(self)
+    def on_skip(self, update: Update) -> None:
+        self._take(update)
 
-    def on_step_begin(self, steps_done: int) -> None:
-        self._may_have_missed = False
-        if self._handles and not self._needed_by:
-            self._hook()
+    def _take(self, update: Update) -> dict[int, GradientSet]:
+        keys = map(id, update.parameters)
+        taken = {key: unused for key in keys if (unused := self._unused.pop(key, None))}
+        for passes in {id(each.passes): each.passes for each in taken.values()}.values():
+            update.passes |= passes
+        for each in update.passes:
+            each.is_used = True
+        return {key: unused.source for key, unused in taken.items()}
 
     def on_close(self) -> None:
         self._weights, self._unused = {}, {}
         self._hook()
 
     def _hook(self) -> None:
-        wanted = self._weights if self._needed_by else {}
+        wanted = self._weights
         for key in self._handles.keys() - wanted.keys():
             self._handles.pop(key).remove()
             self._unused.pop(key, None)
@@ -136,6 +162,7 @@ class BackwardPasses(Listener):
         if not reached:
             return
         with self._events.faults.guard(PART), torch.no_grad():
+            backward, scale = self._roots.reach(reached), self._roots.scale
             self._events.send(Listener.on_backward)
             # Other ranks may have used a parameter that this one has not.
             keys = self._weights.keys() if world_size() > 1 else reached
@@ -143,17 +170,40 @@ class BackwardPasses(Listener):
                 key: grad
                 for key, weight in self._weights.items()
                 if key in keys
+                and key not in self._updated
                 and (grad := weight.tensor.grad) is not None
                 and not (self._keeps_first and key in self._unused)
             }
-            self._show(grads, self._scaler and private.loss_scale(self._scaler))
+            self._show(grads, scale, backward)
+        self._roots.end_if_unseen()
 
-    def _show(self, grads: dict[int, torch.Tensor], scale: torch.Tensor | None) -> None:
-        if not grads or self.is_withheld:
+    def _show(
+        self,
+        grads: dict[int, torch.Tensor],
+        scale: torch.Tensor | None,
+        backward: BackwardPass | None,
+    ) -> None:
+        """Without `backward`, the loop has made these gradients, perhaps from those of a pass."""
+        if not grads:
             return
         shown = GradientSet(grads, scale)
+        alone: Passes = {backward: None} if backward else {}
+        sums: dict[int, Passes] = {}
         for key, grad in grads.items():
-            self._unused[key] = _Unused(shown, weakref.ref(grad), private.version_of(grad))
-        with torch.no_grad():
-            self._events.send(Listener.on_gradients, shown)
+            passes = alone
+            if backward is None and key in self._unused:
+                passes = self._unused[key].passes
+            elif backward and (earlier := self._earlier.get(key)):
+                if id(earlier) not in sums:  # Most parameters share theirs.
+                    recent = list(earlier.items())[-_MOST_PASSES:]
+                    sums[id(earlier)] = {p: flag for p, flag in recent if not p.is_used} | alone
+                passes = sums[id(earlier)]
+            self._unused[key] = _Unused(shown, weakref.ref(grad), private.version_of(grad), passes)
+        if not self.is_withheld:
+            with torch.no_grad():
+                self._events.send(Listener.on_gradients, shown)
         shown.grads = {}  # Training has to be able to free them.
+
+
+def _flagged(passes: Passes, is_kept: torch.Tensor) -> Passes:
+    return {each: is_kept if flag is None else flag & is_kept for each, flag in passes.items()}

@@ -1,11 +1,8 @@
-"""Turns the calls of the models and of the loss into events."""
+"""Turns the calls of the models into events."""
 
 import functools
-from collections.abc import Callable
 
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.events import Events, Listener
@@ -16,105 +13,83 @@ from tb_layerstats.backends.torch.tensors import nested
 
 
 class ModelCalls(Listener):
-    """Sends `on_call` and `on_result` for each model, from `begin` until `stop`."""
+    """Sends `before_call` and `after_call`, with the events of training or evaluation."""
 
     part = "following the model's calls"
 
     def __init__(self, tree: ModuleTree, events: Events) -> None:
+        self.first: str | None = None
+        """The name of the module that gets the inputs, once training has called one."""
+        self.is_evaluating = False
+        """Whether the latest call was an evaluation."""
         self._tree, self._events = tree, events
-        self._handles: dict[str, list[RemovableHandle]] = {}
+        self._hooks: dict[str, list[ModuleHook]] = {}
         self._heard: set[str] = set()
-        self._is_stopped = False
+        self._trains: set[str] = set()
+        """The modules that were in training mode when they were last trained."""
+        self._modes: dict[str, bool] = {}
 
-    @property
-    def entrance(self) -> nn.Module | None:
-        """The module through which the only model is called, if its calls could be heard."""
-        roots = [node for node in self._tree.nodes() if node.parent is None]
-        return roots[0].entrance if len(roots) == 1 and roots[0].name in self._heard else None
-
-    def begin(self, with_children: bool) -> None:
-        """`with_children` also follows a model's outermost modules until it is called itself."""
+    def begin(self) -> None:
+        """A model's outermost modules are followed too, until it is called itself."""
         for node in self._tree.nodes():
-            is_wanted = node.parent is None or (with_children and _may_be_outermost(node))
-            if is_wanted and node.takes_lasting_hooks:
+            if (node.parent is None or _may_be_outermost(node)) and node.takes_lasting_hooks:
                 before, after = (
                     ModuleHook(functools.partial(hear, node), self._events.faults, self.part)
                     for hear in (self._before, self._after)
                 )
-                self._handles[node.name] = [
-                    node.entrance.register_forward_pre_hook(before, with_kwargs=True),
-                    node.entrance.register_forward_hook(after),
-                ]
+                self._hooks[node.name] = [before.before(node.entrance), after.after(node.entrance)]
 
-    def stop(self) -> None:
-        """A hook that was never heard stays, as a compiled graph would notice its loss."""
-        self._is_stopped = True
-        self._remove(list(self._heard))
+    def on_backward(self) -> None:
+        self._trains = {name for name, is_training in self._modes.items() if is_training}
+        self.is_evaluating = False
 
     def on_close(self) -> None:
-        self._remove(list(self._handles))
+        self._remove(list(self._hooks))
 
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         # A call during the backward pass is a recomputation.
-        if self._is_stopped or not torch.is_grad_enabled() or private.in_backward():
+        if private.in_backward() or private.is_redirected(node.module):
             return
-        if private.is_redirected(node.module):
-            return
-        if node.name not in self._heard and node.parent is None:
-            self._remove([n.name for n in self._tree.nodes() if n.parent and n.is_within(node)])
+        self._events.send(Listener.before_call)
+        is_training = node.module.training
+        if torch.is_grad_enabled():
+            self._modes[node.name] = is_training
+        # Many loops evaluate under `eval()` alone.
+        has_left_training = node.name in self._trains and not is_training
+        self.is_evaluating = has_left_training or not torch.is_grad_enabled()
+        if not self.is_evaluating:
+            if node.name not in self._heard:
+                self._meet(node)
+            self._events.send(Listener.on_call, node, args, kwargs)
+        elif node.name == self.first:
+            self._events.send(Listener.on_evaluation, first_input(args, kwargs))
+
+    def _meet(self, node: TorchNode) -> None:
+        if node.parent is None:
+            inner = [n.name for n in self._tree.nodes() if n.parent and n.is_within(node)]
+            self._remove(inner)
+            self.first = None if self.first in inner else self.first
         self._heard.add(node.name)
-        self._events.send(Listener.on_call, node, args, kwargs)
+        self.first = self.first or node.name
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
-        self._events.send(Listener.on_result, node, result)
+        if private.in_backward() or private.is_redirected(node.module):
+            return
+        if not self.is_evaluating:
+            self._events.send(Listener.on_result, node, result)
+        if node.name == self.first:
+            self._events.send(Listener.after_call, nested.tensors(result))
 
     def _remove(self, names: list[str]) -> None:
         for name in names:
-            for handle in self._handles.pop(name, ()):
-                handle.remove()
+            for hook in self._hooks.pop(name, ()):
+                hook.remove()
 
 
-class LossCalls(Listener):
-    """Sends the events of the loss, for the module given as `loss=` or for logged values."""
-
-    part = "following the loss"
-
-    def __init__(self, loss: nn.Module | None, events: Events) -> None:
-        self._loss, self._events = loss, events
-        self._handles: list[RemovableHandle] = []
-
-    def begin(self) -> None:
-        if self._loss is not None:
-            self.follow(self._loss, self._hear)
-
-    def follow(self, module: nn.Module, hear: Callable[..., None]) -> None:
-        """Calls `hear(args, kwargs, result)` after each call of the module, until watching ends."""
-        if not isinstance(module, torch.jit.ScriptModule):
-            hook = ModuleHook(hear, self._events.faults, self.part)
-            self._handles.append(module.register_forward_hook(hook, with_kwargs=True))
-
-    def log(self, value: object) -> None:
-        self._events.send(Listener.on_loss, value)
-        self.show_graph(value)
-
-    def show_graph(self, value: object) -> None:
-        if self._loss is None and isinstance(value, torch.Tensor):
-            self._events.send(Listener.on_loss_graph, value)
-
-    def on_close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _hear(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
-        value = next(iter(nested.tensors(result)), None)
-        if value is None or private.in_backward():
-            return
-        arguments = nested.tensors([*args, *kwargs.values()])
-        if torch.is_grad_enabled():
-            self._events.send(Listener.on_loss, value)
-            self._events.send(Listener.on_loss_call, self._loss, arguments)
-        else:
-            self._events.send(Listener.on_validation_loss, self._loss, arguments, value)
+def first_input(args: tuple, kwargs: dict[str, object]) -> torch.Tensor | None:
+    """Only the first tensor counts as the input, as a later one may be a mask or a target."""
+    tensors = nested.tensors(args[0] if args and torch.is_tensor(args[0]) else (args, kwargs))
+    return tensors[0] if tensors and nested.is_plain(tensors[0]) and tensors[0].ndim else None
 
 
 def _may_be_outermost(node: TorchNode) -> bool:

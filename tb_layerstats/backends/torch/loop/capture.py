@@ -4,8 +4,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.loop import notes
-from tb_layerstats.backends.torch.loop.calls import ModelCalls
-from tb_layerstats.backends.torch.loop.events import Listener
+from tb_layerstats.backends.torch.loop.events import Listener, LossResult
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
@@ -17,17 +16,15 @@ from tb_layerstats.faults import cause_of
 
 
 class Capture(Listener):
-    """Once the probe has its examples, it stops the events of the model's calls."""
+    """Pairs each copied call with the targets of the loss that scores it."""
 
     part = "copying the probe's examples"
 
-    def __init__(
-        self, tree: ModuleTree, probes: ProbeSet, wanted: int, calls: ModelCalls, said: notes.Notes
-    ) -> None:
-        """With `wanted` at 0 it copies nothing, and the calls stop after the first step."""
+    def __init__(self, tree: ModuleTree, probes: ProbeSet, wanted: int, said: notes.Notes) -> None:
+        """With `wanted` at 0 it copies nothing."""
         self.one_loss_a_call = True
         self._tree, self._probes, self._wanted = tree, probes, wanted
-        self._calls, self._notes = calls, said
+        self._notes = said
         self._failure = ""
         self._has_stepped = self._is_stopped = False
         self._examples: dict[str, CallExamples] = {}
@@ -37,7 +34,7 @@ class Capture(Listener):
         """The copied calls of this forward pass, with their results."""
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if not self._wanted:
+        if not self._wanted or self._is_stopped:
             return
         if node.name not in self._examples:
             self._begin_examples(node)
@@ -60,7 +57,13 @@ class Capture(Listener):
         if call := self._open.pop(node.name, None):
             self._finished.append((call, list(map(heads.view_of, nested.tensors(result)))))
 
-    def on_loss_call(self, loss: nn.Module, arguments: list[torch.Tensor]) -> None:
+    @property
+    def wants_targets(self) -> bool:
+        return bool(self._finished)
+
+    def on_loss_call(
+        self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
+    ) -> None:
         if self._finished and len(arguments) > 1 and heads.takes_targets(loss):
             self._pair(loss, *arguments[:2])
 
@@ -79,7 +82,6 @@ class Capture(Listener):
         if self._is_stopped or not self._has_stepped:
             return
         self._is_stopped, self._finished = True, []
-        self._calls.stop()
         self._probes.close()
         if self._wanted and not any(examples.size for examples in self._examples.values()):
             failure = self._failure and notes.no_activations(self._failure, "Pass data=.")
@@ -121,6 +123,7 @@ class Capture(Listener):
                 return
             call, target = self._finished[0][0], Target(targets, only_labels=True)
         self.one_loss_a_call &= not call.targets
+        self._tree.scored_by = self._tree.scored_by or loss
         if any(other.place == target.place for other in call.targets):
             # Scored against two targets, as under mixup, an example has no one label.
             call.targets.clear()

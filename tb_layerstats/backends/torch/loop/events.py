@@ -31,6 +31,36 @@ class GradientSet:
         return norms_of(self.grads, self.scale)
 
 
+@dataclass(eq=False)
+class LossResult:
+    """What one call of the loss has returned."""
+
+    value: torch.Tensor
+    """A copy, without its graph."""
+    weights: torch.Tensor | None = None
+    """The gradient that a backward pass has sent into it, once one has."""
+
+
+@dataclass(eq=False)
+class BackwardPass:
+    """One outermost backward pass."""
+
+    loss: torch.Tensor | None = None
+    """The sum of its roots without the loss scale; None if they are unknown, or no scalars."""
+    results: list[LossResult] = field(default_factory=list)
+    """The calls of the loss that it has passed through."""
+    is_one_call: bool = False
+    """Its root is one of the `results`, up to a constant factor."""
+    reached: set[int] = field(default_factory=set)
+    """The ids of the model's parameters that it has given a gradient."""
+    is_used: bool = False
+    """An update has used it."""
+
+
+Passes = dict[BackwardPass, torch.Tensor | None]
+"""The passes that a gradient is the sum of. One with a flag counts only if that is true."""
+
+
 @dataclass
 class Update:
     """One call of an optimizer that holds some of the model's parameters."""
@@ -41,15 +71,50 @@ class Update:
     has_closure: bool
     is_step: bool
     """Whether this optimizer's updates are the steps."""
+    in_backward: bool = False
+    """A hook makes it during the backward pass. All such updates count as one optimizer's."""
+    is_past: bool = False
+    """The weights have changed already, by the time of `before_update`."""
     used: dict[int, GradientSet] = field(default_factory=dict)
     """Where the gradient of each parameter came from. It is known by `on_update`."""
+    passes: Passes = field(default_factory=dict)
+    """What those gradients are the sum of. It is known by `on_update` and `on_skip`."""
+
+    @property
+    def author(self) -> int:
+        return -1 if self.in_backward else id(self.optimizer)
 
 
 class Listener:
-    """The events, in the order of a step. A subclass overrides those that it needs."""
+    """The events. A subclass overrides those that it needs."""
 
     part: str
     """What a warning calls the listener's work if it fails."""
+
+    # These come from `wrappers.py`, for whatever model the program is training.
+
+    def on_data_parallel(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
+        """The wrapper is being called."""
+
+    def on_loss_function(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
+        """One of `loss_functions.OPERATORS` has returned."""
+
+    def on_scale(self, scaler: torch.amp.GradScaler, scaled: object) -> None:
+        """A scaler has multiplied a loss."""
+
+    def before_autograd(self, roots: object, weights: object) -> None:
+        """A backward pass begins, with the first two arguments of `torch.autograd.backward`."""
+
+    def after_autograd(self, is_complete: bool) -> None:
+        """That pass has returned, or raised."""
+
+    def before_scaler_step(self, optimizer: Optimizer) -> None:
+        """A scaler is about to call the optimizer, unless a gradient has overflowed."""
+
+    def after_scaler_step(self, optimizer: Optimizer) -> None:
+        """The scaler has returned."""
+
+    # These are about the watched model, and stand in the order of a step.
 
     def on_parameters(self, weights: Mapping[int, TorchWeight]) -> None:
         """The model's parameters have been found anew. They come by their ids."""
@@ -57,26 +122,31 @@ class Listener:
     def on_step_begin(self, steps_done: int) -> None:
         """Training has begun, or a step has ended and been measured if that was due."""
 
+    def before_call(self) -> None:
+        """A model is about to be called, to train or to evaluate."""
+
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        """Training calls a model. Calls are heard only until the probe has its examples."""
+        """Training calls a model."""
 
     def on_result(self, node: TorchNode, result: object) -> None:
-        """A model has returned."""
+        """That call has returned."""
 
-    def on_loss_call(self, loss: nn.Module, arguments: list[torch.Tensor]) -> None:
-        """Training has called the module given as `loss=`."""
+    def after_call(self, results: list[torch.Tensor]) -> None:
+        """The module that gets the inputs has returned, in training or in an evaluation."""
 
-    def on_loss_graph(self, value: torch.Tensor) -> None:
-        """There is no such module, but a loss has been seen whose graph may be intact."""
-
-    def on_loss(self, value: object) -> None:
-        """This number or tensor counts towards the loss of the step under way."""
+    def on_loss_call(
+        self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
+    ) -> None:
+        """A loss has been called with gradients. It may never be backpropagated into the model."""
 
     def on_backward(self) -> None:
-        """A backward pass that reached the model has ended."""
+        """A backward pass that reached the model has ended, or a pass within one has."""
 
     def on_gradients(self, gradients: GradientSet) -> None:
         """These gradients replace the parameters' earlier ones. An update may yet use them."""
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        """An outermost backward pass is over, whether it has reached the model or not."""
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """An optimizer that is new, or has new parameters, is about to update the model."""
@@ -87,19 +157,25 @@ class Listener:
     def on_update(self, update: Update) -> None:
         """The optimizer has returned."""
 
+    def on_skip(self, update: Update) -> None:
+        """A scaler has left this update out."""
+
     def on_other_update(self) -> None:
         """An optimizer has updated some other model."""
 
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
-        """`count` steps are over, updated or skipped by a scaler, and not yet measured."""
+        """`count` steps are over and not yet measured. The last one's loss is the mean of these."""
 
-    def on_validation_loss(
-        self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor
+    def on_late_loss(self, losses: Sequence[object]) -> None:
+        """The loop has logged the loss of the step just ended, which replaces what was known."""
+
+    def on_evaluation(self, inputs: torch.Tensor | None) -> None:
+        """The model is called, and not to train it. `inputs` is the first tensor that it gets."""
+
+    def on_evaluation_loss(
+        self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult
     ) -> None:
-        """The module given as `loss=` has been called without gradients."""
-
-    def on_validation_end(self) -> None:
-        """The calls of `on_validation_loss` since the last step were one pass, which is over."""
+        """An evaluation has computed training's loss: with `loss`, or in the model itself."""
 
     def on_close(self) -> None:
         """Watching ends, and every hook has to go."""

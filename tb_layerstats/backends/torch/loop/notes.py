@@ -7,12 +7,16 @@ NO_UPDATES = (
     "engine that updates copies of its own, as DeepSpeed does, cannot be followed."
 )
 MAYBE_SCALED = (
-    "Gradient statistics are absent, since the loss may be scaled. Pass the GradScaler as scaler=, "
-    "or torch.amp.GradScaler(enabled=False) if there is none."
+    "Gradient statistics are absent, since a loss under float16 may be scaled, and no GradScaler "
+    "was seen. If it is not scaled, pass scaler=torch.amp.GradScaler(enabled=False)."
 )
 NOT_AVERAGED = (
     "Gradient statistics are absent, since it is unknown when they are averaged over the ranks. "
     "They are recorded under DistributedDataParallel and fully_shard."
+)
+NO_LOSS = (
+    "The loss is absent: no backward pass from a single, unscaled number was seen. Call "
+    "recorder.log(loss=value) in each step."
 )
 NO_CALLS = (
     "Activations are absent: no call of the model was seen, as inside a compiled graph. Pass "

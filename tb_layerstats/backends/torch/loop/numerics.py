@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.blame import MINUS_INF, SPOILT, first_fault
 from tb_layerstats.backends.torch import private
@@ -29,7 +28,7 @@ class NumericsCheck(Listener):
         self._flags: dict[Key, torch.Tensor] = {}
         """The state of the input, and then of each output in forward order."""
         self._masks: set[Key] = set()
-        self._handles: list[RemovableHandle] = []
+        self._hooks: list[ModuleHook] = []
 
     @property
     def blamed(self) -> Key | None:
@@ -37,17 +36,15 @@ class NumericsCheck(Listener):
         return None if self._backward.is_withheld else self._blamed
 
     def begin(self, nodes: Sequence[TorchNode], faults: Faults) -> None:
-        self._backward.need(self)
         nodes = [node for node in nodes if node.takes_lasting_hooks]
         roots = [node for node in nodes if node.parent is None]
         for node in nodes:
             hear = functools.partial(self._note_output, node.name)
             hook = ModuleHook(hear, faults, self.part)
-            self._handles.append(node.entrance.register_forward_hook(hook))
+            self._hooks.append(hook.after(node.entrance))
         if len(roots) == 1:  # With several models, one's input is often another's output.
             hook = ModuleHook(self._note_input, faults, self.part)
-            entrance = roots[0].entrance
-            self._handles.append(entrance.register_forward_pre_hook(hook, with_kwargs=True))
+            self._hooks.append(hook.before(roots[0].entrance))
 
     def on_parameters(self, weights: Mapping[int, TorchWeight]) -> None:
         self._weights = weights
@@ -81,8 +78,8 @@ class NumericsCheck(Listener):
 
     def on_close(self) -> None:
         self._flags = {}
-        while self._handles:
-            self._handles.pop().remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _note_input(self, args: tuple, kwargs: dict[str, object]) -> None:
         # Later arguments are often masks, which hold infinities by design.

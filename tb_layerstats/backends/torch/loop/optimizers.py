@@ -10,6 +10,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.adam import step_counts
 from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
 from tb_layerstats.backends.torch.model.hooks import is_capturing
@@ -20,7 +21,7 @@ _PATIENCE = 1000
 
 
 class OptimizerUpdates(Listener):
-    """Sends `on_optimizer`, `before_update`, `on_update` and `on_other_update`."""
+    """Sends `on_optimizer`, `before_update`, `on_update`, `on_skip` and `on_other_update`."""
 
     part = "following the optimizer"
 
@@ -36,6 +37,7 @@ class OptimizerUpdates(Listener):
         self._active: tuple[weakref.ref[Optimizer], bool] | None = None
         """The optimizer whose update is under way, and whether it has a closure."""
         self._handles: list[RemovableHandle] = []
+        self._calls = self._calls_before_scaler = 0
 
     @property
     def leader(self) -> Optimizer | None:
@@ -62,6 +64,14 @@ class OptimizerUpdates(Listener):
         if self._active and not self._active[1]:  # An exception must have ended that update.
             self._active = None
 
+    def before_scaler_step(self, optimizer: Optimizer) -> None:
+        self._calls_before_scaler = self._calls
+
+    def after_scaler_step(self, optimizer: Optimizer) -> None:
+        if self._calls == self._calls_before_scaler and self._holds_ours(optimizer):
+            self._calls += 1  # One scaler may wrap another.
+            self._events.send(Listener.on_skip, self._update(optimizer, has_closure=False))
+
     def on_close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
@@ -73,18 +83,21 @@ class OptimizerUpdates(Listener):
             outer = self._active and self._active[0]()
             if outer is not None and outer is not optimizer:  # One optimizer wraps another.
                 return
-            count = sum(len(group["params"]) for group in optimizer.param_groups)
-            is_new = self._known.get(optimizer, (None,))[0] != count
-            if is_new:
-                self._meet(optimizer, count)
-            if self._known[optimizer][1]:
+            self._calls += 1
+            if self._holds_ours(optimizer):
                 has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
                 self._active = weakref.ref(optimizer), has_closure
-                if is_new:
-                    self._events.send(Listener.on_optimizer, optimizer)
                 self._events.send(Listener.before_update, self._update(optimizer, has_closure))
             else:
                 self._events.send(Listener.on_other_update)
+
+    def _holds_ours(self, optimizer: Optimizer) -> bool:
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if self._known.get(optimizer, (None,))[0] != count:
+            self._meet(optimizer, count)
+            if self._known[optimizer][1]:
+                self._events.send(Listener.on_optimizer, optimizer)
+        return bool(self._known[optimizer][1])
 
     def _leave(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if self._active is None or self._active[0]() is not optimizer:
@@ -94,7 +107,7 @@ class OptimizerUpdates(Listener):
             update = self._update(optimizer, has_closure)
             is_step = update.is_step
             self._led += is_step
-            self._waited = 0 if is_step else self._waited + 1
+            self._waited = 0 if is_step or update.in_backward else self._waited + 1
             self._events.send(Listener.on_update, update)
             if self._waited == _PATIENCE:
                 self._faults.warn(
@@ -105,17 +118,24 @@ class OptimizerUpdates(Listener):
     def _update(self, optimizer: Optimizer, has_closure: bool) -> Update:
         ours = self._known[optimizer][1]
         parameters = [p for g in optimizer.param_groups for p in g["params"] if id(p) in ours]
-        return Update(optimizer, parameters, has_closure, innermost(optimizer) is self.leader)
+        is_step = innermost(optimizer) is self.leader
+        return Update(optimizer, parameters, has_closure, is_step, private.in_backward())
 
     def _meet(self, optimizer: Optimizer, count: int) -> None:
-        keys = keys_of(optimizer) & {w.key for w in self._tree.weights() if w.is_parameter}
+        # A lazy parameter is no weight yet, but stays the same object when it becomes one.
+        lazy = {id(p) for model in self._tree.models.values() for p in model.parameters()}
+        keys = keys_of(optimizer) & (lazy | {w.key for w in self._tree.weights() if w.is_parameter})
         leader, is_first_sight = self.leader, optimizer not in self._known
         self._known[optimizer] = count, keys
         # A later phase of training makes a new optimizer for the same parameters.
         succeeds = (
             leader is not None and is_first_sight and self._led > 1 and keys & keys_of(leader)
         )
-        if keys and (leader is None or (succeeds and not self._is_chosen)):
+        if (
+            keys
+            and not private.in_backward()
+            and (leader is None or (succeeds and not self._is_chosen))
+        ):
             self._leader = weakref.ref(innermost(optimizer))
 
 

@@ -32,7 +32,7 @@ class Start(Listener):
         self._backward, self._updates, self._on_sharded_later = backward, updates, on_sharded_later
         self._state = dataclasses.replace(state, fingerprint=fingerprint(network))
         self._is_built, self._is_sharded = network.is_built(), network.is_sharded()
-        self._has_called = self._is_settled = False
+        self._has_called = self._is_settled = self._has_stepped = False
 
     def begin(self) -> None:
         counted = steps_of(self._updates.leader)
@@ -52,7 +52,9 @@ class Start(Listener):
         self._network.has_run = True
 
     def on_result(self, node: TorchNode, result: object) -> None:
-        if not self._is_built:  # A lazy module makes its parameters in its first call.
+        if (
+            not self._is_built and not self._has_stepped
+        ):  # A lazy module makes its parameters in its first call.
             self._is_built = self._network.is_built()
             self._backward.find_parameters()
 
@@ -64,4 +66,4 @@ class Start(Listener):
                 self.begin()
 
     def on_step_end(self, count: int, losses: object) -> None:
-        self._has_called = self._is_settled = True
+        self._has_called = self._is_settled = self._has_stepped = True

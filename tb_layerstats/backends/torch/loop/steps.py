@@ -1,15 +1,16 @@
 """Decides when a step has ended, and tells the listeners and the core."""
 
-from collections.abc import Container
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import nn
 
-from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop import notes
-from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
-from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
+from tb_layerstats.backends.torch.loop.calls import ModelCalls
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
+from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.model.conventions import is_sequence_first
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
@@ -26,79 +27,104 @@ _PATIENCE = 1000
 
 
 class StepCounter(Listener):
-    """Sends `on_step_end` and `on_step_begin`. It has to be the last to hear of an update."""
+    """Sends `on_step_end`, `on_step_begin` and `on_late_loss`. It has to be the last to hear."""
 
     part = _PART
 
     def __init__(
-        self, training: TrainingRun, events: Events, ranks: Ranks, counts_updates: bool
+        self,
+        training: TrainingRun,
+        events: Events,
+        ranks: Ranks,
+        calls: ModelCalls,
+        found: StepLoss,
+        counts_updates: bool,
     ) -> None:
         """Without `counts_updates`, a trainer calls `end_steps`."""
         self._training, self._events, self._ranks = training, events, ranks
-        self._counts_updates = counts_updates
-        self._losses: list[object] = []
-        self._backwards = 0
+        self._calls, self._found, self._counts_updates = calls, found, counts_updates
+        self._losses: deque[object] = deque(maxlen=_PATIENCE)
+        """What the loop has logged for the step under way, or between steps for the last one."""
+        self._numbers: dict[str, object] = {}
+        self._is_between_steps = False
+        self._root: Callable[[], object] = lambda: None
+        self._updated: set[int] = set()
+        """The parameters that hooks have updated in the backward pass under way."""
 
-    def on_loss(self, value: object) -> None:
-        self._losses.append(held(value))
-
-    def on_backward(self) -> None:
-        self._backwards += 1
-        if self._backwards > _PATIENCE:  # No step may ever end, and the list must not grow forever.
-            del self._losses[:-_PATIENCE]
-
-    def on_update(self, update: Update) -> None:
-        if update.is_step and self._counts_updates:
-            self.end_steps(1)
-
-    def end_steps(self, count: int) -> None:
-        losses, self._losses, self._backwards = self._losses, [], 0
-        self._events.send(Listener.on_step_end, count, losses)
-        logs: dict[str, object] = {"loss": Mean(losses)} if losses else {}
-        if logs and self._ranks.all_are_watching:
-            topic = f"loss/{self._training.progress.step}"
-            logs["loss"] = OverRanks(self._ranks, topic, logs["loss"])
-        self._training.on_steps_end(count, logs)
-        self._events.send(Listener.on_step_begin, self._training.progress.step)
-
-
-class SkippedSteps(Listener):
-    """Ends the steps that a `GradScaler` skips. It has to be the first to hear of any event.
-
-    A scaler has no hooks, so a skip shows only later, as a round of it without an update.
-    """
-
-    part = _PART
-
-    def __init__(
-        self, scaler: torch.amp.GradScaler, counter: StepCounter, updates: OptimizerUpdates
-    ) -> None:
-        self._scaler, self._counter, self._updates = scaler, counter, updates
-        self._round: Container[int] | None = None
-        """The scaler's round in which the step under way had a backward pass."""
-
-    def check(self) -> None:
-        ended = self._round
-        if ended is not None and ended is not private.optimizers_served(self._scaler):
-            self._round, leader = None, self._updates.leader
-            if ended and (leader is None or id(leader) in ended):
-                self._counter.end_steps(1)
+    def log(self, numbers: Mapping[str, object]) -> None:
+        """What comes after an update and before the next call belongs to the step just ended."""
+        loss, logs = numbers.get("loss"), {k: held(v) for k, v in numbers.items() if k != "loss"}
+        # Where the model's calls cannot be heard, only what is logged shows which step is meant.
+        is_late = self._calls.first is not None or (loss is not None and loss is self._root())
+        is_late &= self._counts_updates
+        if self._is_between_steps and not is_late and (loss is not None or not _validates(logs)):
+            self._begin()
+        if loss is not None:
+            self._losses.append(held(loss))
+        if not self._is_between_steps:
+            self._numbers |= logs
+            return
+        if loss is not None:
+            self._events.send(Listener.on_late_loss, list(self._losses))
+            mean = self._mean(list(self._losses), f"late loss {len(self._losses)}")
+            self._training.on_logs(mean, only_if_measured=True)
+        if logs:
+            self._training.on_logs(logs)
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        self.check()
+        self._begin()
 
-    def on_loss(self, value: object) -> None:
-        self.check()
+    def before_autograd(self, roots: object, weights: object) -> None:
+        self._updated = set()
+        self._root = weakref.ref(roots) if isinstance(roots, torch.Tensor) else self._root
 
-    def on_validation_loss(self, loss: nn.Module, arguments: object, value: object) -> None:
-        self.check()
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached:
+            self._begin()
+            if backward.reached <= self._updated and self._counts_updates:
+                self.end_steps(1)
 
-    def on_backward(self) -> None:
-        self.check()
-        self._round = private.optimizers_served(self._scaler)
+    def on_update(self, update: Update) -> None:
+        if update.in_backward:
+            self._updated.update(map(id, update.parameters))
+        elif update.is_step and self._counts_updates:
+            self.end_steps(1)
 
-    def on_step_end(self, count: int, losses: object) -> None:
-        self._round = None
+    on_skip = on_update
+
+    def end_steps(self, count: int) -> None:
+        self._begin()
+        found, logs = self._found.take()
+        losses = list(self._losses) or found
+        self._ranks.end_steps(count)
+        self._events.send(Listener.on_step_end, count, losses)
+        self._is_between_steps = True
+        self._training.on_steps_end(count, self._mean(losses, "loss") | logs)
+        self.flush()
+        self._events.send(Listener.on_step_begin, self._training.progress.step)
+
+    def flush(self) -> None:
+        """Gives the latest step the numbers that still wait for a step to end."""
+        numbers, self._numbers = self._numbers, {}
+        if numbers:
+            self._training.on_logs(numbers)
+
+    def _begin(self) -> None:
+        if self._is_between_steps:
+            self._is_between_steps = False
+            self._losses.clear()
+
+    def _mean(self, losses: list[object], topic: str) -> dict[str, object]:
+        # Ranks that are out of step measure at different times. The trace still pairs their losses.
+        if not losses or (self._ranks.all_are_watching and self._ranks.may_be_out_of_step):
+            return {}
+        if self._ranks.all_are_watching:
+            return {"loss": OverRanks(self._ranks, f"{topic}/{self._ranks.place}", Mean(losses))}
+        return {"loss": Mean(losses)}
+
+
+def _validates(logs: Mapping[str, object]) -> bool:
+    return all(name.startswith("val") for name in logs)
 
 
 class MissingUpdates(Listener):
@@ -106,8 +132,8 @@ class MissingUpdates(Listener):
 
     part = _PART
 
-    def __init__(self, said: notes.Notes, has_scaler: bool) -> None:
-        self._notes, self._has_scaler = said, has_scaler
+    def __init__(self, said: notes.Notes) -> None:
+        self._notes = said
         self._backwards = 0
         self._has_updated = False
 
@@ -116,14 +142,13 @@ class MissingUpdates(Listener):
         if self._backwards == _PATIENCE:
             self._say()
 
-    def before_update(self, update: Update) -> None:
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._has_updated = True
         self._notes.withdraw(notes.NO_UPDATES)
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._backwards = 0
-        if not self._has_scaler:  # A scaler skips the first updates while it finds its scale.
-            self._say()
+        self._say()
 
     def on_close(self) -> None:
         if self._backwards:
@@ -151,8 +176,8 @@ class FirstStep(Listener):
         if node.parent is None and not self._is_over:
             self._sizes.append(Call((args, kwargs)).size())
 
-    def on_backward(self) -> None:
-        self._backwards += 1
+    def on_pass(self, backward: BackwardPass) -> None:
+        self._backwards += bool(backward.reached)
 
     def on_step_end(self, count: int, losses: object) -> None:
         if self._is_over:

@@ -91,6 +91,9 @@ class TorchTap(Listener):
     def on_parameters(self, weights: Mapping[int, TorchWeight]) -> None:
         self._keys = set(weights)
 
+    def on_backward(self) -> None:
+        self._on_sight(False)  # Under a closure, lazy parameters exist only by now.
+
     def before_update(self, update: Update) -> None:
         self._on_sight(False)
         if self.mode != Mode.CLOSED:

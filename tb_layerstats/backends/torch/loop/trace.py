@@ -15,7 +15,7 @@ from tb_layerstats.backends.torch.tensors.transfer import Transfer
 from tb_layerstats.core import tracing
 from tb_layerstats.storage.trace import ABSENT
 
-_MOST_UPDATES = 256
+_MOST_UPDATES = 1 << 14
 """In one step. Others may go on updating after the optimizer that makes the steps has stopped."""
 
 
@@ -91,7 +91,8 @@ class TraceListener(Listener):
     def __init__(self) -> None:
         self.source = RowSteps(_RowTransfer)
         self._updates: deque[_Update] = deque(maxlen=_MOST_UPDATES)
-        self._has_other = False
+        self._has_other = self._logs_late = False
+        self._last: Rows | None = None
 
     def on_gradients(self, gradients: GradientSet) -> None:
         _ = gradients.norms  # They have to be computed before the loop clips the gradients.
@@ -106,7 +107,7 @@ class TraceListener(Listener):
         groups = (group for group in optimizer.param_groups if group["params"])
         rates = [_copied(group["lr"]) for group in groups if group.get("lr") is not None]
         skipped = _copied(getattr(optimizer, "found_inf", False))
-        self._updates.append(_Update(id(optimizer), rates, norms, skipped))
+        self._updates.append(_Update(update.author, rates, norms, skipped))
 
     def on_other_update(self) -> None:
         """A model that is not watched may be this one's adversary."""
@@ -120,10 +121,22 @@ class TraceListener(Listener):
         steps: list[list[_Update]] = [*([] for _ in range(count - 1)), updates]
         if len(updates) == count > 1:
             steps = [[own, *(_Update(each.optimizer) for each in updates)] for own in updates]
-        tensors = [each.tensor if isinstance(each, Number) else each for each in losses]
         for place, step in enumerate(steps, 1):
-            row = _Row(tensors if place == count else (), step + others)
-            self.source.add(Rows(bool(row.losses), row.parts(), row))
+            row = _Row(_tensors(losses) if place == count else (), step + others)
+            last = Rows(bool(row.losses), row.parts(), row)
+            self.source.add(last)
+        # The first step shows whether the loop logs a step's loss after its update.
+        self.source.holds_last, self._last = self._logs_late or self._last is None, last
+
+    def on_late_loss(self, losses: Sequence[object]) -> None:
+        self._logs_late = True
+        if self._last:
+            self._last.has_loss = True
+            self._last.values = self._last.values._replace(losses=_tensors(losses))
+
+
+def _tensors(losses: Sequence[object]) -> list[object]:
+    return [each.tensor if isinstance(each, Number) else each for each in losses]
 
 
 def _copied(value: object) -> object:

@@ -1,27 +1,37 @@
-"""What the calls of the loss under `no_grad` show of a validation pass."""
+"""Finds validation among the evaluations that come between two steps."""
 
+from collections.abc import Hashable
+
+import numpy as np
 import torch
 from torch import nn
 
+from tb_layerstats.backends.torch.loop import call_sites
+from tb_layerstats.backends.torch.loop.calls import ModelCalls, first_input
 from tb_layerstats.backends.torch.loop.capture import Capture
-from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
+from tb_layerstats.backends.torch.loop.evaluation import EvaluationPass, Fingerprints
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, LossResult, Update
 from tb_layerstats.backends.torch.model.walk import TorchNode
-from tb_layerstats.backends.torch.probe import heads
+from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.ranks.mean import OverRanks
 from tb_layerstats.backends.torch.ranks.store import Ranks
 from tb_layerstats.backends.torch.tensors.scalars import held
 from tb_layerstats.core.calls import Head
 from tb_layerstats.core.instrument import Instrument
-from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.training import TrainingRun
-from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.task.data import DataSample
+from tb_layerstats.task.study import TaskStudy
+
+_MOST_PASSES = 6
+"""More than this between two steps are not passes over sets of data."""
+_FIRST_PASSES = 8
 
 
 class ValidationPasses(Listener):
-    """Adds each pass to the record of the step that it follows, and sends `on_validation_end`.
+    """Validation is the last pass that is not backpropagated, and that has other examples.
 
-    A pass is over when training turns out to have gone on.
+    Its loss goes to the step that it follows. It is over when training turns out to have gone on.
     """
 
     part = "following the validation"
@@ -29,55 +39,46 @@ class ValidationPasses(Listener):
     def __init__(
         self,
         training: TrainingRun,
-        instrument: Instrument,
+        instrument: Instrument[TorchNetwork],
+        study: TaskStudy,
         writer: Writer,
-        events: Events,
         ranks: Ranks,
+        calls: ModelCalls,
         capture: Capture,
+        has_trainer: bool,
     ) -> None:
-        self._training, self._instrument, self._writer = training, instrument, writer
-        self._events, self._ranks, self._capture = events, ranks, capture
-        self._present: _Pass | None = None
-        self._has_stepped = self._is_in_step = False
-
-    def on_validation_loss(
-        self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor
-    ) -> None:
-        if not self._has_stepped:
-            return
-        if self._present is None:
-            # One rank sees only its share of the examples.
-            wants_curves = self._training.on_validation_begin() and not self._ranks.all_are_watching
-            head = self._scored_head() if wants_curves else None
-            self._present = _Pass(head, self._instrument.network.reducer)
-        self._present.add(loss, arguments, value)
-
-    def end(self) -> dict[str, object]:
-        """Ends the pass, if there is one, and returns its logs for the caller to add."""
-        ended, self._present = self._present, None
-        if ended is None or not ended.count:
-            return {}
-        if ended.curves:
-            self._training.on_validation_end(ended.curves, self._writer)
-        self._events.send(Listener.on_validation_end)
-        loss, topic = ended.loss(), f"validation/{self._training.progress.step}"
-        if self._ranks.all_are_watching:  # Many loops validate on the first rank only.
-            loss = OverRanks(self._ranks, topic, loss, ended.count, stands_alone=True)
-        return {"val_loss": loss}
-
-    def report(self) -> None:
-        if self._present and (logs := self.end()):
-            self._training.on_logs(logs)
+        """A trainer says when it has validated, and gives the loss itself."""
+        self._training, self._instrument, self._study = training, instrument, study
+        self._writer, self._ranks, self._calls, self._capture = writer, ranks, calls, capture
+        self._has_trainer = has_trainer
+        self._trained = Fingerprints()
+        self._training_loops: set[call_sites.Loop] = set()
+        self._backwards = 0
+        self._training_reduction = ""
+        self._passes: dict[Hashable, EvaluationPass] = {}
+        self._inputs: list[torch.Tensor | None] = []
+        """The inputs of the latest evaluation, until a loss has scored it."""
+        self._has_stepped = self._is_in_step = self._is_in_doubt = False
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         self.report()
-
-    def on_loss(self, value: object) -> None:
         self._is_in_step = True
-        self.report()
+        if node.name == self._calls.first and not self._trained.is_full:
+            self._trained.add(first_input(args, kwargs))
+
+    def on_loss_call(
+        self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
+    ) -> None:
+        self._training_reduction = getattr(loss, "reduction", "")
 
     def on_backward(self) -> None:
         self.report()
+        self._is_in_step = True
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached and self._backwards < _FIRST_PASSES:
+            self._backwards += 1
+            self._training_loops |= call_sites.present_loops()
 
     def before_update(self, update: Update) -> None:
         self.report()
@@ -86,41 +87,98 @@ class ValidationPasses(Listener):
         self._has_stepped, self._is_in_step = True, False
         self.report()
 
+    def on_evaluation(self, inputs: torch.Tensor | None) -> None:
+        if self._has_trainer and self._has_stepped and (present := self._pass_at(None)):
+            present.add_inputs(inputs)
+        self._inputs = [inputs]
+
+    def on_evaluation_loss(
+        self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult
+    ) -> None:
+        inputs, self._inputs = self._inputs, []
+        if not self._has_stepped or (self._calls.first and not inputs and not self._passes):
+            return  # The loss was of some other model.
+        site = None if self._has_trainer else call_sites.present_pass(self._training_loops)
+        # Several losses of one call may be of several heads, or of several sets of nodes.
+        self._is_in_doubt |= bool(self._calls.first and not inputs)
+        if not (present := self._pass_at(site)):
+            return
+        if inputs and not self._has_trainer:
+            present.add_inputs(inputs[0])
+        scores = next((each for each in (*arguments[:1], *inputs) if each is not None), None)
+        size, divisor = len(scores) if scores is not None and scores.ndim else 1, 1
+        if getattr(loss, "reduction", "") == "sum":
+            is_like_training = self._training_reduction == "sum" or len(arguments) < 2
+            size, divisor = (1, 1) if is_like_training else (size, _terms(loss, *arguments[:2]))
+        present.add_loss(result, size, divisor)
+        if loss is not None and len(arguments) > 1:
+            present.add_scores(loss, *arguments[:2])
+
+    def end(self, is_validation: bool = False) -> dict[str, object]:
+        """Ends the evaluations, and returns validation's logs for the caller to add.
+
+        `is_validation` is a trainer's word for what has just run.
+        """
+        passes, self._passes, self._inputs = list(self._passes.values()), {}, []
+        is_clear, self._is_in_doubt = not self._is_in_doubt, False
+        if self._has_trainer:
+            ended = passes[-1] if passes and is_validation else None
+        else:
+            others = (each for each in reversed(passes) if self._has_other_examples(each))
+            ended = next(others, None) if is_clear else None
+        if ended and ended.sample:
+            ended.sample.close(is_whole=True)
+            self._study.validation = ended.sample
+        if not (ended and ended.count and is_clear):
+            return {}
+        if ended.curves:
+            self._training.on_validation_end(ended.curves, self._writer)
+        if self._has_trainer and self._instrument.network.loss is None:
+            return {}
+        loss = held(ended.loss)
+        if self._ranks.all_are_watching:  # Many loops validate on the first rank only.
+            topic = f"validation/{self._ranks.now()}"
+            loss = np.asarray(OverRanks(self._ranks, topic, loss, ended.count, stands_alone=True))
+        return {"val_loss": loss}
+
+    def report(self) -> None:
+        self._inputs = []
+        if self._passes and (logs := self.end()):
+            self._training.on_logs(logs)
+
+    def _has_other_examples(self, each: EvaluationPass) -> bool:
+        return not each.is_trained_on and not each.examples.mostly_shared_with(self._trained)
+
+    def _pass_at(self, site: Hashable) -> EvaluationPass | None:
+        if site not in self._passes and len(self._passes) < _MOST_PASSES:
+            is_recorded = not self._is_in_step and self._training.on_validation_begin()
+            # One rank sees only its share of the examples.
+            head = self._scored_head() if is_recorded and not self._ranks.all_are_watching else None
+            source, sample = self._study.source, None
+            if not self._study.validation.is_closed and len(self._instrument.network.models) == 1:
+                sample = DataSample(source.copy, source.read)
+            self._passes[site] = EvaluationPass(head, self._instrument.network.reducer, sample)
+        # Calls that take turns between two places belong to no single pass.
+        self._is_in_doubt |= site != next(reversed(self._passes))
+        return None if self._is_in_doubt and not self._has_trainer else self._passes[site]
+
     def _scored_head(self) -> Head | None:
         """The output that the calls of the loss score, if there can be no doubt."""
         probes = self._instrument.probes
-        if not self._is_in_step:  # Otherwise more examples are to come.
-            self._capture.stop()
-            probes.try_to_prepare(self._training.faults)
+        self._capture.stop()
+        probes.try_to_prepare(self._training.faults)
         found = [head for probe in probes.ready for head in probe.heads]
         is_clear = len(found) == 1 and self._capture.one_loss_a_call
         selects = self._instrument.network.selection.selects
         return found[0] if is_clear and selects(*found[0].output.key) else None
 
 
-class _Pass:
-    def __init__(self, head: Head | None, reducer: Reducer) -> None:
-        """With a `head`, precision-recall is collected too."""
-        self.curves = CurveCollector() if head else None
-        self.count = 0
-        self._head, self._reducer = head, reducer
-        self._total: torch.Tensor | float = 0.0
-
-    def add(self, loss: nn.Module, arguments: list[torch.Tensor], value: torch.Tensor) -> None:
-        scores = arguments[0] if arguments else value
-        # A smaller last batch must not count as much as the others.
-        averages = getattr(loss, "reduction", "mean") != "sum"
-        weight = len(scores) if scores.ndim and averages else 1
-        self._total = self._total + weight * value.detach().float().mean()
-        self.count += weight
-        if self._head and self.curves and len(arguments) > 1:
-            by_class = isinstance(loss, heads.CATEGORICAL) or scores.ndim > arguments[1].ndim
-            axis = 1 if by_class else getattr(self._head, "class_axis", None)
-            # The loss may have been given a flattened view.
-            axis = None if axis is None or scores.ndim == 1 else min(axis, scores.ndim - 1)
-            self.curves.add(
-                [(self._head, heads.scored(self._reducer, scores, arguments[1], axis)())]
-            )
-
-    def loss(self) -> object:
-        return held(self._total / self.count)
+def _terms(loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor | int:
+    """What a loss that sums would have divided by, had it taken the mean as training's does."""
+    if not hasattr(loss, "ignore_index"):
+        return scores.numel()
+    if targets.is_floating_point():
+        return scores.numel() // scores.shape[min(scores.ndim - 1, 1)]
+    counts = targets != loss.ignore_index
+    weight = getattr(loss, "weight", None)
+    return (counts if weight is None else weight[targets * counts] * counts).sum()

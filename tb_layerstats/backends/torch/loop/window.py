@@ -11,6 +11,7 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop import notes
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
 from tb_layerstats.backends.torch.loop.events import GradientSet, Listener, Update
+from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.model.walk import TorchWeight
 from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
@@ -49,14 +50,17 @@ class WindowListener(Listener):
     part = PART
 
     def __init__(
-        self, selection: Selection, backward: BackwardPasses, said: notes.Notes, has_scaler: bool
+        self,
+        selection: Selection,
+        backward: BackwardPasses,
+        said: notes.Notes,
+        roots: BackwardRoots,
     ) -> None:
         self.mode = Mode.CLOSED
         self.optimizers: set[int] = set()
         """The ids of the optimizers that have made an update in this window."""
         self._selection, self._backward, self._notes = selection, backward, said
-        self._has_scaler = has_scaler
-        """A scaler may skip a window's last steps, so the weights before every step are kept."""
+        self._roots = roots
         self._devices: dict[int, torch.device] = {}
         """Where each selected parameter's copies are kept."""
         self._sums = window.GradientWindow(ARITHMETIC, Transfer)
@@ -73,7 +77,6 @@ class WindowListener(Listener):
         self.mode = mode
         if opens or mode == Mode.CLOSED:
             self._restart()
-        self._backward.need(self, mode != Mode.CLOSED)
         if opens:
             self._backward.find_parameters()
 
@@ -112,14 +115,17 @@ class WindowListener(Listener):
         self._has_updated, self._under_way = True, {}
         if self.mode == Mode.CLOSED or self._backward.is_withheld or self._has_failed:
             return
-        self.optimizers.add(id(update.optimizer))
+        self.optimizers.add(update.author)
+        if update.is_past:
+            return
         if not update.has_closure:
             # The window may have opened since the backward pass, as it does for a second optimizer.
             missed = (p for p in update.parameters if id(p) not in self._copies)
             if late := {id(p): p.grad for p in missed if self._backward.is_untouched(p)}:
                 with torch.no_grad():
                     self.on_gradients(GradientSet(late, None))
-        if self.mode >= Mode.KEEP or self._has_scaler or len(self.optimizers) > 1:
+        # A scaler may skip a window's last steps, so then the weights before every step are kept.
+        if self.mode >= Mode.KEEP or self._roots.may_skip or len(self.optimizers) > 1:
             is_certain = not (update.has_closure or hasattr(update.optimizer, "found_inf"))
             self._keep_weights([*filter(self._needs_a_copy, update.parameters)], is_certain)
 

@@ -1,42 +1,83 @@
-"""Module hooks that may stay on a model while it is compiled, copied, saved and exported."""
+"""Module hooks that may stay on a model while it is compiled, copied, saved and scripted."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model.isolation import is_isolated
 from tb_layerstats.faults import Faults
 
-
-class _Idle:
-    """The hook that a copy of the module gets in place of ours."""
-
-    def __call__(self, module: torch.nn.Module, *call: object) -> None:
-        pass
-
-    def __deepcopy__(self, memo: object) -> "_Idle":
-        return _Idle()
-
-    def __reduce__(self) -> tuple:
-        # A saved model must load without this package. This function of Python's own takes any
-        # arguments and does nothing.
-        return getattr, (contextlib.nullcontext, "__exit__")
+_placed: "weakref.WeakValueDictionary[int, ModuleHook]" = weakref.WeakValueDictionary()
+"""Our hooks, by their keys in the modules' tables."""
 
 
-class ModuleHook(_Idle):
-    """Does nothing while a graph is made, in a copy of the module, or during our own calls."""
+class ModuleHook:
+    """Calls `hear` with what a hook gets, for the program's own calls of the module."""
 
     def __init__(self, hear: Callable[..., None], faults: Faults, part: str) -> None:
         self._hear, self._faults, self._part = hear, faults, part
+        self._handle: RemovableHandle | None = None
 
     def __call__(self, module: torch.nn.Module, *call: object) -> None:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return
-        if not (is_isolated() or is_capturing() or private.is_replica(module)):
+        if not torch.compiler.is_compiling() and is_real() and not private.is_replica(module):
             with self._faults.guard(self._part):
                 self._hear(*call)
+
+    def before(self, module: torch.nn.Module) -> "ModuleHook":
+        """`hear` will get the arguments and the keywords."""
+        return self._place(module.register_forward_pre_hook(self, with_kwargs=True))
+
+    def after(self, module: torch.nn.Module, with_kwargs: bool = False) -> "ModuleHook":
+        """`hear` will get the arguments, the keywords if asked for, and the result."""
+        return self._place(module.register_forward_hook(self, with_kwargs=with_kwargs))
+
+    def remove(self) -> None:
+        if handle := self._handle:
+            self._handle = None
+            handle.remove()
+            del _placed[handle.id]
+            for table in private.tables_of(handle):
+                if not any(key in _placed for key in table):
+                    vars(table).pop("__reduce_ex__", None)
+
+    def _place(self, handle: RemovableHandle) -> "ModuleHook":
+        """`pickle` and `deepcopy` ask each table how to copy it, so it can leave our hooks out."""
+        self._handle, _placed[handle.id] = handle, self
+        for table in private.tables_of(handle):
+            vars(table)["__reduce_ex__"] = functools.partial(_without_ours, weakref.ref(table))
+        return self
+
+
+def _without_ours(table: Callable[[], OrderedDict], protocol: int) -> tuple:
+    theirs = [item for item in table().items() if item[0] not in _placed]
+    return OrderedDict, (), None, None, iter(theirs)
+
+
+@contextlib.contextmanager
+def lifted() -> Iterator[None]:
+    """Takes all of our hooks off for a while, since TorchScript would try to compile them."""
+    handles = [hook._handle for hook in _placed.values() if hook._handle]
+    tables = [(table, dict(table)) for each in handles for table in private.tables_of(each)]
+    for handle in handles:
+        handle.remove()
+    try:
+        yield
+    finally:
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+
+
+def is_real() -> bool:
+    """False during our own calls, and while PyTorch only traces, transforms or records code."""
+    is_traced = torch.jit.is_tracing() or private.in_transform() or is_capturing()
+    return not (is_traced or is_isolated())
 
 
 def is_capturing() -> bool:

@@ -35,6 +35,9 @@ class ModuleTree:
         self._shards: dict[tuple[int, str], torch.Tensor] = {}
         self.selection = Selection(*map(_with_slashes, selection))
         self.loss: nn.Module | None = None
+        """The module that was given as `loss=`."""
+        self.scored_by: nn.Module | None = None
+        """That module, or one that does the same as the function which scores the outputs."""
         self.called: set[str] = set()
         """The modules whose calls have been copied."""
         self.has_run = False

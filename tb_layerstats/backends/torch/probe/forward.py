@@ -292,7 +292,7 @@ class HookProbe:
         self._largest = max([1, *sizes.values()])
         results = [(tensor, forward.output_of(tensor)) for tensor in nested.tensors(result)]
         targets = self._common_targets(sample)
-        self.heads = heads.find(results, targets, self.network.loss, options.task)
+        self.heads = heads.find(results, targets, self.network.scored_by, options.task)
         if options.probe_size is None:
             values = sum(sizes[o.key] // 4 for o in self.outputs if o.same_as == o.key)
             self._limit(values, heads.classes(self.heads, [each for each, _ in results], targets))

@@ -1,12 +1,11 @@
-"""Reads from autograd's graph which loss was called on what, and which activation came last."""
+"""Reads from autograd's graph which activation came last, and what a backward pass starts from."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
-
-from tb_layerstats.backends.torch import private
 
 _RESHAPES = (
     "View", "Reshape", "Squeeze", "Unsqueeze", "Permute", "Transpose", "TBackward", "ToCopy",
@@ -21,15 +20,7 @@ _ACTIVATIONS = {
     "SoftplusBackward0": "softplus",
     "ExpBackward0": "exponential",
 }
-_LOSSES = {
-    "NllLossBackward0": nn.NLLLoss,
-    "NllLoss2DBackward0": nn.NLLLoss,
-    "MseLossBackward0": nn.MSELoss,
-    "SmoothL1LossBackward0": nn.SmoothL1Loss,
-    "HuberLossBackward0": nn.HuberLoss,
-    "BinaryCrossEntropyBackward0": nn.BCELoss,
-    "BinaryCrossEntropyWithLogitsBackward0": nn.BCEWithLogitsLoss,
-}
+_SCALINGS = ("Mul", "Div", "ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze")
 
 
 class LossCall(NamedTuple):
@@ -43,44 +34,18 @@ class LossCall(NamedTuple):
 
 def last_activation(node: Node | None) -> str:
     """The activation that made a tensor, also if it is a function or lies outside the model."""
-    node = _past_reshapes(node)
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
     return "" if node is None else _ACTIVATIONS.get(node.name(), "")
 
 
-def call_behind(value: torch.Tensor) -> LossCall | None:
-    """For the result of one of PyTorch's loss functions, until the backward pass has run."""
-    node = value.grad_fn
-    reduction, is_by_target = "mean", False
-    while node is not None and node.name().startswith(("Div", "Mul", "Mean")):
-        if any(other is not None for other, _ in node.next_functions[1:]):
-            return None
-        if node.name().startswith("Mean"):
-            is_by_target = True
-        elif is_by_target:  # A mask, or weights such as rewards.
-            reduction = "none"
-        node = node.next_functions[0][0]
-    if node is None or node.name() not in _LOSSES or not (saved := private.saved_by_loss(node)):
-        return None
-    outputs, targets, ignored = saved
-    # An unweighted constant says nothing of a weighted loss.
-    reduction = "none" if private.has_weights(node) else reduction
-    kind, before = _LOSSES[node.name()], node.next_functions[0][0]
-    if kind is nn.NLLLoss:
-        inner = _past_reshapes(before)
-        # `cross_entropy` is a log-softmax and then this. Its results serve as raw scores too.
-        if inner is not None and inner.name() == "LogSoftmaxBackward0":
-            scores = inner.next_functions[0][0]
-            if last_activation(scores):
-                kind, before = nn.CrossEntropyLoss, scores
-        loss = kind(ignore_index=ignored, reduction=reduction)
-        return LossCall(loss, outputs, targets, last_activation(before))
-    if outputs.ndim == 2 and outputs.stride(1) == targets.stride(0) == 0:  # They were broadcast.
-        outputs, targets = outputs[:, :1], targets[0]
-    loss = kind(reduction=reduction)
-    return LossCall(loss, outputs, targets, last_activation(before)) if before else None
-
-
-def _past_reshapes(node: Node | None) -> Node | None:
-    while node is not None and node.name().startswith(_RESHAPES):
-        node = node.next_functions[0][0]
-    return node
+def sources_of(root: torch.Tensor) -> Iterator[Node]:
+    """The nodes of the tensors that a scalar is a constant multiple of, or the plain mean of."""
+    node, is_reduced = root.grad_fn, False
+    while node is not None:
+        yield node
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        # Under the mean, a factor may be a mask or a weight for each example.
+        if is_reduced or len(inputs) != 1 or not node.name().startswith((*_SCALINGS, "Mean")):
+            return
+        node, is_reduced = inputs[0], node.name().startswith("Mean")

@@ -13,6 +13,7 @@ from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.forward import HookProbe
 from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.tensors.nested import is_plain
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
 from tb_layerstats.task.data import EXAMPLES
 from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
@@ -42,21 +43,9 @@ class TorchTask:
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().clone()
 
-    def hear(self, arguments: Sequence[torch.Tensor], keeps: bool) -> torch.Tensor | None:
-        """Takes the arguments of a call of the loss module in training, and returns the targets."""
-        loss, learning = self._network.loss, [each.requires_grad for each in arguments]
-        if learning not in ([True, False], [False, True]) or not heads.takes_targets(loss):
-            return None
-        outputs, targets = arguments[:: 1 if learning[0] else -1]
-        activation = last_activation(outputs.grad_fn)
-        return self.take(LossCall(loss, outputs, targets, activation, learning[1]), keeps)
-
-    def take(self, call: LossCall, keeps: bool) -> torch.Tensor | None:
+    def take(self, call: LossCall, keeps: bool) -> bool:
+        """Takes what `kept_call` gave. Returns False if the call is not of the first one's kind."""
         loss, outputs, targets = call[:3]
-        if not all(is_plain(each) and each.ndim for each in call[1:3]) or len(outputs) != len(
-            targets
-        ):
-            return None
         if not self._first:
             self._loss, self._activation, self._is_swapped = loss, call.activation, call.is_swapped
             by_class = isinstance(loss, heads.CATEGORICAL) or (
@@ -67,20 +56,19 @@ class TorchTask:
             self._first[0][0].ndim,
             self._first[0][1].ndim,
         ):
-            return None
+            return False
         elif call.activation != self._activation:
-            return None  # The same loss serves another head.
+            return False  # The same loss serves another head.
         if keeps or not self._first:
             if not self._recent:  # By the time of the measurement, the loop may be evaluating.
                 modules = (node.module for node in self._network.nodes())
                 self._moving = [
                     m for m in modules if getattr(m, "track_running_stats", 0) and m.training
                 ]
-            rows = max(MOST_VALUES // 4 // max(outputs.shape[1:].numel(), 1), 1)
-            self._recent.append((self.copy(outputs[:rows]), self.copy(targets[:rows])))
+            self._recent.append((outputs, targets[: len(outputs)]))
             self._first = self._first or [self._recent[-1]]
             self._forget_surplus()
-        return targets
+        return True
 
     def objectives(
         self, probe: HookProbe | None, scored: list[list[Scored]], step: int
@@ -162,6 +150,15 @@ def _has_channels_first(outputs: torch.Tensor, targets: torch.Tensor) -> bool:
     return bool(np.allclose(to_numpy(targets).sum(axis=1), 1, atol=0.02))
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
-    return is_dense and not (tensor.is_complex() or tensor.is_nested or tensor.is_meta)
+def kept_call(loss: nn.Module, arguments: Sequence[torch.Tensor]) -> LossCall | None:
+    """A copy of the targets and of the first outputs, for a call that has one tensor of each."""
+    learning = [each.requires_grad for each in arguments]
+    if learning not in ([True, False], [False, True]) or not heads.takes_targets(loss):
+        return None
+    outputs, targets = arguments[:: 1 if learning[0] else -1]
+    if not all(is_plain(each) and each.ndim for each in arguments) or len(outputs) != len(targets):
+        return None
+    rows = max(MOST_VALUES // 4 // max(outputs.shape[1:].numel(), 1), 1)
+    is_small = targets.numel() <= MOST_VALUES
+    copies = outputs.detach()[:rows].clone(), targets[: None if is_small else rows].clone()
+    return LossCall(loss, *copies, last_activation(outputs.grad_fn), learning[1])

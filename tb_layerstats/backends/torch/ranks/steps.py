@@ -17,13 +17,15 @@ _SECONDS = 5.0
 """How long the first rank waits at the end for another's last steps."""
 _PATIENCE = 8 * FETCH_STEPS
 """After so many steps, what another rank has not sent is left out."""
+_END = 2, 0
+"""A place after every step's."""
 
 
 class _Share(NamedTuple):
     """One rank's part of one step."""
 
-    place: int
-    """How many steps came before it."""
+    place: tuple[int, int]
+    """See `Ranks.place`."""
     loss: float | None
     squares: np.ndarray
     """‖g‖² of this rank's shard of each sharded parameter, in the model's order."""
@@ -43,13 +45,16 @@ class RankSteps:
             for weight in tree.weights()
             if weight.is_sharded
         }
-        self._count = 0
-        """The steps that have been sent, or on the first rank joined."""
+        self._places: deque[tuple[int, int]] = deque()
+        """The places of the steps that have not been sent, or on the first rank joined."""
         self._waiting: deque[Steps] = deque()
         self._shares: list[deque[_Share]] = [deque() for _ in range(1, world_size())]
 
     def end_steps(self, count: int, loss: object) -> None:
         self._own.end_steps(count, loss)
+        if self._ranks.all_are_watching:
+            kind, last = self._ranks.place
+            self._places += [(kind, last - earlier) for earlier in reversed(range(count))]
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
         own = [self._sharded_first(steps) for steps in self._own.fetch(wait, is_last)]
@@ -60,17 +65,17 @@ class RankSteps:
         if self._ranks.rank:
             for steps in own:
                 self._ranks.post("trace", self._shares_of(steps))
-                self._count += len(steps.losses)
+            if is_last:
+                self._ranks.post("trace", [_Share(_END, None, np.empty(0))])
             return own
         self._waiting += own
         joined = []
         while self._waiting:
-            stop = self._count + len(self._waiting[0].losses)
+            last = self._places[len(self._waiting[0].losses) - 1]
             is_overdue = is_last or sum(len(each.losses) for each in self._waiting) > _PATIENCE
-            if not (self._receive(stop, _SECONDS if is_last else 0) or is_overdue):
+            if not (self._receive(last, _SECONDS if is_last else 0) or is_overdue):
                 break
             joined.append(self._join(self._waiting.popleft()))
-            self._count = stop
         return joined
 
     def agree(self, step: int, has_leapt: bool) -> bool:
@@ -92,26 +97,29 @@ class RankSteps:
     def _shares_of(self, steps: Steps) -> list[_Share]:
         squares = steps.squares[:, : len(self._portions)].copy()
         return [
-            _Share(self._count + i, float(loss) if steps.has_loss[i] else None, squares[i])
+            _Share(self._places.popleft(), float(loss) if steps.has_loss[i] else None, squares[i])
             for i, loss in enumerate(steps.losses)
         ]
 
-    def _receive(self, stop: int, seconds: float) -> bool:
+    def _receive(self, last: tuple[int, int], seconds: float) -> bool:
         for rank, shares in enumerate(self._shares, 1):
-            while not (shares and shares[-1].place >= stop - 1):
+            while not (shares and shares[-1].place >= last):
                 if (sent := self._ranks.take_post("trace", rank, seconds)) is None:
                     break
                 shares.extend(sent)
-        return all(shares and shares[-1].place >= stop - 1 for shares in self._shares)
+        return all(shares and shares[-1].place >= last for shares in self._shares)
 
     def _join(self, steps: Steps) -> Steps:
         portions = np.array([*self._portions.values()])
         for i, own in enumerate(self._shares_of(steps)):
             everyone = [own]
+            is_known = all(shares and shares[-1].place >= own.place for shares in self._shares)
             for shares in self._shares:
                 while shares and shares[0].place <= own.place:
                     everyone += [share] if (share := shares.popleft()).place == own.place else []
             is_whole = len(everyone) > len(self._shares)
+            # A rank that has sent a later step, and not this one, had run out of data.
+            is_whole |= self._ranks.may_be_out_of_step and is_known
             losses = [share.loss for share in everyone if share.loss is not None]
             steps.has_loss[i] = is_whole and len(losses) == len(everyone)
             steps.losses[i] = sum(losses) / len(everyone)

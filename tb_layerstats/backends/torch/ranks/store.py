@@ -8,10 +8,11 @@ import datetime
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import rank, world_size
@@ -30,6 +31,11 @@ class Ranks:
         """Whether `connect` has opened the store."""
         self.all_are_watching = False
         """Whether `check_all_watch` has found every rank of several watching."""
+        self.data_parallel: Callable[[], DistributedDataParallel | None] = lambda: None
+        self.may_be_out_of_step = False
+        """Under `join()`, ranks may have run different numbers of steps."""
+        self.place = 0, 0
+        """Names the latest step alike on all ranks that ran it. Later steps compare as greater."""
         self._timeouts: Counter[str] = Counter()
         self._posts: Counter[tuple[str, int]] = Counter()
 
@@ -42,6 +48,16 @@ class Ranks:
             self._store = dist.PrefixStore(prefix, private.default_store())
             self._store.set(f"watching/{self.rank}", "")
             self.is_connected = True
+
+    def end_steps(self, count: int) -> None:
+        wrapper = self.data_parallel()
+        self.may_be_out_of_step |= wrapper is not None and private.is_joining(wrapper)
+        self.place = self.now() if self.may_be_out_of_step else (0, self.place[1] + count)
+
+    def now(self) -> tuple[int, int]:
+        """Names the present moment alike on all ranks."""
+        wrapper = self.data_parallel() if self.may_be_out_of_step else None
+        return self.place if wrapper is None else (1, private.collectives_of(wrapper))
 
     def check_all_watch(self) -> None:
         """Call it after the first step, which has had to wait for every rank."""

@@ -42,6 +42,12 @@ def float_outputs(result: object) -> list[tuple[str, torch.Tensor]]:
     ]
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary dense tensor of real numbers."""
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_complex() or tensor.is_nested or tensor.is_meta)
+
+
 def mapped(function: Callable[[Any], object], value: Any) -> Any:
     """The same structure, with `function` applied to whatever is no container."""
 

@@ -29,14 +29,6 @@ class TrainerWatcher(Watcher):
     def is_open(self) -> bool:
         return not self._is_closed
 
-    def follow(self, module: nn.Module, hear: Callable[..., None]) -> None:
-        """Until it closes, calls `hear(args, kwargs, result)` after each call of the module."""
-        self._losses.follow(module, hear)
-
-    def show_graph(self, loss: object) -> None:
-        """The graph behind a loss that has not been backpropagated shows outputs and targets."""
-        self._losses.show_graph(loss)
-
     def offer_batch(self, batch: object) -> None:
         self._capture.take_targets_from(batch)
 
@@ -44,10 +36,9 @@ class TrainerWatcher(Watcher):
         if (count := step - self._training.progress.step) > 0:
             self._counter.end_steps(count)
 
-    def add_logs(self, logs: Mapping[str, object], is_validation: bool = False) -> None:
-        if is_validation:
-            self._training.on_validation_begin()
-        self._training.on_logs(self._joined(logs), only_if_measured=not is_validation)
+    def end_validation(self, logs: Mapping[str, object]) -> None:
+        self._training.on_validation_begin()
+        self._training.on_logs(self._joined(logs, is_validation=True))
 
     def finish_epoch(self, logs: Mapping[str, object], is_last: bool) -> None:
         training, progress = self._training, self._training.progress
@@ -60,12 +51,12 @@ class TrainerWatcher(Watcher):
             training.on_logs(self._joined(logs), only_if_measured=True)
             training.measure_now()
 
-    def _joined(self, logs: Mapping[str, object]) -> dict[str, object]:
+    def _joined(self, logs: Mapping[str, object], is_validation: bool = False) -> dict[str, object]:
         """A step's own loss stays, since a trainer's is a running mean."""
         given = {name: held_if_single(value) for name, value in logs.items()}
         if "loss" in self._training.logs:
             given.pop("loss", None)
-        return self._validation.end() | given
+        return self._validation.end(is_validation) | given
 
 
 class WatchingCallback:

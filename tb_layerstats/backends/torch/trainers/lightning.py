@@ -62,12 +62,6 @@ class LayerStats(WatchingCallback, *_CALLBACKS):  # type: ignore[misc]
         self._watch(module, log_dir, scaler, state)
 
     @guarded
-    def on_before_backward(
-        self, watcher: TrainerWatcher, trainer: "Trainer", module: nn.Module, loss: object
-    ) -> None:
-        watcher.show_graph(loss)
-
-    @guarded
     def on_train_batch_end(
         self,
         watcher: TrainerWatcher,
@@ -78,7 +72,7 @@ class LayerStats(WatchingCallback, *_CALLBACKS):  # type: ignore[misc]
         *_: object,
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, torch.Tensor) and self._settings.loss is None:
+        if isinstance(loss, torch.Tensor):
             # The trainer has divided it, so that the gradients of a step add up to a mean.
             watcher.log(loss=loss * trainer.accumulate_grad_batches)
         watcher.offer_batch(batch)
@@ -97,7 +91,7 @@ class LayerStats(WatchingCallback, *_CALLBACKS):  # type: ignore[misc]
         metrics, earlier = trainer.callback_metrics, self._before_validation
         new = {name: value for name, value in metrics.items() if value is not earlier.get(name)}
         self._of_validation |= new.keys()
-        watcher.add_logs(new, is_validation=True)
+        watcher.end_validation(new)
 
     @guarded
     def on_train_epoch_end(

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tb_layerstats.backends.torch.trainers.common import (
@@ -32,13 +31,6 @@ class LayerStats(WatchingCallback, TrainerCallback):
         **keywords: Those of `watch`. Steps, epochs, logs and the scaler come from the trainer.
     """
 
-    def __init__(self, log_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
-        super().__init__(log_dir, **keywords)
-        self._losses: list[torch.Tensor] = []
-        self._ranks = 1
-        self._share = 0
-        """Where calls return shares of a step's loss, the ranks that share it; else 0."""
-
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
@@ -52,11 +44,7 @@ class LayerStats(WatchingCallback, TrainerCallback):
         own = os.path.expanduser(own) if own else files.join(str(args.output_dir), "runs")
         log_dir = files.join(own, "-".join(filter(None, (FOLDER, state.trial_name))))
         scaler = getattr(parts.get("optimizer"), "scaler", None)
-        watcher = self._watch(parts["model"], log_dir, scaler, start)
-        self._losses = []
-        self._ranks = args.world_size if getattr(args, "average_tokens_across_devices", 0) else 1
-        if self._settings.loss is None:
-            watcher.follow(parts["model"], self._hear_call)
+        self._watch(parts["model"], log_dir, scaler, start)
 
     @guarded
     def on_step_end(
@@ -67,18 +55,7 @@ class LayerStats(WatchingCallback, TrainerCallback):
         *_: object,
         **__: object,
     ) -> None:
-        losses, self._losses = self._losses, []
-        if losses:
-            stacked = torch.stack(losses)
-            watcher.log(loss=stacked.sum() * self._share if self._share else stacked.mean())
         watcher.reach(state.global_step)
-
-    @guarded
-    def on_log(
-        self, watcher: TrainerWatcher, *_: object, logs: Mapping[str, float], **__: object
-    ) -> None:
-        if "loss" in logs:
-            watcher.add_logs({"loss": logs["loss"]})
 
     @guarded
     def on_evaluate(
@@ -89,7 +66,7 @@ class LayerStats(WatchingCallback, TrainerCallback):
             for name, value in metrics.items()
             if name.startswith("eval_") and not name.endswith(_TIMINGS)
         }
-        watcher.add_logs(logs, is_validation=True)
+        watcher.end_validation(logs)
 
     @guarded
     def on_epoch_end(
@@ -106,12 +83,3 @@ class LayerStats(WatchingCallback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self._end()
-
-    def _hear_call(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
-        """The trainer shows callbacks only a running mean of the loss, every so many steps."""
-        loss = result.get("loss") if isinstance(result, Mapping) else None
-        if isinstance(loss, torch.Tensor) and loss.requires_grad:
-            if self._watcher:
-                self._watcher.show_graph(loss)
-            self._losses.append(loss.detach().float().mean())
-            self._share = 0 if kwargs.get("num_items_in_batch") is None else self._ranks

@@ -5,6 +5,7 @@ python ranks.py RANK FOLDER
 
 import contextlib
 import datetime
+import gc
 import json
 import sys
 from pathlib import Path
@@ -56,7 +57,7 @@ def run(wrap, watch, log_dir, rank=0, ranks=1, watches_first=False):
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         with torch.no_grad():  # This leaves the root of a sharded model unsharded.
-            loss(model(x), y)
+            loss(model(1.001 * x), y)
     recorder.close()
     return [
         getattr(p, "_local_tensor", p).tolist() for g in optimizer.param_groups for p in g["params"]
@@ -75,6 +76,24 @@ def spiky(wrap, log_dir, rank):
             optimizer.zero_grad()
             value.backward()
             optimizer.step()
+
+
+def joined(log_dir, rank):
+    """In each epoch, one rank or the other runs out of data first."""
+    model, losses = nn.parallel.DistributedDataParallel(make()), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ls.watch(model.module, log_dir) as recorder:
+        for counts in ((9, 6), (5, 8), (40, 37)):
+            losses.append([])
+            with model.join():
+                for x, y in batches(count=counts[rank]):
+                    optimizer.zero_grad()
+                    value = nn.functional.cross_entropy(model(x[rank::2]), y[rank::2])
+                    value.backward()
+                    optimizer.step()
+                    losses[-1].append(value.item())
+            recorder.end_epoch()
+    Path(f"{log_dir}-{rank}.json").write_text(json.dumps(losses))
 
 
 def apart(model):
@@ -127,6 +146,9 @@ def main(rank, folder):
     for name, wrap in {"ddp spike": ddp, "fsdp spike": shard}.items():
         with our_warnings() as said[name]:
             spiky(wrap, folder / name, rank)
+    gc.freeze()
+    with our_warnings() as said["join"]:
+        joined(folder / "join", rank)
     for name, (wrap, watch, fault) in scenarios.items():
         with our_warnings() as said[name], fault:
             weights = run(wrap, watch, folder / name, rank, 2, name.endswith("later"))

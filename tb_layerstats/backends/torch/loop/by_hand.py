@@ -1,0 +1,78 @@
+"""Finds the updates of a loop that changes its weights without an optimizer."""
+
+import numpy as np
+import torch
+from torch.optim import Optimizer
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
+from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
+
+
+class ByHand(Optimizer):
+    """Stands for the loop's own code, wherever a listener expects an optimizer."""
+
+
+class HandUpdates(Listener):
+    """Until an optimizer updates the model, weights that change after a backward pass are a step.
+
+    It has to be the first to hear of any event, as it learns of a step only when the next begins.
+    """
+
+    part = "looking for updates by hand"
+
+    def __init__(self, tree: ModuleTree, events: Events) -> None:
+        self._tree, self._events = tree, events
+        self._optimizer: ByHand | None = None
+        self._parameters: list[torch.Tensor] = []
+        self._sample: Transfer | None = None
+        """Some of the weights' values after the latest backward pass."""
+        self._has_optimizer = False
+
+    def check(self) -> None:
+        if self._sample is None or private.in_backward():
+            return
+        # A change through `.data` moves no version counter, so the values have to be compared.
+        before, after = (values_of(each) for each in (self._sample, sample_of(self._parameters)))
+        if np.array_equal(before, after, equal_nan=True) and not np.isnan(before).all():
+            return
+        self._sample = None
+        if self._optimizer is None:
+            self._optimizer = ByHand(self._parameters, {})
+            self._events.send(Listener.on_optimizer, self._optimizer)
+            self._events.send(Listener.before_update, self._update(is_past=True))
+        self._events.send(Listener.on_update, self._update())
+
+    def before_call(self) -> None:
+        self.check()
+
+    def before_autograd(self, roots: object, weights: object) -> None:
+        self.check()
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        if optimizer is not self._optimizer:
+            self._has_optimizer, self._sample = True, None
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached and not self._has_optimizer:
+            weights = self._tree.weights()
+            self._parameters = [
+                w.tensor for w in weights if w.is_parameter and w.tensor.requires_grad
+            ]
+            self._sample = sample_of(self._parameters)
+            if self._optimizer:  # Any pass may be the last before the weights change.
+                self._events.send(Listener.before_update, self._update())
+
+    def _update(self, is_past: bool = False) -> Update:
+        return Update(self._optimizer, self._parameters, False, is_step=True, is_past=is_past)
+
+
+def sample_of(parameters: list[torch.Tensor]) -> Transfer:
+    """A few values of each parameter."""
+    flats = (private.local_part(each).reshape(-1) for each in parameters)
+    return Transfer([flat[:: len(flat) // 16 | 1] for flat in flats])
+
+
+def values_of(sample: Transfer) -> np.ndarray:
+    return np.concatenate([[], *sample.result()])

@@ -1,0 +1,60 @@
+"""Tells apart the passes of an evaluation, by where the program is when it calls the loss.
+
+Nothing else marks where a pass over the training set ends and one over the validation set begins.
+They are made from different lines, or from different rounds of a loop around the loop of batches.
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Container, Hashable, Iterator
+from types import CodeType, FrameType
+
+Loop = tuple[CodeType, int]
+"""A `for` loop, by its code and the offset of its first instruction."""
+
+
+def present_loops() -> set[Loop]:
+    return {(frame.f_code, start) for frame in _frames() for start, _ in _loops_around(frame)}
+
+
+def present_pass(of_training: Container[Loop]) -> Hashable:
+    """It is the same for all batches of one pass. The loops `of_training` are passed over."""
+    frames = list(_frames())
+    loops = [
+        (frame, name)
+        for frame in frames
+        for start, name in _loops_around(frame)
+        if (frame.f_code, start) not in of_training
+    ]
+    rounds = [id(frame.f_locals.get(name)) for frame, name in loops[1:]]
+    return *((frame.f_code, frame.f_lasti) for frame in frames), *rounds
+
+
+def _frames() -> Iterator[FrameType]:
+    """The program's own frames, from the innermost out."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("tb_layerstats", "torch"):
+            yield frame
+        frame = frame.f_back
+
+
+def _loops_around(frame: FrameType) -> list[tuple[int, str]]:
+    """Each loop's start and first variable, from the innermost out."""
+    loops = _loops_in(frame.f_code)
+    return [(start, name) for start, end, name in reversed(loops) if start < frame.f_lasti < end]
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_in(code: CodeType) -> list[tuple[int, int, str]]:
+    loops: list[tuple[int, int, str]] = []
+    head = None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "FOR_ITER":
+            head = instruction
+        elif head and instruction.opname.startswith("STORE_"):
+            names = instruction.argval  # Newer Pythons store two variables at once.
+            loops.append((head.offset, head.argval, names if isinstance(names, str) else names[0]))
+            head = None
+    return loops

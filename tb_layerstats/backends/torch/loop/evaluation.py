@@ -1,0 +1,92 @@
+"""One pass of an evaluation, and whether its examples are ones that training has seen."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from tb_layerstats.backends.torch.loop.events import LossResult
+from tb_layerstats.backends.torch.probe import heads
+from tb_layerstats.backends.torch.tensors.nested import is_plain
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.core.calls import Head
+from tb_layerstats.core.precision_recall import CurveCollector
+from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.task.data import DataSample
+
+_VALUES = 256
+"""An example is known by this many of its values."""
+_MOST_EXAMPLES, _MOST_BATCHES = 1 << 14, 128
+
+
+class Fingerprints:
+    """A checksum of each of a stream's first examples. They are never logged."""
+
+    def __init__(self) -> None:
+        self._batches: list[torch.Tensor] = []
+        self._count = 0
+        self._known = np.empty(0, np.int64)
+
+    @property
+    def is_full(self) -> bool:
+        return self._count >= _MOST_EXAMPLES
+
+    def add(self, inputs: torch.Tensor | None) -> None:
+        if inputs is None or self.is_full or not inputs.numel():
+            return
+        rows = inputs.detach()[:_MOST_EXAMPLES].reshape(min(len(inputs), _MOST_EXAMPLES), -1)
+        # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
+        bits = rows[:, :: rows.shape[1] // _VALUES + 1].float().contiguous().view(torch.int32)
+        self._batches.append(bits.cumsum(1).sum(1))
+        self._count += max(len(rows), _MOST_EXAMPLES // _MOST_BATCHES)
+
+    def mostly_shared_with(self, other: "Fingerprints") -> bool:
+        mine, theirs = self._values(), other._values()
+        shared = len(np.intersect1d(mine, theirs, assume_unique=True))
+        return shared > min(len(mine), len(theirs)) / 2
+
+    def _values(self) -> np.ndarray:
+        if self._batches:
+            batches, self._batches = self._batches, []
+            self._known = np.unique(np.concatenate([self._known, *Transfer(batches).result()]))
+        return self._known
+
+
+class EvaluationPass:
+    def __init__(self, head: Head | None, reducer: Reducer, sample: DataSample | None) -> None:
+        """With a `head` it collects precision-recall, and with a `sample` the first batches."""
+        self.curves = CurveCollector() if head else None
+        self.sample, self.examples = sample, Fingerprints()
+        self.count = 0
+        self.results: list[LossResult] = []
+        """The latest call of the loss, which may yet turn out to be training's."""
+        self._head, self._reducer = head, reducer
+        self._total: torch.Tensor | float = 0.0
+
+    @property
+    def is_trained_on(self) -> bool:
+        return any(result.weights is not None for result in self.results)
+
+    @property
+    def loss(self) -> torch.Tensor | float:
+        return self._total / self.count
+
+    def add_inputs(self, inputs: torch.Tensor | None) -> None:
+        self.examples.add(inputs)
+        if self.sample and inputs is not None:
+            self.sample.add_inputs([inputs])
+
+    def add_loss(self, result: LossResult, size: int, divisor: torch.Tensor | int) -> None:
+        """A smaller last batch must not count as much as the others, so each has its `size`."""
+        self.results = [result]
+        self._total = self._total + size * result.value.float().mean() / divisor
+        self.count += size
+
+    def add_scores(self, loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> None:
+        if self.sample and is_plain(targets):
+            self.sample.add_targets(targets)
+        if self._head and self.curves:
+            by_class = isinstance(loss, heads.CATEGORICAL) or scores.ndim > targets.ndim
+            axis = 1 if by_class else getattr(self._head, "class_axis", None)
+            # The loss may have been given a flattened view.
+            axis = None if axis is None or scores.ndim == 1 else min(axis, scores.ndim - 1)
+            self.curves.add([(self._head, heads.scored(self._reducer, scores, targets, axis)())])

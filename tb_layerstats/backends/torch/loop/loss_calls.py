@@ -1,0 +1,125 @@
+"""Turns the calls of the loss into events, be it a module, a function, or a part of the model."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.calls import ModelCalls
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, LossResult
+from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS, as_module_call
+from tb_layerstats.backends.torch.loop.passes import BackwardRoots
+from tb_layerstats.backends.torch.model.hooks import ModuleHook
+from tb_layerstats.backends.torch.probe.graph import sources_of
+from tb_layerstats.backends.torch.tensors import nested
+
+_LEARNING_PASSES = 8
+"""The first passes show which loss training uses, and so which calls are validation's."""
+
+
+class LossCalls(Listener):
+    """Sends `on_loss_call` and `on_evaluation_loss`."""
+
+    part = "following the loss"
+
+    def __init__(
+        self,
+        module: nn.Module | None,
+        events: Events,
+        calls: ModelCalls,
+        roots: BackwardRoots,
+        are_wanted: Callable[[], bool],
+    ) -> None:
+        """Training's calls of a loss function are heard only while they `are_wanted`."""
+        self._module, self._events, self._calls, self._roots = module, events, calls, roots
+        self._are_wanted = are_wanted
+        self._hooks: list[ModuleHook] = []
+        self._is_in_module = self._was_evaluating = False
+        self._passes = 0
+        self._made: list[str | int] = []
+        """What has made the root of the pass under way: a function, or a place in a result."""
+        self._maker: str | int | None = None
+        """The same for the model's latest pass, if it was nothing else."""
+
+    def begin(self) -> None:
+        if (module := self._module) is not None and not isinstance(module, torch.jit.ScriptModule):
+            enter, leave = (
+                ModuleHook(hear, self._events.faults, self.part)
+                for hear in (self._enter_module, self._leave_module)
+            )
+            self._hooks = [enter.before(module), leave.after(module, with_kwargs=True)]
+
+    def on_loss_function(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
+        if self._is_in_module or private.in_backward():
+            return
+        if self._is_evaluation:
+            if name == self._maker or type(self._module) is OPERATORS[name][0]:
+                self._send(*as_module_call(name, arguments), value)
+        elif self._module is None and value.requires_grad and self._is_listening:
+            self._mark(value, name)
+            self._send(*as_module_call(name, arguments), value)
+
+    def after_call(self, results: list[torch.Tensor]) -> None:
+        if self._is_evaluation:
+            # Without targets the model returns no loss, and something else may stand there.
+            place = self._maker if isinstance(self._maker, int) else len(results)
+            if place < len(results) and not results[place].ndim:
+                self._send(None, [], results[place])
+        elif self._module is None and self._is_listening:
+            for place, each in enumerate(results):
+                if not each.ndim:
+                    self._mark(each, place)
+
+    def before_autograd(self, roots: object, weights: object) -> None:
+        self._is_in_module, self._made = False, []
+        self._was_evaluating = self._calls.is_evaluating
+        if self._is_listening and len(tensors := nested.tensors(roots)) == 1:
+            nodes = sources_of(tensors[0])
+            self._made = [each for node in nodes for each in node.metadata.get(id(self), ())]
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        # A call that passed for an evaluation has no mark, and shows nothing.
+        if backward.reached and self._is_listening and not self._was_evaluating:
+            self._passes += 1
+            names = [each for each in self._made if isinstance(each, str)]
+            backward.is_one_call = bool(names)
+            # A model that returns its loss may compute other losses on the way.
+            places = [each for each in self._made if isinstance(each, int)]
+            self._maker = next(iter([*places, *names]), None)
+
+    def on_close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @property
+    def _is_evaluation(self) -> bool:
+        return self._calls.is_evaluating or not torch.is_grad_enabled()
+
+    @property
+    def _is_listening(self) -> bool:
+        return self._passes < _LEARNING_PASSES or self._are_wanted()
+
+    def _mark(self, value: torch.Tensor, maker: str | int) -> None:
+        if value.grad_fn is not None:
+            value.grad_fn.metadata.setdefault(id(self), []).append(maker)
+
+    def _enter_module(self, args: tuple, kwargs: dict[str, object]) -> None:
+        self._is_in_module = True
+
+    def _leave_module(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
+        self._is_in_module = False
+        if (values := nested.tensors(result)) and not private.in_backward():
+            self._send(self._module, nested.tensors([*args, *kwargs.values()]), values[0])
+
+    def _send(
+        self, loss: nn.Module | None, arguments: list[torch.Tensor], value: torch.Tensor
+    ) -> None:
+        result = LossResult(value.detach().clone())
+        if value.requires_grad:
+            value.register_hook(functools.partial(self._roots.pass_through, result))
+        if loss is not None and value.requires_grad and not self._is_evaluation:
+            self._events.send(Listener.on_loss_call, loss, arguments, result)
+        elif self._is_evaluation:
+            self._events.send(Listener.on_evaluation_loss, loss, arguments, result)

@@ -1,0 +1,134 @@
+"""Wraps the functions of PyTorch that have no hooks, for as long as any model is watched."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tb_layerstats.backends.patch import Place, SharedPatch
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.distributed import world_size
+from tb_layerstats.backends.torch.loop.events import Events, Listener
+from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS
+from tb_layerstats.backends.torch.model import hooks
+
+_Function = Callable[..., Any]
+_audience: "weakref.WeakSet[Events]" = weakref.WeakSet()
+_thread = threading.local()
+
+
+class Wrappers(Listener):
+    """From when it is made until watching ends, the wrappers send their events to `events`."""
+
+    part = "wrapping PyTorch's functions"
+
+    def __init__(self, events: Events) -> None:
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(_PATCH.applied(afresh=True))
+        self._stack.callback(_audience.discard, events)
+        _audience.add(events)
+
+    def on_close(self) -> None:
+        self._stack.close()
+
+
+@torch.compiler.disable
+def _send(event: Callable[..., None], *arguments: object) -> None:
+    if hooks.is_real():
+        for events in list(_audience):
+            events.send(event, *arguments)
+
+
+def _wraps(original: _Function, wrapper: _Function) -> _Function:
+    """The compiler leaves the wrapper alone, and treats what it calls as it would without us."""
+    return functools.wraps(original)(torch.compiler.disable(wrapper, recursive=False))
+
+
+def _backward(original: _Function) -> _Function:
+    def backward(tensors: object, grad_tensors: object = None, *args: Any, **kwargs: Any) -> Any:
+        # Checkpointing runs passes within a pass, and a function mode calls this once more.
+        if private.in_backward() or getattr(_thread, "is_inside", False):
+            return original(tensors, grad_tensors, *args, **kwargs)
+        _send(Listener.before_autograd, tensors, grad_tensors)
+        _thread.is_inside, is_complete = True, False
+        try:
+            result = original(tensors, grad_tensors, *args, **kwargs)
+            is_complete = True
+            return result
+        finally:
+            _thread.is_inside = False
+            _send(Listener.after_autograd, is_complete)
+
+    return _wraps(original, backward)
+
+
+def _scale(original: _Function) -> _Function:
+    def scale(scaler: torch.amp.GradScaler, outputs: object) -> Any:
+        scaled = original(scaler, outputs)
+        _send(Listener.on_scale, scaler, scaled)
+        return scaled
+
+    return _wraps(original, scale)
+
+
+def _scaler_step(original: _Function) -> _Function:
+    def step(scaler: torch.amp.GradScaler, optimizer: object, *args: Any, **kwargs: Any) -> Any:
+        _send(Listener.before_scaler_step, optimizer)
+        result = original(scaler, optimizer, *args, **kwargs)
+        _send(Listener.after_scaler_step, optimizer)
+        return result
+
+    return _wraps(original, step)
+
+
+def _data_parallel(original: _Function) -> _Function:
+    def call(wrapper: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _send(Listener.on_data_parallel, wrapper)
+        return original(wrapper, *args, **kwargs)
+
+    return _wraps(original, call)
+
+
+def _scripting(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def script(*args: Any, **kwargs: Any) -> Any:
+        with hooks.lifted():
+            return original(*args, **kwargs)
+
+    return script
+
+
+@functools.cache
+def _loss(name: str, original: _Function) -> _Function:
+    """It is made once, since TorchScript knows it by its address."""
+
+    @functools.wraps(original)
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        value = original(*args, **kwargs)
+        if not torch.compiler.is_compiling() and not kwargs and type(value) is torch.Tensor:
+            _send(Listener.on_loss_function, name, args, value)
+        return value
+
+    private.script_as(loss, name)
+    return loss
+
+
+def _places() -> list[Place]:
+    scalers = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
+    places: list[Place] = [
+        (torch.autograd, "backward", _backward),
+        (*private.SCRIPTING, _scripting),
+    ]
+    for name, wrap in ("scale", _scale), ("step", _scaler_step):
+        places += [(kind, name, wrap) for kind in scalers if name in vars(kind)]
+    for name in OPERATORS:
+        owner = private.LOSS_OPERATORS if hasattr(private.LOSS_OPERATORS, name) else torch
+        places.append((owner, name, functools.partial(_loss, name)))
+    return places + [(*private.DATA_PARALLEL_CALL, _data_parallel)] * (world_size() > 1)
+
+
+_PATCH = SharedPatch(_places)

@@ -1,0 +1,139 @@
+"""Validation is the last pass of the loss that is not backpropagated, and has other examples."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.optim import SGD
+
+import tb_layerstats as ls
+from tests.backends.torch.loops import batches, mlp, seeded, train
+from tests.support import Table, quiet, traced
+
+LOSS = nn.CrossEntropyLoss()
+TRAINING = batches(count=8)
+X, Y = torch.randn(50, 6, generator=torch.Generator().manual_seed(5)), torch.arange(50) % 3
+VALIDATION = list(zip(X.split(16), Y.split(16), strict=True))
+TEST = [(-x, y) for x, y in VALIDATION]
+
+
+@torch.no_grad()
+def evaluate(model, data, **keywords):
+    for x, y in data:
+        cross_entropy(model(x), y, **keywords)
+
+
+def with_gradients(model):
+    for x, y in VALIDATION:
+        LOSS(model(x), y).item()
+
+
+def in_turn(model):
+    evaluate(model, TEST)
+    evaluate(model, VALIDATION)
+
+
+@torch.no_grad()
+def nested_loops(model):
+    for split in ("test", "validation"):
+        for x, y in TEST if split == "test" else VALIDATION:
+            cross_entropy(model(x), y)
+
+
+def training_set_last(model):
+    evaluate(model, VALIDATION)
+    evaluate(model, TRAINING)
+
+
+@torch.no_grad()
+def two_losses_of_one_call(model):
+    scores = model(X)
+    for rows in (slice(0, 25), slice(25, 50)):
+        cross_entropy(scores[rows], Y[rows])
+
+
+@torch.no_grad()
+def two_sets_in_step(model):
+    for (x, y), (other, _) in zip(VALIDATION, TEST, strict=True):
+        cross_entropy(model(x), y)
+        cross_entropy(model(other), y)
+
+
+@torch.no_grad()
+def another_function(model):
+    nn.functional.l1_loss(model(X)[:, 0], Y.float())
+
+
+def run(evaluation, log_dir, returns_to_training=True, **keywords):
+    """Returns the recorded `val_loss`, and the loss on the validation set."""
+    model, wanted, losses = seeded(mlp), {}, []
+    optimizer = SGD(model.parameters(), 0.1)
+
+    def loss(scores, y):
+        losses.append(LOSS(scores, y))
+        return losses[-1]
+
+    with quiet(), ls.watch(model, log_dir, **keywords) as recorder:
+        for step in (8, 16):
+            train(model.train(returns_to_training or step == 8), optimizer, loss, TRAINING)
+            evaluation(model.eval())
+            scores = model[2](model[1](model[0](X))).detach()
+            wanted[step] = -scores.log_softmax(1)[range(50), Y].mean().item()
+            recorder.log(val_loss=7) if evaluation is in_turn and step == 16 else None
+    assert list(traced(log_dir, "loss").values()) == [each.item() for each in losses]
+    return Table(log_dir).over_time("logs/val_loss"), wanted
+
+
+@pytest.mark.parametrize("loss", [None, LOSS])
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        lambda model: evaluate(model, VALIDATION),
+        lambda model: evaluate(model, VALIDATION, reduction="sum"),
+        with_gradients,
+        nested_loops,
+        training_set_last,
+    ],
+)
+def test_validation_is_found(evaluation, loss, tmp_path):
+    found, wanted = run(evaluation, tmp_path, loss=loss)
+    assert found == pytest.approx(wanted, rel=1e-5)
+
+
+def test_what_is_logged_overrides_the_last_pass(tmp_path):
+    found, wanted = run(in_turn, tmp_path)
+    assert found == pytest.approx(wanted | {16: 7}, rel=1e-5)
+
+
+def test_a_step_that_is_left_in_inference_mode_is_no_part_of_validation(tmp_path):
+    found, wanted = run(lambda model: evaluate(model, VALIDATION), tmp_path, False)
+    assert found == pytest.approx(wanted, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "evaluation",
+    [two_losses_of_one_call, two_sets_in_step, another_function, lambda m: evaluate(m, TRAINING)],
+)
+def test_in_doubt_it_is_absent(evaluation, tmp_path):
+    assert run(evaluation, tmp_path)[0] == {}
+
+
+class Scoring(nn.Sequential):
+    def forward(self, x, y=None):
+        scores = super().forward(x)
+        return scores, None if y is None else cross_entropy(scores, y) + scores.square().mean()
+
+
+def test_a_model_may_return_its_loss_and_a_shift_of_its_inputs_is_seen(tmp_path):
+    model = seeded(lambda: Scoring(*mlp()))
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path):
+        for x, y in batches(count=40):
+            optimizer.zero_grad()
+            (model(x, y)[1] / 2).backward()
+            optimizer.step()
+        with torch.no_grad():
+            wanted = model(255 * X.repeat(2, 1), Y.repeat(2))[1].item()
+            model(X)
+    assert Table(tmp_path).over_time("logs/val_loss") == pytest.approx({40: wanted})
+    assert "validation_shift" in [finding.rule for finding in ls.diagnose(tmp_path)]
