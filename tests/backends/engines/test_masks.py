@@ -12,7 +12,7 @@ from tests.support import Table, our_warnings, quiet
 
 def fitted(log_dir, *ending, y=Y):
     reset()
-    mask = layers.Lambda(lambda x: x + np.array([0, 0, 0, -np.inf], "f4"), name="mask")
+    mask = layers.Lambda(lambda x: ops.add(x, np.array([0, 0, 0, -np.inf], "f4")), name="mask")
     model = keras.Sequential([keras.Input((6,)), layers.Dense(4, name="dense"), mask, *ending])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     callback = ls.LayerStats(log_dir, check_numerics=True)
