@@ -67,18 +67,18 @@ def own_python_streams() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def kept_random_states() -> Iterator[None]:
+def kept_random_states(fork_torch: bool = True) -> Iterator[None]:
     """Puts every generator back as it was. It is for reading a loader before training starts.
 
     A loader draws in threads of its own, and on generators that it may share with training's
     loader. Nothing lists those, so the garbage collector is asked. What a thread of the user's may
-    have drawn meanwhile is left alone.
+    have drawn meanwhile is left alone. `fork_torch` is False if PyTorch's draws are intercepted.
     """
     others = [t for t in threading.enumerate() if t is not threading.current_thread()]
     alone = all(thread.daemon for thread in others)
     undo = list(_restorers()) if alone else []
     globals_ = random.getstate(), np.random.get_state(legacy=False)
-    torch = sys.modules.get("torch")
+    torch = sys.modules.get("torch") if fork_torch else None
     _others.clear()
     try:
         with torch.random.fork_rng([]) if torch else contextlib.nullcontext(), own_python_streams():

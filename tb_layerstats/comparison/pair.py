@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tb_layerstats.stats.catalog import depends_on_source
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.keras_conventions import layer_keys
 
@@ -83,6 +84,8 @@ class Pair:
         """The base's values and the other's, for `tensors` and each run's own measurements."""
         runs = zip((self.base, self.other), self._rows, strict=True)
         base, other = (run.built_in(statistic)[rows] for run, rows in runs)
+        if self.base.listens != self.other.listens and depends_on_source(statistic):
+            return np.full_like(base, np.nan), np.full_like(other, np.nan)
         return base, other
 
     def matched(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:

@@ -134,10 +134,7 @@ class ProbeStatistics:
     ) -> None:
         def take(buckets: np.ndarray | None) -> None:
             for output in outputs:
-                tensor, statistics = output.describe(), catalog.evaluate(reducer, "activation")
-                if not output.layer.activation:  # It only passes on another layer's bounded values.
-                    statistics.pop("saturated_fraction", None)
-                out.add(tensor, statistics)
+                out.add(tensor := output.describe(), statistics_of(output, reducer))
                 out.add_histogram("activation", tensor, buckets)
                 if reducer.whole:
                     out.own.ask(out.faults, tensor, "activation", reducer.value())
@@ -228,6 +225,24 @@ class _Pass:
         self.attention_fault = self.attention_fault or output.fault
         fetch = self._reducer.read(np.full(3, np.nan) if output.fault else sums)
         self.attention.setdefault(output.key, []).append(fetch)
+
+
+def statistics_of(output: Output, reducer: ReducedActivation) -> dict[str, float]:
+    statistics = catalog.evaluate(reducer, "activation")
+    if not output.layer.activation:  # It only passes on another layer's bounded values.
+        statistics.pop("saturated_fraction", None)
+    return statistics
+
+
+def add_in_pieces(
+    add: Callable[[Array, int], None], value: Array, examples: int, most: int = 2 * CHUNK_BYTES
+) -> None:
+    """Hands over about `most` bytes at a time, since reducers make several copies of them."""
+    rows = max(most * examples // max(4 * math.prod(value.shape), 1), 1)
+    if value.shape[0] != examples or rows >= examples:
+        return add(value, examples)
+    for start in range(0, examples, rows):
+        add(piece := value[start : start + rows], piece.shape[0])
 
 
 def _keep_scores(out: Measurement, batches: list[Scored]) -> None:

@@ -1,27 +1,44 @@
 """The examples and the probe of each observed model."""
 
+import dataclasses
 from collections.abc import Container, Mapping
 
 from tb_layerstats.core.activations import PART, ProbeStatistics
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import Examples
+from tb_layerstats.core.heard import HeardPass
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Node, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import Network, Probe
+from tb_layerstats.core.protocols import CannotProbe, Network, Probe
 from tb_layerstats.faults import Faults, caught, cause_of
 from tb_layerstats.stats.labels import UNKNOWN
+from tb_layerstats.storage.record import FROM_PROBE
 from tb_layerstats.words import listed
 
 _ENOUGH_TO_TELL = 8
 """With fewer examples than this, all may well be of one class by chance."""
+_FROM_TRAINING = (
+    "Activations are those of training's own forward pass, without information, attention or "
+    "precision-recall."
+)
+_NOT_FORESEEN = "Activations are absent, as this step was over before they could be listened for."
+_NOT_HEARD = "Activations are absent, as no call of a layer was heard, as inside a compiled graph."
 
 
 class ProbeSet:
     def __init__(self, network: Network, options: Options) -> None:
         self.examples: dict[str, Examples] = {}
         """By the name of the model to run them through. The name "" offers them to every model."""
+        self.can_listen = False
+        """Whether the back end fills `heard` once there is a `reason_to_listen`."""
+        self.reason_to_listen = ""
+        """Why no probe runs any more, as a clause."""
+        self.heard: dict[int, HeardPass] = {}
+        """By the step whose measurement they belong to."""
+        self._latest_heard: list[Output] = []
+        self._has_given_data = False
         self._network, self._options = network, options
         self._probes: dict[str, Probe] = {}
         self._statistics: dict[str, ProbeStatistics] = {}
@@ -33,7 +50,12 @@ class ProbeSet:
 
     @property
     def outputs(self) -> list[Output]:
-        return [output for probe in self.ready for output in probe.outputs]
+        return [output for probe in self.ready for output in probe.outputs] or self._latest_heard
+
+    def stop_probing(self, reason: str) -> None:
+        """It is for good, so that a run changes the source of its activations at most once."""
+        self.reason_to_listen = self.reason_to_listen or reason
+        self.examples, self._probes, self._statistics = {}, {}, {}
 
     def read(self, data: object, batch_size: int = 0) -> None:
         """Takes the examples from `data=`, or raises. `batch_size` is training's, if known."""
@@ -42,7 +64,7 @@ class ProbeSet:
         several = len(roots) > 1 or names != roots
         keyed = several and isinstance(data, Mapping) and data and set(data) <= names
         parts = data if keyed and isinstance(data, Mapping) else {"": data}
-        size = self._options.most_examples
+        size, self._has_given_data = self._options.most_examples, True
         self.examples = {k: self._network.read_examples(v, size) for k, v in parts.items()}
         for examples in self.examples.values():
             examples.batch_size = batch_size or examples.batch_size
@@ -67,7 +89,11 @@ class ProbeSet:
                 try:
                     if not self._prepare(node):
                         waiting.append(node.name)
+                except CannotProbe as error:
+                    return self.stop_probing(str(error))
                 except Exception as error:
+                    if self.can_listen and not self._has_given_data:
+                        return self.stop_probing(f"a copy of it failed ({cause_of(error)})")
                     errors.append(error)
                     failed.append(node.name)
                     self._failures[node.name] = cause_of(error)
@@ -88,13 +114,40 @@ class ProbeSet:
         """`trained` holds the keys of the weights that had gradients."""
         self.try_to_prepare(out.faults)
         if values is None or all(weight.key in values for weight in self._network.weights()):
-            for index, name in enumerate(self._probes):
-                with out.faults.guard(PART):
-                    each = self._statistics_of(name)
-                    self._warn_of_one_class(out, each)
-                    each.measure(out, jobs, values, is_first=not index)
+            try:
+                self._run_probes(out, jobs, values)
+            except CannotProbe as error:
+                self.stop_probing(str(error))
         if self._probes:
             self._name_the_unseen(out, trained)
+        elif self.reason_to_listen:
+            with out.faults.guard(PART):
+                self._add_heard(out)
+
+    def _run_probes(self, out: Measurement, jobs: Jobs, values: WeightValues | None) -> None:
+        for index, name in enumerate(self._probes):
+            try:
+                each = self._statistics_of(name)
+                self._warn_of_one_class(out, each)
+                each.measure(out, jobs, values, is_first=not index)
+                out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)
+            except CannotProbe:
+                raise
+            except Exception as error:
+                out.faults.report(PART, error)
+
+    def _add_heard(self, out: Measurement) -> None:
+        why = f"The model cannot be probed: {self.reason_to_listen}."
+        heard = self.heard.pop(out.moment.step, None)
+        if not self.can_listen:
+            out.note(message := f"{why} Its activations are absent.")
+            out.faults.warn(message)
+        elif heard and heard.outputs:
+            self._latest_heard = heard.outputs
+            heard.write_to(out)
+            out.note(f"{why} {_FROM_TRAINING}")
+        else:
+            out.note(f"{why} {_NOT_HEARD if heard else _NOT_FORESEEN}")
 
     def _statistics_of(self, name: str) -> ProbeStatistics:
         """These are set up late, as the probe's size may depend on training's batch size."""
@@ -136,7 +189,8 @@ class ProbeSet:
         while node and node.name not in roots:
             node = node.parent
         if node is None or self._is_covered(node) or node.name in self._probes:
-            return "the probe's pass does not call them, or only inside a loop or a branch"
+            unseen = "the probe's pass does not call them, or only inside a loop or a branch"
+            return getattr(layer, "why_unseen", "") or unseen
         # Where the parent failed too, that is the deeper cause.
         failure = self._failures.get(node.parent.name if node.parent else "")
         failure = failure or self._failures.get(node.name)

@@ -23,6 +23,10 @@ Consumer = Callable[[Output, Array, int], None]
 """Takes an output, its values and their number of examples. It may be called concurrently."""
 
 
+class CannotProbe(Exception):
+    """A probe of this model could change training, or be wrong. The message is a clause on why."""
+
+
 class Probe(Protocol):
     """Runs fixed examples through a model, and leaves the model as it was."""
 

@@ -192,6 +192,12 @@ def describe(name: str, own: Container[str] = ()) -> Statistic:
     return STATISTICS[name]
 
 
+def depends_on_source(name: str) -> bool:
+    """Whether it differs between a probe and training's own pass. NaN is bad news in either."""
+    on = STATISTICS[name].on if name in STATISTICS else ""
+    return name == "probe_size" or (on == "activation" and name != "activation_nonfinite")
+
+
 def evaluate(reduced: object, *on: str) -> dict[str, float]:
     """Runs the formula of every statistic that applies to one of `on`."""
     return {s.name: s.formula(reduced) for s in STATISTICS.values() if s.formula and s.on in on}

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from tb_layerstats.stats.catalog import depends_on_source
 from tb_layerstats.stats.gradients import snr_noise_floor
 from tb_layerstats.storage import codec, keras_conventions, logged, trace_codec
 from tb_layerstats.storage.logged import POINT, Logged
-from tb_layerstats.storage.record import Layout, Moment, Record, Tensor
+from tb_layerstats.storage.record import FROM_TRAINING, Layout, Moment, Record, Tensor
 from tb_layerstats.storage.trace import Trace
 from tb_layerstats.task.summary import Task
 
@@ -50,6 +51,10 @@ class History:
         self.estimators = list(dict.fromkeys(m.estimator for m in self.moments if m.estimator))
         latest = self.moments[-1] if self.moments else Moment(0)
         self.framework, self.notes = latest.framework, latest.notes
+        sources = [moment.activation_source for moment in self.moments]
+        self._listened = np.array([source == FROM_TRAINING for source in sources], bool)
+        self.listens = next(filter(None, reversed(sources)), "") == FROM_TRAINING
+        """Whether the latest activations are those of training's own forward pass."""
 
         newest_first = list(dict.fromkeys(record.layout for record in reversed(self.records)))
         self.layers = _join({x.name: x for x in layout.layers} for layout in newest_first)
@@ -120,11 +125,18 @@ class History:
         return self._values[statistic]
 
     def built_in(self, statistic: str) -> np.ndarray:
-        """Gives `values`, with NaN wherever a statistic of the user's had that name."""
-        if statistic not in self.own_statistics:
-            return self.values(statistic)
-        own = [statistic in moment.own_statistics for moment in self.moments]
-        return np.where(own, np.nan, self.values(statistic))
+        """Gives those `values` that can be judged, and set against each other.
+
+        They are NaN wherever a statistic of the user's had that name, and wherever activations had
+        another source than the latest.
+        """
+        hidden = np.zeros(len(self.moments), bool)
+        if statistic in self.own_statistics:
+            hidden |= [statistic in moment.own_statistics for moment in self.moments]
+        if depends_on_source(statistic):
+            hidden |= self._listened != self.listens
+        table = self.values(statistic)
+        return np.where(hidden, np.nan, table) if hidden.any() else table
 
     def spoilt(self, kind: str) -> np.ndarray:
         """Counts the NaN and Inf in each "weight" or "activation", without those of a mask."""

@@ -65,6 +65,10 @@ class Tensor:
 
 
 RUN = Tensor("", "", "run")
+FROM_PROBE = "probe"
+"""Activations are those of fixed examples at inference. In PyTorch, a shadow runs them."""
+FROM_TRAINING = "training"
+"""Activations are those of training's own forward pass in the measured step."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,8 @@ class Moment:
     """The class name, such as "Adam"; those of several are joined by " + "."""
     task: str = ""
     """An encoded `task.Task`."""
+    activation_source: str = ""
+    """`FROM_PROBE` or `FROM_TRAINING`. If it is empty, any activations are from the probe."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,7 +50,8 @@ class Layout(_message.Message):
     def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
 
 class Moment(_message.Message):
-    __slots__ = ["batch_size", "epoch", "epoch_length", "epoch_step", "estimator", "fingerprint", "fixed_weights", "framework", "notes", "optimizer", "optimizer_steps", "own_statistics", "population", "step", "task"]
+    __slots__ = ["activation_source", "batch_size", "epoch", "epoch_length", "epoch_step", "estimator", "fingerprint", "fixed_weights", "framework", "notes", "optimizer", "optimizer_steps", "own_statistics", "population", "step", "task"]
+    ACTIVATION_SOURCE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     EPOCH_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +67,7 @@ class Moment(_message.Message):
     POPULATION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    activation_source: str
     batch_size: int
     epoch: int
     epoch_length: int
@@ -81,7 +83,7 @@ class Moment(_message.Message):
     population: int
     step: int
     task: str
-    def __init__(self, step: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_length: _Optional[int] = ..., population: _Optional[int] = ..., batch_size: _Optional[int] = ..., estimator: _Optional[str] = ..., fixed_weights: bool = ..., notes: _Optional[_Iterable[str]] = ..., optimizer_steps: _Optional[int] = ..., fingerprint: _Optional[int] = ..., framework: _Optional[str] = ..., own_statistics: _Optional[_Iterable[str]] = ..., optimizer: _Optional[str] = ..., task: _Optional[str] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., epoch: _Optional[int] = ..., epoch_step: _Optional[int] = ..., epoch_length: _Optional[int] = ..., population: _Optional[int] = ..., batch_size: _Optional[int] = ..., estimator: _Optional[str] = ..., fixed_weights: bool = ..., notes: _Optional[_Iterable[str]] = ..., optimizer_steps: _Optional[int] = ..., fingerprint: _Optional[int] = ..., framework: _Optional[str] = ..., own_statistics: _Optional[_Iterable[str]] = ..., optimizer: _Optional[str] = ..., task: _Optional[str] = ..., activation_source: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
     __slots__ = ["columns", "layout", "moment"]

@@ -2,13 +2,15 @@
 
 from typing import NoReturn
 
-from tb_layerstats.backends.torch.model.tree import ModuleTree, has_weights
+from tb_layerstats.backends.torch.model.conventions import is_sequence_first
+from tb_layerstats.backends.torch.model.shadow import NotBuilt
+from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.examples import CallExamples
-from tb_layerstats.backends.torch.probe.forward import HookProbe
+from tb_layerstats.backends.torch.probe.forward import ShadowProbe
 from tb_layerstats.backends.torch.probe.task import TorchTask
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import Writer
+from tb_layerstats.core.protocols import CannotProbe, Writer
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage.event_writer import EventWriter
 
@@ -24,11 +26,20 @@ class TorchNetwork(ModuleTree):
     framework = "torch"
 
     def read_examples(self, data: object, wanted: int) -> CallExamples:
-        return CallExamples.read(data, wanted)
+        is_time_first = any(is_sequence_first(node.module) for node in self.nodes())
+        return CallExamples.read(data, wanted, is_time_first)
 
-    def probe(self, root: TorchNode, examples: CallExamples, options: Options) -> HookProbe | None:
-        is_ready = has_weights(root.module) and not self.obstacle_to_probing()
-        return HookProbe(self, root, examples, options) if is_ready else None
+    def probe(
+        self, root: TorchNode, examples: CallExamples, options: Options
+    ) -> ShadowProbe | None:
+        if obstacle := self.obstacle_to_probing():
+            raise CannotProbe(obstacle)
+        try:
+            return ShadowProbe(self, root, examples, options)
+        except NotBuilt:
+            if self.has_run:
+                raise
+            return None
 
     def task(self) -> TorchTask:
         return TorchTask(self)

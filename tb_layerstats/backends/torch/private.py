@@ -1,13 +1,21 @@
 """Every private name of PyTorch that this package uses."""
 
+import contextlib
+import functools
+import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
+
+from tb_layerstats.backends.patch import SharedPatch
 
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -19,6 +27,13 @@ LOSS_OPERATORS = torch._C._nn
 """Where `torch.nn.functional` looks up most losses at each call, however it was itself imported."""
 SCRIPTING = torch.jit._recursive, "create_script_module"
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
+DispatchMode: TypeAlias = TorchDispatchMode
+Operator: TypeAlias = torch._ops.OpOverload
+HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_CALL = "_call_impl"
+"""The method of `nn.Module` through which every call goes, and which runs the hooks."""
+_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
@@ -169,6 +184,131 @@ def without_function_modes() -> AbstractContextManager[object]:
     return torch._C.DisableTorchFunction()
 
 
-def run_uncompiled() -> AbstractContextManager[object]:
-    """A context in which compiled parts run as plain Python, so that nothing is compiled anew."""
-    return torch.compiler.set_stance("force_eager")
+@contextlib.contextmanager
+def without_dispatch_modes(*packages: str) -> Iterator[None]:
+    """The innermost modes hear nothing meanwhile, as far as these packages define them."""
+    paused = []
+    while count := torch._C._len_torch_dispatch_stack():
+        if not type(torch._C._get_dispatch_stack_at(count - 1)).__module__.startswith(packages):
+            break
+        paused.append(torch._C._pop_torch_dispatch_stack(None))
+    try:
+        yield
+    finally:
+        while paused:
+            torch._C._push_on_torch_dispatch_stack(paused.pop())
+
+
+@contextlib.contextmanager
+def on_this_thread(mode: DispatchMode) -> Iterator[None]:
+    """`with mode` would also set flags for the whole process, which keep others from compiling."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class _Stance:
+    """Stands in for the compiler's stance, of which there is only one for all threads."""
+
+    thread = threading.local()
+
+    def __init__(self, original: object) -> None:
+        self._original = original
+
+    def __getattr__(self, name: str) -> object:
+        is_eager = name == "stance" and getattr(self.thread, "is_eager", False)
+        return "force_eager" if is_eager else getattr(self._original, name)
+
+
+_STANCE = SharedPatch(lambda: [(import_module("torch._dynamo.eval_frame"), "_stance", _Stance)])
+
+
+@contextlib.contextmanager
+def run_uncompiled() -> Iterator[None]:
+    """On this thread compiled parts run as plain Python, so that nothing is compiled anew."""
+    outer, _Stance.thread.is_eager = getattr(_Stance.thread, "is_eager", False), True
+    try:
+        with _STANCE.applied():
+            yield
+    finally:
+        _Stance.thread.is_eager = outer
+
+
+@functools.cache
+def argument_names(operator: Operator) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def written_arguments(operator: Operator) -> set[str]:
+    arguments = operator._schema.arguments
+    return {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
+
+
+def is_made_of_others(operator: Operator) -> bool:
+    """As `randn` is of `empty` and `normal_`."""
+    return bool(operator.has_kernel_for_dispatch_key(_COMPOSITE))
+
+
+def call_its_parts(operator: Operator, args: tuple, kwargs: dict[str, object]) -> object:
+    """Unlike a plain call, this lets the present dispatch mode hear the inner operations."""
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """A tensor inside `torch.func` has none of its own."""
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def view_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Another storage for the same memory, which it keeps alive."""
+    return storage[0 : storage.nbytes()]
+
+
+def give_own_memory(view: torch.UntypedStorage) -> bool:
+    """Moves a storage, and so all of its tensors, to a copy. Older versions of PyTorch cannot."""
+    if can := hasattr(torch._C.StorageBase, "_swap_data_ptr_"):
+        view._swap_data_ptr_(view.clone())
+    return can
+
+
+def as_kind_of(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A leaf of the original's class. No constructor of the user's runs."""
+    learns = original.requires_grad and original.is_leaf
+    if type(values) is type(original):
+        return values.requires_grad_(learns)
+    return torch.Tensor._make_subclass(type(original), values, learns)
+
+
+def own_state(module: nn.Module) -> dict[str, Any]:
+    """Its attributes, without the compiled call that `module.compile()` leaves."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def global_forward_hooks() -> list[object]:
+    tables = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def call_without_global_hooks(module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
+    """Calls `forward` between the module's own forward hooks."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    result = module.forward(*args, **kwargs)
+    for key, hook in list(module._forward_hooks.items()):
+        more = (kwargs,) if key in module._forward_hooks_with_kwargs else ()
+        if (changed := hook(module, args, *more, result)) is not None:
+            result = changed
+    return result

@@ -18,6 +18,7 @@ from tb_layerstats.backends.torch.loop.by_hand import HandUpdates
 from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.events import Events
+from tb_layerstats.backends.torch.loop.listening import Listening
 from tb_layerstats.backends.torch.loop.loss_calls import LossCalls
 from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
@@ -75,8 +76,11 @@ class Watcher(Recording):
         instrument = RankInstrument(network, settings.options, self.faults, ranks)
         if settings.data is not None:
             instrument.probes.read(settings.data, settings.batch_size)
-        if network.obstacle_to_probing() or network.rank:
+        instrument.probes.can_listen = not network.rank
+        if network.rank:
             instrument.probes.examples.clear()
+        elif obstacle := network.obstacle_to_probing():
+            instrument.probes.stop_probing(obstacle)
         elif network.is_built():
             instrument.probes.prepare()  # Wrong data must not end an earlier run.
         for other in list(self._live):
@@ -151,6 +155,7 @@ class Watcher(Recording):
         listeners = (
             *(self._by_hand, self._validation, start, loss_calls, calls, roots, self._updates),
             *(trust, backward, numerics, trace, window, tap, audit, batches, capture, loss),
+            Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),
             self._counter,
@@ -162,8 +167,6 @@ class Watcher(Recording):
             events.close()
             raise
         backward.find_parameters()
-        if obstacle:
-            said.add(notes.no_activations(obstacle))
         with self.faults.guard("meeting the other ranks"):
             ranks.connect([weight.layer for weight in network.weights()])
         if numerics:

@@ -57,7 +57,8 @@ def updates(run: RunView, count: int) -> NotChecked | None:
 
 
 def activations(run: RunView) -> NotChecked | None:
-    return measurements(run, "activation_std", "activations", "Pass examples as data=.")
+    cure = "See the run's notes." if run.history.notes else "Pass examples as data=."
+    return measurements(run, "activation_std", "activations", cure)
 
 
 def steps(run: RunView, count: int) -> NotChecked | None:

@@ -9,6 +9,8 @@ import tb_layerstats as ls
 from tb_layerstats.task import summary
 from tests.backends.torch import loops
 
+SIZES = []
+
 
 class Model(nn.Module):
     def __init__(self, middle):
@@ -16,6 +18,7 @@ class Model(nn.Module):
         self.first, self.last, self.middle = nn.Linear(6, 8), nn.Linear(8, 3), middle
 
     def forward(self, x, gain, *, shift):
+        SIZES.append(len(x))
         return self.last(self.middle(self.first(x) * gain + shift))
 
 
@@ -35,7 +38,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
-    (middle, arguments, calls_in_one), data, sizes = CASES[case], loops.batches(), []
+    (middle, arguments, calls_in_one), data = CASES[case], loops.batches()
 
     def call(model, step):
         gain, shift = arguments(step)
@@ -43,7 +46,6 @@ def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
 
     def program(watch):
         model = Model(middle)
-        model.last.register_forward_hook(lambda _, __, result: sizes.append(len(result)))
         optimizer, truth = torch.optim.SGD(model.parameters(), 0.1), loops.Truth(model)
         watch(model, loss=(loss := nn.CrossEntropyLoss()))
         for step, (_, y) in enumerate(data):
@@ -54,7 +56,7 @@ def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
         return truth
 
     table, model = loops.compare(program, tmp_path)
-    assert max(sizes[-2:]) == calls_in_one * loops.BATCH
+    assert max(SIZES[-2:]) == calls_in_one * loops.BATCH
     outputs = np.concatenate([loops.flat(call(model, step)) for step in range(loops.STEPS)])
     loops.assert_moments(table, loops.STEPS, "last", outputs)
     assert table[loops.STEPS, "", "", "label_entropy"] == pytest.approx(np.log2(3))

@@ -360,15 +360,17 @@ def test_training_can_go_on_after_an_exception_in_the_backward_pass(error, tmp_p
 
 
 def test_ctrl_c_during_the_probe_leaves_the_model_as_it_was(tmp_path):
-    def hook(module, *_):
-        if not module.training:
-            raise KeyboardInterrupt
+    class Interrupts(nn.Module):
+        def forward(self, x):
+            if not self.training:
+                raise KeyboardInterrupt
+            return x
 
     truth, others = seeded(noisy), loops.hooks_on()
     train(truth, SGD(truth.parameters(), 0.1), nn.CrossEntropyLoss(), batches(count=1))
-    model = seeded(noisy)
-    recorder = ls.watch(model, tmp_path, probe_size=BATCH)
-    with pytest.raises(KeyboardInterrupt), recorder, model[4].register_forward_hook(hook):
+    model = seeded(noisy).append(Interrupts())
+    truth.append(Interrupts())
+    with pytest.raises(KeyboardInterrupt), ls.watch(model, tmp_path, probe_size=BATCH):
         train(model, SGD(model.parameters(), 0.1), nn.CrossEntropyLoss(), batches())
     loops.assert_identical(model, truth)
     assert loops.hooks_on(model) == others

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import tb_layerstats as ls
 from tests.backends.torch import loops
 from tests.backends.torch.loops import BATCH, STEPS, Truth, batches, compare, mlp, seeded
-from tests.support import Table, our_warnings, quiet
+from tests.support import Table, quiet
 
 
 class Net(nn.Module):
@@ -288,17 +288,6 @@ def test_targets_follow_a_view_of_the_scores(view, tmp_path, monkeypatch):
     assert Table(tmp_path)[1, "2", "output", "average_precision"] == pytest.approx(expected)
 
 
-def test_an_input_that_cannot_be_copied_leaves_a_note(tmp_path):
-    model = two(lambda s, graph: s.b(s.a(graph.x)))()
-    with our_warnings() as said, ls.watch(model, tmp_path):
-        model(type("Graph", (), {"x": torch.ones(2, 6)})()).sum().backward()
-        torch.optim.SGD(model.parameters(), 0.1).step()
-    (note,) = loops.records(tmp_path)[-1].moment.notes
-    assert "takes a Graph" in note
-    assert said == [f"tb_layerstats: {note}"]
-    assert Table(tmp_path).layers("grad_norm") == ["a", "b"]
-
-
 def test_channels_stay_the_units_after_a_concatenation():
     def run(s, x):
         return F.relu(torch.cat([s.conv(x).abs(), -x.abs()], 1))
@@ -329,13 +318,7 @@ def test_an_encoder_keeps_its_fast_path_for_inference(tmp_path):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_model_has_weights_and_gradients(tmp_path):
     model = torch.jit.script(mlp())
-    with our_warnings() as said, ls.watch(model, tmp_path):
+    with quiet(), ls.watch(model, tmp_path):
         loops.train(model, torch.optim.SGD(model.parameters(), 0.1), F.cross_entropy, batches())
-    assert ["TorchScript" in each for each in said] == [True]
+    assert "TorchScript" in loops.records(tmp_path)[-1].moment.notes[0]
     assert Table(tmp_path).layers("grad_norm") == ["0", "2"]
-
-
-def test_a_model_that_calls_a_collective_is_not_probed():
-    model = two(lambda s, x: (torch.distributed.all_reduce(x), s.a(x)))()
-    with pytest.raises(ValueError, match="the other ranks take no part"):
-        ls.inspect(model, torch.ones(4, 6))

@@ -1,6 +1,7 @@
 """Each private part of PyTorch that we use. A failure here names what an upgrade broke.
 
 Those of sharding, the store and Lightning show only in test_ranks.py and test_trainers.py.
+Those of the dispatcher, of storages and of hooks show in test_shadow.py.
 """
 
 import torch

@@ -51,11 +51,13 @@ def test_data_parallel_ranks_give_the_numbers_of_one_process(folder, name):
 def test_shards_give_the_numbers_of_one_process(folder):
     whole = ["spectral_norm", "stable_rank"]
     expected = cells(folder, "one", ["output", "probe_size", "label_entropy", *whole])
-    assert cells(folder, "fsdp") == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    found = cells(folder, "fsdp", ["output", "probe_size"])
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    assert (loops.STEPS, "0", "output", "activation_std") in Table(folder / "fsdp")
     assert "a sharded model cannot run" in notes(folder, "fsdp")
     assert 0 < Table(folder / "fsdp")[loops.STEPS, "0", "weight", "epsilon_fraction"] < 1
     assert all(name in notes(folder, "fsdp") for name in whole)
-    assert (len(said(folder, "fsdp")), said(folder, "fsdp", 1)) == (1, [])
+    assert said(folder, "fsdp") == said(folder, "fsdp", 1) == []
     for tag in ("weights/0/weight", "gradients/0/weight"):
         assert summaries(folder / "fsdp")[".", tag][-1][1][:, 2].sum() == 6 * 7
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import tb_layerstats as ls
 from tests.backends.torch import loops
 from tests.backends.torch.loops import STEPS, Truth, batches, compare, mlp, seeded, train
-from tests.support import Table, our_warnings, quiet
+from tests.support import Table, quiet
 
 
 class Restless(nn.Module):
@@ -131,20 +131,6 @@ def test_data_takes_every_form(name):
     assert metrics["probe_size"] == 40
     assert metrics["2/output/activation_std"] == pytest.approx(loops.flat(model(X)).std(), 1e-5)
     assert ("2/output/average_precision" in metrics) == (name not in ("tensor", "keywords"))
-
-
-def test_a_probe_that_fails_warns_once_and_costs_nothing_else(tmp_path):
-    def only_trains(module, *_):
-        assert module.training, "no inference"
-
-    model, truth = seeded(mlp), seeded(mlp)
-    model[1].register_forward_hook(only_trains)
-    with our_warnings() as said, ls.watch(model, tmp_path, schedule=ls.schedule.steps(1)):
-        for each in (model, truth):
-            train(each, torch.optim.SGD(each.parameters(), 0.1), nn.CrossEntropyLoss(), batches())
-    loops.assert_identical(model, truth)
-    assert ["no inference" in each for each in said] == [True]
-    assert len(Table(tmp_path).over_time("grad_global_norm")) == STEPS
 
 
 @pytest.mark.parametrize("name", ["deepcopy", "pickle"])

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tb_layerstats.backends.keras.primitives.base import Primitives
-from tb_layerstats.backends.torch.model import isolation
+from tb_layerstats.backends.torch.model import random_streams
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 
 
@@ -30,8 +30,7 @@ class TorchPrimitives(Primitives):
 
     @contextlib.contextmanager
     def own_random_streams(self) -> Iterator[None]:
-        device = keras.ops.zeros(()).device
-        with super().own_random_streams(), isolation.own_random_streams([device]):
+        with super().own_random_streams(), random_streams.own_random_streams():
             yield
 
     def obstacle(self) -> str:

@@ -5,6 +5,7 @@ from torch import nn
 
 from tb_layerstats.backends.torch.loop import notes
 from tb_layerstats.backends.torch.loop.events import Listener, LossResult
+from tb_layerstats.backends.torch.model.shadow import check_for_shadow
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
@@ -12,6 +13,7 @@ from tb_layerstats.backends.torch.probe.examples import Call, CallExamples, Targ
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host
 from tb_layerstats.core.probes import ProbeSet
+from tb_layerstats.core.protocols import CannotProbe
 from tb_layerstats.faults import cause_of
 
 
@@ -25,7 +27,6 @@ class Capture(Listener):
         self.one_loss_a_call = True
         self._tree, self._probes, self._wanted = tree, probes, wanted
         self._notes = said
-        self._failure = ""
         self._has_stepped = self._is_stopped = False
         self._examples: dict[str, CallExamples] = {}
         self._nodes: dict[str, TorchNode] = {}
@@ -34,7 +35,7 @@ class Capture(Listener):
         """The copied calls of this forward pass, with their results."""
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if not self._wanted or self._is_stopped:
+        if not self._wanted or self._is_stopped or self._probes.reason_to_listen:
             return
         if node.name not in self._examples:
             self._begin_examples(node)
@@ -42,14 +43,17 @@ class Capture(Listener):
         if not examples.is_full:
             count = len(examples.calls)
             try:
+                if not count:  # What can be known now leaves time to listen to the first step.
+                    check_for_shadow(node.module)
                 call = Call.copied(args, kwargs)
                 examples.senders.update(call.devices or ())
                 # `DataParallel` takes its inputs from any device.
                 call.devices = None if isinstance(node.entrance, nn.DataParallel) else call.devices
                 examples.add(call)
+            except CannotProbe as error:
+                self._probes.stop_probing(str(error))
             except Exception as error:
-                self._failure = cause_of(error)
-                examples.close()
+                self._probes.stop_probing(f"copying its inputs failed ({cause_of(error)})")
             if len(examples.calls) > count:
                 self._open[node.name] = examples.calls[-1]
 
@@ -83,9 +87,12 @@ class Capture(Listener):
             return
         self._is_stopped, self._finished = True, []
         self._probes.close()
-        if self._wanted and not any(examples.size for examples in self._examples.values()):
-            failure = self._failure and notes.no_activations(self._failure, "Pass data=.")
-            self._notes.add(failure or notes.NO_CALLS)
+        is_empty = not any(examples.size for examples in self._examples.values())
+        if self._wanted and is_empty and not self._probes.reason_to_listen:
+            if self._examples:
+                self._probes.stop_probing("its inputs hold no tensor of examples")
+            else:
+                self._notes.add(notes.NO_CALLS)
 
     def take_targets_from(self, batch: object) -> None:
         """For a batch (x, y) whose x has just gone, as it is, into the only model called."""

@@ -27,10 +27,6 @@ COPYING_FAILED = "Gradient statistics are absent: copying a gradient failed."
 SHARDED_LATER = "the model was sharded after watch(), so nothing is recorded. Watch it afterwards."
 
 
-def no_activations(reason: str, cure: str = "") -> str:
-    return f"Activations are absent: {reason}. {cure}".strip()
-
-
 class Notes:
     """The sentences that each later record carries."""
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch import distributed, private
-from tb_layerstats.backends.torch.model import isolation
+from tb_layerstats.backends.torch.model import random_streams
 from tb_layerstats.backends.torch.model.walk import (
     TorchNode,
     TorchWeight,
@@ -85,12 +85,11 @@ class ModuleTree:
         return True
 
     def own_random_streams(self) -> AbstractContextManager[None]:
-        return isolation.own_random_streams(weight.tensor.device for weight in self.weights())
+        return random_streams.own_random_streams()
 
     def obstacle_to_probing(self) -> str:
-        modules = [node.module for node in self.nodes()]
-        if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
-            return "TorchScript modules take no hooks"
+        if all(isinstance(model, torch.jit.ScriptModule) for model in self.models.values()):
+            return "TorchScript hides the calls of its layers"
         parameters = (p for model in self.models.values() for p in model.parameters())
         # DeepSpeed marks the parameters that it has partitioned.
         if self.is_sharded() or any(hasattr(parameter, "ds_id") for parameter in parameters):

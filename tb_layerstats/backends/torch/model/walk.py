@@ -53,6 +53,12 @@ class TorchNode:
             node = node.parent
         return self.parent is None or not isinstance(node.module, nn.TransformerEncoderLayer)
 
+    @property
+    def why_unseen(self) -> str:
+        """Why its calls cannot be seen from Python, if that is so."""
+        is_scripted = self.parent and isinstance(self.parent.module, torch.jit.ScriptModule)
+        return "they run inside a TorchScript module" if is_scripted else ""
+
     def is_within(self, other: "TorchNode") -> bool:
         return self.name == other.name or bool(self.parent and self.parent.is_within(other))
 

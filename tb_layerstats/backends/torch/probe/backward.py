@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import nn
 
-from tb_layerstats.backends.torch.model.isolation import isolated
-from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.model.shadow import Shadow, shadow_of
 from tb_layerstats.backends.torch.probe.examples import Call
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
@@ -19,7 +18,7 @@ from tb_layerstats.core.tap import Gradients
 
 
 class FixedBackward:
-    """Implements `core.protocols.Backward`. It runs in training mode, and leaves `.grad` alone.
+    """Implements `core.protocols.Backward`. It runs a shadow in training mode.
 
     Unless the model returns a `loss`, a fixed random projection of its outputs stands in, which
     still shows how gradients scale from layer to layer.
@@ -29,25 +28,25 @@ class FixedBackward:
 
     def __init__(
         self,
-        tree: ModuleTree,
         model: nn.Module,
-        call: Callable[[Call], object],
+        call: Callable[[Shadow, Call], object],
         batches: Callable[[], Iterable[Call]],
         batch_size: int,
     ) -> None:
-        """`call` runs the model on one of the `batches`, which all have `batch_size` examples."""
-        self._tree, self._model, self._call, self._batches = tree, model, call, batches
+        """`call` runs a shadow on one of the `batches`, which all have `batch_size` examples."""
+        self._model, self._call, self._batches = model, call, batches
         self.batch_size = batch_size
         self.uses_loss = False
 
     def gradients(self, most_batches: int | None) -> Gradients:
         window = GradientWindow(ARITHMETIC, Transfer)
         parameters = [p for p in self._model.parameters() if p.requires_grad]
-        with isolated(self._model, self._tree.weights(), training=True):
+        with shadow_of(self._model, training=True) as shadow:
+            sources = [shadow.copy(parameter) for parameter in parameters]
             for batch in itertools.islice(self._batches(), most_batches):
                 with torch.enable_grad():
-                    loss = self._loss(self._call(batch))
-                found = torch.autograd.grad(loss, parameters, allow_unused=True)
+                    loss = self._loss(self._call(shadow, batch))
+                found = torch.autograd.grad(loss, sources, allow_unused=True)
                 grads = {id(p): g for p, g in zip(parameters, found, strict=True) if g is not None}
                 for norms in norms_of(grads, None):
                     dense: Arrays = {

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import conventions
+from tb_layerstats.backends.torch.model.shadow import Shadow
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
 from tb_layerstats.backends.torch.tensors import nested
@@ -68,7 +69,7 @@ class ForwardPass(TorchFunctionMode):
         self.log = CallLog()
         self.sequence_batches: list[int] = []
         """The batch size that each module with time on the first axis was given."""
-        self._nodes = [node for node in nodes if not node.only_holds_weights]
+        self._nodes = [node for node in nodes if not (node.only_holds_weights or node.why_unseen)]
         self._names = {node.name for node in nodes}
         self._arrange, self._on_output = arrange, on_output
         self._attention = attention
@@ -78,14 +79,22 @@ class ForwardPass(TorchFunctionMode):
         self._is_busy = False
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for node in self._nodes:
-                enter, leave = (functools.partial(f, node) for f in (self._enter, self._leave))
-                stack.enter_context(node.module.register_forward_pre_hook(enter))
-                stack.enter_context(node.module.register_forward_hook(leave))
-            stack.enter_context(self)
-            yield
+    def following(self, shadow: Shadow) -> Iterator[None]:
+        """Hears a shadow's modules, and also its activation functions and its attention."""
+        twins = ((id(shadow.copy(node.module)), node) for node in self._nodes)
+        shadow.around = {key: functools.partial(self._around, node) for key, node in twins}
+        try:
+            with self:
+                yield
+        finally:
+            shadow.around = {}
+
+    def hear(self, node: TorchNode, result: object) -> None:
+        """A module has returned."""
+        # Selective checkpointing would expect our operations again in the backward pass.
+        modes = private.without_dispatch_modes("tb_layerstats.", "torch.utils.checkpoint")
+        with private.without_function_modes(), modes:
+            self._visit(node, result, node.parent is None or isinstance(node.module, nn.Sequential))
 
     def output_of(self, tensor: torch.Tensor) -> Output | None:
         value = self._values.get(tensor)
@@ -95,8 +104,6 @@ class ForwardPass(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        if (getattr(func, "__module__", "") or "").endswith("distributed_c10d"):
-            raise RuntimeError(f"it calls {func.__name__}, in which the other ranks take no part")
         activation = conventions.ACTIVATION_FUNCTIONS.get(getattr(func, "__name__", ""))
         node = None
         if activation and args and self._stack and not self._is_busy:
@@ -122,16 +129,17 @@ class ForwardPass(TorchFunctionMode):
             return None
         return _Function(name + "_" * (name in self._names), activation)
 
-    def _enter(self, node: TorchNode, module: nn.Module, args: tuple) -> None:
-        self._stack.append(node)
-        sequence = args[0] if args and conventions.is_sequence_first(module) else None
+    def _around(self, node: TorchNode, call: Callable[[], object], args: tuple) -> object:
+        sequence = args[0] if args and conventions.is_sequence_first(node.module) else None
         if isinstance(sequence, torch.Tensor) and sequence.ndim == 3:
             self.sequence_batches.append(sequence.shape[1])
-
-    def _leave(self, node: TorchNode, module: nn.Module, args: tuple, result: object) -> None:
-        self._stack.pop()
-        with private.without_function_modes():
-            self._visit(node, result, node.parent is None or isinstance(module, nn.Sequential))
+        self._stack.append(node)
+        try:
+            result = call()
+        finally:
+            self._stack.pop()
+        self.hear(node, result)
+        return result
 
     def _visit(self, node: TorchNode | _Function, result: object, is_container: bool) -> None:
         self._calls[node.name] += 1

@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import enum
 import itertools
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,14 +13,16 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from tb_layerstats.backends.randomness import kept_random_states
+from tb_layerstats.backends.torch.model.random_streams import own_random_streams
+from tb_layerstats.backends.torch.probe.objects import HeldObject, Template, held, restored
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host, wait_for
 from tb_layerstats.core.examples import MAX_BYTES, Examples, room_for
+from tb_layerstats.core.protocols import CannotProbe
 from tb_layerstats.task.data import DataSample
 
 BATCH_SIZE = 32
 """The batch size that is assumed where nothing tells the size of training's batches."""
-_UNCHANGING = (numbers.Number, str, bytes, enum.Enum, slice, torch.dtype, torch.device, torch.Size)
 
 
 class Target(NamedTuple):
@@ -48,18 +48,19 @@ class Call:
 
     @classmethod
     def copied(cls, args: tuple, kwargs: Mapping[str, object]) -> "Call":
-        """Raises for an argument that could change before it is used again."""
+        """Raises `CannotProbe` for arguments that cannot be kept as they are."""
         devices: list[torch.device] = []
 
         def copied(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
                 devices.append(leaf.device)
                 return start_copy_to_host(leaf)
-            if leaf is None or isinstance(leaf, _UNCHANGING):
-                return leaf
-            raise TypeError(f"the model takes a {type(leaf).__name__}, which cannot be copied")
+            return leaf
 
-        inputs = nested.mapped(copied, (args, dict(kwargs)))
+        inputs = nested.mapped(held, (args, dict(kwargs)))
+        if cls(inputs).nbytes > MAX_BYTES:
+            raise CannotProbe(f"a batch of its inputs takes over {MAX_BYTES // 10**6} MB")
+        inputs = nested.mapped(copied, inputs)
         return cls(inputs, _labels_in(inputs), devices, autocast_state(devices))
 
     @property
@@ -76,14 +77,14 @@ class Call:
                 return int(leaf.shape[axis])
         return 0
 
-    def take(self, rows: Iterable[int], axis: int = 0) -> "Call":
-        """A call of some of the examples. A tensor that has no axis of examples is kept whole."""
-        size, index = self.size(axis), torch.tensor(list(rows), device=HOST)
+    def take(self, rows: Iterable[int]) -> "Call":
+        """Some of a set of examples. A batch must never be divided."""
+        size, index = self.size(), torch.tensor(list(rows), device=HOST)
 
         def taken(leaf: object) -> object:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            own = batch_axis(leaf.shape, size, axis)
+            own = batch_axis(leaf.shape, size, 0)
             return leaf if own is None else leaf.index_select(own, index)
 
         targets = [target._replace(values=taken(target.values)) for target in self.targets]
@@ -96,7 +97,7 @@ class Call:
         def placed(leaf: object) -> object:
             return leaf.to(next(devices), copy=True) if isinstance(leaf, torch.Tensor) else leaf
 
-        return nested.mapped(placed, self.inputs)
+        return nested.mapped(restored, nested.mapped(placed, self.inputs), HeldObject)
 
 
 def batch_axis(shape: tuple[int, ...], size: int, preferred: int) -> int | None:
@@ -114,24 +115,28 @@ def autocast_state(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
 
 
 class CallExamples(Examples):
-    """Calls are kept whole. Only running the model shows how they can be divided."""
+    """Batches are kept whole. Only a set of examples from `data=` is ever divided."""
 
     def __init__(self, wanted: int) -> None:
         super().__init__(wanted)
         self.wanted = wanted
         self.calls: list[Call] = []
+        self.is_set = False
+        """Its one call holds examples along the first axis, which do not refer to each other."""
         self.senders: set[torch.device] = set()
         """The devices from which copies may still be on their way."""
 
     @classmethod
-    def read(cls, data: object, wanted: int) -> "CallExamples":
+    def read(cls, data: object, wanted: int, is_time_first: bool) -> "CallExamples":
         """Takes them from `data=`, and leaves every random generator as it was."""
         examples = cls(wanted)
         if _is_batch(data):
-            examples.add(sampled(_as_call(data), wanted))
+            call = _as_call(data)
+            examples.is_set = _is_set(call, is_time_first)
+            examples.add(sampled(call, wanted) if examples.is_set else call)
             examples.batch_size = 0
         elif isinstance(data, Iterable | Dataset) and not isinstance(data, str | bytes):
-            with kept_random_states():
+            with kept_random_states(fork_torch=False), own_random_streams():
                 # The bound is for a stream of empty batches.
                 for batch in itertools.islice(_batches(data, wanted), wanted + 1000):
                     examples.add(_as_call(batch))
@@ -150,10 +155,7 @@ class CallExamples(Examples):
             sample.add_inputs(nested.tensors(call.inputs)[:1])
 
     def add(self, call: Call) -> None:
-        if count := self.admit(call.size(), call.nbytes):
-            if call.nbytes > MAX_BYTES:
-                self.wait()
-                call = call.take(range(count))
+        if self.admit(call.size(), call.nbytes):
             self.calls.append(call)
 
     def wait(self) -> None:
@@ -170,13 +172,31 @@ def _is_batch(data: object) -> bool:
     return isinstance(data, torch.Tensor | np.ndarray | tuple | Mapping)
 
 
+def _is_set(call: Call, is_time_first: bool) -> bool:
+    """A graph is no set, and nor is anything else whose tensors may refer to its rows."""
+    size, leaves = call.size(), list(nested.leaves(call.inputs))
+    tensors = [tensor for tensor in nested.tensors(call.inputs) if tensor.ndim]
+    if any(isinstance(leaf, PackedSequence | Template) for leaf in leaves):
+        return False
+    if is_time_first and tensors[0].ndim > 2 - (not tensors[0].is_floating_point()):
+        return False
+    if any(each.layout != torch.strided or len(each) != size for each in tensors):
+        return False
+    has_features = any(each.is_floating_point() and each.ndim > 1 for each in tensors[:1])
+    for each in tensors[1:] if has_features else ():
+        is_integer = each.dtype in (torch.int32, torch.int64)
+        if size in each.shape[1:] or (is_integer and size // 2 <= each.max() < size):
+            return False
+    return True
+
+
 def _as_call(batch: Any) -> Call:
     x, y = batch, None
     if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
         if not 0 < len(batch) <= 2:
             raise _unusable(batch)
         x, y = (*batch, None)[:2]
-    x, y = (nested.mapped(_on_host, part) for part in (x, y))
+    x, y = (nested.mapped(_on_host, nested.mapped(_held, part)) for part in (x, y))
     spread = isinstance(x, list | tuple) and not isinstance(x, PackedSequence)
     inputs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x) if spread else (x,), {})
     if not any(tensor.ndim for tensor in nested.tensors(inputs)):
@@ -197,17 +217,21 @@ def _labels_in(inputs: tuple[tuple, dict[str, object]]) -> list[Target]:
     return [Target(labels)] if is_class else []
 
 
+def _held(leaf: object) -> object:
+    return leaf if isinstance(leaf, np.ndarray) else held(leaf)
+
+
 def _on_host(leaf: object) -> object:
     if isinstance(leaf, np.ndarray):
         return torch.tensor(leaf, dtype=torch.get_default_dtype() if leaf.dtype == float else None)
     return leaf.detach().to(HOST, copy=True) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def sampled(call: Call, wanted: int, axis: int = 0) -> Call:
+def sampled(call: Call, wanted: int) -> Call:
     """A fixed random subset, since the first rows may all be of one class."""
-    size = call.size(axis)
+    size = call.size()
     count = min(size, wanted, room_for(call.nbytes / max(size, 1)))
-    return call if count == size else call.take(sorted(_rows(size, count)), axis)
+    return call if count == size else call.take(sorted(_rows(size, count)))
 
 
 def _rows(size: int, count: int) -> list[int]:

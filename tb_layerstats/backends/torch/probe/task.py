@@ -1,6 +1,5 @@
 """What the calls of a PyTorch loss show of the task."""
 
-import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,11 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.model.shadow import shadow_of
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.probe import heads
-from tb_layerstats.backends.torch.probe.forward import HookProbe
+from tb_layerstats.backends.torch.probe.forward import ShadowProbe
 from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.tensors.memory import HOST
 from tb_layerstats.backends.torch.tensors.nested import is_plain
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
 from tb_layerstats.task.data import EXAMPLES
@@ -71,7 +71,7 @@ class TorchTask:
         return True
 
     def objectives(
-        self, probe: HookProbe | None, scored: list[list[Scored]], step: int
+        self, probe: ShadowProbe | None, scored: list[list[Scored]], step: int
     ) -> Iterator[Objective]:
         pairs = list(self._recent) if step else self._first
         if step:
@@ -82,7 +82,7 @@ class TorchTask:
             self._class_axis = 1
         asked = [heads.scored(self._network.reducer, *pair, self._class_axis) for pair in pairs]
         batches = [fetch() for fetch in asked]
-        loss = self._on_host(self._loss)
+        loss = self._loss
         outputs = [each for each in (probe.outputs if probe else ()) if each.is_output]
         layer = outputs[0].layer.name if len(outputs) == 1 else ""
         head = 0 if probe and len(probe.heads) == len(scored) == 1 else None
@@ -96,7 +96,8 @@ class TorchTask:
                 pair[i] = pair[i].float() if like.is_floating_point() else pair[i].to(like.dtype)
                 if self._class_axis and pair[i].ndim == pair[0].ndim:
                     pair[i] = pair[i].movedim(-1, 1)
-            with isolated(loss, [], training=True), torch.autocast("cpu", enabled=False):
+            # On a GPU, a loss that refuses made-up values would end the process.
+            with shadow_of(loss, training=True, device=HOST), torch.autocast("cpu", enabled=False):
                 value = float(loss(*pair[:: -1 if self._is_swapped else 1]).float().mean())
             return value / len(pair[0]) if getattr(loss, "reduction", "") == "sum" else value
 
@@ -106,14 +107,14 @@ class TorchTask:
     def has_modes(self) -> bool:
         return bool(self._moving)
 
-    def in_training_mode(self, probe: HookProbe) -> Iterator[list[Scored]]:
+    def in_training_mode(self, probe: ShadowProbe) -> Iterator[list[Scored]]:
         """Only the layers with running statistics change their mode."""
         batches = []
-        with isolated(probe.root.module, self._network.weights()):
+        with probe.shadow() as shadow:
             for module in self._moving:
-                vars(module)["training"] = True
+                vars(shadow.copy(module))["training"] = True
             for chunk in probe.parts():
-                batches.append(probe.scores_of(chunk))
+                batches.append(probe.scores_of(shadow, chunk))
                 if sum(each[0].scores.size for each in batches) >= MOST_VALUES:
                     break
         return iter(batches)
@@ -135,12 +136,6 @@ class TorchTask:
                 for _ in range(len(self._recent) - count):
                     self._recent.popleft()
                 return
-
-    @staticmethod
-    def _on_host(loss: nn.Module) -> nn.Module:
-        """On a GPU, a loss that refuses made-up values would end the process."""
-        tensors = (*loss.parameters(), *loss.buffers())
-        return loss if all(each.is_cpu for each in tensors) else copy.deepcopy(loss).cpu()
 
 
 def _has_channels_first(outputs: torch.Tensor, targets: torch.Tensor) -> bool:

@@ -48,12 +48,13 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_dense and not (tensor.is_complex() or tensor.is_nested or tensor.is_meta)
 
 
-def mapped(function: Callable[[Any], object], value: Any) -> Any:
-    """The same structure, with `function` applied to whatever is no container."""
+def mapped(function: Callable[[Any], object], value: Any, whole: type | tuple = ()) -> Any:
+    """The same structure, with `function` applied to what is no container, or of a `whole` type."""
 
     def visit(leaf: object) -> object:
-        entries = _entries(leaf)
-        return function(leaf) if entries is None else _refilled(leaf, mapped(function, entries))
+        if isinstance(leaf, whole) or (entries := _entries(leaf)) is None:
+            return function(leaf)
+        return _refilled(leaf, mapped(function, entries, whole))
 
     return pytree.tree_map(visit, value)
 

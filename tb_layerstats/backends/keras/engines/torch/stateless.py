@@ -13,9 +13,9 @@ import keras
 import torch
 
 from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.engines.torch.stand_ins import on_stand_ins
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
 from tb_layerstats.backends.keras.primitives import Nest, primitives
-from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.core.model import WeightValues
 
 _FIRST_BUFFERS: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, torch.Tensor]] = (
@@ -45,7 +45,7 @@ def isolated_model(
     root = _all_of(model)
     with (
         primitives().own_random_streams(),
-        isolated(root, held, primitives().as_tensors(first), training),
+        on_stand_ins(root, held, primitives().as_tensors(first), training),
     ):
         for module in root.modules() if first else ():
             for name, buffer in _FIRST_BUFFERS.get(module, {}).items():

@@ -1,0 +1,240 @@
+"""A copy of a model that runs in its place, so that the model itself is never run or changed."""
+
+import contextlib
+import copy
+import functools
+import threading
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from tb_layerstats.backends.patch import SharedPatch
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.model import random_streams, user_code
+from tb_layerstats.backends.torch.model.copying import MOST_OBJECTS, Copier, LeftOut
+from tb_layerstats.backends.torch.model.isolation import isolated
+from tb_layerstats.backends.torch.model.memory_sharing import SharedMemory
+from tb_layerstats.backends.torch.model.walk import TorchWeight
+from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.protocols import CannotProbe
+
+Around = Callable[[Callable[[], object], tuple], object]
+"""Takes a function that makes a module's call, and that call's arguments. Returns its result."""
+_NEEDS_HOOKS = "its result may depend on a forward hook of yours"
+_DRAWS = "it draws on a random generator that training shares"
+_thread = threading.local()
+
+
+class NotBuilt(CannotProbe):
+    """The model lacks weights that a call of it needs."""
+
+
+class Shadow(Copier):
+    """The modules and their Python state are copies, and the tensors share the model's memory.
+
+    Make one with `shadow_of`.
+    """
+
+    def __init__(
+        self, given: dict[int, torch.Tensor], training: bool, device: torch.device | None
+    ) -> None:
+        super().__init__()
+        self.around: dict[int, Around] = {}
+        """What surrounds the calls of some of its modules, by their ids."""
+        self._given, self._training, self._device = given, training, device
+        self._memory = SharedMemory(self._refuse, self.shared_arrays)
+        self._modules: list[nn.Module] = []
+        self._loose: dict[int, torch.Tensor] = {}
+        """Its tensors that are neither parameters nor buffers."""
+        self._users_hooks: list[object] = []
+        self._refusal: CannotProbe | None = None
+
+    def call(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
+        """Any module that is called, however it was reached, gives way to its copy."""
+        twin = self.copy(module)
+        if isinstance(twin, nn.modules.lazy.LazyModuleMixin) and twin.has_uninitialized_params():
+            raise NotBuilt("a lazy layer that training has not run would have to make its weights")
+        call = functools.partial(private.call_without_global_hooks, twin, args, kwargs)
+        around = self.around.get(id(twin))
+        return around(call, args) if around else call()
+
+    def _take(self, root: nn.Module) -> list[object]:
+        """Copies the model. Returns the generators that its code names."""
+        if any(parameter.is_meta for parameter in root.parameters()):
+            raise NotBuilt("some of its weights are not in memory")
+        with private.without_function_modes(), torch.inference_mode(False):
+            self.copy(root)
+        reason = "it reaches its own weights through a global variable"
+        self._memory.unreadable |= dict.fromkeys(map(id, root.parameters()), reason)
+        named = user_code.named_by(self.functions, self.kinds)
+        if hooks := self._users_hooks + _of_the_user(private.global_forward_hooks()):
+            self._check_hooks(hooks, named)
+        kinds = (*random_streams.GENERATORS, torch.Generator)
+        return [each for each in named if isinstance(each, kinds)]
+
+    def _check_hooks(self, hooks: list[object], named: list[object]) -> None:
+        """A hook may change a result, or leave something behind that the model goes on to read."""
+        shared = {id(each) for each in named if isinstance(each, list | dict | deque)}
+        if not all(map(user_code.only_looks, hooks)):
+            self._refuse(_NEEDS_HOOKS)
+        if shared.intersection(map(id, user_code.named_by(hooks))):
+            self._refuse(_NEEDS_HOOKS)
+        self._memory.unreadable |= dict.fromkeys(self._loose, _NEEDS_HOOKS)
+
+    def _before(self, func: private.Operator, args: tuple, kwargs: dict[str, Any]) -> None:
+        if "c10d" in func.namespace:
+            self._refuse("it calls a collective, in which the other ranks would take no part")
+        self._memory.before(func, args, kwargs)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        """The refusal is kept, in case the model catches it."""
+        self._refusal = CannotProbe(reason)
+        raise CannotProbe(reason)
+
+    def _left_out(self, value: object) -> LeftOut:
+        reason = f"it uses a {type(value).__name__} that cannot be copied, or is too large for that"
+        return LeftOut(functools.partial(self._refuse, reason))
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if nn.parameter.is_lazy(tensor):
+            return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)
+        is_parameter = isinstance(tensor, nn.Parameter)
+        value = self._given.get(id(tensor), tensor)
+        if value is not tensor or self._device:
+            value = value.detach().to(self._device or tensor.device, tensor.dtype)
+        twin = private.as_kind_of(tensor, self._memory.share(value, is_parameter))
+        if not is_parameter:
+            self._loose[id(twin)] = twin
+        return self._with_attributes(tensor, self._keep(tensor, twin))
+
+    def _module(self, module: nn.Module) -> nn.Module:
+        if isinstance(module, torch.jit.ScriptModule):
+            return self._scripted(module)
+        twin, room = self._keep(module, object.__new__(type(module))), self._room
+        self._modules.append(twin)
+        self.kinds.add(type(module))
+        state, inner = vars(twin), private.wrapped_by(module)
+        methods = _enclosing_methods(type(module))
+        bound = {name: types.MethodType(each, module) for name, each in methods.items()}
+        for name, value in (bound | private.own_state(module)).items():
+            self._room = MOST_OBJECTS
+            if name in private.HOOK_TABLES:
+                state[name] = self._hooks(value) if value and "forward" in name else OrderedDict()
+            elif name in private.MEMBER_TABLES:
+                state[name] = {key: self.copy(each) for key, each in value.items()}
+            elif inner is None:
+                state[name] = self.copy(value)
+        self._room = room
+        if inner is not None:  # A wrapper would compile, or talk to other devices.
+            state["forward"] = self.copy(inner)
+        for buffer in module.buffers(recurse=False):
+            self._loose.pop(id(self.copy(buffer)), None)
+        # `train()` is not called, since an override may merge weights or do more.
+        state["training"] = self._training
+        if isinstance(twin, nn.RNNBase) and any(p.is_cuda for p in twin.parameters()):
+            state["dropout"] = 0.0  # cuDNN has one state of dropout for the whole process.
+        return twin
+
+    def _hooks(self, table: dict[int, Any]) -> OrderedDict:
+        """Some of the tables hold flags in place of hooks."""
+        self._users_hooks += _of_the_user(filter(callable, table.values()))
+        kept = (k for k, v in table.items() if not callable(v) or user_code.is_part_of_model(v))
+        return OrderedDict((key, self.copy(table[key])) for key in kept)
+
+    def _scripted(self, module: torch.jit.ScriptModule) -> nn.Module:
+        twin = copy.deepcopy(module)
+        for tensors in (nn.Module.parameters, nn.Module.buffers):
+            for own, original in zip(tensors(twin), tensors(module), strict=True):
+                own.detach_().requires_grad_(original.requires_grad).data = self.copy(original)
+                self._keep(original, own)
+        for own, original in zip(twin.modules(), module.modules(), strict=True):
+            self._keep(original, own).training = self._training
+        return twin
+
+    def _dissolve(self) -> None:
+        """Frees what it has copied, without waiting for the garbage collector."""
+        for module in self._modules:
+            vars(module).clear()
+            if hasattr(module, "__del__"):
+                object.__setattr__(module, "__class__", nn.Module)
+        vars(self._memory).clear()
+        vars(self).clear()
+
+
+@contextlib.contextmanager
+def shadow_of(
+    root: nn.Module,
+    weights: Sequence[TorchWeight] = (),
+    values: WeightValues | None = None,
+    training: bool = False,
+    device: torch.device | None = None,
+) -> Iterator[Shadow]:
+    """Inside, this thread's calls of `root` go to a shadow, with `values` for its `weights`.
+
+    Raises `CannotProbe` where a shadow could change training, or give another result.
+    """
+    given = {id(w.tensor): _as_stored(values[w.key], w) for w in weights if w.key in (values or ())}
+    shadow, outer = Shadow(given, training, device), getattr(_thread, "shadow", None)
+    try:
+        generators = shadow._take(root)
+        if random_streams.is_alone():
+            generators += random_streams.GLOBAL_GENERATORS
+        elif any(isinstance(each, random_streams.GENERATORS) for each in generators):
+            shadow._refuse(_DRAWS)
+        else:
+            generators = []  # If they move, that is another thread's doing.
+        _thread.shadow = shadow
+        with isolated(shadow._before), random_streams.put_back(generators) as moved:
+            try:
+                with _CALLS.applied(), shadow._memory:
+                    yield shadow
+            except Exception as error:  # TorchScript and the model itself may wrap a refusal.
+                raise shadow._refusal or error from None
+        if shadow._refusal or moved:
+            raise shadow._refusal or CannotProbe(_DRAWS)
+    finally:
+        _thread.shadow = outer
+        shadow._dissolve()
+
+
+def check_for_shadow(root: nn.Module) -> None:
+    """Raises `CannotProbe` for what can be told without a call."""
+    with contextlib.suppress(NotBuilt), shadow_of(root):
+        pass
+
+
+def _as_stored(value: torch.Tensor, weight: TorchWeight) -> torch.Tensor:
+    return torch.view_as_complex(value) if weight.tensor.is_complex() else value
+
+
+def _of_the_user(hooks: Iterable[object]) -> list[object]:
+    others = (hook for hook in hooks if not user_code.is_part_of_model(hook))
+    return [hook for hook in others if not type(hook).__module__.startswith("tb_layerstats.")]
+
+
+@functools.lru_cache(maxsize=1024)
+def _enclosing_methods(kind: type) -> dict[str, types.FunctionType]:
+    """The methods of a class that was defined in a function may hold that function's variables."""
+    members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
+    return {
+        name: each
+        for name, each in members.items()
+        if isinstance(each, types.FunctionType) and not name.startswith("__")
+        if "<locals>" in each.__qualname__ and set(each.__code__.co_freevars) - {"__class__"}
+    }
+
+
+def _redirected(original: Callable[..., object]) -> Callable[..., object]:
+    def call(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_dynamo_compiling() or not (shadow := getattr(_thread, "shadow", None)):
+            return original(module, *args, **kwargs)
+        return shadow.call(module, args, kwargs)
+
+    return call
+
+
+_CALLS = SharedPatch(lambda: [(nn.Module, private.MODULE_CALL, _redirected)])
