@@ -2,6 +2,7 @@
 
 import gc
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -76,6 +77,14 @@ def penalty(model, x, y, recorder):
     return back(value + slope.square().sum())
 
 
+def bootstrapped(model, x, y, recorder):
+    scores = model(x)
+    with torch.no_grad():
+        targets = 0.5 * model(-x)
+    torch.save(value := functional.mse_loss(scores, targets), io.BytesIO())
+    return back(value)
+
+
 def logged(model, x, y, recorder):
     recorder.log(loss=(total := 3 + LOSS(model(x), y)))
     return back(total)
@@ -85,6 +94,7 @@ def run(step, log_dir, count=STEPS, after=lambda recorder, value: value, **keywo
     model, wanted = seeded(mlp), {}
     optimizer = SGD(model.parameters(), 0.1)
     with quiet(), ls.watch(model, log_dir, **keywords) as recorder:
+        warnings.filterwarnings("error", "backward hook")
         for number, (x, y) in enumerate(batches(count=count), 1):
             optimizer.zero_grad()
             value = step(model, x, y, recorder)
@@ -97,7 +107,7 @@ def run(step, log_dir, count=STEPS, after=lambda recorder, value: value, **keywo
 
 
 STEP_KINDS = [function, auxiliary, uneven, clipped_between, cleared(True), cleared(False)]
-STEP_KINDS += [other_models, weighted_roots, reentrant, penalty, logged]
+STEP_KINDS += [other_models, weighted_roots, reentrant, penalty, bootstrapped, logged]
 
 
 @pytest.mark.parametrize("step", STEP_KINDS)

@@ -1,5 +1,7 @@
 """Validation is the last pass of the loss that is not backpropagated, and has other examples."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -64,6 +66,11 @@ def another_function(model):
     nn.functional.l1_loss(model(X)[:, 0], Y.float())
 
 
+def in_another_thread(model):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(evaluate, model, VALIDATION).result()
+
+
 def run(evaluation, log_dir, returns_to_training=True, **keywords):
     """Returns the recorded `val_loss`, and the loss on the validation set."""
     model, wanted, losses = seeded(mlp), {}, []
@@ -112,10 +119,26 @@ def test_a_step_that_is_left_in_inference_mode_is_no_part_of_validation(tmp_path
 
 @pytest.mark.parametrize(
     "evaluation",
-    [two_losses_of_one_call, two_sets_in_step, another_function, lambda m: evaluate(m, TRAINING)],
+    [
+        two_losses_of_one_call,
+        two_sets_in_step,
+        another_function,
+        in_another_thread,
+        lambda model: evaluate(model, TRAINING),
+    ],
 )
 def test_in_doubt_it_is_absent(evaluation, tmp_path):
     assert run(evaluation, tmp_path)[0] == {}
+
+
+def test_scoring_each_batch_again_after_its_update_is_no_validation(tmp_path):
+    model = seeded(mlp)
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path):
+        for batch in batches(count=140):
+            train(model, optimizer, LOSS, [batch])
+            evaluate(model, [batch])
+    assert not Table(tmp_path).over_time("logs/val_loss")
 
 
 class Scoring(nn.Sequential):

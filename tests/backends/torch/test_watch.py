@@ -150,7 +150,7 @@ def test_closing_leaves_no_hook_and_measures_the_last_step(tmp_path):
     ("keywords", "message"),
     [
         ({"snapshots": True}, "for Keras models only"),
-        ({"loss": nn.functional.cross_entropy}, r"recorder.log\(loss=value\)"),
+        ({"loss": nn.functional.cross_entropy}, r"For a function, leave it out"),
         ({"optimizer": torch.optim.SGD}, "must be an instance"),
         ({"optimizer": torch.optim.SGD(mlp().parameters())}, "none of this model's"),
         ({"scaler": 1024}, "GradScaler"),

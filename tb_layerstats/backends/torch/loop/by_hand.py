@@ -28,15 +28,17 @@ class HandUpdates(Listener):
         self._parameters: list[torch.Tensor] = []
         self._sample: Transfer | None = None
         """Some of the weights' values after the latest backward pass."""
+        self._versions: list[int] = []
         self._has_optimizer = False
 
     def check(self) -> None:
         if self._sample is None or private.in_backward():
             return
-        # A change through `.data` moves no version counter, so the values have to be compared.
-        before, after = (values_of(each) for each in (self._sample, sample_of(self._parameters)))
-        if np.array_equal(before, after, equal_nan=True) and not np.isnan(before).all():
-            return
+        # A change through `.data` moves no version counter, so the values are compared too.
+        if self._versions == [*map(private.version_of, self._parameters)]:
+            before, after = values_of(self._sample), values_of(sample_of(self._parameters))
+            if np.array_equal(before, after, equal_nan=True) and not np.isnan(before).all():
+                return
         self._sample = None
         if self._optimizer is None:
             self._optimizer = ByHand(self._parameters, {})
@@ -46,6 +48,9 @@ class HandUpdates(Listener):
 
     def before_call(self) -> None:
         self.check()
+
+    def on_result(self, node: object, result: object) -> None:
+        self._sample = None  # What a forward pass does to the weights is no update.
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self.check()
@@ -61,6 +66,7 @@ class HandUpdates(Listener):
                 w.tensor for w in weights if w.is_parameter and w.tensor.requires_grad
             ]
             self._sample = sample_of(self._parameters)
+            self._versions = [*map(private.version_of, self._parameters)]
             if self._optimizer:  # Any pass may be the last before the weights change.
                 self._events.send(Listener.before_update, self._update())
 

@@ -1,11 +1,12 @@
 """Turns the calls of the models into events."""
 
 import functools
+import threading
 
 import torch
 
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.loop.events import Events, Listener
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener
 from tb_layerstats.backends.torch.model.hooks import ModuleHook
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
@@ -22,7 +23,10 @@ class ModelCalls(Listener):
         """The name of the module that gets the inputs, once training has called one."""
         self.is_evaluating = False
         """Whether the latest call was an evaluation."""
+        self.has_left_training = False
+        """Whether the latest call with gradients came after `eval()`, as validation's may."""
         self._tree, self._events = tree, events
+        self._thread: int | None = None
         self._hooks: dict[str, list[ModuleHook]] = {}
         self._heard: set[str] = set()
         self._trains: set[str] = set()
@@ -41,22 +45,27 @@ class ModelCalls(Listener):
 
     def on_backward(self) -> None:
         self._trains = {name for name, is_training in self._modes.items() if is_training}
-        self.is_evaluating = False
+        self.is_evaluating = self.has_left_training = False
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached and not private.in_backward():
+            self._thread = threading.get_ident()
+
+    def are_heard(self) -> bool:
+        """Calls in a backward pass are recomputations, and other threads only read the model."""
+        return self._thread in (None, threading.get_ident()) and not private.in_backward()
 
     def on_close(self) -> None:
         self._remove(list(self._hooks))
 
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        # A call during the backward pass is a recomputation.
-        if private.in_backward() or private.is_redirected(node.module):
+        if not self.are_heard() or private.is_redirected(node.module):
             return
         self._events.send(Listener.before_call)
-        is_training = node.module.training
         if torch.is_grad_enabled():
-            self._modes[node.name] = is_training
-        # Many loops evaluate under `eval()` alone.
-        has_left_training = node.name in self._trains and not is_training
-        self.is_evaluating = has_left_training or not torch.is_grad_enabled()
+            is_training = self._modes[node.name] = node.module.training
+            self.has_left_training = node.name in self._trains and not is_training
+        self.is_evaluating = self.has_left_training or not torch.is_grad_enabled()
         if not self.is_evaluating:
             if node.name not in self._heard:
                 self._meet(node)
@@ -73,7 +82,7 @@ class ModelCalls(Listener):
         self.first = self.first or node.name
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
-        if private.in_backward() or private.is_redirected(node.module):
+        if not self.are_heard() or private.is_redirected(node.module):
             return
         if not self.is_evaluating:
             self._events.send(Listener.on_result, node, result)

@@ -26,12 +26,8 @@ class Fingerprints:
         self._count = 0
         self._known = np.empty(0, np.int64)
 
-    @property
-    def is_full(self) -> bool:
-        return self._count >= _MOST_EXAMPLES
-
     def add(self, inputs: torch.Tensor | None) -> None:
-        if inputs is None or self.is_full or not inputs.numel():
+        if inputs is None or self._count >= _MOST_EXAMPLES or not inputs.numel():
             return
         rows = inputs.detach()[:_MOST_EXAMPLES].reshape(min(len(inputs), _MOST_EXAMPLES), -1)
         # Sums of whole numbers do not depend on the size of the batch, as those of floats do.

@@ -1,17 +1,15 @@
 """Turns the calls of the loss into events, be it a module, a function, or a part of the model."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, LossResult
 from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS, as_module_call
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
-from tb_layerstats.backends.torch.model.hooks import ModuleHook
+from tb_layerstats.backends.torch.model.hooks import ModuleHook, on_gradient
 from tb_layerstats.backends.torch.probe.graph import sources_of
 from tb_layerstats.backends.torch.tensors import nested
 
@@ -52,17 +50,17 @@ class LossCalls(Listener):
             self._hooks = [enter.before(module), leave.after(module, with_kwargs=True)]
 
     def on_loss_function(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
-        if self._is_in_module or private.in_backward():
+        if self._is_in_module or not self._calls.are_heard():
             return
-        if self._is_evaluation:
+        if self._is_evaluation(value):
             if name == self._maker or type(self._module) is OPERATORS[name][0]:
                 self._send(*as_module_call(name, arguments), value)
-        elif self._module is None and value.requires_grad and self._is_listening:
+        elif self._module is None and self._is_listening:
             self._mark(value, name)
             self._send(*as_module_call(name, arguments), value)
 
     def after_call(self, results: list[torch.Tensor]) -> None:
-        if self._is_evaluation:
+        if self._calls.is_evaluating:
             # Without targets the model returns no loss, and something else may stand there.
             place = self._maker if isinstance(self._maker, int) else len(results)
             if place < len(results) and not results[place].ndim:
@@ -74,7 +72,7 @@ class LossCalls(Listener):
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self._is_in_module, self._made = False, []
-        self._was_evaluating = self._calls.is_evaluating
+        self._was_evaluating = self._calls.has_left_training
         if self._is_listening and len(tensors := nested.tensors(roots)) == 1:
             nodes = sources_of(tensors[0])
             self._made = [each for node in nodes for each in node.metadata.get(id(self), ())]
@@ -83,19 +81,16 @@ class LossCalls(Listener):
         # A call that passed for an evaluation has no mark, and shows nothing.
         if backward.reached and self._is_listening and not self._was_evaluating:
             self._passes += 1
-            names = [each for each in self._made if isinstance(each, str)]
-            backward.is_one_call = bool(names)
+            backward.is_one_call = any(isinstance(each, str) for each in self._made)
             # A model that returns its loss may compute other losses on the way.
-            places = [each for each in self._made if isinstance(each, int)]
-            self._maker = next(iter([*places, *names]), None)
+            self._maker = min(self._made, key=lambda each: isinstance(each, str), default=None)
 
     def on_close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    @property
-    def _is_evaluation(self) -> bool:
-        return self._calls.is_evaluating or not torch.is_grad_enabled()
+    def _is_evaluation(self, value: torch.Tensor) -> bool:
+        return self._calls.has_left_training or not value.requires_grad
 
     @property
     def _is_listening(self) -> bool:
@@ -106,11 +101,11 @@ class LossCalls(Listener):
             value.grad_fn.metadata.setdefault(id(self), []).append(maker)
 
     def _enter_module(self, args: tuple, kwargs: dict[str, object]) -> None:
-        self._is_in_module = True
+        self._is_in_module |= self._calls.are_heard()
 
     def _leave_module(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
         self._is_in_module = False
-        if (values := nested.tensors(result)) and not private.in_backward():
+        if (values := nested.tensors(result)) and self._calls.are_heard():
             self._send(self._module, nested.tensors([*args, *kwargs.values()]), values[0])
 
     def _send(
@@ -118,8 +113,8 @@ class LossCalls(Listener):
     ) -> None:
         result = LossResult(value.detach().clone())
         if value.requires_grad:
-            value.register_hook(functools.partial(self._roots.pass_through, result))
-        if loss is not None and value.requires_grad and not self._is_evaluation:
-            self._events.send(Listener.on_loss_call, loss, arguments, result)
-        elif self._is_evaluation:
+            on_gradient(value, self._roots.pass_through, result)
+        if loss is None or self._is_evaluation(value):
             self._events.send(Listener.on_evaluation_loss, loss, arguments, result)
+        else:
+            self._events.send(Listener.on_loss_call, loss, arguments, result)

@@ -115,7 +115,7 @@ def _weighted_mean(passes: Passes) -> torch.Tensor:
     results = [each.results[0] for each in passes]
     if len(results) == 1 and not results[0].value.ndim:
         return results[0].value.float()
-    weights = [each.weights.float() for each in results]
+    weights = [each.weights.float() for each in results if each.weights is not None]
     products = [(w * each.value).where(w != 0, 0) for w, each in zip(weights, results, strict=True)]
     return _sum([p.sum() for p in products], passes) / _sum([w.sum() for w in weights], passes)
 

@@ -8,6 +8,7 @@ import torch
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, LossResult
+from tb_layerstats.backends.torch.model.hooks import on_gradient
 from tb_layerstats.backends.torch.tensors import nested
 
 
@@ -64,7 +65,7 @@ class BackwardRoots(Listener):
             self._given = None
         for tensor in nested.tensors(scaled):
             if tensor.requires_grad:
-                tensor.register_hook(functools.partial(self._note_scaler, scaler))
+                on_gradient(tensor, self._note_scaler, scaler)
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self._running[threading.get_ident()], self._unseen = _Running(roots, weights), _Running()

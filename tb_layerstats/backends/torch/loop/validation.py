@@ -1,6 +1,7 @@
 """Finds validation among the evaluations that come between two steps."""
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -52,6 +53,7 @@ class ValidationPasses(Listener):
         self._writer, self._ranks, self._calls, self._capture = writer, ranks, calls, capture
         self._has_trainer = has_trainer
         self._trained = Fingerprints()
+        self._latest_batch: Callable[[], torch.Tensor | None] = lambda: None
         self._training_loops: set[call_sites.Loop] = set()
         self._backwards = 0
         self._training_reduction = ""
@@ -63,8 +65,9 @@ class ValidationPasses(Listener):
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         self.report()
         self._is_in_step = True
-        if node.name == self._calls.first and not self._trained.is_full:
-            self._trained.add(first_input(args, kwargs))
+        if node.name == self._calls.first and (inputs := first_input(args, kwargs)) is not None:
+            self._trained.add(inputs)
+            self._latest_batch = weakref.ref(inputs)
 
     def on_loss_call(
         self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
@@ -96,8 +99,8 @@ class ValidationPasses(Listener):
         self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult
     ) -> None:
         inputs, self._inputs = self._inputs, []
-        if not self._has_stepped or (self._calls.first and not inputs and not self._passes):
-            return  # The loss was of some other model.
+        if not self._has_stepped or not (inputs or self._passes or self._is_unheard_evaluation()):
+            return  # The loss was of some other model, or of training's own outputs.
         site = None if self._has_trainer else call_sites.present_pass(self._training_loops)
         # Several losses of one call may be of several heads, or of several sets of nodes.
         self._is_in_doubt |= bool(self._calls.first and not inputs)
@@ -146,8 +149,16 @@ class ValidationPasses(Listener):
         if self._passes and (logs := self.end()):
             self._training.on_logs(logs)
 
+    def _is_unheard_evaluation(self) -> bool:
+        """Inside a compiled graph, only the mode shows what the model's calls are for."""
+        models = self._instrument.network.models.values()
+        return self._calls.first is None and not any(model.training for model in models)
+
     def _has_other_examples(self, each: EvaluationPass) -> bool:
-        return not each.is_trained_on and not each.examples.mostly_shared_with(self._trained)
+        latest = Fingerprints()  # Some loops score the step's batch again after the update.
+        latest.add(self._latest_batch())
+        known = self._trained, latest
+        return not each.is_trained_on and not any(map(each.examples.mostly_shared_with, known))
 
     def _pass_at(self, site: Hashable) -> EvaluationPass | None:
         if site not in self._passes and len(self._passes) < _MOST_PASSES:

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 import torch
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model.isolation import is_isolated
@@ -54,8 +54,13 @@ class ModuleHook:
         return self
 
 
-def _without_ours(table: Callable[[], OrderedDict], protocol: int) -> tuple:
-    theirs = [item for item in table().items() if item[0] not in _placed]
+def on_gradient(tensor: torch.Tensor, hear: Callable[..., None], *arguments: object) -> None:
+    """Calls `hear(*arguments, gradient)` if the tensor is backpropagated."""
+    tensor.register_hook(unserializable_hook(functools.partial(hear, *arguments)))
+
+
+def _without_ours(table: "weakref.ref[OrderedDict]", protocol: int) -> tuple:
+    theirs = [item for item in (table() or OrderedDict()).items() if item[0] not in _placed]
     return OrderedDict, (), None, None, iter(theirs)
 
 
