@@ -19,7 +19,8 @@ pytest.register_assert_rewrite(
 )
 
 
-def pytest_collection_finish():
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("early"))
     # Keras collects garbage after each model, which takes long with three frameworks loaded.
     gc.collect()
     gc.freeze()

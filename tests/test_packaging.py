@@ -23,6 +23,8 @@ import tb_layerstats as ls
 from tests.browser.tab import Tab, browser  # noqa: F401
 from tests.plugin.server import LAUNCHER, tensorboard
 
+pytestmark = pytest.mark.early
+
 ROOT = Path(__file__).parents[1]
 BUNDLE = "tb_layerstats/plugin/static/index.js"
 MOST_BUNDLE_BYTES = 450_000
@@ -179,9 +181,8 @@ def assert_it_works(name, environment, folder, variables, browser):
         tab.page.close()
 
 
-IN_EVERY_RUN = [("full", "git"), ("slim", "wheel")]
 WAYS = [
-    pytest.param(name, way, marks=[] if (name, way) in IN_EVERY_RUN else pytest.mark.long)
+    pytest.param(name, way, marks=[] if (name, way) == ("full", "git") else pytest.mark.long)
     for name in FOLDERS
     for way in ("folder", "git", "wheel", "sdist")
 ]

@@ -72,6 +72,7 @@ def test_a_resume_replaces_what_it_overlaps_and_knows_what_was_ordinary(tmp_path
     assert trace.layer_norms().steps.tolist() == list(range(501, 536))
 
 
+@pytest.mark.long
 def test_the_worst_run_takes_under_16_bytes_a_step_and_flat_memory(tmp_path, monkeypatch):
     """Its steps are so slow that blocks are small, and it leaps often, in 200 layers."""
     monkeypatch.setattr(tracing, "_SECONDS", 0)
