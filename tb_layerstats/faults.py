@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -41,6 +42,12 @@ class Faults:
     def __init__(self, training: bool = True) -> None:
         self._said: set[str] = set()
         self._reassurance = "; training goes on" if training else ""
+        self._process = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has to leave the run to its parent."""
+        return os.getpid() != self._process
 
     def guard(self, part: str, outcome: str = "It is skipped") -> "_Guard":
         return _Guard(self, part, outcome)
@@ -52,7 +59,7 @@ class Faults:
         self.warn(f"{part} failed ({cause_of(error)}). {outcome}{self._reassurance}.", part)
 
     def warn(self, message: str, key: str | None = None) -> None:
-        if (key or message) in self._said:
+        if (key or message) in self._said or self.is_inherited:
             return
         self._said.add(key or message)
         try:

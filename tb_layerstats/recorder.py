@@ -35,7 +35,8 @@ class Recorder(Recording):
         data: Examples for activations, information and precision-recall, which are absent
             without it. For several models, a dict with their keys gives each its own.
         batch_size: The global batch size, which `noise_scale` needs.
-        initial_step: The steps already trained, when resuming.
+        initial_step: The steps already trained, when resuming. By default, the step of the record
+            that has the present weights, or else 0.
 
     The other keywords are those of `LayerStats`.
     """
@@ -59,14 +60,15 @@ class Recorder(Recording):
         trace: bool = True,
         on_finding: Callable[[Finding], object] | None = None,
         batch_size: int | None = None,
-        initial_step: int = 0,
+        initial_step: int | None = None,
     ) -> None:
         options = Options(
             probe_size, schedule, gradient_window, include, exclude,
             estimator, statistics, task, check_numerics, snapshots, trace, on_finding,
         )  # fmt: skip
         examples_a_step = 0 if batch_size is None else whole_number("batch_size", batch_size)
-        step = whole_number("initial_step", _plain(initial_step), 0)
+        step = _plain(initial_step)
+        step = None if step is None else whole_number("initial_step", step, 0)
         path = directory("log_dir", log_dir)
         if is_torch(models):
             raise TypeError("For a PyTorch model, call tb_layerstats.watch(model, log_dir).")
@@ -85,7 +87,7 @@ class Recorder(Recording):
         self._training = TrainingRun(instrument, self._tap, study, self._writer, path)
         self._training.batch_size = examples_a_step
         self._training.on_train_begin(TrainingState(step))
-        if network.is_built():
+        if network.is_built() and not self._training.is_waiting:
             self._training.measure_now()
 
     def observe(self, gradients: object, variables: object, optimizer: object = None) -> None:
@@ -96,11 +98,13 @@ class Recorder(Recording):
             variables: The variables that they belong to.
             optimizer: It gives the loss scale and the learning rate.
         """
-        self._tap.observe(gradients, variables, optimizer)
+        if not self._training.faults.is_inherited:
+            self._tap.observe(gradients, variables, optimizer)
 
     def step(self) -> None:
         """Counts one training step, and measures if the schedule says so. Call it from Python."""
-        self._accepts("step")
+        if not self._accepts("step"):
+            return
         if not self._tap.observed and self._training.window_steps >= _PATIENCE:
             self._training.faults.warn(
                 "observe() has not been called, so gradient statistics are absent. Call "
@@ -125,7 +129,8 @@ class Recorder(Recording):
             self._training.on_logs(numbers)
 
     def _accepts(self, method: str) -> bool:
-        super()._accepts(method)
+        if not super()._accepts(method):
+            return False
         self._tap.refuse_tracing(method)
         return True
 

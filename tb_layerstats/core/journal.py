@@ -1,6 +1,9 @@
 """Everything that a training run puts on disk or on the terminal."""
 
+import sys
 from collections.abc import Mapping
+
+import numpy as np
 
 from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
@@ -9,8 +12,10 @@ from tb_layerstats.core.protocols import Snapshots, Writer
 from tb_layerstats.core.reporter import Reporter
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec, summaries
+from tb_layerstats.storage.logged import LogBlock
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
+from tb_layerstats.storage.trace import ROW, Block
 
 READING = "reading the records"
 
@@ -21,6 +26,7 @@ class Journal:
         self.snapshots: Snapshots | None = None
         self.last: Measurement | None = None
         self.nonfinite_said = False
+        self._home = writer.directory
 
     def write(
         self,
@@ -28,6 +34,8 @@ class Journal:
         examples: Mapping[str, Examples],
         weights: WeightValues | None = None,
     ) -> None:
+        if self._faults.is_inherited:
+            return
         # The record goes last, so a reader that has it has the whole measurement.
         encoded = codec.encode(out.record())
         self.writer.write(out.moment.step, [*out.summaries, summaries.encoded_record(encoded)])
@@ -45,9 +53,24 @@ class Journal:
         examples: Mapping[str, Examples],
         weights: WeightValues | None = None,
     ) -> None:
-        if self.snapshots:
+        if self.snapshots and self.writer.directory != self._home:
+            self._faults.warn(f"{self._home} is another run's now, so no more snapshots are kept.")
+        elif self.snapshots:
             with self._faults.guard("saving a snapshot"):
                 self.snapshots.save(out.record(), examples, weights)
+
+    def set_aside(self, log_dir: str) -> None:
+        """Makes room for a new run."""
+        outcome = "The new one goes to a folder writer-... inside it"
+        with self._faults.guard(f"moving the earlier run in {log_dir}", outcome):
+            if folder := self.writer.set_aside(log_dir):
+                print(
+                    f"tb_layerstats: This is a new run. The earlier one is now {folder}.",
+                    file=sys.stderr,
+                )
+                # A running TensorBoard still holds the earlier run's steps.
+                voids = summaries.trace(Block(0, np.empty(0, ROW))), summaries.logs(LogBlock(0, {}))
+                self.writer.write(0, voids)
 
     def rewind_to(self, record: Record) -> None:
         """Returns to a checkpoint: a record that is written again replaces all later ones."""

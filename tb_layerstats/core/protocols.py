@@ -73,7 +73,15 @@ class Writer(Protocol):
     directory: str
 
     def open_or_explain(self) -> None:
-        """Raises if the directory cannot be written. No other method raises."""
+        """Raises if the directory cannot be written. A failed write later is a warning."""
+
+    def hold_if_used(self) -> bool:
+        """Says whether the directory is used. If so, nothing reaches it until `release`."""
+
+    def set_aside(self, log_dir: str) -> str:
+        """Gives the directory's run a folder of its own, and returns that. Raises if it cannot."""
+
+    def release(self) -> None: ...
 
     def write(self, step: int, values: Sequence[Value]) -> None: ...
 

@@ -76,12 +76,14 @@ class Recording(abc.ABC):
 
     def _accepts(self, method: str) -> bool:
         """Whether the call is to be carried out. Raises if it is a mistake."""
+        if self._training.faults.is_inherited:
+            return False
         if self._is_closed:
             raise RuntimeError(f"{method}() was called on a closed Recorder. Make a new one.")
         return True
 
     def _close(self, interrupted: bool) -> None:
-        if not self._is_closed:
+        if not (self._is_closed or self._training.faults.is_inherited):
             self._is_closed = True
             with contextlib.closing(self._writer):
                 self._flush()

@@ -1,13 +1,16 @@
-"""Finds the step at which a stretch of training starts.
+"""Finds the step at which a stretch of training starts, and whether it resumes a run.
 
 An optimizer's count alone will not do: it stays 0 on a GAN's unused optimizer, skips the steps
 that a loss scaler drops, and is reset by Keras's `compile()`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tb_layerstats.core.protocols import Network
+from tb_layerstats.core.variables import fingerprint
+from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment
 
 
@@ -37,22 +40,34 @@ class TrainingState:
     last_step: int = 0
 
 
-def find_start(
-    state: TrainingState, recorded: Sequence[Moment], fingerprint: Callable[[], int]
-) -> Position:
-    """`recorded` describes the directory's records, and `fingerprint` the present weights."""
+def find_start(state: TrainingState, recorded: Sequence[Moment], network: Network) -> Position:
+    """`recorded` describes the directory's records."""
     if state.step is not None:
         epoch = _epoch_at(state.step, recorded) if state.epoch is None else state.epoch
         return Position(state.step, epoch)
     if state.earlier is not None:
         return _after_earlier_fit(state.earlier, state.optimizer_gain, state.epoch or 0, recorded)
     if trained := [moment for moment in recorded if moment.step]:
-        mine = fingerprint() if state.fingerprint is None else state.fingerprint
+        mine = fingerprint(network) if state.fingerprint is None else state.fingerprint
         untrained = any(moment.fingerprint == mine for moment in recorded if not moment.step)
         same = [moment for moment in trained if moment.fingerprint == mine]
         if same and not untrained:
             return Position(same[-1].step, max(same[-1].epoch, state.epoch or 0))
     return _from_counts(trained, state.optimizer_steps, state.epoch or 0, state.epoch_length)
+
+
+def is_new_run(step: int, history: History, network: Network) -> bool:
+    """Whether training from `step` is no resume of the records in `history`."""
+    if not history.records:
+        return False
+    if not step:  # A run that never got past these very weights has nothing to lose.
+        is_untrained = history.steps[-1] == 0 and not len(history.trace)
+        return not (is_untrained and history.moments[0].fingerprint == fingerprint(network))
+    # Keras numbers its layers anew in each model, so names do not tell one model from another.
+    theirs = {tensor.shape for tensor in history.tensors if tensor.is_kernel}
+    mine = {weight.describe().shape for weight in network.weights()}
+    is_other_model = bool(theirs and network.is_built()) and theirs.isdisjoint(mine)
+    return is_other_model or step < history.steps[0]
 
 
 def _epoch_at(step: int, recorded: Sequence[Moment]) -> int:

@@ -1,6 +1,7 @@
 """Keeps the trace: fetches the steps' numbers in blocks, notices leaps, and writes both."""
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,12 +16,14 @@ from tb_layerstats.core.tap import Steps, StepSource
 from tb_layerstats.faults import Faults
 from tb_layerstats.stats.leaps import LOSS, NORM, LeapDetector
 from tb_layerstats.storage import summaries
-from tb_layerstats.storage.trace import ABSENT, ROW, Block, Flag, Trace
+from tb_layerstats.storage.history import History
+from tb_layerstats.storage.trace import ABSENT, ROW, STATISTICS, Block, Flag, gap_notice
 
 PART = "the trace"
 FETCH_STEPS = 32
 """A source is asked for its steps at least when the count passes a multiple of this."""
 _BLOCK_STEPS = 1024
+"""A block is full with so many steps, or with 1% of the run: a kill loses no more."""
 _SECONDS = 5.0
 """After this long, a block is written although it is not full, for those who follow the run."""
 
@@ -32,16 +35,16 @@ class Tracer:
         network: Network,
         writer: Writer,
         faults: Faults,
-        past: Trace | None,
+        past: History | None,
         on_leap: Callable[[], None],
         on_block: Callable[[Block, bool], None] = lambda *_: None,
     ) -> None:
-        """`past` is the trace that the directory holds already. Without a `source`, the tracer
-        only voids the part of it that this run replaces."""
+        """`past` is the run that this one resumes. Without a `source`, the tracer only voids the
+        part of its trace that this run replaces."""
         self._past = past
         self._source, self._writer, self._faults, self._on_leap = source, writer, faults, on_leap
         self._ring, self._on_block = Ring(network), on_block
-        self.recent_loss = math.nan
+        self._losses: deque[float] = deque(maxlen=FETCH_STEPS)
         self._detectors = LeapDetector(LOSS), LeapDetector(NORM)
         self._expected: deque[tuple[int, int, int]] = deque()
         """The step, epoch and batch of each step that the source has yet to give."""
@@ -53,12 +56,21 @@ class Tracer:
         self._has_leapt = False
         self._eager_until = 0
         """After a leap, blocks are written at once until its outcome is known."""
+        self._owed = 0
+        """The step of a checkpoint, until the trace is written that far."""
+        self._idle_in: int | None = None
+        """The training thread, while it is in none of these methods."""
+
+    @property
+    def recent_loss(self) -> float:
+        return float(np.median(self._losses)) if self._losses else math.nan
 
     def steps_to_fetch(self, step: int) -> int:
         return FETCH_STEPS - step % FETCH_STEPS if self._source else NEVER
 
     def advance(self, clock: Clock, steps: int, loss: object) -> None:
         """Call it after the clock has counted the steps."""
+        self._idle_in = None
         try:
             if self._first is None:
                 self._begin(clock.step - steps)
@@ -69,15 +81,34 @@ class Tracer:
                 self._keep_up(clock.step, steps)
         except Exception as error:
             self._fail(error)
+        self._idle_in = threading.get_ident()
 
-    def flush(self, is_last: bool = False) -> None:
-        """Writes all that is known. Call it when the host has had to wait for the device anyway."""
+    def flush(self, is_last: bool = False, wait: bool = True) -> None:
+        """Writes all that is known. Let it `wait` only when the host has had to wait anyway."""
+        thread, self._idle_in = self._idle_in, None
         try:
             if self._source and self._first is not None:
-                self._take(self._source.fetch(wait=True, is_last=is_last))
+                self._take(self._source.fetch(wait=wait, is_last=is_last))
             self._write()
         except Exception as error:
             self._fail(error)
+        self._idle_in = thread
+
+    def write_now(self) -> None:
+        """Writes what has arrived, and the rest as it comes. A checkpoint may be saved by any
+        thread, or by a signal's handler in the middle of anything."""
+        if self._idle_in == threading.get_ident():
+            self.flush(wait=False)
+        self._owed = self._expected[-1][0] if self._expected else 0
+
+    def end_epoch(self, step: int) -> None:
+        """Checkpoints are usually saved here. In a long run of tiny epochs, some are passed over."""
+        if self._waiting >= min(step / 1000, FETCH_STEPS):
+            self.write_now()
+
+    @property
+    def _waiting(self) -> int:
+        return len(self._expected) + sum(map(len, self._unwritten))
 
     def _begin(self, step: int) -> None:
         """Only at the first step is it certain where the run starts."""
@@ -86,24 +117,32 @@ class Tracer:
         if past is None or (self._source and not step):
             return
         with self._faults.guard(READING, "Earlier steps are ignored"):
-            earlier = past.rows[past.steps <= step]
-            for detector, name in zip(self._detectors, ("loss", "grad_global_norm"), strict=True):
-                detector.learn(earlier[name])
-            if len(earlier) < len(past):
+            earlier = past.trace.rows[past.trace.steps <= step]
+            reached = max([*past.steps[:1].tolist(), *earlier["step"][-1:].tolist()], default=step)
+            if self._source and reached < step:
+                self._faults.warn(
+                    f"training resumes after step {step:,}. {gap_notice([(reached + 1, step)])}"
+                )
+            else:  # Across a gap, any change would look a leap.
+                since = max((last for _, last in past.trace.gaps() if last < step), default=0)
+                for detector, name in zip(self._detectors, STATISTICS, strict=False):
+                    detector.learn(earlier[name][earlier["step"] > since])
+            if len(earlier) < len(past.trace):
                 void = summaries.trace(Block(step + 1, np.empty(0, ROW)))
                 self._writer.write(step + 1, [void])
 
     def _keep_up(self, step: int, steps: int) -> None:
         assert self._source
         # Each block has a fixed cost, which would add up over a long run of slow steps.
-        waiting = len(self._expected) + sum(map(len, self._unwritten))
+        waiting = self._waiting
         is_late = time.monotonic() - self._written_at > _SECONDS and waiting >= min(step / 100, 100)
         is_round = step % FETCH_STEPS < steps
+        is_late |= self._owed > 0
         if is_round or is_late:
             self._take(self._source.fetch(wait=False, is_last=False))
             if (
                 is_late
-                or waiting >= _BLOCK_STEPS
+                or waiting >= min(step / 100, _BLOCK_STEPS)
                 or self._ring.has_news
                 or step < self._eager_until
             ):
@@ -166,7 +205,8 @@ class Tracer:
             rows, self._unwritten = np.concatenate(self._unwritten), []
             block = Block(int(rows["step"][0]), rows, self._ring.take_news())
             self._writer.write(block.first, [summaries.trace(block)])
-            self.recent_loss = float(np.median(rows["loss"][-FETCH_STEPS:]))
+            self._owed *= int(rows["step"][-1]) < self._owed
+            self._losses.extend(rows["loss"][-FETCH_STEPS:].tolist())
             self._on_block(block, len(block.detail.steps) > 0)
 
     def _fail(self, error: Exception) -> None:

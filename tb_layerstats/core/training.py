@@ -10,6 +10,8 @@ The events come in this order. Only `on_train_begin` raises, and only for wrong 
         on_epoch_end
     on_train_end
     report
+
+A directory that is in use is left as it is until the first step ends, or until `take_directory`.
 """
 
 import dataclasses
@@ -30,15 +32,15 @@ from tb_layerstats.core.model import Key
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.reporter import Reporter, Told
-from tb_layerstats.core.resume import TrainingState, find_start
+from tb_layerstats.core.resume import TrainingState, find_start, is_new_run
 from tb_layerstats.core.tap import Mode, Tap
 from tb_layerstats.core.timeline import Progress, Timeline
 from tb_layerstats.core.tracing import Tracer
-from tb_layerstats.core.variables import fingerprint
 from tb_layerstats.core.windows import PART, GradientWindows
+from tb_layerstats.storage.earlier import has_snapshots
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.read_back import read_back
-from tb_layerstats.storage.record import RUN, Moment, Tensor
+from tb_layerstats.storage.record import RUN, Moment, Record, Tensor
 from tb_layerstats.storage.trace import Block
 from tb_layerstats.task import study as task_study
 
@@ -91,7 +93,9 @@ class TrainingRun:
         """The examples in one step, over all processes. The back end sets it once it is known."""
         self._instrument, self._tap, self._study = instrument, tap, study
         self._log_dir, self._traits = log_dir, traits or LoopTraits()
-        self._is_chief = instrument.network.is_chief()
+        self._is_first_process = instrument.network.is_chief()
+        self.is_waiting = False
+        """The directory is in use, and nothing has been trained that could go into it."""
         options, streams = instrument.options, instrument.network.own_random_streams
         reporter = Reporter(
             options.on_finding, self.faults, streams, writer.directory, told or Told()
@@ -102,6 +106,7 @@ class TrainingRun:
         self._latest = _StepResults()
         self._spare_measurements = 0 if options.schedule else _LEAP_MEASUREMENTS
         self._initial: InitialWeights | None = None
+        self._rewinds_to: Record | None = None
         self._blamed: tuple[Key, int] | None = None
         self._is_observed = True
 
@@ -128,7 +133,9 @@ class TrainingRun:
             return
         network, options = self._instrument.network, self._instrument.options
         history = self._read_history()
-        start = find_start(state, history.moments, lambda: fingerprint(network))
+        start = find_start(state, history.moments, network)
+        self._start, is_new = start.step, self._is_new_run(start.step, history)
+        history = History("", []) if is_new else history
         timeline = self._timeline = Timeline(self._schedule(), options.gradient_window, *start)
         self._epoch_length = length = state.epoch_length
         timeline.begin_epoch(length, state.step % length if state.step and length else 0)
@@ -141,21 +148,38 @@ class TrainingRun:
             network,
             self._journal.writer,
             self.faults,
-            history.trace,
+            history,
             self._on_leap,
             self._on_block,
         )
         self._logged.begin(start.step, history.logs)
-        if options.snapshots and self._is_chief:
-            expected = timeline.expected_measurements()
-            self._journal.snapshots = network.snapshots(self._log_dir, self.faults, expected)
+        self._journal.snapshots = None
+        if not is_new:
+            self._open_snapshots()
         if network.is_built():
             self._instrument.probes.prepare()
         if self._is_chief:
+            self.is_waiting = self._journal.writer.hold_if_used() or is_new
             self._journal.writer.open_or_explain()
             self._continue(history)
+        else:
+            self._journal.writer.release()
         self._tap.begin(self.faults, self._on_sight)
         self._go_on()
+
+    def take_directory(self) -> None:
+        """From here on the run is written. An earlier one that it does not resume is set aside."""
+        if self.is_waiting and self._is_chief:
+            self.is_waiting = False
+            # Another run may have come or gone since training began.
+            if self._is_new_run(self._start, self._read_history()):
+                self._journal.set_aside(self._log_dir)
+                self._journal.snapshots = None
+            self._journal.writer.release()
+            if self._rewinds_to:
+                self._journal.rewind_to(self._rewinds_to)
+            with self.faults.guard("saving a snapshot"):
+                self._open_snapshots()
 
     def on_epoch_begin(self) -> None:
         """The first epoch begins with `on_train_begin`."""
@@ -184,6 +208,8 @@ class TrainingRun:
 
     def on_steps_end(self, count: int = 1, logs: Logs = None, loss: object = None) -> None:
         """Counts the steps, and measures if that is due. `loss` is for a tap that cannot see it."""
+        if self.is_waiting:
+            self.take_directory()
         timeline = self._timeline
         timeline.advance(count)
         if self._is_chief:
@@ -204,8 +230,15 @@ class TrainingRun:
             self._record()
         self._go_on()
 
+    def on_checkpoint(self) -> None:
+        """Training may resume from here, so the trace is written as far as the device has come."""
+        if self._is_chief:
+            self._tracer.write_now()
+
     def on_data_end(self) -> None:
         """The latest step seems to be the epoch's last, so it is measured before callbacks act."""
+        if self._is_chief:
+            self._tracer.end_epoch(self._step)
         is_new = self._timeline.clock.measured != self._step and not self._latest.measurement
         if self._timeline.epoch_is_due and is_new and self._is_chief:
             self._synchronise()
@@ -269,6 +302,8 @@ class TrainingRun:
                     self._write(self._dated(out))
         elif is_due:
             self._record()
+        if self._is_chief:
+            self._tracer.end_epoch(self._step)
         self._instrument.probes.close()  # The next epoch would only repeat its examples.
         if not self._traits.tells_of_beginnings:
             self.on_epoch_begin()
@@ -276,6 +311,7 @@ class TrainingRun:
 
     def measure_now(self) -> None:
         """Measures the latest step, unless that has been done."""
+        self.take_directory()
         self._record()
         self._go_on()
 
@@ -291,15 +327,16 @@ class TrainingRun:
     def detach(self) -> None:
         """Ends the run without another measurement, and frees what the tap holds."""
         self._initial = None
-        self._tracer.flush(is_last=True)
-        self._logged.flush()
+        if self._is_chief:
+            self._tracer.flush(is_last=True)
+            self._logged.flush()
         self._windows.close()
         with self.faults.guard(PART):
             self._tap.end()
 
     def report(self) -> None:
         """Tells of the whole run's findings. Call it once the writer is closed."""
-        if self._is_chief and self._journal.writer.directory:
+        if self._is_chief and self._journal.writer.directory and not self.is_waiting:
             self._journal.conclude()
 
     @property
@@ -307,8 +344,25 @@ class TrainingRun:
         return self._timeline.clock.step
 
     @property
+    def _is_chief(self) -> bool:
+        return self._is_first_process and not self.faults.is_inherited
+
+    @property
     def _checks_numerics(self) -> bool:
-        return self._instrument.options.check_numerics and self._blamed is None
+        is_wanted = self._instrument.options.check_numerics and self._blamed is None
+        return is_wanted and not self.faults.is_inherited
+
+    def _is_new_run(self, step: int, history: History) -> bool:
+        with self.faults.guard(READING, "Earlier records are set aside"):
+            if not step and not history.records and self._instrument.options.snapshots:
+                return self._is_chief and has_snapshots(self._log_dir)
+            return is_new_run(step, history, self._instrument.network)
+        return True
+
+    def _open_snapshots(self) -> None:
+        if self._instrument.options.snapshots and self._is_chief and not self._journal.snapshots:
+            network, expected = self._instrument.network, self._timeline.expected_measurements()
+            self._journal.snapshots = network.snapshots(self._log_dir, self.faults, expected)
 
     def _read_history(self) -> History:
         if self._is_chief:
@@ -322,11 +376,10 @@ class TrainingRun:
         records = history.records if self._step and not self._traits.is_collective else []
         known = next((each for each in records if each.moment.step == self._step), None)
         self._initial = None
+        self._rewinds_to = None if not records or known is records[-1] else known
         if known is None:
             self._initial = InitialWeights(self._instrument.network, self._moment(0))
             self._on_sight(untouched=True)
-        elif known is not records[-1]:
-            self._journal.rewind_to(known)
 
     def _go_on(self) -> None:
         if not self._traits.tells_of_beginnings:
@@ -360,6 +413,8 @@ class TrainingRun:
 
     def _record_initial(self) -> None:
         """Measures the weights of the start, on the examples that the probe has by now."""
+        if self.is_waiting or not self._is_chief:
+            return
         initial, self._initial = self._initial, None
         if initial and initial.values:
             probes = self._instrument.probes

@@ -63,6 +63,8 @@ class LoadedRun:
         self.history = History(
             run, records.items, notices, Trace(blocks.items), logged.joined(logs.items)
         )
+        if not blocks.is_thinned:
+            self.history.note_gaps()
         self.revision = records.revision + blocks.revision + logs.revision
         # Blocks are stored compressed, and held both apart and joined.
         self.size = records.size + 2 * self.history.trace.rows.nbytes

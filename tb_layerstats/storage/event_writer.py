@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tensorboard.compat.proto.event_pb2 import Event
 
 from tb_layerstats.faults import Faults
-from tb_layerstats.storage import files, trackers
+from tb_layerstats.storage import earlier, files, trackers
 from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.summaries import Value
 
@@ -29,6 +29,7 @@ class EventWriter:
         self._faults = faults
         self._identity = secrets.token_hex(4)
         self._written: list[str] = []
+        self._held: list[bytes] | None = None
         self._is_store = False
         self._announced = ""
         self._end_file()
@@ -36,10 +37,38 @@ class EventWriter:
     def open_or_explain(self) -> None:
         """Call it before training, so that a directory that cannot be written raises at once."""
         try:
-            if not self._written:
+            if self._held is not None:
+                files.check_writable(self.directory)
+            elif not (self._written or self._faults.is_inherited):
                 self._append(b"")
         except Exception as error:
             raise unwritable(self.directory, error) from error
+
+    def hold_if_used(self) -> bool:
+        """If the directory has others' event files, keeps all in memory until `release`."""
+        with contextlib.suppress(OSError):  # A store that cannot be read may still take writes.
+            names = files.names_in(self.directory) if self._held is None else ()
+            if any("tfevents" in name and name not in self._written for name in names):
+                self._held = []
+        return self._held is not None
+
+    def set_aside(self, log_dir: str) -> str:
+        """Moves the run that is there to a folder in `log_dir`, and returns that folder."""
+        folders = [self.directory, files.join(log_dir, "validation")]
+        self._written = []
+        self._end_file()
+        try:
+            for folder in filter(files.kind, folders):  # A writer that still lives will follow.
+                files.write(files.join(folder, OWNER_FILE), self._identity.encode())
+            return earlier.set_aside(log_dir, folders)
+        except Exception:  # To write here would hide what could not be moved.
+            self.directory = files.join(self.directory, f"writer-{self._identity}")
+            raise
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None:
+            self.write_frames(b"".join(held))
 
     def write(self, step: int, values: Sequence[Value]) -> None:
         """When it returns, the values are in the file, and survive if the process is killed."""
@@ -52,6 +81,10 @@ class EventWriter:
             self.write_frames(b"".join(frames))
 
     def write_frames(self, frames: bytes) -> None:
+        if self._faults.is_inherited:
+            return None
+        if self._held is not None:
+            return self._held.append(frames)
         # TensorBoard stops at a torn frame, so after a failure a new file gets a second try.
         for _ in range(2 if self._size else 1):
             with self.guard():
@@ -70,7 +103,10 @@ class EventWriter:
         self._faults.report("writing the logs", error, "What cannot be written is skipped")
 
     def close(self) -> None:
-        self._written = []
+        """What is still held is dropped. Afterwards `directory` is where the run now is."""
+        with contextlib.suppress(Exception):
+            self.directory = self._moved_to() or self.directory
+        self._written, self._held = [], self._held and []
         self._end_file()
 
     def _end_file(self) -> None:
@@ -128,6 +164,12 @@ class EventWriter:
             files.write(files.join(self.directory, OWNER_FILE), self._identity.encode())
         return shared
 
+    def _moved_to(self) -> str | None:
+        """Where a newer run has put this one. It leaves an empty file in place of each."""
+        if self._written and not files.size(files.join(self.directory, self._written[-1])):
+            return earlier.moved_to(self.directory, self._written[-1])
+        return None
+
     def _check_owner(self) -> None:
         try:
             owner = files.read(files.join(self.directory, OWNER_FILE))
@@ -142,9 +184,11 @@ class EventWriter:
         The older writer moves, because the newer cannot know whether the older is still alive.
         Its files are copied, not moved, since the newer may have resumed from them.
         """
-        shared, own = self.directory, files.join(self.directory, f"writer-{self._identity}")
+        shared = self.directory
+        moved = earlier.moved_to(shared, self._written[-1]) if self._written else None
+        own = moved or files.join(shared, f"writer-{self._identity}")
         files.make_folder(own)
-        for name in self._written:
+        for name in () if moved else self._written:
             with (
                 contextlib.suppress(FileNotFoundError),
                 files.open_binary(files.join(shared, name)) as source,

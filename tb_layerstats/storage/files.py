@@ -98,6 +98,24 @@ def write(path: str, data: bytes) -> None:
     system.pipe_file(name, data)
 
 
+def move(path: str, target: str) -> None:
+    """Both are on one file system. The target's folder is made if need be."""
+    make_folder(os.path.dirname(target))
+    system, name = locate(path)
+    system.mv(name, locate(target)[1])
+
+
+def check_writable(folder: str) -> None:
+    """Raises if no file can be made in this folder, and leaves it as it was."""
+    if is_remote(folder):
+        system, name = locate(join(folder, ".layerstats-trial"))
+        system.pipe_file(name, b"")
+        with contextlib.suppress(Exception):  # A store may allow writing, but not deleting.
+            system.rm_file(name)
+    elif not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError("Permission denied")
+
+
 def make_folder(path: str) -> None:
     system, name = locate(path)
     system.makedirs(name, exist_ok=True)

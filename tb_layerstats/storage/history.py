@@ -14,7 +14,7 @@ from tb_layerstats.stats.gradients import snr_noise_floor
 from tb_layerstats.storage import codec, keras_conventions, logged, trace_codec
 from tb_layerstats.storage.logged import POINT, Logged
 from tb_layerstats.storage.record import FROM_TRAINING, Layout, Moment, Record, Tensor
-from tb_layerstats.storage.trace import Trace
+from tb_layerstats.storage.trace import Trace, gap_notice
 from tb_layerstats.task.summary import Task
 
 _K = TypeVar("_K", bound=Hashable)
@@ -97,6 +97,14 @@ class History:
     def tasks(self) -> list[tuple[Moment, Task]]:
         """Gives the moment and the task of each record that describes the task."""
         return [(record.moment, record.task) for record in self.records if record.moment.task]
+
+    def trace_gaps(self) -> list[tuple[int, int]]:
+        return self.trace.gaps(int(self.steps[0])) if self.records else []
+
+    def note_gaps(self) -> None:
+        """Call it if the trace is all that was written, and not a part that was chosen."""
+        if gaps := self.trace_gaps():
+            self.notices.append(gap_notice(gaps))
 
     def warn_of_notices(self, stacklevel: int) -> None:
         """`stacklevel` is what the caller would pass to `warnings.warn` itself."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from tb_layerstats.storage import files
+from tb_layerstats.storage.earlier import MARK
 from tb_layerstats.storage.event_file import EventFile
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Record
@@ -20,19 +21,27 @@ def load_runs(
     hparams: dict[str, bytes] | None = None,
     choose: Callable[[list[str]], list[str]] = list,
     narrow: Callable[[Record], Record] = lambda record: record,
+    earlier: bool = False,
+    tells_of_gaps: bool = True,
 ) -> Iterator[History]:
     """Yields, one at a time, each run that has records or notices, named as TensorBoard does.
 
     Raises `FileNotFoundError` for a missing directory and `ValueError` if no run has a record.
     It fills `hparams` with what TensorBoard's HParams logged in each folder. Only the runs that
-    `choose` picks are opened, and of each record only what `narrow` leaves is held.
+    `choose` picks are opened, and of each record only what `narrow` leaves is held. Runs that a
+    newer one has displaced are left out, unless `earlier` is set or `logdir` points at one.
     """
     top = os.path.expanduser(os.fspath(logdir))
     files.require_log_dir(top)
-    folders = {
+    walked = {
         folder[len(top) :].replace(os.sep, "/").strip("/") or ".": (folder, names)
         for folder, names in files.walk(top)
-        if event_files(names)
+    }
+    hidden = tuple(f"{run}/" for run, (_, names) in walked.items() if MARK in names and run != ".")
+    folders = {
+        run: (folder, names)
+        for run, (folder, names) in walked.items()
+        if event_files(names) and (earlier or not f"{run}/".startswith(hidden))
     }
     if not folders:
         raise ValueError(f"{top} holds no event files. Pass the log_dir that LayerStats was given.")
@@ -40,6 +49,8 @@ def load_runs(
     runs = choose(list(folders))
     for done, run in enumerate(runs, 1):
         history = _load(run, *folders[run], {} if hparams is None else hparams, narrow)
+        if tells_of_gaps:
+            history.note_gaps()
         if progress:
             progress(done, len(runs))
         found = found or bool(history.records)

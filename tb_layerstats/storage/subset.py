@@ -24,12 +24,17 @@ class Subset:
         statistics: Patterns = None,
         trace: bool = False,
         spelling: str = "{}=",
+        earlier: bool = False,
     ) -> None:
-        """`spelling` formats an argument's name as the user writes it, for error messages."""
+        """`spelling` formats an argument's name as the user writes it, for error messages.
+
+        Runs that a newer one has displaced are included with `earlier`, or if `runs` names them.
+        """
         self._runs = _Names(spelling.format("runs"), runs, "sweep/*", _is_within)
         self._layers = _Names(spelling.format("layers"), layers, "block1", _is_layer)
         self._statistics = _Names(spelling.format("statistics"), statistics, "grad_*", _is_named)
         self.trace = trace
+        self._earlier = earlier or any("earlier-" in pattern for pattern in self._runs.patterns)
         self._rows: dict[tuple[Layout, bytes], Column] = {}
 
     def load(
@@ -39,7 +44,15 @@ class Subset:
 
         At the end it raises `ValueError` if a pattern has matched nothing.
         """
-        for history in load_runs(logdir, progress, choose=self._choose, narrow=self._narrow):
+        runs = load_runs(
+            logdir,
+            progress,
+            choose=self._choose,
+            narrow=self._narrow,
+            earlier=self._earlier,
+            tells_of_gaps=self.trace,
+        )
+        for history in runs:
             history.trace = self._narrow_trace(history.trace) if self.trace else Trace()
             history.logs = {} if self.trace else self._narrow_logs(history.logs)
             self._rows.clear()

@@ -38,7 +38,8 @@ def read(
 
     Args:
         logdir: The `log_dir` of one run, or a folder above several.
-        runs: Glob patterns on the runs' names, or on folders above them. By default, all runs.
+        runs: Glob patterns on the runs' names, or on folders above them. By default, all runs,
+            also those that a newer one has displaced, such as "earlier-1".
         layers: Patterns on "layer" or "layer/tensor", as for `include=`. "" is the whole model.
         statistics: Patterns on their names, such as `["grad_snr", "logs/*"]`.
         trace: Gives the trace in place of the measurements: every step's `loss`,
@@ -51,7 +52,7 @@ def read(
     damaged = []
 
     def histories() -> Iterator[History]:
-        for history in Subset(runs, layers, statistics, trace).load(logdir):
+        for history in Subset(runs, layers, statistics, trace, earlier=True).load(logdir):
             damaged.append(History(history.run, [], history.notices))
             yield history
 

@@ -1,10 +1,12 @@
 """The trace in memory: a row for every step, and each layer's gradient norm around a leap."""
 
 import enum
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from tb_layerstats.words import listed
 
 STATISTICS = ("loss", "grad_global_norm", "learning_rate")
 ROW = np.dtype(
@@ -95,6 +97,13 @@ class Trace:
         detail = joined(detail.of(wanted) for detail in self._details if wanted)
         return Trace([Block(0, rows, detail)])
 
+    def gaps(self, start: int | None = None) -> list[tuple[int, int]]:
+        """The first and last step of each stretch that is missing, in a run from step `start`."""
+        steps = self.steps if start is None else np.r_[start, self.steps]
+        return [
+            (int(steps[i]) + 1, int(steps[i + 1]) - 1) for i in np.flatnonzero(np.diff(steps) > 1)
+        ]
+
     def flagged(self, flags: int) -> np.ndarray:
         """Whether each row has any of these flags."""
         return (self.rows["flags"] & int(flags)) != 0
@@ -108,6 +117,12 @@ class Trace:
     def layer_norms(self, first: int = 0, last: int = 1 << 62) -> LayerNorms:
         """What is stored for the steps from `first` to `last`."""
         return joined(detail.between(first, last) for detail in self._details)
+
+
+def gap_notice(gaps: Sequence[tuple[int, int]]) -> str:
+    spans = listed((f"{a:,} to {b:,}" if a < b else f"{a:,}" for a, b in gaps), 4)
+    noun = "step" if len(gaps) == 1 and gaps[0][0] == gaps[0][1] else "steps"
+    return f"The trace lacks {noun} {spans}, where training was killed or was not traced."
 
 
 def joined(parts: Iterable[LayerNorms]) -> LayerNorms:

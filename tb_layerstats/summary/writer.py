@@ -51,7 +51,7 @@ class RunWriter(EventWriter):
         return writer is not None and writer is self._writer
 
     def write(self, step: int, values: Sequence[Value]) -> None:
-        if not values:
+        if not values or self._faults.is_inherited:
             return
         data = summary_pb2.Summary(value=values).SerializeToString()
         with self._lock:
@@ -65,6 +65,8 @@ class RunWriter(EventWriter):
             super().write_frames(frames)
 
     def flush(self) -> None:
+        if self._faults.is_inherited:  # The temporary file is the parent's too.
+            return
         with self._lock, self.guard():
             if self._writer is not None:
                 self._pass_on()
@@ -73,6 +75,10 @@ class RunWriter(EventWriter):
         super().fail(error)
         if isinstance(error, tf.errors.OpError):
             self._close_writer()  # After such an error, TensorFlow's writer stays broken.
+
+    def release(self) -> None:
+        with self._lock:
+            super().release()
 
     def close(self) -> None:
         self.flush()

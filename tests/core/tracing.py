@@ -52,7 +52,7 @@ class Story:
             return [Steps(self.loss[rows], has_loss, rates, optimizers, keys, squares)]
 
         source = SimpleNamespace(end_steps=lambda *_: None, fetch=fetch, agree=lambda _, yes: yes)
-        past = load_folder(writer.directory).trace if writer.directory else None
+        past = load_folder(writer.directory) if writer.directory else None
         tracer = Tracer(
             source, network, writer, Faults(), past, lambda: self.leaps.append(clock.step)
         )

@@ -95,18 +95,18 @@ def test_a_resumed_run_continues_and_an_early_stop_leaves_no_empty_entries(run, 
         (lambda: Late(8), "number of layers is 2, not 3"),
     ],
 )
-def test_a_different_model_is_refused_before_training(copy, build, difference):
+def test_a_different_model_cannot_resume(copy, build, difference):
     before, records, model = contents(copy), Table(copy).cells, build()
     with pytest.raises(ValueError, match=f"(?s)different model.*({difference}).*Nothing was over"):
-        fit(model, copy)
+        fit(model, copy, epochs=4, initial_epoch=3)
     assert int(model.optimizer.iterations) == 0
     assert contents(copy) == before and Table(copy).cells == records
 
 
-def test_a_recorder_refuses_a_different_model(copy):
+def test_a_recorder_refuses_to_resume_a_different_model(copy):
     before = contents(copy)
     with pytest.raises(ValueError, match="there are 2 models, not 1"):
-        ls.Recorder(copy, {"a": classifier(), "b": classifier()}, snapshots=True)
+        ls.Recorder(copy, {"a": classifier(), "b": classifier()}, snapshots=True, initial_step=6)
     assert contents(copy) == before
 
 

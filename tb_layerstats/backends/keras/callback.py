@@ -186,6 +186,8 @@ class LayerStats(StockOutput):
         super().on_test_end(logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._fit:  # A loop that calls the hooks by hand may have told of no step.
+            self._fit.training.take_directory()
         super().on_epoch_end(epoch, logs)
         if self._fit:
             undo_interception(self.model)

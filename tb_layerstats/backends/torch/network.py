@@ -59,6 +59,18 @@ class _Silence:
     def open_or_explain(self) -> None:
         pass
 
+    def hold_if_used(self) -> bool:
+        return False
+
+    def set_aside(self, log_dir: str) -> str:
+        return ""
+
+    def release(self) -> None:
+        pass
+
+    def write_steps(self, events: object) -> None:
+        pass
+
     def write(self, step: int, values: object) -> None:
         pass
 

@@ -24,14 +24,15 @@ from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
-from tb_layerstats.backends.torch.loop.start import Start
 from tb_layerstats.backends.torch.loop.study import TrainingBatches
+from tb_layerstats.backends.torch.loop.start import Checkpoints, Start
 from tb_layerstats.backends.torch.loop.tap import TorchTap
 from tb_layerstats.backends.torch.loop.trace import TraceListener
 from tb_layerstats.backends.torch.loop.trust import GradientTrust
 from tb_layerstats.backends.torch.loop.validation import ValidationPasses
 from tb_layerstats.backends.torch.loop.window import WindowListener
 from tb_layerstats.backends.torch.loop.wrappers import Wrappers
+from tb_layerstats.backends.torch.model.reachability import is_abandoned
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.ranks.shards import RankInstrument
 from tb_layerstats.backends.torch.ranks.steps import RankSteps
@@ -54,6 +55,7 @@ class Watcher(Recording):
     """See `watch`. A `trainer` says where it stands, and then ends the steps itself."""
 
     _live: ClassVar[list["Watcher"]] = []
+    _inherited: ClassVar[list["Watcher"]] = []
 
     def __init__(
         self,
@@ -65,7 +67,6 @@ class Watcher(Recording):
         path = directory("log_dir", log_dir)
         # The working directory may have changed by the time that the process exits.
         self._path = path if files.is_remote(path) else os.path.abspath(path)
-        self._process = os.getpid()
         self._ended_because = ""
         """Why it has closed, if the user did not ask for that."""
         self.faults = Faults()
@@ -84,9 +85,8 @@ class Watcher(Recording):
         elif network.is_built():
             instrument.probes.prepare()  # Wrong data must not end an earlier run.
         for other in list(self._live):
-            if other._is_superseded_by(self):
-                other._ended_because = "a later watch() has taken its place"
-                other.close()
+            with other.faults.guard("making way for a later watch()"):
+                other._make_way_for(self)
         self._attach(instrument, ranks, settings, trainer)
         self._live.append(self)
         atexit.register(self._close_at_exit)
@@ -148,7 +148,9 @@ class Watcher(Recording):
         )
         self._counter = steps.StepCounter(training, events, ranks, calls, loss, not has_trainer)
         state = trainer or TrainingState(settings.initial_step)
-        start = Start(training, state, network, events, backward, self._updates, self._give_up)
+        start = self._start = Start(
+            training, state, network, events, backward, self._updates, self._give_up
+        )
 
         # The order matters: an update by hand or a validation pass ends before the next step is
         # heard, the start is settled before gradients are kept, and the core hears last.
@@ -158,6 +160,7 @@ class Watcher(Recording):
             Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),
+            Checkpoints(training),
             self._counter,
         )
         events.add(*filter(None, listeners))
@@ -212,13 +215,39 @@ class Watcher(Recording):
             self.faults.warn(f"this recorder is closed: {self._ended_because}.")
         return not self._ended_because and super()._accepts(method)
 
-    def _is_superseded_by(self, new: "Watcher") -> bool:
-        """A notebook's cell has run again, or a sweep has gone on to its next model."""
-        mine, theirs = (
-            {id(node.module) for node in each._network.nodes() if node.parent is None}
-            for each in (self, new)
-        )
-        return self._path == new._path or mine == theirs or self._updates.are_over
+    @property
+    def _models(self) -> list[torch.nn.Module]:
+        return [node.module for node in self._network.nodes() if node.parent is None]
+
+    def _make_way_for(self, new: "Watcher") -> None:
+        """A notebook's cell has run again, a sweep has gone on, or models take turns."""
+        if set(map(id, self._models)) == set(map(id, new._models)):
+            self._ended_because = f"a later watch() records the model, in {new._path}"
+            if self._path != new._path:
+                self.faults.warn(
+                    f"the run in {self._path} ends here: {self._ended_because}. Call close() "
+                    "first if that is what you mean."
+                )
+            self.close()
+        elif is_abandoned({id(p) for model in self._models for p in model.parameters()}, self):
+            self._ended_because = "its model was dropped"
+            self.close()
+        elif self._path == new._path or self._updates.are_over:
+            # It may be finished, and the new one may resume from its last weights.
+            if (
+                self._start.has_trained
+                and not self._training.is_waiting
+                and not self._updates.is_under_way
+            ):
+                self._record()
+
+    @classmethod
+    def _leave_to_parent(cls) -> None:
+        """Runs in a forked child. It must free nothing, as it cannot use the parent's GPU."""
+        for watcher in cls._live:
+            watcher._events.mute()
+        cls._inherited += cls._live
+        cls._live.clear()
 
     def _give_up(self) -> None:
         self.faults.warn(notes.SHARDED_LATER)
@@ -227,18 +256,23 @@ class Watcher(Recording):
         self._close(interrupted=True)
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._process:
-            with self.faults.guard("closing"):
-                self._close(interrupted=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+        with self.faults.guard("closing"):
+            self._close(interrupted=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
 
     def _close(self, interrupted: bool) -> None:
-        if self._is_closed:
+        if self._is_closed or self.faults.is_inherited:
             return
         atexit.unregister(self._close_at_exit)
         self._live.remove(self)
         try:
             with self.faults.guard("closing"):
                 self._catch_up()
+                if self._start.has_trained and not interrupted:  # No step may ever have ended.
+                    self._training.take_directory()
         finally:
             self._events.close()
             super()._close(interrupted or self._updates.is_under_way)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=Watcher._leave_to_parent)

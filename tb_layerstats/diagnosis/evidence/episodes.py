@@ -57,6 +57,8 @@ def episodes_of(trace: Trace) -> tuple[Episode, ...]:
     """The episodes that deserve an alarm, earliest first. Each ends where it comes back."""
     loss, norm = Series(trace, "loss"), Series(trace, "grad_global_norm")
     marked = np.flatnonzero(trace.flagged(Flag.LOSS_LEAP | Flag.NORM_LEAP))
+    for _, last in trace.gaps():  # After a gap, it takes a while to know what is ordinary.
+        marked = marked[(trace.steps[marked] <= last) | (trace.steps[marked] > last + AROUND)]
     groups = np.split(marked, np.flatnonzero(np.diff(marked) > AROUND) + 1) if len(marked) else []
     if len(groups) > _MOST_EPISODES:
         groups = groups[: _MOST_EPISODES // 2] + groups[-_MOST_EPISODES // 2 :]

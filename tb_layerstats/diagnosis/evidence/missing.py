@@ -9,6 +9,7 @@ from tb_layerstats.diagnosis.answer import NotChecked
 from tb_layerstats.diagnosis.evidence.progress import ENOUGH_STEPS
 from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
 from tb_layerstats.stats.leaps import STRETCH
+from tb_layerstats.storage.trace import gap_notice
 
 TRAIN_LONGER = "Train for longer."
 NO_TRACE = NotChecked("The run has no trace.", "Train with trace=True, the default.")
@@ -70,10 +71,12 @@ def time_to_learn(run: RunView) -> NotChecked | None:
 
 
 def trace(run: RunView) -> NotChecked | None:
-    """Asks for a trace that is long enough to show what is ordinary in it."""
+    """Asks for a trace without a gap, and long enough to show what is ordinary in it."""
     found = run.history.trace
     if not (found.has("loss") | found.has("grad_global_norm")).any():
         return _UNTRAINED if run.untrained else NO_TRACE
+    if gaps := run.history.trace_gaps():
+        return NotChecked(gap_notice(gaps), "Look at your own logs of the loss there.")
     return _too_short(run, 4 * STRETCH) if len(found) < 4 * STRETCH else None
 
 

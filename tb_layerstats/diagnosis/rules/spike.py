@@ -38,6 +38,8 @@ def spike(run: RunView) -> Answer:
     worst = max(spikes, key=lambda each: (each.statistic == "loss", each.peak - each.before))
     if worst.back_step is None:
         outcome = f"It had not come back when the run ended, at {number(worst.final)}."
+    elif any(worst.step < first < worst.back_step for first, _ in run.history.trace.gaps()):
+        outcome = f"It was back at step {worst.back_step:,}, after a gap in the trace."
     else:
         outcome = f"It came back after {counted(worst.back_step - worst.step, 'step')}."
     if others := [f"{each.step:,}" for each in spikes if each is not worst]:

@@ -12,7 +12,7 @@ from keras import layers
 import tb_layerstats as ls
 from tests.backends.keras.models import LONG, Sampling, X, Y, assert_same_state, fit, reset, stack
 from tests.backends.tensorflow.models import TapeGan
-from tests.support import Table, our_warnings, quiet, summaries
+from tests.support import Table, contents, our_warnings, quiet, summaries
 
 
 def sampling():
@@ -95,9 +95,21 @@ def test_a_gan_counts_on_though_its_own_optimizer_never_moves(tmp_path):
 
 def test_a_new_model_in_an_old_directory_starts_over(tmp_path):
     fit(stack(), ls.LayerStats(tmp_path))
+    first = Table(tmp_path).cells
     fit(stack(layers.Dense(2, name="other")), ls.LayerStats(tmp_path), epochs=1)
-    table = Table(tmp_path)
+    table = Table(tmp_path / "train")
     assert (table.steps, table.layers("weight_norm", 0)) == ([0, 6], ["other", "out"])
+    assert Table(tmp_path / "earlier-1" / "train").cells == first
+
+
+def test_a_fit_or_recorder_that_never_trains_leaves_the_directory_as_it_was(tmp_path):
+    fit(stack(), ls.LayerStats(tmp_path))
+    before = contents(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        fit(stack(), ls.LayerStats(tmp_path, snapshots=True), CtrlC(1))
+    fit(stack(), ls.LayerStats(tmp_path), epochs=0)
+    ls.Recorder(tmp_path / "train", stack(), snapshots=True).close()
+    assert contents(tmp_path) == before
 
 
 class CtrlC(keras.callbacks.Callback):

@@ -13,10 +13,10 @@ from typing import Any
 
 import msgspec
 
-from tb_layerstats.storage import files
+from tb_layerstats.storage import earlier, files
 
 FORMAT = 1
-DIRECTORY, MANIFEST, PROBE, PARTIAL = "snapshots", "manifest.json", "probe.h5", ".partial-"
+DIRECTORY, MANIFEST, PROBE, PARTIAL = earlier.SNAPSHOTS, "manifest.json", "probe.h5", ".partial-"
 
 
 @dataclasses.dataclass

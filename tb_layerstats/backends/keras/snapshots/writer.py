@@ -135,11 +135,6 @@ class SnapshotWriter:
         """Removes the snapshots at or after `step`, as with records. Says whether any remain."""
         steps = self._folder.steps()
         kept = {each for each in steps if each < step}
-        if len(steps) > 1 and not step:
-            self._faults.warn(
-                f"training starts over, so it replaces the {len(steps)} snapshots that were in "
-                f"{self._folder.path}. To keep a run, give the next one another log_dir."
-            )
         # Entries go first, and the latest first: at any moment, what is left is a whole run.
         for each in reversed(steps[len(kept) :]):
             self._folder.remove(layout.entry_name(each))

@@ -35,6 +35,7 @@ class StockOutput(StockTensorBoard):
         refuse_legacy_keras(model)
         self._close_writers()
         self._faults, self._in_fit = Faults(), False
+        self._run("train").hold_if_used()
         try:
             with writing().default_writer(None):
                 super().set_model(model)
@@ -49,16 +50,17 @@ class StockOutput(StockTensorBoard):
         self._make_default("train")
 
     def on_train_end(self, logs: Logs = None) -> None:
-        self._in_fit = False
         self._default.close()
         with self._safely():
             super().on_train_end(logs)
+        self._in_fit = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         with self._safely():
             super().on_epoch_begin(epoch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._run("train").release()
         with self._safely():
             super().on_epoch_end(epoch, logs)
 
@@ -109,6 +111,8 @@ class StockOutput(StockTensorBoard):
 
     @contextlib.contextmanager
     def _safely(self, keep_default: bool = False) -> Iterator[None]:
+        if not self._in_fit and "train" in self._runs:  # No first step will come to release it.
+            self._runs["train"].release()
         try:
             # Not under `update_freq`'s record_if, which would drop most epochs' scalars.
             with contextlib.nullcontext() if keep_default else writing().default_writer(None):

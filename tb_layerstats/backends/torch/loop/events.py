@@ -205,6 +205,10 @@ class Events:
             except Exception as error:
                 self.faults.report(part, error)
 
+    def mute(self) -> None:
+        """No event is heard from here on, and no listener is freed."""
+        self._muted, self._hearers = self._hearers, {}
+
     def close(self) -> None:
         """Sends `on_close`. No event is heard after it, not even the rest of one under way."""
         self.send(Listener.on_close)

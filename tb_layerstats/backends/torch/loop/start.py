@@ -1,11 +1,17 @@
-"""Finds the step that training starts from. A checkpoint may be loaded until the first update."""
+"""Checkpoints: the one that training starts from, which may be loaded until the first update, and
+those that it saves."""
 
+import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
 from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
-from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates, steps_of
+from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates, innermost, steps_of
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.core.resume import TrainingState
@@ -33,6 +39,7 @@ class Start(Listener):
         self._state = dataclasses.replace(state, fingerprint=fingerprint(network))
         self._is_built, self._is_sharded = network.is_built(), network.is_sharded()
         self._has_called = self._is_settled = self._has_stepped = False
+        self.has_trained = False
 
     def begin(self) -> None:
         counted = steps_of(self._updates.leader)
@@ -65,5 +72,34 @@ class Start(Listener):
             if self._state.step is None and steps_of(self._updates.leader):
                 self.begin()
 
+    def on_backward(self) -> None:
+        self.has_trained = True
+
     def on_step_end(self, count: int, losses: object) -> None:
         self._has_called = self._is_settled = self._has_stepped = True
+
+
+class Checkpoints(Listener):
+    """Tells the core when an optimizer's state is taken, which is nearly always to be saved."""
+
+    part = "following the checkpoints"
+
+    def __init__(self, training: TrainingRun) -> None:
+        self._training = training
+        self._handles: weakref.WeakKeyDictionary[Optimizer, RemovableHandle]
+        self._handles = weakref.WeakKeyDictionary()
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        # A wrapper need not have called the constructor that hooks rely on.
+        inner = innermost(optimizer)
+        if inner not in self._handles:
+            with contextlib.suppress(AttributeError):
+                self._handles[inner] = inner.register_state_dict_pre_hook(self._hear)
+
+    def on_close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def _hear(self, optimizer: Optimizer) -> None:
+        with self._training.faults.guard(self.part):
+            self._training.on_checkpoint()

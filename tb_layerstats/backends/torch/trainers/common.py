@@ -27,7 +27,7 @@ class TrainerWatcher(Watcher):
 
     @property
     def is_open(self) -> bool:
-        return not self._is_closed
+        return not (self._is_closed or self.faults.is_inherited)
 
     def offer_batch(self, batch: object) -> None:
         self._capture.take_targets_from(batch)
