@@ -58,6 +58,11 @@ def traced(logdir, statistic, layer=""):
     return dict(zip(steps, columns["value"][chosen].tolist(), strict=True))
 
 
+def contents(folder):
+    """Everything below a folder, with the bytes of each file."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def summaries(logdir):
     """{(run, tag): [(step, array)]}, through TensorBoard's own reader."""
     found = defaultdict(list)

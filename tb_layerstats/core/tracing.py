@@ -102,7 +102,7 @@ class Tracer:
         self._owed = self._expected[-1][0] if self._expected else 0
 
     def end_epoch(self, step: int) -> None:
-        """Checkpoints are usually saved here. In a long run of tiny epochs, some are passed over."""
+        """Checkpoints are usually saved here. A long run of tiny epochs passes some over."""
         if self._waiting >= min(step / 1000, FETCH_STEPS):
             self.write_now()
 

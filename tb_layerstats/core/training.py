@@ -159,7 +159,8 @@ class TrainingRun:
         if network.is_built():
             self._instrument.probes.prepare()
         if self._is_chief:
-            self.is_waiting = self._journal.writer.hold_if_used() or is_new
+            is_used = self._journal.writer.hold_if_used()
+            self.is_waiting = is_used or is_new or bool(history.records)
             self._journal.writer.open_or_explain()
             self._continue(history)
         else:
@@ -172,7 +173,8 @@ class TrainingRun:
         if self.is_waiting and self._is_chief:
             self.is_waiting = False
             # Another run may have come or gone since training began.
-            if self._is_new_run(self._start, self._read_history()):
+            writes = bool(self._journal.writer.directory)
+            if writes and self._is_new_run(self._start, self._read_history()):
                 self._journal.set_aside(self._log_dir)
                 self._journal.snapshots = None
             self._journal.writer.release()

@@ -1,6 +1,7 @@
 """What `watch` returns: it sets the listeners of `loop/` on a model, and takes them off again."""
 
 import atexit
+import gc
 import os
 import sys
 from collections.abc import Mapping
@@ -84,6 +85,8 @@ class Watcher(Recording):
             instrument.probes.stop_probing(obstacle)
         elif network.is_built():
             instrument.probes.prepare()  # Wrong data must not end an earlier run.
+        if self._live:
+            gc.collect()  # Garbage may be all that still refers to an earlier model.
         for other in list(self._live):
             with other.faults.guard("making way for a later watch()"):
                 other._make_way_for(self)
@@ -212,7 +215,7 @@ class Watcher(Recording):
     def _accepts(self, method: str) -> bool:
         """A loop must not fail over a recorder that it has not closed itself."""
         if self._ended_because:
-            self.faults.warn(f"this recorder is closed: {self._ended_because}.")
+            self.faults.warn(f"this recorder is closed: {self._ended_because}.", "closed")
         return not self._ended_because and super()._accepts(method)
 
     @property
@@ -226,7 +229,8 @@ class Watcher(Recording):
             if self._path != new._path:
                 self.faults.warn(
                     f"the run in {self._path} ends here: {self._ended_because}. Call close() "
-                    "first if that is what you mean."
+                    "first if that is what you mean.",
+                    key="closed",
                 )
             self.close()
         elif is_abandoned({id(p) for model in self._models for p in model.parameters()}, self):
@@ -234,11 +238,8 @@ class Watcher(Recording):
             self.close()
         elif self._path == new._path or self._updates.are_over:
             # It may be finished, and the new one may resume from its last weights.
-            if (
-                self._start.has_trained
-                and not self._training.is_waiting
-                and not self._updates.is_under_way
-            ):
+            is_busy = self._training.is_waiting or self._updates.is_under_way
+            if self._start.has_trained and not is_busy:
                 self._record()
 
     @classmethod

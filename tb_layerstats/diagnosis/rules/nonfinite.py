@@ -98,7 +98,10 @@ def _in_the_trace(run: RunView, row: int, measured: Found | None) -> Found:
     what = "loss" if in_loss else "gradient"
     opening = f"The {what} first held NaN or Inf at step {step:,} ({where})."
     if gap := next((first for first, last in run.history.trace_gaps() if last == step - 1), None):
-        evidence = f"The {what} held NaN or Inf at step {step:,}. The trace lacks the steps from {gap:,} until then, in which it may have begun."
+        evidence = (
+            f"The {what} held NaN or Inf at step {step:,}. The trace lacks the steps from "
+            f"{gap:,} until then, in which it may have begun."
+        )
         advice = f"Resume from a checkpoint of before step {gap:,}, to see how it comes about."
         return replace(found, evidence=evidence, advice=advice, began=gap)
     return replace(found, evidence=opening + found.evidence)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import SGD, Adam
 
 import tb_layerstats as ls
+from tb_layerstats.storage.logdir import load_folder
 from tests.backends.torch import loops
 from tests.backends.torch.loops import BATCH, STEPS, Truth, batches, compare, mlp, seeded, train
 from tests.support import Table, our_warnings, quiet
@@ -218,7 +219,7 @@ def test_a_recorder_that_was_replaced_does_not_end_its_loop(tmp_path):
     with our_warnings() as said, ls.watch(model, tmp_path / "b"):
         first.log(loss=1)
         first.end_epoch()
-    assert ["has taken its place" in each for each in said] == [True]
+    assert ["a later watch() records the model" in each for each in said] == [True]
 
 
 def test_a_sweep_lets_go_of_its_earlier_models(tmp_path):
@@ -387,7 +388,8 @@ def test_a_cell_that_runs_again_replaces_its_watcher(tmp_path):
         recorder = ls.watch(model, tmp_path, loss=loss)
         train(model, Adam(model.parameters()), loss, batches(count=3))
         recorder.close()
-    assert Table(tmp_path).steps == [0, 3]
+    assert load_folder(str(tmp_path)).steps.tolist() == [0, 3]
+    assert Table(tmp_path / "earlier-1").steps == [0, STEPS, 2 * STEPS]
     assert loops.hooks_on(model, loss) == others
 
 
