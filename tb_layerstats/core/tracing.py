@@ -38,10 +38,11 @@ class Tracer:
         past: History | None,
         on_leap: Callable[[], None],
         on_block: Callable[[Block, bool], None] = lambda *_: None,
+        warns_of_gap: bool = True,
     ) -> None:
         """`past` is the run that this one resumes. Without a `source`, the tracer only voids the
         part of its trace that this run replaces."""
-        self._past = past
+        self._past, self._warns_of_gap = past, warns_of_gap
         self._source, self._writer, self._faults, self._on_leap = source, writer, faults, on_leap
         self._ring, self._on_block = Ring(network), on_block
         self._losses: deque[float] = deque(maxlen=FETCH_STEPS)
@@ -119,10 +120,10 @@ class Tracer:
         with self._faults.guard(READING, "Earlier steps are ignored"):
             earlier = past.trace.rows[past.trace.steps <= step]
             reached = max([*past.steps[:1].tolist(), *earlier["step"][-1:].tolist()], default=step)
-            if self._source and reached < step:
-                self._faults.warn(
-                    f"training resumes after step {step:,}. {gap_notice([(reached + 1, step)])}"
-                )
+            if reached < step:
+                if self._source and self._warns_of_gap:
+                    notice = gap_notice([(reached + 1, step)])
+                    self._faults.warn(f"training resumes after step {step:,}. {notice}")
             else:  # Across a gap, any change would look a leap.
                 since = max((last for _, last in past.trace.gaps() if last < step), default=0)
                 for detector, name in zip(self._detectors, STATISTICS, strict=False):

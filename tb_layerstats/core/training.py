@@ -151,6 +151,7 @@ class TrainingRun:
             history,
             self._on_leap,
             self._on_block,
+            warns_of_gap=state.earlier is None,  # This process knows what it has not observed.
         )
         self._logged.begin(start.step, history.logs)
         self._journal.snapshots = None

@@ -46,7 +46,7 @@ class EventWriter:
 
     def hold_if_used(self) -> bool:
         """If the directory has others' event files, keeps all in memory until `release`."""
-        with contextlib.suppress(OSError):  # A store that cannot be read may still take writes.
+        with contextlib.suppress(Exception):  # `open_or_explain` tells if it cannot be written.
             names = files.names_in(self.directory) if self._held is None else ()
             if any("tfevents" in name and name not in self._written for name in names):
                 self._held = []
@@ -67,7 +67,7 @@ class EventWriter:
 
     def release(self) -> None:
         held, self._held = self._held, None
-        if held is not None:
+        if held:
             self.write_frames(b"".join(held))
 
     def write(self, step: int, values: Sequence[Value]) -> None:

@@ -50,7 +50,7 @@ class Subset:
             choose=self._choose,
             narrow=self._narrow,
             earlier=self._earlier,
-            tells_of_gaps=self.trace,
+            tells_of_gaps=False,
         )
         for history in runs:
             history.trace = self._narrow_trace(history.trace) if self.trace else Trace()

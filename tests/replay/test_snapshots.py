@@ -126,6 +126,13 @@ def values_in(path):
     return [float(replay.model_at(step)[0][0]) for step in replay.steps]
 
 
+def test_a_new_run_leaves_the_earlier_ones_snapshots_with_it(tmp_path):
+    with quiet():
+        record_by_hand(tmp_path, tf.Variable([0.0]), [0, 1, 2])
+        record_by_hand(tmp_path, tf.Variable([0.0]), [10, 11])
+    assert (values_in(tmp_path), values_in(tmp_path / "earlier-1")) == ([10, 11], [0, 1, 2])
+
+
 def test_the_directory_is_readable_between_any_two_file_operations(tmp_path, monkeypatch):
     states = []
 
@@ -140,14 +147,13 @@ def test_the_directory_is_readable_between_any_two_file_operations(tmp_path, mon
         patch.setattr(os, "replace", copying_first(os.replace))
         patch.setattr(os, "remove", copying_first(os.remove))
         record_by_hand(tmp_path / "run", tf.Variable([0.0]), [0, 1, 2])
-        with pytest.warns(UserWarning, match="starts over, so it replaces the 3 snapshots"):
-            record_by_hand(tmp_path / "run", tf.Variable([0.0]), [10, 11])
+        record_by_hand(tmp_path / "run", tf.Variable([0.0]), [10, 11], initial_step=1)
     with quiet():
         seen = [
             values_in(state) if list(state.glob("snapshots/step-*.json")) else []
             for state in [*states, tmp_path / "run"]
         ]
-    stages = [[], [0], [0, 1], [0, 1, 2], [0, 1], [0], [], [10], [10, 11]]
+    stages = [[], [0], [0, 1], [0, 1, 2], [0, 1], [0, 1, 11]]
     assert [values for values, _ in itertools.groupby(seen)] == stages
 
 
@@ -243,10 +249,11 @@ def test_over_a_gigabyte_is_announced_before_the_first_step(tmp_path):
 
 def test_a_directory_that_only_tensorflow_has_a_driver_for():
     path, model = "ram://replay-test", classifier()
-    with pytest.warns(UserWarning, match="starts over"):
+    with quiet():
         for values in ([1, 2, 3], [4, 5]):
             record_by_hand(f"{path}/variable", tf.Variable([0.0]), values)
     assert values_in(f"{path}/variable") == [4, 5]
+    assert values_in(f"{path}/variable/earlier-1") == [1, 2, 3]
     with quiet():
         ls.Recorder(f"{path}/model", model, data=X, snapshots=True).close()
         replay = ls.Replay(f"{path}/model")

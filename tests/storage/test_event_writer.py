@@ -78,7 +78,7 @@ def write(writer, *steps):
 
 
 def steps(logdir):
-    return {run.run: [record.moment.step for record in run.records] for run in load_runs(logdir)}
+    return {run.run: run.steps.tolist() for run in load_runs(logdir, earlier=True)}
 
 
 def losses(accumulator):

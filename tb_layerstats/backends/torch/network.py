@@ -74,8 +74,5 @@ class _Silence:
     def write(self, step: int, values: object) -> None:
         pass
 
-    def write_steps(self, values: object) -> None:
-        pass
-
     def close(self) -> None:
         pass

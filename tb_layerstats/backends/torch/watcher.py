@@ -25,8 +25,8 @@ from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
-from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.start import Checkpoints, Start
+from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.tap import TorchTap
 from tb_layerstats.backends.torch.loop.trace import TraceListener
 from tb_layerstats.backends.torch.loop.trust import GradientTrust

@@ -106,7 +106,7 @@ def test_a_fit_or_recorder_that_never_trains_leaves_the_directory_as_it_was(tmp_
     fit(stack(), ls.LayerStats(tmp_path))
     before = contents(tmp_path)
     with pytest.raises(KeyboardInterrupt):
-        fit(stack(), ls.LayerStats(tmp_path, snapshots=True), CtrlC(1))
+        fit(stack(), ls.LayerStats(tmp_path, snapshots=True), CtrlC(0))
     fit(stack(), ls.LayerStats(tmp_path), epochs=0)
     ls.Recorder(tmp_path / "train", stack(), snapshots=True).close()
     assert contents(tmp_path) == before
@@ -136,6 +136,7 @@ def test_ctrl_c_loses_nothing_and_the_model_trains_and_saves(tmp_path):
     table = twice(story, tmp_path)
     assert table.steps == [0, 6, 8, 14]
     assert table.over_time("window") == {6: 6, 14: 6}
+    assert list(table.traced("loss")) == list(range(1, 15))
 
 
 @pytest.mark.parametrize("ours_first", [pytest.param(True, marks=LONG), False])

@@ -1,6 +1,7 @@
 """One `fit()` under observation."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,6 +55,8 @@ class FitAdapter:
                 "way, train with snapshots=True and use Replay.measure."
             )
         self.earlier.fit_params = params
+        if unfinished := self.earlier.training():
+            unfinished.on_checkpoint()
         self._state = self.earlier.state(self._optimizer, epoch, params)
         self._study = TaskStudy(network.task())
         traits = LoopTraits(
@@ -84,6 +87,7 @@ class FitAdapter:
             else:
                 probes.read(data)
         self.training.on_train_begin(self._state)
+        self.earlier.training = weakref.ref(self.training)
         self.earlier.note(self.training.progress, self._optimizer)
 
     def begin_epoch(self) -> None:
@@ -138,6 +142,7 @@ class FitAdapter:
     def finish(self, interrupted: bool = False) -> None:
         if self._scores:
             self._scores.curves = None
+        self.earlier.training = lambda: None
         self.training.on_train_end(interrupted)
         # A step that fails on JAX takes the optimizer's variables with it.
         with contextlib.suppress(RuntimeError):

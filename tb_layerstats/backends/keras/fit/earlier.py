@@ -10,6 +10,7 @@ import keras
 from tb_layerstats.backends.keras.model.variables import steps_of
 from tb_layerstats.core.resume import Position, TrainingState
 from tb_layerstats.core.timeline import Progress
+from tb_layerstats.core.training import TrainingRun
 
 
 @dataclass
@@ -21,6 +22,8 @@ class EarlierFits:
     stock_batches: int = 0
     printed: dict[str, set] = field(default_factory=lambda: defaultdict(set))
     """The findings that have been printed, for each log directory."""
+    training: Callable[[], TrainingRun | None] = lambda: None
+    """A weak reference to the latest `fit()`. If an exception ended it, no hook has said so."""
     _optimizer: Callable[[], object] = lambda: None
     _noted: tuple[int, int] = (0, 0)
     """A step, and the optimizer's count at that step."""

@@ -35,7 +35,6 @@ class StockOutput(StockTensorBoard):
         refuse_legacy_keras(model)
         self._close_writers()
         self._faults, self._in_fit = Faults(), False
-        self._run("train").hold_if_used()
         try:
             with writing().default_writer(None):
                 super().set_model(model)
@@ -111,8 +110,8 @@ class StockOutput(StockTensorBoard):
 
     @contextlib.contextmanager
     def _safely(self, keep_default: bool = False) -> Iterator[None]:
-        if not self._in_fit and "train" in self._runs:  # No first step will come to release it.
-            self._runs["train"].release()
+        if not self._in_fit:  # No first step will come to release it.
+            self._run("train").release()
         try:
             # Not under `update_freq`'s record_if, which would drop most epochs' scalars.
             with contextlib.nullcontext() if keep_default else writing().default_writer(None):

@@ -32,6 +32,8 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
             if process := primitives().process():  # A run can have only one writer.
                 folder = files.join(folder, f"process-{process}")
             self._runs[name] = writing().RunWriter(files.join(folder, name), self._faults)
+            if name == "train":  # It is written to before the first step.
+                self._runs[name].hold_if_used()
         return self._runs[name]
 
     def _stock_batches(self, run: str) -> int:
