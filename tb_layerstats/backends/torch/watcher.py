@@ -115,7 +115,8 @@ class Watcher(Recording):
         roots = BackwardRoots(events, settings.scaler)
         backward = BackwardPasses(network, events, roots)
         self._updates = OptimizerUpdates(network, events, settings.optimizer)
-        self._by_hand = None if has_trainer else HandUpdates(network, events)
+        may_be_by_hand = not has_trainer and settings.optimizer is None
+        self._by_hand = HandUpdates(network, events) if may_be_by_hand else None
 
         trust = GradientTrust(network, backward, roots, ranks, said)
         numerics = NumericsCheck(backward) if options.check_numerics else None

@@ -44,13 +44,24 @@ def clipped_between(model, x, y, recorder):
     return first + auxiliary(model, x, y, recorder)
 
 
-def cleared(set_to_none):
+def cleared(clear):
     def step(model, x, y, recorder):
         back(7 * LOSS(model(x), y))  # As when it only makes adversarial inputs.
-        model.zero_grad(set_to_none)
+        for parameter in model.parameters():
+            clear(parameter)
         return back(LOSS(model(x), y))
 
     return step
+
+
+def perturbed(model, x, y, recorder):
+    """Sharpness-aware minimisation moves the weights between two passes, and that is no step."""
+    LOSS(model(x), y).backward()
+    model[0].weight.data += (shift := 0.1 * model[0].weight.grad)
+    model.zero_grad()
+    value = back(LOSS(model(x), y))
+    model[0].weight.data -= shift
+    return value
 
 
 def other_models(model, x, y, recorder):
@@ -106,7 +117,12 @@ def run(step, log_dir, count=STEPS, after=lambda recorder, value: value, **keywo
     assert count in measured
 
 
-STEP_KINDS = [function, auxiliary, uneven, clipped_between, cleared(True), cleared(False)]
+CLEARINGS = [
+    lambda parameter: setattr(parameter, "grad", None),
+    lambda parameter: parameter.grad.zero_(),
+    lambda parameter: parameter.grad.data.zero_(),
+]
+STEP_KINDS = [function, auxiliary, uneven, clipped_between, perturbed, *map(cleared, CLEARINGS)]
 STEP_KINDS += [other_models, weighted_roots, reentrant, penalty, bootstrapped, logged]
 
 
@@ -115,9 +131,28 @@ def test_the_one_line_records_what_was_backpropagated(step, tmp_path):
     run(step, tmp_path)
 
 
-@pytest.mark.parametrize("step", [uneven, cleared(False), other_models, logged])
+@pytest.mark.parametrize("step", [uneven, cleared(CLEARINGS[1]), other_models, logged])
 def test_with_the_loss_module_too(step, tmp_path):
     run(step, tmp_path, loss=LOSS)
+
+
+def test_a_step_may_be_compiled_whole_with_its_backward_pass(tmp_path):
+    torch.compiler.reset()
+    model = seeded(mlp)
+    optimizer, scaler = SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 8.0)
+
+    @torch.compile(backend="eager")
+    def step(x, y):
+        optimizer.zero_grad()
+        scaler.scale(value := cross_entropy(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return value
+
+    with quiet(), ls.watch(model, tmp_path, data=batches()):
+        warnings.filterwarnings("error", "Dynamo does not know")
+        wanted = {number: step(*batch).item() for number, batch in enumerate(batches(), 1)}
+    assert traced(tmp_path, "loss") == pytest.approx(wanted)
 
 
 def test_the_module_is_the_loss_where_each_pass_holds_one_call_of_it(tmp_path):
@@ -217,6 +252,18 @@ def test_updates_by_hand(through_data, tmp_path):
         return truth
 
     assert compare(program, tmp_path)[0].traced("loss") == pytest.approx(losses)
+
+
+def test_updates_by_hand_beside_an_optimizer_that_only_clears_the_gradients(tmp_path):
+    model, wanted = seeded(mlp), {}
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path):
+        for step, (x, y) in enumerate(batches(count=6), 1):
+            optimizer.zero_grad()
+            wanted[step] = back(LOSS(model(x), y))
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+    assert traced(tmp_path, "loss") == pytest.approx({step: wanted[step] for step in (4, 5, 6)})
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

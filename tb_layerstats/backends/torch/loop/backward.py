@@ -5,6 +5,7 @@ pass leaves it. Which pass is a step's last cannot be known, so each one replace
 """
 
 import weakref
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from tb_layerstats.backends.torch.model.walk import TorchWeight
 from tb_layerstats.backends.torch.tensors.norms import norms_of
 from tb_layerstats.core.windows import PART
 
+_SMALL = 1 << 16
 _MOST_PASSES = 4096
 """A loop that never clears or uses its gradients must not fill the memory with their passes."""
 
@@ -56,6 +58,8 @@ class BackwardPasses(Listener):
         self._unused: dict[int, _Unused] = {}
         self._earlier: dict[int, Passes] = {}
         """The passes that each gradient still holds as another begins."""
+        self._witness: tuple[int, torch.Tensor] | None = None
+        """One parameter of the latest pass, and whether that left it a gradient other than zero."""
         self._updated: set[int] = set()
         """The parameters that a hook has updated during the pass under way."""
         self._keeps_first = False
@@ -82,13 +86,20 @@ class BackwardPasses(Listener):
                 self._earlier[key] = unused.passes
                 if private.version_of(grad) != unused.version:
                     changed[key] = grad
-        if any(not each.is_used for key in changed for each in self._earlier[key]):
-            # Only the device knows whether they were cleared, or merely clipped.
-            with torch.no_grad():
-                is_kept = norms_of(changed, None)[0].values.any()
-            distinct = {id(self._earlier[key]): self._earlier[key] for key in changed}
-            flagged = {at: _flagged(passes, is_kept) for at, passes in distinct.items()}
-            self._earlier |= {key: flagged[id(self._earlier[key])] for key in changed}
+        # Only the device knows whether a gradient was cleared, or merely clipped.
+        with torch.no_grad():
+            if any(not each.is_used for key in changed for each in self._earlier[key]):
+                self._flag(changed, norms_of(changed, None)[0].values.any())
+            elif self._witness and (key := self._witness[0]) in self._earlier.keys() - changed:
+                # Clearing through `.data` moves no version counter.
+                source, now = self._unused[key].source, _is_nonzero(self._weights[key].tensor.grad)
+                keys = [each for each in self._earlier if self._unused[each].source is source]
+                self._flag(keys, now | ~self._witness[1])
+
+    def _flag(self, keys: Collection[int], is_kept: torch.Tensor) -> None:
+        distinct = {id(self._earlier[key]): self._earlier[key] for key in keys}
+        flagged = {at: _flagged(passes, is_kept) for at, passes in distinct.items()}
+        self._earlier |= {key: flagged[id(self._earlier[key])] for key in keys}
 
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self.find_parameters()
@@ -175,6 +186,8 @@ class BackwardPasses(Listener):
                 and not (self._keeps_first and key in self._unused)
             }
             self._show(grads, scale, backward)
+            last = next((key for key in reversed(grads) if not grads[key].is_sparse), None)
+            self._witness = None if last is None else (last, _is_nonzero(grads[last]))
         self._roots.end_if_unseen()
 
     def _show(
@@ -205,5 +218,14 @@ class BackwardPasses(Listener):
         shown.grads = {}  # Training has to be able to free them.
 
 
+def _is_nonzero(grad: torch.Tensor) -> torch.Tensor:
+    """Judges a large gradient by its first row."""
+    local = private.local_part(grad)
+    return (local[0] if local.numel() > _SMALL else local).any()
+
+
 def _flagged(passes: Passes, is_kept: torch.Tensor) -> Passes:
-    return {each: is_kept if flag is None else flag & is_kept for each, flag in passes.items()}
+    return {
+        each: is_kept if flag is None else flag.to(is_kept) & is_kept
+        for each, flag in passes.items()
+    }

@@ -1,13 +1,19 @@
 """Finds the updates of a loop that changes its weights without an optimizer."""
 
+import gc
+
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
+from tb_layerstats.backends.torch.loop.optimizers import keys_of
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
+
+_PATIENCE = 4
+"""After this many changes, an optimizer that holds the weights is only there to clear gradients."""
 
 
 class ByHand(Optimizer):
@@ -29,6 +35,7 @@ class HandUpdates(Listener):
         self._sample: Transfer | None = None
         """Some of the weights' values after the latest backward pass."""
         self._versions: list[int] = []
+        self._changes = 0
         self._has_optimizer = False
 
     def check(self) -> None:
@@ -40,11 +47,16 @@ class HandUpdates(Listener):
             if np.array_equal(before, after, equal_nan=True) and not np.isnan(before).all():
                 return
         self._sample = None
+        self._changes += 1
+        if self._optimizer is None and self._changes < _PATIENCE and _is_held(self._parameters):
+            return
         if self._optimizer is None:
             self._optimizer = ByHand(self._parameters, {})
             self._events.send(Listener.on_optimizer, self._optimizer)
             self._events.send(Listener.before_update, self._update(is_past=True))
-        self._events.send(Listener.on_update, self._update())
+        update = self._update()
+        update.steps, self._changes = self._changes, 0
+        self._events.send(Listener.on_update, update)
 
     def before_call(self) -> None:
         self.check()
@@ -72,6 +84,15 @@ class HandUpdates(Listener):
 
     def _update(self, is_past: bool = False) -> Update:
         return Update(self._optimizer, self._parameters, False, is_step=True, is_past=is_past)
+
+
+def _is_held(parameters: list[torch.Tensor]) -> bool:
+    """Whether an optimizer waits for its first update, as while SAM has moved the weights."""
+    optimizers = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    real = (
+        each for each in optimizers if type(each) is not ByHand and "param_groups" in vars(each)
+    )
+    return any(not keys_of(each).isdisjoint(map(id, parameters)) for each in real)
 
 
 def sample_of(parameters: list[torch.Tensor]) -> Transfer:

@@ -88,7 +88,7 @@ class StepCounter(Listener):
         if update.in_backward:
             self._updated.update(map(id, update.parameters))
         elif update.is_step and self._counts_updates:
-            self.end_steps(1)
+            self.end_steps(update.steps)
 
     on_skip = on_update
 

@@ -63,7 +63,8 @@ def _backward(original: _Function) -> _Function:
             _thread.is_inside = False
             _send(Listener.after_autograd, is_complete)
 
-    return _wraps(original, backward)
+    # Our hooks run inside it, and must not be compiled.
+    return functools.wraps(original)(torch.compiler.disable(backward))
 
 
 def _scale(original: _Function) -> _Function:
