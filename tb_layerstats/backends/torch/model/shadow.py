@@ -159,7 +159,7 @@ class Shadow(Copier):
         """Frees what it has copied, without waiting for the garbage collector."""
         for module in self._modules:
             vars(module).clear()
-            if hasattr(module, "__del__"):
+            if hasattr(type(module), "__del__"):
                 object.__setattr__(module, "__class__", nn.Module)
         vars(self._memory).clear()
         vars(self).clear()
