@@ -2,7 +2,6 @@
 
 from typing import NoReturn
 
-from tb_layerstats.backends.torch.model.conventions import is_sequence_first
 from tb_layerstats.backends.torch.model.shadow import NotBuilt
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
@@ -26,8 +25,7 @@ class TorchNetwork(ModuleTree):
     framework = "torch"
 
     def read_examples(self, data: object, wanted: int) -> CallExamples:
-        is_time_first = any(is_sequence_first(node.module) for node in self.nodes())
-        return CallExamples.read(data, wanted, is_time_first)
+        return CallExamples.read(data, wanted, [node.module for node in self.nodes()])
 
     def probe(
         self, root: TorchNode, examples: CallExamples, options: Options

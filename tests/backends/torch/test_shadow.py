@@ -7,10 +7,12 @@ import threading
 import warnings
 import weakref
 from random import uniform
+from typing import ClassVar
 
 import numpy as np
 import pytest
 import torch
+from numpy.random import rand
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
@@ -112,6 +114,22 @@ def local_class():
     return Local()
 
 
+def state_of_class():
+    class Shared(Net):
+        calls: ClassVar[list] = []
+
+        def forward(self, x):
+            self.calls.append(0)
+            return super().forward(x) / len(self.calls)
+
+    return Shared()
+
+
+def with_compiled_part():
+    part = torch.compile(nn.Dropout(), backend="eager", fullgraph=True)
+    return Net(lambda net, h: net.part(h), part=part)
+
+
 def burdened():
     model = Net(lock=threading.Lock(), folder=tempfile.TemporaryDirectory(), huge=np.ones(1 << 18))
     model.optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -136,6 +154,8 @@ SHADOWED = {
     "writes": lambda: Net(writes, bank=torch.zeros(4096, 8), other=torch.zeros(1 << 15)),
     "closure": enclosing,
     "local class": local_class,
+    "state of the class": state_of_class,
+    "compiled part": with_compiled_part,
     "not worth copying": burdened,
     "a module outside": teacher_outside,
     "own generators": lambda: Net(
@@ -163,6 +183,12 @@ def reads_its_hook():
     return model
 
 
+def sums_its_hook():
+    model = Net(lambda net, h: h + (sum(net.seen), net.seen.clear())[0], seen=[])
+    model.a.register_forward_hook(lambda *call: model.seen.append(call[2]))
+    return model
+
+
 def reaches_itself():
     WORLD["model"] = Net(lambda net, h: h + WORLD["model"].a.bias)
     return WORLD["model"]
@@ -181,6 +207,7 @@ def counts_in_place(net, h):
 LISTENED = {
     "hook replaces": (hooked(lambda module, args, output: 2 * output), "hook of yours"),
     "hook is read": (reads_its_hook, "hook of yours"),
+    "hook is summed": (sums_its_hook, "hook of yours"),
     "global variable": (reaches_itself, "global variable"),
     "imported by name": (lambda: Net(lambda net, h: h + uniform(0, 1)), "random generator"),
     "NumPy's generator": (lambda: Net(lambda net, h: h + RNG.normal()), "random generator"),
@@ -200,6 +227,24 @@ def test_training_is_listened_to_where_no_shadow_is_safe(name, tmp_path):
     loops.assert_moments(table, STEPS, "b", outputs[-1])
     assert not table.tensors("info_xt")
     assert loops.hooks_on(model) == ("hook" in name)
+
+
+@pytest.mark.parametrize("middle", [lambda net, h: h + rand(), lambda net, h: h + RNG.normal()])
+def test_no_generator_is_put_back_while_another_thread_may_draw(middle, tmp_path):
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        run(lambda: Net(middle), tmp_path)
+    finally:
+        done.set()
+    assert {each.moment.activation_source for each in loops.records(tmp_path)} == {"training"}
+
+
+def test_the_nodes_of_a_graph_in_data_are_not_sampled():
+    edges = torch.arange(2000).flip(0)
+    WORLD.clear()
+    ls.inspect(Net(lambda net, h: h + h[net.edges], edges=edges), torch.randn(2000, 6))
+    assert WORLD["shapes"] == {(2000, 6)}
 
 
 def test_an_input_that_cannot_be_copied_is_listened_to_from_the_start(tmp_path):

@@ -12,6 +12,7 @@ from tb_layerstats.backends.torch import private
 
 _SMALL = 1 << 16
 """State of up to this many bytes is copied at once, as a custom kernel may write to it unseen."""
+REACHES_ITSELF = "it reaches itself through a global variable"
 _TO_NUMPY = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
 
 
@@ -28,8 +29,8 @@ class SharedMemory(TorchFunctionMode):
         self.unreadable: dict[int, str] = {}
         """By the id of a tensor, why an operation on it would give a wrong result."""
         self._refuse, self._arrays = refuse, arrays
-        self._views: dict[int, torch.UntypedStorage] = {}
-        """The copy's storage for each of the original's."""
+        self._views: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        """Each storage of the original's, which keeps its id while it is held, and the copy's."""
         self._borrowed: dict[int, torch.UntypedStorage] = {}
         """Those of the copy's storages that still lead to the original's memory."""
         self._opaque: set[tuple[type, torch.layout]] = set()
@@ -40,15 +41,17 @@ class SharedMemory(TorchFunctionMode):
             self._opaque.add((type(tensor), tensor.layout))
             return tensor.detach()
         storage = tensor.untyped_storage()
-        if (view := self._views.get(key := private.storage_id(storage))) is None:
+        if (key := private.storage_id(storage)) not in self._views:
             if storage.nbytes() <= (0 if is_weight else _SMALL):
                 view = storage.clone()
             else:
                 view = private.view_of_storage(storage)
                 self._borrowed[private.storage_id(view)] = view
-            self._views[key] = view
+            self._views[key] = storage, view
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())
+        return empty.set_(
+            self._views[key][1], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
 
     def before(self, func: private.Operator, args: tuple, kwargs: dict[str, Any]) -> None:
         for value in _flat(args):
@@ -73,7 +76,7 @@ class SharedMemory(TorchFunctionMode):
             return
         key = private.storage_id(tensor.untyped_storage())
         if key in self._views:
-            self._refuse("it reaches its own weights through a global variable")
+            self._refuse(REACHES_ITSELF)
         if key in self._borrowed and not private.give_own_memory(self._borrowed.pop(key)):
             self._refuse("it writes to its weights")
         for array in self._arrays:

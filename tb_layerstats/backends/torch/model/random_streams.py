@@ -26,6 +26,8 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.rand
 GLOBAL_GENERATORS = [inspect.unwrap(f).__self__ for f in (random.getstate, np.random.get_state)]
 _NEVER_DRAW = ("tb_layerstats", "tqdm", "tensorboard", "ipykernel", "IPython")
 """The threads of these packages take no random numbers."""
+_OF_LOADERS = ("QueueFeederThread", "(_pin_memory_loop)")
+"""Nor do those that carry batches from a loader's worker processes."""
 _RATES = {"dropout", "dropout_p"}
 _thread = threading.local()
 
@@ -62,6 +64,7 @@ def is_alone() -> bool:
     return all(
         thread is threading.current_thread()
         or thread.name.startswith(_NEVER_DRAW)
+        or thread.name.endswith(_OF_LOADERS)
         or type(thread).__module__.startswith(_NEVER_DRAW)
         for thread in threading.enumerate()
     )

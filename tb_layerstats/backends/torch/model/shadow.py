@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import functools
+import itertools
 import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,7 +19,7 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import random_streams, user_code
 from tb_layerstats.backends.torch.model.copying import MOST_OBJECTS, Copier, LeftOut
 from tb_layerstats.backends.torch.model.isolation import isolated
-from tb_layerstats.backends.torch.model.memory_sharing import SharedMemory
+from tb_layerstats.backends.torch.model.memory_sharing import REACHES_ITSELF, SharedMemory
 from tb_layerstats.backends.torch.model.walk import TorchWeight
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import CannotProbe
@@ -26,6 +28,8 @@ Around = Callable[[Callable[[], object], tuple], object]
 """Takes a function that makes a module's call, and that call's arguments. Returns its result."""
 _NEEDS_HOOKS = "its result may depend on a forward hook of yours"
 _DRAWS = "it draws on a random generator that training shares"
+_CONTAINERS = (list, dict, set, deque)
+_ARRAYS_AND_GENERATORS = (torch.Tensor, np.ndarray, *random_streams.GENERATORS)
 _thread = threading.local()
 
 
@@ -68,9 +72,11 @@ class Shadow(Copier):
             raise NotBuilt("some of its weights are not in memory")
         with private.without_function_modes(), torch.inference_mode(False):
             self.copy(root)
-        reason = "it reaches its own weights through a global variable"
-        self._memory.unreadable |= dict.fromkeys(map(id, root.parameters()), reason)
+        self._memory.unreadable |= dict.fromkeys(map(id, root.parameters()), REACHES_ITSELF)
         named = user_code.named_by(self.functions, self.kinds)
+        globals_ = map(user_code.globals_of, user_code.users_functions(named))
+        if set(map(id, root.modules())).intersection(map(id, itertools.chain(*globals_))):
+            self._refuse(REACHES_ITSELF)
         if hooks := self._users_hooks + _of_the_user(private.global_forward_hooks()):
             self._check_hooks(hooks, named)
         kinds = (*random_streams.GENERATORS, torch.Generator)
@@ -78,10 +84,15 @@ class Shadow(Copier):
 
     def _check_hooks(self, hooks: list[object], named: list[object]) -> None:
         """A hook may change a result, or leave something behind that the model goes on to read."""
-        shared = {id(each) for each in named if isinstance(each, list | dict | deque)}
-        if not all(map(user_code.only_looks, hooks)):
-            self._refuse(_NEEDS_HOOKS)
-        if shared.intersection(map(id, user_code.named_by(hooks))):
+        reached = user_code.named_by(hooks)
+        containers = {id(each) for each in reached if isinstance(each, _CONTAINERS)}
+        attributes = {name for module in self._modules for name in vars(module)}
+        attributes -= private.MODULE_ATTRIBUTES
+        if (
+            not all(map(user_code.only_looks, hooks))
+            or containers & {*map(id, named), *self._copies}
+            or attributes & user_code.names_in(reached) & user_code.names_in(named)
+        ):
             self._refuse(_NEEDS_HOOKS)
         self._memory.unreadable |= dict.fromkeys(self._loose, _NEEDS_HOOKS)
 
@@ -118,9 +129,8 @@ class Shadow(Copier):
         self._modules.append(twin)
         self.kinds.add(type(module))
         state, inner = vars(twin), private.wrapped_by(module)
-        methods = _enclosing_methods(type(module))
-        bound = {name: types.MethodType(each, module) for name, each in methods.items()}
-        for name, value in (bound | private.own_state(module)).items():
+        of_class = {name: getattr(module, name) for name in _state_of_class(type(module))}
+        for name, value in (of_class | private.own_state(module)).items():
             self._room = MOST_OBJECTS
             if name in private.HOOK_TABLES:
                 state[name] = self._hooks(value) if value and "forward" in name else OrderedDict()
@@ -217,15 +227,18 @@ def _of_the_user(hooks: Iterable[object]) -> list[object]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _enclosing_methods(kind: type) -> dict[str, types.FunctionType]:
-    """The methods of a class that was defined in a function may hold that function's variables."""
-    members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
-    return {
-        name: each
-        for name, each in members.items()
-        if isinstance(each, types.FunctionType) and not name.startswith("__")
-        if "<locals>" in each.__qualname__ and set(each.__code__.co_freevars) - {"__class__"}
-    }
+def _state_of_class(kind: type) -> list[str]:
+    """The members of the user's class that hold state. A shadow gets copies, as attributes."""
+
+    def holds_state(member: object) -> bool:
+        if not isinstance(member, types.FunctionType):
+            return isinstance(member, (*_CONTAINERS, *_ARRAYS_AND_GENERATORS))
+        has_closure = bool(set(member.__code__.co_freevars) - {"__class__"})
+        return has_closure or any(map(holds_state, member.__defaults__ or ()))
+
+    bases = [base for base in reversed(kind.__mro__) if user_code.is_users(base)]
+    members = {name: each for base in bases for name, each in vars(base).items()}
+    return [name for name, each in members.items() if name[:2] != "__" and holds_state(each)]
 
 
 def _redirected(original: Callable[..., object]) -> Callable[..., object]:

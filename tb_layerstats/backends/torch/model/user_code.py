@@ -32,7 +32,7 @@ def only_looks(hook: object) -> bool:
     function = _function_of(hook)
     if not isinstance(function, types.FunctionType):
         return False
-    helpers = [f for f in named_by([function]) if isinstance(f, types.FunctionType) and is_users(f)]
+    helpers = users_functions(named_by([function]))
     writes = any(_may_write(each.__code__) for each in (function, *helpers))
     return not writes and _returns_nothing_new(function.__code__)
 
@@ -56,8 +56,8 @@ def named_by(functions: Iterable[object], kinds: Iterable[type] = ()) -> list[ob
             if isinstance(each, types.FunctionType):
                 waiting += contents_of(each.__closure__)
                 if is_users(each):
-                    names |= (own := _names_in(each.__code__))
-                    waiting += [each.__globals__[name] for name in own & each.__globals__.keys()]
+                    names |= _names_in(each.__code__)
+                    waiting += globals_of(each)
             elif isinstance(each, types.MethodType | types.BuiltinMethodType):
                 waiting += [each.__self__, getattr(each, "__func__", None)]
             elif isinstance(each, functools.partial):
@@ -68,6 +68,20 @@ def named_by(functions: Iterable[object], kinds: Iterable[type] = ()) -> list[ob
                 spaces += [vars(each)] * is_users(each)
             elif is_users(type(each)) or isinstance(each, types.SimpleNamespace):
                 spaces += [getattr(each, "__dict__", {}), vars(type(each))]
+
+
+def users_functions(objects: Iterable[object]) -> list[types.FunctionType]:
+    return [each for each in objects if isinstance(each, types.FunctionType) and is_users(each)]
+
+
+def names_in(objects: Iterable[object]) -> set[str]:
+    """The attributes and global variables that the user's functions among these mention."""
+    return {name for each in users_functions(objects) for name in _names_in(each.__code__)}
+
+
+def globals_of(function: types.FunctionType) -> list[object]:
+    space = function.__globals__
+    return [space[name] for name in _global_names(function.__code__) & space.keys()]
 
 
 def is_users(value: Any) -> bool:
@@ -90,6 +104,12 @@ def _function_of(hook: Any) -> object:
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(name for each in _nested(code) for name in each.co_names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    steps = (step for each in _nested(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

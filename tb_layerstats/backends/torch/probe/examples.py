@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from tb_layerstats.backends.randomness import kept_random_states
+from tb_layerstats.backends.torch.model.conventions import is_sequence_first
 from tb_layerstats.backends.torch.model.random_streams import own_random_streams
 from tb_layerstats.backends.torch.probe.objects import HeldObject, Template, held, restored
 from tb_layerstats.backends.torch.tensors import nested
@@ -127,12 +129,12 @@ class CallExamples(Examples):
         """The devices from which copies may still be on their way."""
 
     @classmethod
-    def read(cls, data: object, wanted: int, is_time_first: bool) -> "CallExamples":
+    def read(cls, data: object, wanted: int, modules: list[nn.Module]) -> "CallExamples":
         """Takes them from `data=`, and leaves every random generator as it was."""
         examples = cls(wanted)
         if _is_batch(data):
             call = _as_call(data)
-            examples.is_set = _is_set(call, is_time_first)
+            examples.is_set = _is_set(call, modules)
             examples.add(sampled(call, wanted) if examples.is_set else call)
             examples.batch_size = 0
         elif isinstance(data, Iterable | Dataset) and not isinstance(data, str | bytes):
@@ -172,22 +174,29 @@ def _is_batch(data: object) -> bool:
     return isinstance(data, torch.Tensor | np.ndarray | tuple | Mapping)
 
 
-def _is_set(call: Call, is_time_first: bool) -> bool:
+def _is_set(call: Call, modules: list[nn.Module]) -> bool:
     """A graph is no set, and nor is anything else whose tensors may refer to its rows."""
     size, leaves = call.size(), list(nested.leaves(call.inputs))
     tensors = [tensor for tensor in nested.tensors(call.inputs) if tensor.ndim]
     if any(isinstance(leaf, PackedSequence | Template) for leaf in leaves):
         return False
-    if is_time_first and tensors[0].ndim > 2 - (not tensors[0].is_floating_point()):
+    is_sequence = tensors[0].ndim > 1 + tensors[0].is_floating_point()
+    if is_sequence and any(map(is_sequence_first, modules)):
         return False
     if any(each.layout != torch.strided or len(each) != size for each in tensors):
         return False
-    has_features = any(each.is_floating_point() and each.ndim > 1 for each in tensors[:1])
-    for each in tensors[1:] if has_features else ():
-        is_integer = each.dtype in (torch.int32, torch.int64)
-        if size in each.shape[1:] or (is_integer and size // 2 <= each.max() < size):
-            return False
-    return True
+    held = (v for m in modules for v in (*m.buffers(recurse=False), *vars(m).values()))
+    others = [*tensors[1:], *(each for each in held if isinstance(each, torch.Tensor))]
+    has_features = tensors[0].is_floating_point()
+    return not (has_features and any(_may_refer_to_rows(each, size) for each in others))
+
+
+def _may_refer_to_rows(tensor: torch.Tensor, rows: int) -> bool:
+    """Whether it looks like an adjacency matrix, or like indices of the rows."""
+    if tensor.shape[-2:] == (rows, rows):
+        return True
+    is_integer = tensor.dtype in (torch.int32, torch.int64) and tensor.layout == torch.strided
+    return is_integer and tensor.numel() > 1 and bool(rows // 2 <= tensor.max() < rows)
 
 
 def _as_call(batch: Any) -> Call:

@@ -1,5 +1,6 @@
 """What the calls of a PyTorch loss show of the task."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,6 +16,7 @@ from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
 from tb_layerstats.backends.torch.tensors.memory import HOST
 from tb_layerstats.backends.torch.tensors.nested import is_plain
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
+from tb_layerstats.core.protocols import CannotProbe
 from tb_layerstats.task.data import EXAMPLES
 from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import Loop
@@ -110,7 +112,8 @@ class TorchTask:
     def in_training_mode(self, probe: ShadowProbe) -> Iterator[list[Scored]]:
         """Only the layers with running statistics change their mode."""
         batches = []
-        with probe.shadow() as shadow:
+        # `SyncBatchNorm` in training mode calls a collective, which a shadow refuses.
+        with contextlib.suppress(CannotProbe), probe.shadow() as shadow:
             for module in self._moving:
                 vars(shadow.copy(module))["training"] = True
             for chunk in probe.parts():
