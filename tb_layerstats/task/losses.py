@@ -63,9 +63,7 @@ def expectation(loss: Loss, outputs: np.ndarray, targets: np.ndarray) -> str:
         return "sigmoid_logits"
     # Only a logarithm punishes confidence in the wrong answer without bound.
     wrong = (1 - hot) / max(k - 1, 1)
-    good, bad, worse = (
-        on(np.clip(p, d, 1 - d)) for p, d in ((hot, 1e-2), (wrong, 1e-2), (wrong, 1e-6))
-    )
+    good, bad, worse = (on(share * hot + (1 - share) * wrong) for share in (0.99, 1e-2, 1e-6))
     if -_ZERO < good < bad < worse / 1.3:
         by_class = k > 1 and not (is_dense and on(hot / 2 + 0.25, none) > _ZERO)
         if by_class:

@@ -35,6 +35,7 @@ KINDS = {
     "quantiles": (pinball, ((8, 3), (8, 1)), "values"),
     "binary": (binary, ONE, "probability"),
     "several labels": (binary, DENSE, "probability"),
+    "pixels": (binary, ((8, 784), (8, 784)), "probability"),
     "binary logits": (lambda z, y: (np.logaddexp(0, z) - y * z).mean(), DENSE, "sigmoid_logits"),
     "logits": (lambda z, y: -picked(log_softmax(z), y), SPARSE, "softmax_logits"),
     "sequences": (lambda z, y: -picked(log_softmax(z), y), ((8, 5, 4), (8, 5)), "softmax_logits"),

@@ -36,7 +36,8 @@ def data_order(run: RunView) -> Answer:
     if gap := missing.loss(run):
         return gap
     if len(progress.latest_outputs) > 1 or progress.task.loop.losses_a_pass > 1:
-        return NotChecked("A step has several losses.", "Check by hand that the data is shuffled.")
+        reason = "A step has several losses, or a loss with several terms."
+        return NotChecked(reason, "Check by hand that the data is shuffled.")
     stream, is_certain = progress.task.training, False
     others = stream.examples * (1 - max(stream.classes.values(), default=1))
     if stream.repeats > REPEATS and others >= FEWEST_OTHERS:

@@ -46,7 +46,7 @@ def input_scale(run: RunView) -> Answer:
             keras="Only LayerStats, in fit(), and inspect see them. Check their scale by hand.",
             torch="Watch one model, and call it outside any compiled graph.",
         )
-        return missing.task(run) or NotChecked("No numeric inputs were seen.", cure)
+        return missing.task(run) or NotChecked("No numeric inputs were recorded.", cure)
     # What the first batches and the first loss prove, no later record can change.
     is_certain = _size(run, streams[0]) > LARGE and _first_loss_is_surely_huge(run)
     inputs, size = streams[-1].inputs, _size(run, streams[-1])

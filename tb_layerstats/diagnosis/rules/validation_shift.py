@@ -43,9 +43,11 @@ def validation_shift(run: RunView) -> Answer:
     if not pairs:
         cure = run.words(
             keras="Pass validation_data= to fit().",
-            torch="Call the module in loss= under no_grad() to validate.",
+            torch="Compute training's loss on other examples, under no_grad().",
         )
         reason = f"Under {FEWEST_EXAMPLES} examples of validation were seen."
+        if not any(task.validation.examples for _, task in run.progress.tasks):
+            reason = "No validation loss was seen together with its examples."
         return missing.task(run) or NotChecked(reason, cure)
     seen = [
         replace(found, step=step, statistic="logs/val_loss")
