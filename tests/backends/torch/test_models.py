@@ -247,6 +247,36 @@ def test_a_module_that_only_some_batches_reach_has_their_values(tmp_path):
     assert "a/output/info_xt" not in metrics
 
 
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = mlp(), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.scores(x).argmax(1)
+
+    def scores(self, x):
+        return self.head(self.encoder(x))
+
+
+def test_a_part_that_is_entered_by_another_method_has_activations(tmp_path):
+    def program(watch):
+        model = Net(None, coder=Coder())
+        optimizer, truth = torch.optim.SGD(model.parameters(), 0.1), Truth(model)
+        watch(model)
+        for x, y in batches():
+            optimizer.zero_grad()
+            F.cross_entropy(model.coder.scores(x), y).backward()
+            truth.note()
+            optimizer.step()
+        return truth
+
+    table, model = compare(program, tmp_path)
+    x = torch.cat([x for x, _ in batches()])
+    loops.assert_moments(table, STEPS, "coder/encoder/2", loops.flat(model.coder.encoder(x)))
+    assert "coder/head" in table.layers("activation_std")
+
+
 def test_children_of_a_root_that_is_never_called_get_a_probe_each(tmp_path):
     def program(watch):
         model = Net(None, encoder=mlp(), parts=nn.ModuleList([nn.Linear(3, 3)]))

@@ -27,21 +27,21 @@ class ModelCalls(Listener):
         """Whether the latest call with gradients came after `eval()`, as validation's may."""
         self._tree, self._events = tree, events
         self._thread: int | None = None
-        self._hooks: dict[str, list[ModuleHook]] = {}
+        self._hooks: dict[TorchNode, list[ModuleHook]] = {}
         self._heard: set[str] = set()
         self._trains: set[str] = set()
         """The modules that were in training mode when they were last trained."""
         self._modes: dict[str, bool] = {}
 
     def begin(self) -> None:
-        """A model's outermost modules are followed too, until it is called itself."""
+        """Modules are followed until one around them is called, which may never happen."""
         for node in self._tree.nodes():
             if (node.parent is None or _may_be_outermost(node)) and node.takes_lasting_hooks:
                 before, after = (
                     ModuleHook(functools.partial(hear, node), self._events.faults, self.part)
                     for hear in (self._before, self._after)
                 )
-                self._hooks[node.name] = [before.before(node.entrance), after.after(node.entrance)]
+                self._hooks[node] = [before.before(node.entrance), after.after(node.entrance)]
 
     def on_backward(self) -> None:
         self._trains = {name for name, is_training in self._modes.items() if is_training}
@@ -74,10 +74,9 @@ class ModelCalls(Listener):
             self._events.send(Listener.on_evaluation, first_input(args, kwargs))
 
     def _meet(self, node: TorchNode) -> None:
-        if node.parent is None:
-            inner = [n.name for n in self._tree.nodes() if n.parent and n.is_within(node)]
-            self._remove(inner)
-            self.first = None if self.first in inner else self.first
+        inner = [each for each in self._hooks if each is not node and each.is_within(node)]
+        self._remove(inner)
+        self.first = None if any(each.name == self.first for each in inner) else self.first
         self._heard.add(node.name)
         self.first = self.first or node.name
 
@@ -89,9 +88,9 @@ class ModelCalls(Listener):
         if node.name == self.first:
             self._events.send(Listener.after_call, nested.tensors(result))
 
-    def _remove(self, names: list[str]) -> None:
-        for name in names:
-            for hook in self._hooks.pop(name, ()):
+    def _remove(self, nodes: list[TorchNode]) -> None:
+        for node in nodes:
+            for hook in self._hooks.pop(node, ()):
                 hook.remove()
 
 
@@ -102,12 +101,16 @@ def first_input(args: tuple, kwargs: dict[str, object]) -> torch.Tensor | None:
 
 
 def _may_be_outermost(node: TorchNode) -> bool:
+    """The loop may enter a module of its own by any method, such as `encode`."""
+    learns = any(each.requires_grad for each in node.module.parameters())
     above = node.parent
-    while above and above.parent:
-        if private.has_forward(above.module):
+    while above:
+        is_stock = type(above.module).__module__.startswith("torch.nn.")
+        is_compiled = private.is_compiled_in_place(above.module)
+        is_opaque = private.has_forward(above.module) and (is_stock or is_compiled or not learns)
+        if above.entrance is not above.module or (above.parent and is_opaque):
             return False
         above = above.parent
-    in_graph = above is not None and above.entrance is not above.module
     # A loss or a metric is no model, and has no parameters.
     has_parameters = next(node.module.parameters(), None) is not None
-    return private.has_forward(node.module) and has_parameters and not in_graph
+    return private.has_forward(node.module) and has_parameters

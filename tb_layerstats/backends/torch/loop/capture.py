@@ -112,8 +112,8 @@ class Capture(Listener):
             self.stop()
 
     def _begin_examples(self, node: TorchNode) -> None:
-        """A model's own examples replace those of the modules in it that were called first."""
-        for name, inner in list(self._nodes.items()) if node.parent is None else ():
+        """A module's own examples replace those of the modules in it that were called first."""
+        for name, inner in list(self._nodes.items()):
             if inner.is_within(node):
                 del self._nodes[name], self._examples[name], self._probes.examples[name]
                 self._tree.called.discard(name)
