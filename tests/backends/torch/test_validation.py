@@ -1,5 +1,6 @@
 """Validation is the last pass of the loss that is not backpropagated, and has other examples."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,11 @@ def nested_loops(model):
 def training_set_last(model):
     evaluate(model, VALIDATION)
     evaluate(model, TRAINING)
+
+
+def then_a_copy(model):
+    evaluate(model, VALIDATION)
+    evaluate(copy.deepcopy(model), TEST)
 
 
 @torch.no_grad()
@@ -100,6 +106,7 @@ def run(evaluation, log_dir, returns_to_training=True, **keywords):
         with_gradients,
         nested_loops,
         training_set_last,
+        then_a_copy,
     ],
 )
 def test_validation_is_found(evaluation, loss, tmp_path):
@@ -129,6 +136,25 @@ def test_a_step_that_is_left_in_inference_mode_is_no_part_of_validation(tmp_path
 )
 def test_in_doubt_it_is_absent(evaluation, tmp_path):
     assert run(evaluation, tmp_path)[0] == {}
+
+
+def smoothed_by_hand(scores, y):
+    logs = scores.log_softmax(1)
+    return -(0.9 * logs.gather(1, y[:, None])[:, 0] + 0.1 * logs.mean(1)).mean()
+
+
+def with_a_penalty(scores, y):
+    return cross_entropy(scores, y) + scores.square().mean()
+
+
+@pytest.mark.parametrize("loss", [smoothed_by_hand, with_a_penalty])
+def test_a_cross_entropy_validates_for_another_loss_unless_it_is_a_term_of_it(loss, tmp_path):
+    model = seeded(mlp)
+    with quiet(), ls.watch(model, tmp_path):
+        train(model, SGD(model.parameters(), 0.1), loss, TRAINING)
+        evaluate(model, VALIDATION)
+    wanted = {8: cross_entropy(model(X), Y).item()} if loss is smoothed_by_hand else {}
+    assert Table(tmp_path).over_time("logs/val_loss") == pytest.approx(wanted)
 
 
 def test_scoring_each_batch_again_after_its_update_is_no_validation(tmp_path):

@@ -7,7 +7,7 @@ They are made from different lines, or from different rounds of a loop around th
 import dis
 import functools
 import sys
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FrameType
 
 Loop = tuple[CodeType, int]
@@ -18,8 +18,11 @@ def present_loops() -> set[Loop]:
     return {(frame.f_code, start) for frame in _frames() for start, _ in _loops_around(frame)}
 
 
-def present_pass(of_training: Container[Loop]) -> Hashable:
-    """It is the same for all batches of one pass. The loops `of_training` are passed over."""
+def present_pass(of_training: Container[Loop]) -> tuple:
+    """It is the same for all batches of one pass, and begins with the innermost call.
+
+    The loops `of_training` are passed over.
+    """
     frames = list(_frames())
     loops = [
         (frame, name)

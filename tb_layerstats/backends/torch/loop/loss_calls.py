@@ -15,6 +15,9 @@ from tb_layerstats.backends.torch.tensors import nested
 
 _LEARNING_PASSES = 8
 """The first passes show which loss training uses, and so which calls are validation's."""
+_CROSS_ENTROPIES = "cross_entropy_loss", "nll_loss_nd"
+"""Where training's loss is written out by hand, as for soft labels, these still mean validation's.
+Any other function may be a mere metric."""
 
 
 class LossCalls(Listener):
@@ -40,6 +43,8 @@ class LossCalls(Listener):
         """What has made the root of the pass under way: a function, or a place in a result."""
         self._maker: str | int | None = None
         """The same for the model's latest pass, if it was nothing else."""
+        self._is_by_hand = False
+        """That pass went through none of PyTorch's losses, and the model returned no loss."""
 
     def begin(self) -> None:
         if (module := self._module) is not None and not isinstance(module, torch.jit.ScriptModule):
@@ -53,7 +58,8 @@ class LossCalls(Listener):
         if self._is_in_module or not self._calls.are_heard():
             return
         if self._is_evaluation(value):
-            if name == self._maker or type(self._module) is OPERATORS[name][0]:
+            stands_in = self._is_by_hand and name in _CROSS_ENTROPIES
+            if name == self._maker or stands_in or type(self._module) is OPERATORS[name][0]:
                 self._send(*as_module_call(name, arguments), value)
         elif self._module is None and self._is_listening:
             self._mark(value, name)
@@ -84,6 +90,7 @@ class LossCalls(Listener):
             backward.is_one_call = any(isinstance(each, str) for each in self._made)
             # A model that returns its loss may compute other losses on the way.
             self._maker = min(self._made, key=lambda each: isinstance(each, str), default=None)
+            self._is_by_hand = self._module is None and not (self._made or backward.results)
 
     def on_close(self) -> None:
         while self._hooks:

@@ -1,7 +1,7 @@
 """Finds validation among the evaluations that come between two steps."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -57,9 +57,10 @@ class ValidationPasses(Listener):
         self._training_loops: set[call_sites.Loop] = set()
         self._backwards = 0
         self._training_reduction = ""
-        self._passes: dict[Hashable, EvaluationPass] = {}
+        self._passes: dict[tuple, EvaluationPass] = {}
         self._inputs: list[torch.Tensor | None] = []
         """The inputs of the latest evaluation, until a loss has scored it."""
+        self._results: list[weakref.ref[torch.Tensor]] = []
         self._has_stepped = self._is_in_step = self._is_in_doubt = False
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
@@ -91,9 +92,13 @@ class ValidationPasses(Listener):
         self.report()
 
     def on_evaluation(self, inputs: torch.Tensor | None) -> None:
-        if self._has_trainer and self._has_stepped and (present := self._pass_at(None)):
+        if self._has_trainer and self._has_stepped and (present := self._pass_at(())):
             present.add_inputs(inputs)
         self._inputs = [inputs]
+
+    def after_call(self, results: list[torch.Tensor]) -> None:
+        if self._calls.is_evaluating:
+            self._results = [*map(weakref.ref, results)]
 
     def on_evaluation_loss(
         self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult
@@ -101,7 +106,9 @@ class ValidationPasses(Listener):
         inputs, self._inputs = self._inputs, []
         if not self._has_stepped or not (inputs or self._passes or self._is_unheard_evaluation()):
             return  # The loss was of some other model, or of training's own outputs.
-        site = None if self._has_trainer else call_sites.present_pass(self._training_loops)
+        site = () if self._has_trainer else call_sites.present_pass(self._training_loops)
+        if not inputs and self._scores_another_model(site):
+            return
         # Several losses of one call may be of several heads, or of several sets of nodes.
         self._is_in_doubt |= bool(self._calls.first and not inputs)
         if not (present := self._pass_at(site)):
@@ -154,13 +161,19 @@ class ValidationPasses(Listener):
         models = self._instrument.network.models.values()
         return self._calls.first is None and not any(model.training for model in models)
 
+    def _scores_another_model(self, site: tuple) -> bool:
+        """The code of an earlier pass runs again without the model, as for its moving average."""
+        is_again = site not in self._passes and any(site[:1] == each[:1] for each in self._passes)
+        is_over = not any(result() is not None for result in self._results)
+        return is_again and is_over and self._calls.first is not None
+
     def _has_other_examples(self, each: EvaluationPass) -> bool:
         latest = Fingerprints()  # Some loops score the step's batch again after the update.
         latest.add(self._latest_batch())
         known = self._trained, latest
         return not each.is_trained_on and not any(map(each.examples.mostly_shared_with, known))
 
-    def _pass_at(self, site: Hashable) -> EvaluationPass | None:
+    def _pass_at(self, site: tuple) -> EvaluationPass | None:
         if site not in self._passes and len(self._passes) < _MOST_PASSES:
             is_recorded = not self._is_in_step and self._training.on_validation_begin()
             # One rank sees only its share of the examples.
