@@ -5,7 +5,6 @@ import operator
 import threading
 import zlib
 from collections import OrderedDict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, Generic, TypeVar
@@ -58,7 +57,8 @@ class LoadedRun:
         blocks: _Decoded[Block],
         logs: _Decoded[logged.LogBlock],
     ) -> None:
-        self.records, self.blocks, self.logs = records, blocks, logs
+        self.blocks = blocks
+        self.parts: list[_Decoded[Any]] = [records, blocks, logs]
         notices = records.notices + blocks.notices + logs.notices
         self.history = History(
             run, records.items, notices, Trace(blocks.items), logged.joined(logs.items)
@@ -133,8 +133,7 @@ class RunCache:
         # Requests for a run wait for one decoding, and hold up no other run.
         with self._loading.setdefault(key, threading.Lock()):
             loaded = self._runs.get(key)
-            held: Sequence[_Decoded[Any]]
-            held = (loaded.records, loaded.blocks, loaded.logs) if loaded else [_Decoded([])] * 3
+            held = loaded.parts if loaded else [_Decoded[Any]([])] * len(_DECODERS)
             # The trace of a live run changes every few seconds, and its records seldom do.
             parts = [
                 part if part.revision == latest.get(tag, "") else self._read(source, run, tag)

@@ -1,13 +1,14 @@
 """Where a second stretch of training takes up the count, and what it keeps of the first."""
 
 import copy
+import os
 
 import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.core.resume import Position, TrainingState
 from tests.core.numpy_backend import Model, Observed, Trainer
-from tests.support import Table, quiet
+from tests.support import Table, contents, quiet
 
 EPOCH = 10
 
@@ -84,3 +85,22 @@ def test_an_interrupted_run_keeps_its_steps_and_does_not_measure_the_last(tmp_pa
     observed.close(interrupted=True)
     table = Table(tmp_path)
     assert table.steps == [0, 10] and list(table.traced("loss")) == list(range(1, 15))
+
+
+def test_a_forked_child_that_goes_on_training_measures_and_writes_nothing(tmp_path):
+    calls = []
+    observed = Observed(Model(), tmp_path, statistics={"calls": lambda _: calls.append(1)})
+    observed.run.on_train_begin(TrainingState(0))
+    observed.steps(3)
+    before = contents(tmp_path)
+    if not (child := os.fork()):
+        try:
+            calls.clear()
+            observed.steps(40)
+            observed.run.on_logs({"reward": 1})
+            observed.run.on_epoch_end({"loss": 1}, scalars=True)
+            observed.close()
+            os._exit(len(calls))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and contents(tmp_path) == before
