@@ -6,29 +6,39 @@ also undo the draws that an input pipeline's threads make meanwhile.
 """
 
 import contextlib
+import copy
 import functools
 import gc
+import inspect
+import pickle
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tb_layerstats.backends.patch import Place, SharedPatch
 
-_own: dict[int, dict[str, Any]] = {}
-"""The generators of each thread that has its own, by the names of the modules they stand for."""
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+"""The kinds of generator whose draws cannot be intercepted."""
+GLOBAL_GENERATORS = [inspect.unwrap(f).__self__ for f in (random.getstate, np.random.get_state)]
+_NEVER_DRAW = ("tb_layerstats", "tqdm", "tensorboard", "ipykernel", "IPython")
+"""The threads of these packages take no random numbers."""
+_OF_LOADERS = ("QueueFeederThread", "(_pin_memory_loop)")
+"""Nor do those that carry batches from a loader's worker processes."""
+_own: dict[int, dict[Any, Any]] = {}
+"""For each thread that has generators of its own, those by the generators that they stand for."""
 _others: set[int] = set()
 """The threads that have drawn on the global generators while those were wrapped."""
 
 
-def _routed(module: str, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+def _routed(generator: object, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def draw(*args: Any, **kwargs: Any) -> Any:
         if generators := _own.get(threading.get_ident()):
-            return getattr(generators[module], name)(*args, **kwargs)
+            return getattr(generators[generator], name)(*args, **kwargs)
         _others.add(threading.get_ident())
         return original(*args, **kwargs)
 
@@ -37,10 +47,10 @@ def _routed(module: str, name: str, original: Callable[..., Any]) -> Callable[..
 
 def _places() -> list[Place]:
     return [
-        (module, name, functools.partial(_routed, module.__name__, name))
-        for module, kind in ((random, random.Random), (np.random, np.random.RandomState))
+        (module, name, functools.partial(_routed, generator, name))
+        for module, generator in zip((random, np.random), GLOBAL_GENERATORS, strict=True)
         for name in module.__all__
-        if hasattr(kind, name)
+        if hasattr(generator, name)
     ]
 
 
@@ -49,7 +59,7 @@ _PATCH = SharedPatch(_places)
 
 def own_generator() -> random.Random | None:
     """This thread's stand-in for Python's generator, if it has one at present."""
-    return _own.get(threading.get_ident(), {}).get("random")
+    return _own.get(threading.get_ident(), {}).get(GLOBAL_GENERATORS[0])
 
 
 @contextlib.contextmanager
@@ -57,13 +67,90 @@ def own_python_streams() -> Iterator[None]:
     """Makes this thread's `random.*` and `np.random.*` draws private. No other thread's change."""
     thread = threading.get_ident()
     outer = _own.get(thread)
-    _own[thread] = outer or {"random": random.Random(0), "numpy.random": np.random.RandomState(0)}
+    python, numpy = GLOBAL_GENERATORS
+    _own[thread] = outer or {python: random.Random(0), numpy: np.random.RandomState(0)}
     try:
         with _PATCH.applied():
             yield
     finally:
         if outer is None:
             del _own[thread]
+
+
+def draws(value: object) -> bool:
+    """Whether it is a generator, or a method of one, as after `from random import uniform`."""
+    generator = value.__self__ if inspect.isroutine(value) and hasattr(value, "__self__") else value
+    return issubclass(type(generator), GENERATORS) and type(generator) is not random.SystemRandom
+
+
+def routed(value: Any) -> object:
+    """A stand-in for what `draws`. Inside `own_python_streams` it draws on a private copy."""
+    if isinstance(value, GENERATORS):
+        return _RoutedGenerator(value)
+    generator = _RoutedGenerator(value.__self__)
+    return lambda *args, **kwargs: getattr(generator, value.__name__)(*args, **kwargs)
+
+
+class _RoutedGenerator:
+    def __init__(self, original: object) -> None:
+        self._original = original
+
+    def __getattribute__(self, name: str) -> Any:
+        """This includes `__class__`, so that it passes for the original in `isinstance`."""
+        original = object.__getattribute__(self, "_original")
+        if (own := _own.get(threading.get_ident())) is None:
+            return getattr(original, name)
+        if original not in own:
+            own[original] = copy.deepcopy(original)
+        return getattr(own[original], name)
+
+
+def is_alone() -> bool:
+    """Whether no other thread could draw a random number."""
+    return all(
+        thread is threading.current_thread()
+        or thread.name.startswith(_NEVER_DRAW)
+        or thread.name.endswith(_OF_LOADERS)
+        or type(thread).__module__.startswith(_NEVER_DRAW)
+        for thread in threading.enumerate()
+    )
+
+
+@contextlib.contextmanager
+def put_back(generators: Iterable[Any]) -> Iterator[list[object]]:
+    """Restores those that have moved, and lists them. Use it only if this thread `is_alone`.
+
+    This is for draws that cannot be intercepted, as after `from random import uniform`.
+    """
+    states, moved = [(each, _state_of(each)) for each in generators], []
+    try:
+        yield moved
+    finally:
+        for generator, state in states:
+            if pickle.dumps(_state_of(generator)) != pickle.dumps(state):
+                moved.append(generator)
+                _set_state(generator, state)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if not isinstance(generator, GENERATORS):  # It is PyTorch's.
+        return generator.get_state().tolist()
+    return getattr(generator, "bit_generator", generator).state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(state, list):
+        generator.set_state(sys.modules["torch"].ByteTensor(state))
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state
 
 
 @contextlib.contextmanager

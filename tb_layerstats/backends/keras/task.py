@@ -16,7 +16,7 @@ from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.model.variables import on_tensorflow
 from tb_layerstats.backends.keras.model.walk import ModelTree
 from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
-from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe, kept_attributes
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import Batch, numeric
 from tb_layerstats.backends.keras.probe.heads import KerasHead, is_stock
 from tb_layerstats.task.data import DataSample
@@ -131,8 +131,7 @@ class KerasTask:
 
 def _own_loss(model: keras.Model, targets: Tensor, outputs: Tensor) -> Tensor:
     """The method gets no inputs. If it needs them, it counts as a loss of no known kind."""
-    with kept_attributes(model):
-        return model.compute_loss(x=None, y=targets, y_pred=outputs, sample_weight=None)
+    return model.compute_loss(x=None, y=targets, y_pred=outputs, sample_weight=None)
 
 
 def count(sample: DataSample, batch: Batch) -> None:

@@ -30,7 +30,8 @@ DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 DispatchMode: TypeAlias = TorchDispatchMode
 Operator: TypeAlias = torch._ops.OpOverload
 HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
-MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+BUFFERS = "_buffers"
+MEMBER_TABLES = ("_parameters", BUFFERS, "_modules")
 MODULE_CALL = "_call_impl"
 """The method of `nn.Module` through which every call goes, and which runs the hooks."""
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -57,11 +58,6 @@ def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """The module's own buffers that belong to its checkpoints."""
     buffers = module.named_buffers(recurse=False)
     return {k: v for k, v in buffers if k not in module._non_persistent_buffers_set}
-
-
-def replace_buffer(module: nn.Module, name: str, value: torch.Tensor) -> None:
-    """Unlike an assignment, this runs no hook and no `__setattr__` of the user's."""
-    module._buffers[name] = value
 
 
 def version_of(tensor: torch.Tensor) -> int:

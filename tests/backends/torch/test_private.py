@@ -21,8 +21,8 @@ def test_wrappers_and_buffers():
     assert private.is_replica(norm._replicate_for_data_parallel())
     assert "running_mean" in private.saved_buffers(norm).keys() - {"scratch"}
     assert "scratch" not in private.saved_buffers(norm)
-    private.replace_buffer(norm, "scratch", other := torch.zeros(1))
-    assert norm.scratch is other and "_modules" in private.MODULE_ATTRIBUTES
+    assert vars(norm)[private.BUFFERS]["scratch"] is norm.scratch
+    assert "_modules" in private.MODULE_ATTRIBUTES
     assert private.has_forward(norm) and not private.has_forward(nn.ModuleList())
 
 

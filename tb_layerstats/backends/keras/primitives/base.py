@@ -11,7 +11,12 @@ import keras
 import numpy as np
 
 from tb_layerstats.backends.keras.private import kept_keras_seed_generator
-from tb_layerstats.backends.randomness import own_python_streams
+from tb_layerstats.backends.randomness import (
+    GLOBAL_GENERATORS,
+    is_alone,
+    own_python_streams,
+    put_back,
+)
 from tb_layerstats.stats.device.ops import Ops
 
 if TYPE_CHECKING:
@@ -71,6 +76,7 @@ class Primitives:
     def own_random_streams(self) -> Iterator[None]:
         """Keeps this thread from drawing on the generators that training uses."""
         with own_python_streams(), kept_keras_seed_generator(), contextlib.ExitStack() as stack:
+            stack.enter_context(put_back(GLOBAL_GENERATORS if is_alone() else ()))
             if sys.modules.get("tensorflow"):  # On any back end, the data may come from tf.data.
                 from tb_layerstats.backends.keras.tf_interop.randomness import own_eager_seeds
 

@@ -275,15 +275,3 @@ def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:
         if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.states:
             return int(keras.tree.flatten(layer.states)[0].shape[0])
     return None
-
-
-@contextlib.contextmanager
-def kept_attributes(model: keras.Model) -> Iterator[None]:
-    """A `train_step` may count its calls, or keep a tensor on the model."""
-    before = dict(vars(model))
-    try:
-        yield
-    finally:
-        for name in set(vars(model)) - set(before):
-            del vars(model)[name]
-        vars(model).update(before)

@@ -14,7 +14,6 @@ from tb_layerstats.backends.keras.probe.chunked import (
     ChunkedProbe,
     Scores,
     Way,
-    kept_attributes,
 )
 from tb_layerstats.backends.keras.probe.examples import Batch
 from tb_layerstats.core.model import WeightValues
@@ -68,7 +67,6 @@ class TrainStepProbe(ChunkedProbe):
                 return call.proceed() if is_training else result
 
         with (
-            kept_attributes(self.root.module),
             intercept.layer_calls(observe),
             intercept.stateless_calls(observe),
             intercept.apply_calls(lambda _: None),

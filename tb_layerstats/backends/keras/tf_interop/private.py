@@ -6,7 +6,7 @@ from typing import TypeAlias
 import tensorflow as tf
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager import context
-from tensorflow.python.ops import control_flow_util, resource_variable_ops
+from tensorflow.python.ops import control_flow_util, resource_variable_ops, script_ops
 
 _Function: TypeAlias = tf.types.experimental.PolymorphicFunction
 
@@ -63,6 +63,11 @@ def clone_dataset(dataset: tf.data.Dataset) -> tf.data.Dataset:
     with tf.device("CPU"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
+
+
+def python_op_maker() -> tuple[object, str]:
+    """The function that puts each `tf.numpy_function` and `tf.py_function` into a graph."""
+    return script_ops, "_internal_py_func"
 
 
 def eager_seed_source() -> tuple[type, str]:

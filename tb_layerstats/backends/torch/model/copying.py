@@ -28,7 +28,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from tb_layerstats.backends.torch.model.random_streams import GENERATORS, OwnGenerator
+from tb_layerstats.backends.randomness import GENERATORS
+from tb_layerstats.backends.torch.model.random_streams import OwnGenerator
 
 MOST_OBJECTS = 4096
 """No more than these are copied of one attribute."""

@@ -6,28 +6,22 @@ of an input pipeline. Instead each random operation of this thread is handed ano
 
 import contextlib
 import functools
-import inspect
-import pickle
-import random
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from tb_layerstats.backends.patch import Place, SharedPatch
-from tb_layerstats.backends.randomness import own_python_streams
+from tb_layerstats.backends.randomness import (
+    GLOBAL_GENERATORS,
+    is_alone,
+    own_python_streams,
+    put_back,
+)
 from tb_layerstats.backends.torch import private
 
 Check = Callable[[private.Operator, tuple, dict[str, Any]], None]
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-"""The kinds of generator whose draws cannot be intercepted."""
-GLOBAL_GENERATORS = [inspect.unwrap(f).__self__ for f in (random.getstate, np.random.get_state)]
-_NEVER_DRAW = ("tb_layerstats", "tqdm", "tensorboard", "ipykernel", "IPython")
-"""The threads of these packages take no random numbers."""
-_OF_LOADERS = ("QueueFeederThread", "(_pin_memory_loop)")
-"""Nor do those that carry batches from a loader's worker processes."""
 _RATES = {"dropout", "dropout_p"}
 _thread = threading.local()
 
@@ -57,54 +51,6 @@ def own_random_streams(check: Check | None = None) -> Iterator[None]:
             yield
     finally:
         _thread.draws = outer
-
-
-def is_alone() -> bool:
-    """Whether no other thread could draw a random number."""
-    return all(
-        thread is threading.current_thread()
-        or thread.name.startswith(_NEVER_DRAW)
-        or thread.name.endswith(_OF_LOADERS)
-        or type(thread).__module__.startswith(_NEVER_DRAW)
-        for thread in threading.enumerate()
-    )
-
-
-@contextlib.contextmanager
-def put_back(generators: Iterable[Any]) -> Iterator[list[object]]:
-    """Restores those that have moved, and lists them. Use it only if this thread `is_alone`.
-
-    This is for draws that cannot be intercepted, as after `from random import uniform`.
-    """
-    states, moved = [(each, _state_of(each)) for each in generators], []
-    try:
-        yield moved
-    finally:
-        for generator, state in states:
-            if pickle.dumps(_state_of(generator)) != pickle.dumps(state):
-                moved.append(generator)
-                _set_state(generator, state)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().tolist()
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return getattr(generator, "bit_generator", generator).state
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.tensor(state, dtype=torch.uint8, device="cpu"))
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    else:
-        getattr(generator, "bit_generator", generator).state = state
 
 
 class _Draws(private.DispatchMode):

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from tb_layerstats.backends import randomness
 from tb_layerstats.backends.patch import SharedPatch
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.model import random_streams, user_code
+from tb_layerstats.backends.torch.model import user_code
 from tb_layerstats.backends.torch.model.copying import MOST_OBJECTS, Copier, LeftOut
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.backends.torch.model.memory_sharing import REACHES_ITSELF, SharedMemory
@@ -79,7 +80,7 @@ class Shadow(Copier):
             self._refuse(REACHES_ITSELF)
         if hooks := self._users_hooks + _of_the_user(private.global_forward_hooks()):
             self._check_hooks(hooks, named)
-        kinds = (*random_streams.GENERATORS, torch.Generator)
+        kinds = (*randomness.GENERATORS, torch.Generator)
         return [each for each in named if isinstance(each, kinds)]
 
     def _check_hooks(self, hooks: list[object], named: list[object]) -> None:
@@ -182,23 +183,24 @@ def shadow_of(
     values: WeightValues | None = None,
     training: bool = False,
     device: torch.device | None = None,
+    kind: type[Shadow] = Shadow,
 ) -> Iterator[Shadow]:
     """Inside, this thread's calls of `root` go to a shadow, with `values` for its `weights`.
 
     Raises `CannotProbe` where a shadow could change training, or give another result.
     """
     given = {id(w.tensor): _as_stored(values[w.key], w) for w in weights if w.key in (values or ())}
-    shadow, outer = Shadow(given, training, device), getattr(_thread, "shadow", None)
+    shadow, outer = kind(given, training, device), getattr(_thread, "shadow", None)
     try:
         generators = shadow._take(root)
-        if random_streams.is_alone():
-            generators += random_streams.GLOBAL_GENERATORS
-        elif any(isinstance(each, random_streams.GENERATORS) for each in generators):
+        if randomness.is_alone():
+            generators += randomness.GLOBAL_GENERATORS
+        elif any(isinstance(each, randomness.GENERATORS) for each in generators):
             shadow._refuse(_DRAWS)
         else:
             generators = []  # If they move, that is another thread's doing.
         _thread.shadow = shadow
-        with isolated(shadow._before), random_streams.put_back(generators) as moved:
+        with isolated(shadow._before), randomness.put_back(generators) as moved:
             try:
                 with _CALLS.applied(), shadow._memory:
                     yield shadow

@@ -4,13 +4,12 @@ import dis
 import functools
 import inspect
 import itertools
-import os
-import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from tb_layerstats.backends.torch.model.copying import contents_of
+from tb_layerstats.backends.user_code import is_users, names_used, nested
 
 _COMPUTING = (
     *("torch.nn.utils.", "torch.nn.modules.", "torch.ao.", "torchao.", "accelerate.", "peft."),
@@ -20,7 +19,6 @@ _COMPUTING = (
 _RETURN_NOTHING = frozenset(
     ("append", "appendleft", "extend", "update", "put", "print", "setattr", "__setitem__")
 )
-_LIBRARIES = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
 
 
 def is_part_of_model(hook: object) -> bool:
@@ -56,7 +54,7 @@ def named_by(functions: Iterable[object], kinds: Iterable[type] = ()) -> list[ob
             if isinstance(each, types.FunctionType):
                 waiting += contents_of(each.__closure__)
                 if is_users(each):
-                    names |= _names_in(each.__code__)
+                    names |= names_used(each.__code__)
                     waiting += globals_of(each)
             elif isinstance(each, types.MethodType | types.BuiltinMethodType):
                 waiting += [each.__self__, getattr(each, "__func__", None)]
@@ -76,23 +74,12 @@ def users_functions(objects: Iterable[object]) -> list[types.FunctionType]:
 
 def names_in(objects: Iterable[object]) -> set[str]:
     """The attributes and global variables that the user's functions among these mention."""
-    return {name for each in users_functions(objects) for name in _names_in(each.__code__)}
+    return {name for each in users_functions(objects) for name in names_used(each.__code__)}
 
 
 def globals_of(function: types.FunctionType) -> list[object]:
     space = function.__globals__
     return [space[name] for name in _global_names(function.__code__) & space.keys()]
-
-
-def is_users(value: Any) -> bool:
-    """Whether a function, class or module comes from no installed library."""
-    if isinstance(value, types.FunctionType):
-        path = value.__code__.co_filename
-    elif (module := inspect.getmodule(value)) is None or module.__name__ == "__main__":
-        return True
-    else:
-        path = vars(module).get("__file__") or "<frozen>"
-    return not (path.startswith(_LIBRARIES) or f"-packages{os.sep}" in path)
 
 
 def _function_of(hook: Any) -> object:
@@ -102,21 +89,9 @@ def _function_of(hook: Any) -> object:
 
 
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> frozenset[str]:
-    return frozenset(name for each in _nested(code) for name in each.co_names)
-
-
-@functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> frozenset[str]:
-    steps = (step for each in _nested(code) for step in dis.get_instructions(each))
+    steps = (step for each in nested(code) for step in dis.get_instructions(each))
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,7 +117,7 @@ def _returns_nothing_new(code: types.CodeType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _may_write(code: types.CodeType) -> bool:
     """Looks for `x.mul_()`, `inplace=`, `x.data = y`, `x[i] = y` and `x *= y`, for a local `x`."""
-    in_place = {name for name in _names_in(code) if name.endswith("_") and name[0] != "_"}
+    in_place = {name for name in names_used(code) if name.endswith("_") and name[0] != "_"}
     keywords = {name for each in code.co_consts if isinstance(each, tuple) for name in each}
     if in_place - {"requires_grad_"} or keywords & {"inplace", "out"}:
         return True

@@ -36,7 +36,7 @@ class JaxBackward(KerasBackward):
     def _using(self) -> Iterator[Callable[[Batch], list[jax.Array]]]:
         is_compiled = primitives().is_traced(self._model)
         function = self._function = self._function or StatelessFunction(
-            self._gradients, variables_of(self._network), is_compiled
+            self._gradients, self._model, variables_of(self._network), is_compiled
         )
         arrays = function.arrays()
 
@@ -70,7 +70,9 @@ class JaxProbe(ChunkedProbe):
 
     def _try(self, consume: Consumer, most: int = 2) -> int:
         is_compiled, chunk = self._way.engine == "xla", self._first_chunk(most)
-        function = self._function = StatelessFunction(self._outputs, self._variables(), is_compiled)
+        function = self._function = StatelessFunction(
+            self._outputs, self.root.module, self._variables(), is_compiled
+        )
         # A trace shows the sizes, and takes far less time than compiling.
         run = function.trace if is_compiled else function
         run((self._inputs(chunk), np.int32(0)), function.arrays())

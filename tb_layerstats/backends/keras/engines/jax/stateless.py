@@ -7,6 +7,7 @@ import jax
 import keras
 
 from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.model.python_state import PythonState
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.core.model import WeightValues
@@ -18,8 +19,10 @@ Arrays = dict[int, jax.Array]
 class StatelessFunction:
     """Calls `body(inputs, arrays)`, in which the model's variables read as `arrays`."""
 
-    def __init__(self, body: Body, variables: list[keras.Variable], is_compiled: bool) -> None:
-        self._body, self._variables = body, variables
+    def __init__(
+        self, body: Body, model: object, variables: list[keras.Variable], is_compiled: bool
+    ) -> None:
+        self._body, self._variables, self._state = body, variables, PythonState([model])
         self._function: jax.stages.Wrapped = jax.jit(self._run) if is_compiled else self._run
         self._is_compiled = is_compiled
 
@@ -51,7 +54,7 @@ class StatelessFunction:
         return keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
 
     def _run(self, inputs: Nest, arrays: Arrays) -> Nest:
-        with primitives().own_random_streams(), self.scope(arrays):
+        with primitives().own_random_streams(), self._state.set_aside(), self.scope(arrays):
             return self._body(inputs, arrays)
 
 
@@ -59,7 +62,7 @@ def stateless(
     body: Body, model: keras.Model, weights: Weights, batches: Sequence[Nest], size: int | None
 ) -> StatelessFunction:
     variables = [*model.variables, *(weight.variable for weight in weights)]
-    return StatelessFunction(body, variables, primitives().is_traced(model))
+    return StatelessFunction(body, model, variables, primitives().is_traced(model))
 
 
 def variables_of(network: ModelTree) -> list[keras.Variable]:

@@ -16,6 +16,7 @@ import keras
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.engines.jax import traces
 from tb_layerstats.backends.keras.engines.shared.traced import make_function
+from tb_layerstats.backends.keras.model.python_state import PythonState
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.patch import Attribute
 
@@ -96,7 +97,8 @@ class StepFunction:
             return jax.make_jaxpr(lambda *pair: function(pair[0], iter(pair[1])))(state, items)
 
         items, before = execution.items, self._original
-        with contextlib.suppress(Exception), primitives().own_random_streams():
+        state_aside = PythonState([self._model]).set_aside()
+        with contextlib.suppress(Exception), primitives().own_random_streams(), state_aside:
             # For the step itself, JAX would answer with the trace that it has.
             step = getattr(self._model, f"{self._kind}_step")
             again = functools.wraps(step)(lambda state, data: step(state, data))

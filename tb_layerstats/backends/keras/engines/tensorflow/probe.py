@@ -75,7 +75,9 @@ class CallProbe(ChunkedProbe):
     def _try(self, consume: Consumer, most: int = 2) -> int:
         inputs = [self._inputs(batch) for batch in self.examples.batches]
         spec = input_spec(inputs, self.fixed_size), tf.TensorSpec((), tf.int32)
-        function = self._function = StatelessFunction(self._outputs, self._network.weights())
+        function = self._function = StatelessFunction(
+            self._outputs, self.root.module, self._network.weights()
+        )
         if self._way.engine != "eager":
             function.make_trace(spec, jit_compile=self._way.engine == "xla")
         longest = max([1, *(size or 1 for leaf in leaves(inputs) for size in leaf.shape[1:])])

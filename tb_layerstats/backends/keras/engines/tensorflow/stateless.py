@@ -7,11 +7,14 @@ import keras
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engine import Body
+from tb_layerstats.backends.keras.engines.tensorflow.traces import calls_python
 from tb_layerstats.backends.keras.model.intercept import Call, Method
+from tb_layerstats.backends.keras.model.python_state import PythonState
 from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.model.walk import Weights
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.tf_interop.private import as_it_is_traced, variable_dtype
+from tb_layerstats.backends.keras.tf_interop.randomness import own_streams_in_graphs
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.summary.private import default_writer
 
@@ -24,8 +27,9 @@ class StatelessFunction:
     It is eager until it is traced. Tracing keeps the streams of `tf.random` apart from training's.
     """
 
-    def __init__(self, body: Body, weights: Weights) -> None:
-        self._body = body
+    def __init__(self, body: Body, model: object, weights: Weights) -> None:
+        self._body, self._state = body, PythonState([model])
+        self._runs_python = True
         self._weights = [w for w in weights if isinstance(w.variable, keras.Variable)]
         self.trace: tf.types.experimental.ConcreteFunction | None = None
         self._raw_state: list[tuple[tf.Tensor, tf.DType]] = []
@@ -33,7 +37,9 @@ class StatelessFunction:
     def make_trace(self, spec: Nest, jit_compile: bool = False) -> None:
         specs = [tf.TensorSpec(w.variable.shape, w.variable.dtype) for w in self._weights]
         function = tf.function(self._run, autograph=False, jit_compile=jit_compile or None)
-        self.trace = trace = function.get_concrete_function(spec, specs)
+        with self._state.set_aside(), own_streams_in_graphs():
+            self.trace = trace = function.get_concrete_function(spec, specs)
+        self._runs_python = calls_python(trace)
         described = ((handle, variable_dtype(handle)) for handle in trace.captured_inputs)
         self._raw_state = [(handle, dtype) for handle, dtype in described if dtype]
 
@@ -47,7 +53,8 @@ class StatelessFunction:
         # A stateless scope does not cover plain variables, such as a tf.random.Generator's.
         saved = [(h, tf.raw_ops.ReadVariableOp(resource=h, dtype=d)) for h, d in self._raw_state]
         try:
-            yield lambda inputs: (self.trace or self._run)(primitives().as_tensors(inputs), weights)
+            with self._state.set_aside() if self._runs_python else contextlib.nullcontext():
+                yield lambda x: (self.trace or self._run)(primitives().as_tensors(x), weights)
         finally:
             for handle, value in saved:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
@@ -65,7 +72,7 @@ def stateless(
     body: Body, model: keras.Model, weights: Weights, batches: Sequence[Nest], size: int | None
 ) -> StatelessFunction:
     """A model that runs only eagerly gets no trace. Other errors recur with the first call."""
-    function = StatelessFunction(body, weights)
+    function = StatelessFunction(body, model, weights)
     with contextlib.suppress(Exception):
         function.make_trace(input_spec(batches, size))
     return function

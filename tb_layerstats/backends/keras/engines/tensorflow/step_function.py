@@ -12,6 +12,7 @@ import keras
 
 from tb_layerstats.backends.keras.engines.shared.traced import NotReplaceable, make_function
 from tb_layerstats.backends.keras.engines.tensorflow import traces
+from tb_layerstats.backends.keras.model.python_state import PythonState
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.patch import Attribute
 from tb_layerstats.core.measurement import Logs
@@ -37,7 +38,9 @@ class Hook:
 class StepFunction:
     def __init__(self, model: keras.Model, kind: str, hook: Hook, replaced: Callable) -> None:
         plain = functools.partial(make_function, model, kind, None)
-        if obstacle := traces.obstacle_to_retracing(self.unwrap(replaced), plain):
+        with PythonState([model]).set_aside():
+            obstacle = traces.obstacle_to_retracing(self.unwrap(replaced), plain)
+        if obstacle:
             raise NotReplaceable(f"it has run before without this observer, and {obstacle}")
         self.hook = hook
         self._model, self._kind = model, kind
@@ -65,7 +68,8 @@ class StepFunction:
         """Whether it is known that the light function trains as the hooked one does."""
         if self._alike is None and traces.traces(self.function):
             self._alike = False
-            with contextlib.suppress(Exception), primitives().own_random_streams():
+            state_aside = PythonState([self._model]).set_aside()
+            with contextlib.suppress(Exception), primitives().own_random_streams(), state_aside:
                 self._alike = not traces.obstacle_to_retracing(self.function, lambda: self._light)
         return bool(self._alike)
 

@@ -37,6 +37,10 @@ def writes_summaries(function: Callable) -> bool:
     return any(node.op.startswith("Write") and node.op.endswith("Summary") for node in nodes)
 
 
+def calls_python(trace: Trace) -> bool:
+    return any("PyFunc" in node.op for node in _nodes(trace.graph))
+
+
 def lasting_effect(graph: tf.Graph) -> str | None:
     """An op that changes something which cannot be put back as a variable can."""
     return next((node.op for node in _nodes(graph) if _LASTING.match(node.op)), None)

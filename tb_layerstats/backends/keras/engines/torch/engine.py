@@ -3,13 +3,13 @@
 from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.engines.torch.fit import TorchFit
 from tb_layerstats.backends.keras.engines.torch.probe import TorchProbe
-from tb_layerstats.backends.keras.engines.torch.stateless import StatelessFunction, isolated_model
+from tb_layerstats.backends.keras.engines.torch.stateless import StatelessFunction, substituting
 from tb_layerstats.backends.keras.primitives import primitives
 
 ENGINE = Engine(
     StatelessFunction,
     TorchProbe,
     is_chief=lambda _: not (primitives().process() or primitives().obstacle()),
-    substituting=isolated_model,
+    substituting=substituting,
 )
 FIT = TorchFit

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import keras
 
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
-from tb_layerstats.backends.keras.engines.torch.stateless import isolated_model, keep_buffers
+from tb_layerstats.backends.keras.engines.torch.stateless import Isolation
 from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
@@ -54,14 +54,18 @@ class TorchFit(FitAdapter):
             scores.add(tensors)
         return logs
 
+    @functools.cached_property
+    def _isolation(self) -> Isolation:
+        return Isolation(self.model, self._network.weights())
+
     def _score_apart(self, scores: ScoreWatcher, batches: list[Nest]) -> None:
         """A compiled step cannot be listened to, so the model runs once more, eagerly."""
         if type(self.model).test_step is not keras.Model.test_step:
             return
-        with self._faults.guard(PART), isolated_model(self.model, self._network.weights()):
+        with self._faults.guard(PART), self._isolation.entered() as scope:
             for batch in batches:
                 x, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
-                with keras.StatelessScope(collect_losses=True):
+                with scope():
                     call = functools.partial(self.model, x, training=False)
                     scores.add(scores.watch(call, batch)[1])
 
@@ -69,7 +73,7 @@ class TorchFit(FitAdapter):
         return ([*map(self._count_validation, arguments[0])],)
 
     def _install_tap(self) -> TorchTap:
-        keep_buffers(self.model)
+        Isolation(self.model, []).keep_buffers()
         is_compiled = self.model.jit_compile and not self.model.run_eagerly
         kind = CompiledTap if is_compiled else TorchTap
         options, is_chief = self._instrument.options, self._network.is_chief()
