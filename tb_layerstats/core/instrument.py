@@ -68,7 +68,8 @@ class Instrument(Generic[_N]):
         scored, out.scored = out.scored, []
         probe = next(iter(self.probes.ready), None)
         with self.faults.guard(task_study.PART), np.errstate(all="ignore"):
-            out.task = study.describe(probe, scored, out.moment.step, recent_loss)
+            task = study.describe(probe, scored, out.moment.step, recent_loss)
+            out.task = dataclasses.replace(task, layers_left_out=self._layers_left_out())
 
     def layers(self) -> dict[str, Layer]:
         """In call order. A layer that was not called follows the one declared before it."""
@@ -84,6 +85,14 @@ class Instrument(Generic[_N]):
         for name, layer in called.items():
             ordered += [layer, *following.get(name, [])]
         return {layer.name: layer for layer in ordered}
+
+    def _layers_left_out(self) -> int:
+        if not any(selection := self.network.selection):
+            return 0
+        weights = (weight.describe() for weight in self.network.weights())
+        keys = [tensor.key for tensor in weights if tensor.trainable and tensor.is_kernel]
+        keys += [output.key for output in self.probes.outputs]
+        return len({layer for layer, name in keys if not selection.selects(layer, name)})
 
     def _warn_of_idle_patterns(self) -> None:
         network = self.network

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tb_layerstats.diagnosis.answer import Answer, Clear, Found, NotChecked
+from tb_layerstats.diagnosis.answer import CLEAR, Answer, Clear, Found, NotChecked
 from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.diagnosis.causes import Trouble, causes_among
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -72,7 +72,7 @@ class Diagnosis:
         if rule.name not in self._asked:
             views = self._run.models if rule.scope == "model" else [self._run]
             with np.errstate(all="ignore"):
-                self._asked[rule.name] = [(view, rule.check(view)) for view in views]
+                self._asked[rule.name] = [(view, _answer_of(rule, view)) for view in views]
         return self._asked[rule.name]
 
     def _troubles(self, rules: Iterable[Rule]) -> list[Trouble]:
@@ -100,6 +100,16 @@ class Diagnosis:
         clear = (name for name, answer in self.answers.items() if isinstance(answer, Clear))
         names = [name for name in clear if "no_progress" in RULES[name].causes]
         return f" Ruled out in what was recorded: {', '.join(names)}." if names else ""
+
+
+def _answer_of(rule: Rule, run: RunView) -> Answer:
+    """A rule about each layer cannot clear a model of which it has seen only a part."""
+    answer = rule.check(run)
+    is_about_layers = rule.scope == "model" or rule.stage == "layers"
+    if is_about_layers and answer == CLEAR and (count := run.progress.task.layers_left_out):
+        reason = f"It is not in the recorded layers, but the selection leaves out {count:,} more."
+        return NotChecked(reason, "Drop include= and exclude= to check the whole model.")
+    return answer
 
 
 def diagnose_history(history: History, hints: bool = False) -> list[Finding]:

@@ -122,6 +122,8 @@ class Task:
     loop: Loop = Loop()
     masks: bool = False
     """Some layer knows which entries are padding."""
+    layers_left_out: int = 0
+    """The layers whose matrix or output `include=` or `exclude=` keeps from being measured."""
 
     def encoded(self) -> str:
         streams = self.training, self.validation

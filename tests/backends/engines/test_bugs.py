@@ -113,3 +113,11 @@ def test_a_square_root_at_zero_is_blamed_on_its_layer(tmp_path):
     x = X * (np.arange(len(X)) != 40)[:, None]
     assert found(model, tmp_path, x=x, y=Y) == [("nonfinite", "length")]
     assert ls.diagnose(tmp_path)[0].step == 3
+
+
+def test_no_rule_about_layers_clears_a_model_that_is_recorded_in_part(tmp_path):
+    with quiet():
+        fit(model_of(3, "softmax", LOSS), ls.LayerStats(tmp_path, exclude="out/kernel"), epochs=1)
+    unchecked = {f.rule: f.evidence for f in ls.diagnose(tmp_path, hints=True)}
+    assert "leaves out 1 more" in unchecked["nonfinite"]
+    assert "bad_targets" not in unchecked
