@@ -125,3 +125,15 @@ def test_without_the_trace_nothing_of_it_is_written_or_left_from_an_earlier_run(
     for trace in (True, False):
         fit(stack(), ls.LayerStats(tmp_path / "both", trace=trace), epochs=1)
         assert len(traced(tmp_path / "both", "loss")) == 6 * trace
+
+
+@pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_reported_loss_that_is_made_from_the_running_mean_is_absent(tmp_path, eager):
+    class Doubling(keras.Sequential):
+        def compute_metrics(self, *args, **kwargs):
+            return {"loss": 2 * super().compute_metrics(*args, **kwargs)["loss"]}
+
+    model = Doubling([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy", run_eagerly=eager)
+    fit(model, ls.LayerStats(tmp_path), epochs=1)
+    assert traced(tmp_path, "grad_global_norm") and not traced(tmp_path, "loss")

@@ -75,15 +75,23 @@ class StepLoss:
     def _reported(self, logs: Logs) -> list[_Update]:
         logs = logs if isinstance(logs, Mapping) else {}
         for name in _NAMES:
-            reported = (metric for metric, result in self._results if result is logs.get(name))
-            named = (metric for metric in self._metrics.values() if metric.name == name)
-            if (metric := next(reported, None) or next(named, None)) is not None:
-                return self._updates.get(id(metric), [])
             if name in logs:
-                # It could have been put together from running means.
-                tracked = any("loss" in metric.name for metric, _ in self._results)
-                return [] if tracked else [(logs[name], None, True)]
+                return self._behind(name, logs)
+            for metric in self._metrics.values():
+                if metric.name == name:
+                    return self._updates[id(metric)]
         return []
+
+    def _behind(self, name: str, logs: Mapping[str, object]) -> list[_Update]:
+        """What the step has added to a reported mean, or else the reported number itself."""
+        for metric, result in sorted(self._results, key=lambda pair: pair[0].name != name):
+            if _is_same(logs[name], result):
+                return self._updates.get(id(metric), [])
+        # It could have been put together from running means.
+        for metric, result in self._results:
+            if "loss" in metric.name or not any(_is_same(x, result) for x in logs.values()):
+                return []
+        return [(logs[name], None, True)]
 
 
 class TrackedLoss(StepLoss):
@@ -115,6 +123,13 @@ class TrackedLoss(StepLoss):
             return original(values, sample_weight=sample_weight)
 
         return update_state
+
+
+def _is_same(reported: object, result: Tensor) -> bool:
+    """In an eager step, Keras turns each result into a float."""
+    if isinstance(reported, float) and not len(result.shape):
+        return repr(float(reported)) == repr(float(result))  # This also matches NaN.
+    return reported is result
 
 
 def _is_scalar(weight: Tensor) -> bool:
