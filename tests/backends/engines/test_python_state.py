@@ -33,10 +33,8 @@ class Average:
 class Memory:
     """Each of its ways to keep state or to draw changes the number that it gives."""
 
-    everywhere = 0
-
     def start(self):
-        Memory.everywhere = 0
+        Memory.shared = np.random.RandomState(3)
         self.calls, self.nested, self.array = 0, {"a": [[]]}, np.zeros(2)
         self.recent, self.counts = collections.deque(maxlen=50), {"a": 0}
         self.average, self.draw = Average(), np.random.rand
@@ -44,13 +42,12 @@ class Memory:
 
     def number(self):
         self.calls += 1
-        Memory.everywhere += 1
         self.nested["a"][0].append(1)
         self.recent.append(1)
         self.counts["a"] += 1
         self.array[0] += 1
         self.made_later = getattr(self, "made_later", 0) + 1
-        kept = self.calls + self.everywhere + len(self.nested["a"][0]) + len(self.recent)
+        kept = self.calls + self.shared.rand() + len(self.nested["a"][0]) + len(self.recent)
         kept += self.counts["a"] + self.array[0] + self.made_later + self.average.add(self.calls)
         drawn = uniform(0, 1) + rand() + RNG.random() + self.rng.random() + self.draw()
         return 1 + 1e-3 * float(kept + drawn + self.python_rng.random() + np.random.rand())

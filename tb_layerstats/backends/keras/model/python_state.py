@@ -49,7 +49,7 @@ class PythonState:
         self._spaces: list[Any] = []
         """The attributes of every object, class and module that the code can reach."""
         self._slots: dict[tuple[int, str], object] = {}
-        """Closures, default arguments and class attributes, by their owner's id and their name."""
+        """Closures, default arguments and classes' generators, by their owner's id and their name."""
         self._globals: dict[tuple[int, str], dict[str, object]] = {}
         self._seen: dict[int, object] = {}
         waiting = list(models)
@@ -62,7 +62,7 @@ class PythonState:
                     waiting += self._reached_from(each)
             named = (space[name] for space in self._spaces for name in space.keys() & self._names)
             waiting = [each for each in named if id(each) not in self._seen]
-        self._note_shared_attributes()
+        self._note_shared_generators()
         self._seen, self._spaces = {}, []
 
     @contextlib.contextmanager
@@ -147,18 +147,18 @@ class PythonState:
         named = [each for each in named if not isinstance(each, (dict, *_ROWS))]
         return *wrapped, *named, *(getattr(owner, name) for owner, name in slots)
 
-    def _note_shared_attributes(self) -> None:
+    def _note_shared_generators(self) -> None:
+        """Of what modules and classes hold, nothing else is set aside."""
         for each in self._seen.values():
             if isinstance(each, types.ModuleType) and is_users(each):
                 self._note_generators(vars(each), self._names)
             elif isinstance(each, type) and is_users(each):
-                names = (name for name in vars(each).keys() & self._names if name[:2] != "__")
-                data = (name for name in names if not hasattr(vars(each)[name], "__get__"))
-                self._slots |= {(id(each), name): each for name in data}
+                names = vars(each).keys() & self._names
+                self._slots |= {(id(each), n): each for n in names if _draws(vars(each)[n])}
 
     def _note_generators(self, space: dict[str, object], names: Iterable[str]) -> None:
         for name in space.keys() & names:
-            if randomness.draws(space[name]) or is_tensorflows(space[name], "random.Generator"):
+            if _draws(space[name]):
                 self._globals[id(space), name] = space
 
 
@@ -244,6 +244,10 @@ def _is_plain(value: object) -> bool:
     bases = (base.__module__.partition(".")[0] for base in kind.__mro__[:-1])
     is_ordinary = is_simple and bool(kind.__dictoffset__) and is_users(kind)
     return is_ordinary and _NEVER_COPIED.isdisjoint(bases) and not _is_keras(value)
+
+
+def _draws(value: object) -> bool:
+    return randomness.draws(value) or is_tensorflows(value, "random.Generator")
 
 
 def _is_keras(value: object) -> bool:
