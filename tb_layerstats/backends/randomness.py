@@ -14,6 +14,7 @@ import pickle
 import random
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -30,8 +31,8 @@ _OF_LOADERS = ("QueueFeederThread", "(_pin_memory_loop)")
 """Nor do those that carry batches from a loader's worker processes."""
 _own: dict[int, dict[Any, Any]] = {}
 """For each thread that has generators of its own, those by the generators that they stand for."""
-_others: set[int] = set()
-"""The threads that have drawn on the global generators while those were wrapped."""
+_others: Counter[int] = Counter()
+"""How often each thread has drawn on the global generators while those were wrapped."""
 
 
 def _routed(generator: object, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,7 +40,7 @@ def _routed(generator: object, name: str, original: Callable[..., Any]) -> Calla
     def draw(*args: Any, **kwargs: Any) -> Any:
         if generators := _own.get(threading.get_ident()):
             return getattr(generators[generator], name)(*args, **kwargs)
-        _others.add(threading.get_ident())
+        _others[threading.get_ident()] += 1
         return original(*args, **kwargs)
 
     return draw
@@ -122,11 +123,14 @@ def put_back(generators: Iterable[Any]) -> Iterator[list[object]]:
 
     This is for draws that cannot be intercepted, as after `from random import uniform`.
     """
-    states, moved = [(each, _state_of(each)) for each in generators], []
+    states, others = [(each, _state_of(each)) for each in generators], dict(_others)
+    moved: list[object] = []
     try:
         yield moved
     finally:
         for generator, state in states:
+            if generator in GLOBAL_GENERATORS and dict(_others) != others:
+                continue  # A thread that Python does not list has drawn, such as one of tf.data.
             if pickle.dumps(_state_of(generator)) != pickle.dumps(state):
                 moved.append(generator)
                 _set_state(generator, state)
@@ -139,7 +143,8 @@ def _state_of(generator: Any) -> Any:
         return generator.get_state(legacy=False)
     if not isinstance(generator, GENERATORS):  # It is PyTorch's.
         return generator.get_state().tolist()
-    return getattr(generator, "bit_generator", generator).state
+    bits: Any = getattr(generator, "bit_generator", generator)
+    return bits.state
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -171,7 +176,9 @@ def kept_random_states(fork_torch: bool = True) -> Iterator[None]:
         with torch.random.fork_rng([]) if torch else contextlib.nullcontext(), own_python_streams():
             yield
     finally:
-        if _others.isdisjoint(thread.ident for thread in others if thread.name[:6] != "Dummy-"):
+        if set(_others).isdisjoint(
+            thread.ident for thread in others if thread.name[:6] != "Dummy-"
+        ):
             for restore in undo:
                 restore()
             random.setstate(globals_[0])

@@ -49,7 +49,7 @@ class PythonState:
         self._spaces: list[Any] = []
         """The attributes of every object, class and module that the code can reach."""
         self._slots: dict[tuple[int, str], object] = {}
-        """Closures, default arguments and classes' generators, by their owner's id and their name."""
+        """Closures, default arguments and classes' generators, by their owner's id and name."""
         self._globals: dict[tuple[int, str], dict[str, object]] = {}
         self._seen: dict[int, object] = {}
         waiting = list(models)
@@ -137,7 +137,7 @@ class PythonState:
         if not is_users(function):
             return wrapped
         cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-        slots = [(cell, "cell_contents") for cell in cells]
+        slots: list[tuple[object, str]] = [(cell, "cell_contents") for cell in cells]
         slots += [(function, "__defaults__"), (function, "__kwdefaults__")]
         self._slots |= {(id(owner), name): owner for owner, name in slots}
         space = function.__globals__
@@ -255,8 +255,10 @@ def _is_keras(value: object) -> bool:
 
 
 def _is_own_callable(value: Any) -> bool:
-    if isinstance(value, functools.partial | types.MethodType):
-        return _is_own_callable(getattr(value, "func", None) or value.__func__)
+    if isinstance(value, functools.partial):
+        return _is_own_callable(value.func)
+    if isinstance(value, types.MethodType):
+        return _is_own_callable(value.__func__)
     if isinstance(value, types.FunctionType):
         return is_users(value)
     return callable(value) and _is_plain(value)

@@ -76,11 +76,12 @@ class Primitives:
     def own_random_streams(self) -> Iterator[None]:
         """Keeps this thread from drawing on the generators that training uses."""
         with own_python_streams(), kept_keras_seed_generator(), contextlib.ExitStack() as stack:
-            stack.enter_context(put_back(GLOBAL_GENERATORS if is_alone() else ()))
             if sys.modules.get("tensorflow"):  # On any back end, the data may come from tf.data.
                 from tb_layerstats.backends.keras.tf_interop.randomness import own_eager_seeds
 
                 stack.enter_context(own_eager_seeds())
+            elif is_alone():  # That cannot be known beside tf.data, whose threads are not listed.
+                stack.enter_context(put_back(GLOBAL_GENERATORS))
             yield
 
     def obstacle(self) -> str:

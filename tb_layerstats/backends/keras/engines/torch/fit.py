@@ -6,7 +6,7 @@ from collections.abc import Callable
 import keras
 
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
-from tb_layerstats.backends.keras.engines.torch.stateless import Isolation
+from tb_layerstats.backends.keras.engines.torch.stateless import Isolation, keep_buffers
 from tb_layerstats.backends.keras.engines.torch.tap import CompiledTap, TorchTap
 from tb_layerstats.backends.keras.fit.adapter import FitAdapter
 from tb_layerstats.backends.keras.fit.validation import PART, ScoreWatcher
@@ -73,7 +73,7 @@ class TorchFit(FitAdapter):
         return ([*map(self._count_validation, arguments[0])],)
 
     def _install_tap(self) -> TorchTap:
-        Isolation(self.model, []).keep_buffers()
+        keep_buffers(self.model)
         is_compiled = self.model.jit_compile and not self.model.run_eagerly
         kind = CompiledTap if is_compiled else TorchTap
         options, is_chief = self._instrument.options, self._network.is_chief()

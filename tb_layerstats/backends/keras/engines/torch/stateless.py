@@ -32,6 +32,20 @@ _FIRST_BUFFERS: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = 
 _state_dict_calls = Method("state_dict", lambda: [nn.Module]).listen
 
 
+def keep_buffers(model: keras.Model) -> None:
+    """PyTorch's own modules hold state that is no variable. The first weights need theirs."""
+    for module in _modules_of(model):
+        if buffers := dict(module.named_buffers(recurse=False)):
+            _FIRST_BUFFERS[module] = {
+                k: v.detach().to("cpu", copy=True) for k, v in buffers.items()
+            }
+
+
+def _modules_of(model: keras.Model) -> list[nn.Module]:
+    """PyTorch does not know the layers that Keras keeps in lists."""
+    return list(nn.ModuleList(node.module for node in ModelTree(model).nodes()).modules())[1:]
+
+
 class _KerasShadow(Shadow):
     def call(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         if not isinstance(module, keras.Layer):
@@ -54,19 +68,8 @@ class Isolation:
     """Make one for each function that runs the model."""
 
     def __init__(self, model: keras.Model, weights: Weights) -> None:
-        self._weights = weights
-        nodes = (node.module for node in ModelTree(model).nodes())
-        # PyTorch does not know the layers that Keras keeps in lists.
-        self._modules = list(nn.ModuleList(nodes).modules())[1:]
+        self._weights, self._modules = weights, _modules_of(model)
         self._state = PythonState([model], [private.BUFFERS])
-
-    def keep_buffers(self) -> None:
-        """PyTorch's own modules hold state that is no variable. The first weights need theirs."""
-        for module in self._modules:
-            if buffers := dict(module.named_buffers(recurse=False)):
-                _FIRST_BUFFERS[module] = {
-                    k: v.detach().to("cpu", copy=True) for k, v in buffers.items()
-                }
 
     @contextlib.contextmanager
     def entered(
