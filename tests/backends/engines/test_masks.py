@@ -10,11 +10,17 @@ from tests.backends.keras.models import X, Y, reset
 from tests.support import Table, our_warnings, quiet
 
 
+def cross_entropy(y, scores):
+    """On JAX, Keras's own multiplies −inf by 0."""
+    chosen = ops.reshape(ops.cast(y, "int32"), (-1, 1))
+    return -ops.take_along_axis(ops.log_softmax(scores), chosen, axis=1)
+
+
 def fitted(log_dir, *ending, y=Y):
     reset()
     mask = layers.Lambda(lambda x: ops.add(x, np.array([0, 0, 0, -np.inf], "f4")), name="mask")
     model = keras.Sequential([keras.Input((6,)), layers.Dense(4, name="dense"), mask, *ending])
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.compile("adam", cross_entropy)
     callback = ls.LayerStats(log_dir, check_numerics=True)
     model.fit(X, y, batch_size=16, shuffle=False, callbacks=[callback], verbose=0)
     return [(finding.rule, finding.layer) for finding in ls.diagnose(log_dir)]

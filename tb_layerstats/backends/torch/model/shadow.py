@@ -30,7 +30,7 @@ Around = Callable[[Callable[[], object], tuple], object]
 _NEEDS_HOOKS = "its result may depend on a forward hook of yours"
 _DRAWS = "it draws on a random generator that training shares"
 _CONTAINERS = (list, dict, set, deque)
-_ARRAYS_AND_GENERATORS = (torch.Tensor, np.ndarray, *random_streams.GENERATORS)
+_ARRAYS_AND_GENERATORS = (torch.Tensor, np.ndarray, *randomness.GENERATORS)
 _thread = threading.local()
 
 
