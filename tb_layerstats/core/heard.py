@@ -7,30 +7,31 @@ from tb_layerstats.core.activations import add_in_pieces, statistics_of
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Key
-from tb_layerstats.core.protocols import Network
+from tb_layerstats.selection import Selection
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import RANGES, ReducedActivation
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import FROM_TRAINING, RUN
 
 
 class HeardPass:
     """The outputs of the first call that training made of each model in one step."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, reducer: Reducer, selection: Selection) -> None:
         self.outputs: list[Output] = []
         self.size = 0
         """The examples in the first of these calls."""
-        self._network = network
+        self._reducer, self._selection = reducer, selection
         self._reduced: dict[Key, ReducedActivation] = {}
 
     def add(self, output: Output, value: Array, examples: int) -> None:
         """`value` may be a view of training's own tensor. `examples` is 0 if it is unknown."""
         self.outputs.append(output)
         self.size = self.size or examples
-        if output.same_as not in self._reduced and self._network.selection.selects(*output.key):
+        if output.same_as not in self._reduced and self._selection.selects(*output.key):
             bounds = RANGES.get(output.activation)
             # There is no second pass, so allowance is made for extreme values from the start.
-            reduced = self._network.reducer.activation(value, False, bounds, output.unit_axis, True)
+            reduced = self._reducer.activation(value, False, bounds, output.unit_axis, True)
             add_in_pieces(reduced.add, value, examples)
             self._reduced[output.same_as] = reduced
 
@@ -38,7 +39,7 @@ class HeardPass:
         finished = {key: each for key, each in self._reduced.items() if each.finish()}
         for output in self.outputs:
             reduced = finished.get(output.same_as)
-            if reduced and self._network.selection.selects(*output.key):
+            if reduced and self._selection.selects(*output.key):
                 out.add(tensor := output.describe(), statistics_of(output, reduced))
                 if out.wants_summaries:
                     out.add_histogram("activation", tensor, reduced.histogram())

@@ -266,10 +266,15 @@ def view_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return storage[0 : storage.nbytes()]
 
 
+def copy_of_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
+    return empty.set_(storage, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
+
+
 def give_own_memory(view: torch.UntypedStorage) -> bool:
     """Moves a storage, and so all of its tensors, to a copy. Older versions of PyTorch cannot."""
     if can := hasattr(torch._C.StorageBase, "_swap_data_ptr_"):
-        view._swap_data_ptr_(view.clone())
+        view._swap_data_ptr_(copy_of_storage(view))
     return can
 
 
@@ -284,6 +289,12 @@ def as_kind_of(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 def own_state(module: nn.Module) -> dict[str, Any]:
     """Its attributes, without the compiled call that `module.compile()` leaves."""
     return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
+def compiled_from(function: Callable[..., object]) -> object | None:
+    """What `torch.compile` was given, if it made this very function and not one inside it."""
+    is_wrapper = getattr(function, "_torchdynamo_wrapper_id", None) == id(function)
+    return getattr(function, "_torchdynamo_orig_callable", None) if is_wrapper else None
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

@@ -127,7 +127,13 @@ def state_of_class():
 
 def with_compiled_part():
     part = torch.compile(nn.Dropout(), backend="eager", fullgraph=True)
-    return Net(lambda net, h: net.part(h), part=part)
+    function = torch.compile(lambda h: torch.tanh(h), backend="eager", fullgraph=True)
+    return Net(
+        lambda net, h: net.act(net.function(net.part(h))),
+        part=part,
+        function=function,
+        act=torch.fft.fftshift,
+    )
 
 
 def burdened():
@@ -245,6 +251,16 @@ def test_the_nodes_of_a_graph_in_data_are_not_sampled():
     WORLD.clear()
     ls.inspect(Net(lambda net, h: h + h[net.edges], edges=edges), torch.randn(2000, 6))
     assert WORLD["shapes"] == {(2000, 6)}
+
+
+def test_a_recomputation_is_not_listened_to(tmp_path):
+    def make():
+        model = Net(lambda net, h: checkpoint(net.c, h, use_reentrant=True), c=nn.Tanh())
+        model.a.register_forward_hook(lambda module, args, output: -output)
+        return model
+
+    run(make, tmp_path)
+    assert Table(tmp_path).layers("activation_std") == ["a", "c", "b"]
 
 
 def test_an_input_that_cannot_be_copied_is_listened_to_from_the_start(tmp_path):
@@ -403,7 +419,8 @@ def test_one_source_is_never_set_against_the_other(tmp_path):
     WORLD.clear()
     with ls.watch(model, tmp_path / "changes", schedule=ls.schedule.steps(2)):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for WORLD["late"] in (False, True):
+        for is_late in (False, True):
+            WORLD["late"] = is_late
             loops.train(model, optimizer, F.cross_entropy, batches())
     run(Net, tmp_path / "probed")
     changes, probed = (load_folder(str(tmp_path / name)) for name in ("changes", "probed"))

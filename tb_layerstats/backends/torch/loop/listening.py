@@ -41,7 +41,7 @@ class Listening(Listener):
         self._hooks: dict[str, list[ModuleHook]] = {}
         self._heard: HeardPass | None = None
         self._forward: ForwardPass | None = None
-        self._outermost: TorchNode | None = None
+        self._outermost: str | None = None
         self._size, self._axes = 0, Axes()
         self._is_time_first = False
         self._called: set[str] = set()
@@ -71,7 +71,7 @@ class Listening(Listener):
     def _begin(self) -> bool:
         if self._heard or not (self._steps and self._probes.reason_to_listen):
             return False
-        self._heard, nodes = HeardPass(self._tree), self._tree.nodes()
+        self._heard, nodes = HeardPass(self._tree.reducer, self._tree.selection), self._tree.nodes()
         self._probes.heard = {
             s: h for s, h in self._probes.heard.items() if s >= self._steps[0] - 1
         }
@@ -90,22 +90,22 @@ class Listening(Listener):
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         self._called.add(node.name)
         # A module that begins while it is the outermost has been left by an exception.
-        if self._forward and (self._outermost is None or self._outermost is node):
+        if self._forward and self._outermost in (None, node.name):
             trains = torch.is_grad_enabled() and not private.in_backward()
-            self._outermost = node if trains and not self._calls.is_evaluating else None
+            self._outermost = node.name if trains and not self._calls.is_evaluating else None
             self._size = Call((args, kwargs)).size()
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
         forward, outermost = self._forward, self._outermost
         if forward is None or outermost is None:
             return
-        if node is outermost:
+        if node.name == outermost:
             self._outermost = None
         tensors = nested.tensors(result)
-        if outermost.name not in self._done and all(map(_is_plain, tensors)):
+        if outermost not in self._done and all(map(_is_plain, tensors)):
             with torch.no_grad():
                 forward.hear(node, result)
-        if node is outermost:
+        if node.name == outermost:
             self._done.add(node.name)
             is_model = node.parent is None or next(node.module.children(), None) is not None
             for output in filter(None, map(forward.output_of, tensors if is_model else ())):

@@ -29,6 +29,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from tb_layerstats.backends.randomness import GENERATORS
+from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model.random_streams import OwnGenerator
 
 MOST_OBJECTS = 4096
@@ -87,7 +88,7 @@ class Copier(abc.ABC):
         """Stands for what cannot be copied, or would take too long."""
 
     def copy(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _SIMPLE:
             return value
         if known := self._copies.get(id(value)):
@@ -139,7 +140,7 @@ class Copier(abc.ABC):
         return self._with_attributes(value, self._keep(value, twin))
 
     def _with_attributes(self, value: object, twin: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind.__dictoffset__:
             vars(twin).update({name: self.copy(each) for name, each in list(vars(value).items())})
         for slot in _slots(kind):
@@ -152,6 +153,8 @@ class Copier(abc.ABC):
 
     def _function(self, value: types.FunctionType) -> object:
         """The copy has a closure of its own, which leads to the copy of the model."""
+        if (uncompiled := private.compiled_from(value)) is not None:
+            return self.copy(uncompiled)
         self.functions.append(value)
         cells = value.__closure__ or ()
         defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
@@ -176,7 +179,8 @@ class Copier(abc.ABC):
         if isinstance(value, types.MethodType):
             return types.MethodType(self.copy(value.__func__), owner)
         if isinstance(owner, LeftOut):
-            return owner
+            # A function from a C++ extension is bound to a record of itself, which is no state.
+            return owner if hasattr(value.__self__, value.__name__) else value
         return value if owner is value.__self__ else getattr(owner, value.__name__)
 
     def _partial(self, value: functools.partial) -> object:
@@ -204,7 +208,7 @@ class LeftOut:
         vars(self)["_refuse"] = refuse
 
     def _use(self, *args: object, **kwargs: object) -> Any:
-        self._refuse()
+        vars(self)["_refuse"]()
 
     __getattr__ = __setattr__ = __call__ = __len__ = __iter__ = __contains__ = _use
     __getitem__ = __setitem__ = __delitem__ = __next__ = __enter__ = __exit__ = _use

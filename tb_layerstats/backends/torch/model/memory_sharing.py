@@ -43,7 +43,7 @@ class SharedMemory(TorchFunctionMode):
         storage = tensor.untyped_storage()
         if (key := private.storage_id(storage)) not in self._views:
             if storage.nbytes() <= (0 if is_weight else _SMALL):
-                view = storage.clone()
+                view = private.copy_of_storage(storage)
             else:
                 view = private.view_of_storage(storage)
                 self._borrowed[private.storage_id(view)] = view

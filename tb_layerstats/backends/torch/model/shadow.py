@@ -128,9 +128,10 @@ class Shadow(Copier):
             return self._scripted(module)
         twin, room = self._keep(module, object.__new__(type(module))), self._room
         self._modules.append(twin)
-        self.kinds.add(type(module))
+        kind: Any = type(module)
+        self.kinds.add(kind)
         state, inner = vars(twin), private.wrapped_by(module)
-        of_class = {name: getattr(module, name) for name in _state_of_class(type(module))}
+        of_class = {name: getattr(module, name) for name in _state_of_class(kind)}
         for name, value in (of_class | private.own_state(module)).items():
             self._room = MOST_OBJECTS
             if name in private.HOOK_TABLES:
@@ -169,11 +170,11 @@ class Shadow(Copier):
     def _dissolve(self) -> None:
         """Frees what it has copied, without waiting for the garbage collector."""
         for module in self._modules:
-            vars(module).clear()
+            module.__dict__.clear()
             if hasattr(type(module), "__del__"):
                 object.__setattr__(module, "__class__", nn.Module)
-        vars(self._memory).clear()
-        vars(self).clear()
+        self._memory.__dict__.clear()
+        self.__dict__.clear()
 
 
 @contextlib.contextmanager
@@ -189,7 +190,8 @@ def shadow_of(
 
     Raises `CannotProbe` where a shadow could change training, or give another result.
     """
-    given = {id(w.tensor): _as_stored(values[w.key], w) for w in weights if w.key in (values or ())}
+    values = values or {}
+    given = {id(w.tensor): _as_stored(values[w.key], w) for w in weights if w.key in values}
     shadow, outer = kind(given, training, device), getattr(_thread, "shadow", None)
     try:
         generators = shadow._take(root)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tb_layerstats.backends.torch.model.copying import contents_of
@@ -41,7 +41,9 @@ def named_by(functions: Iterable[object], kinds: Iterable[type] = ()) -> list[ob
     The methods of `kinds` count too, from `forward` and `__call__` on.
     """
     names = {"forward", "__call__"}
-    spaces = [vars(base) for kind in kinds for base in kind.__mro__ if is_users(base)]
+    spaces: list[Mapping[str, object]] = [
+        vars(base) for kind in kinds for base in kind.__mro__ if is_users(base)
+    ]
     found: dict[int, object] = {}
     waiting = [_function_of(each) for each in functions]
     while True:
