@@ -112,6 +112,8 @@ class Loop:
     """The largest distance of another rank's weights from the first's, as a share of their norm."""
     losses_a_pass: int = 0
     """The most calls of the loss before one backward pass."""
+    has_rollouts: bool = False
+    """Training's examples are ever new ones, which the model has met while it acted."""
 
 
 @dataclass(frozen=True)

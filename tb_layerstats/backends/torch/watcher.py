@@ -25,6 +25,7 @@ from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
+from tb_layerstats.backends.torch.loop.rollouts import Rollouts
 from tb_layerstats.backends.torch.loop.start import Checkpoints, Start
 from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.tap import TorchTap
@@ -126,7 +127,8 @@ class Watcher(Recording):
         if source and world_size() > 1:
             source = RankSteps(source, network, ranks)
         tap = TorchTap(window, source, numerics, self._updates, said)
-        audit = LoopAudit(network, ranks)
+        rollouts = Rollouts(calls)
+        audit = LoopAudit(network, ranks, rollouts)
         batches = TrainingBatches(network, tap, audit, calls)
         copies_examples = not (obstacle or network.rank or settings.data is not None)
         wanted = options.most_examples if copies_examples else 0
@@ -160,7 +162,19 @@ class Watcher(Recording):
         # heard, the start is settled before gradients are kept, and the core hears last.
         listeners = (
             *(self._by_hand, self._validation, start, loss_calls, calls, roots, self._updates),
-            *(trust, backward, numerics, trace, window, tap, audit, batches, capture, loss),
+            *(
+                trust,
+                backward,
+                numerics,
+                trace,
+                window,
+                tap,
+                rollouts,
+                audit,
+                batches,
+                capture,
+                loss,
+            ),
             Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),

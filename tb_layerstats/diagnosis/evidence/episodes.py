@@ -50,6 +50,8 @@ class Episode:
     """The layer whose gradient rose first, and of several the one that rose most; or empty."""
     layer_factor: float
     """That layer's gradient norm then, as a multiple of its ordinary one."""
+    is_far: bool
+    """It is beyond the swings of adversaries, or of data that changes with the model."""
 
 
 @functools.lru_cache(maxsize=1)
@@ -143,6 +145,7 @@ def _judge(trace: Trace, marked: np.ndarray, loss: Series, norm: Series) -> Epis
         rates=rates,
         layer=layer,
         layer_factor=factor,
+        is_far=bool(peak >= _FAR * size),
     )
 
 

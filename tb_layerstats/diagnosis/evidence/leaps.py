@@ -3,10 +3,17 @@
 import math
 
 from tb_layerstats.diagnosis.answer import Found
+from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import clipping
-from tb_layerstats.diagnosis.evidence.episodes import Episode
+from tb_layerstats.diagnosis.evidence.episodes import Episode, episodes_of
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
+
+
+def alarming(run: RunView) -> list[Episode]:
+    """Where the data changes with the model, only a far leap means trouble."""
+    is_steady = not missing.steady_data(run)
+    return [each for each in episodes_of(run.history.trace) if is_steady or each.is_far]
 
 
 def place(epoch: int, batch: int) -> str:

@@ -103,6 +103,14 @@ def loss(run: RunView) -> NotChecked | None:
     return None
 
 
+def steady_data(run: RunView) -> NotChecked | None:
+    """Asks for data that does not depend on the model, so that a higher loss is a worse one."""
+    if not run.progress.task.loop.has_rollouts:
+        return None
+    reason = "The model trains on its own rollouts, so its loss may rise as it gets better."
+    return NotChecked(reason, "Judge it by its rewards.")
+
+
 def baseline(run: RunView) -> NotChecked | None:
     if run.progress.share >= 0:
         return None

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from tb_layerstats.diagnosis.answer import CLEAR, STUCK, Answer
 from tb_layerstats.diagnosis.evidence import leaps, missing
-from tb_layerstats.diagnosis.evidence.episodes import episodes_of
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
@@ -32,8 +31,8 @@ from tb_layerstats.words import counted
 )
 def diverged(run: RunView) -> Answer:
     trace = run.history.trace
-    if not (episode := next((each for each in episodes_of(trace) if each.has_diverged), None)):
-        return missing.trace(run) or CLEAR
+    if not (episode := next((each for each in leaps.alarming(run) if each.has_diverged), None)):
+        return missing.trace(run) or missing.steady_data(run) or CLEAR
     steps = counted(int(trace.steps[-1]) - episode.step, "step")
     outcome = f"It has not come back: {steps} later it is at {number(episode.final)}."
     found = leaps.found(run, episode, outcome)

@@ -35,7 +35,7 @@ ONCE_BETTER = 0.9  # A loss that was ever under this share of its last level had
 )
 def not_learning(run: RunView) -> Answer:
     progress = run.progress
-    if gap := missing.loss(run) or missing.time_to_learn(run):
+    if gap := missing.loss(run) or missing.time_to_learn(run) or missing.steady_data(run):
         return gap
     if run.history.trace.flagged(Flag.SEVERAL_OPTIMIZERS).any():
         # An adversary that has found its match does no better than chance.

@@ -6,7 +6,6 @@ It is silent on small batches, rare classes, warm restarts, unfreezing, and a GA
 
 from tb_layerstats.diagnosis.answer import CLEAR, Answer
 from tb_layerstats.diagnosis.evidence import leaps, missing
-from tb_layerstats.diagnosis.evidence.episodes import episodes_of
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
@@ -28,13 +27,13 @@ from tb_layerstats.words import counted
     """,
 )
 def spike(run: RunView) -> Answer:
-    spikes = [each for each in episodes_of(run.history.trace) if not each.has_diverged]
+    spikes = [each for each in leaps.alarming(run) if not each.has_diverged]
     over = [each for each in spikes if each.back_step]
     # A leap that is not over may yet diverge, and one that ends in NaN must not stand for others.
     if run.is_live or (over and leaps.ends_in_nan(run, spikes[-1])):
         spikes = over
     if not spikes:
-        return missing.trace(run) or CLEAR
+        return missing.trace(run) or missing.steady_data(run) or CLEAR
     worst = max(spikes, key=lambda each: (each.statistic == "loss", each.peak - each.before))
     if worst.back_step is None:
         outcome = f"It had not come back when the run ended, at {number(worst.final)}."

@@ -13,6 +13,7 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop.by_hand import sample_of, values_of
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, Update
+from tb_layerstats.backends.torch.loop.rollouts import Rollouts
 from tb_layerstats.backends.torch.model.isolation import is_isolated
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.ranks.store import Ranks
@@ -28,8 +29,8 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 class LoopAudit(Listener):
     part = "checking the loop"
 
-    def __init__(self, tree: ModuleTree, ranks: Ranks) -> None:
-        self._tree, self._ranks = tree, ranks
+    def __init__(self, tree: ModuleTree, ranks: Ranks, rollouts: Rollouts) -> None:
+        self._tree, self._ranks, self._rollouts = tree, ranks, rollouts
         self._steps_done = 0
         self._roots = [private.unwrapped(root) for root in tree.models.values()]
         self._held: set[int] = set()
@@ -112,6 +113,7 @@ class LoopAudit(Listener):
             ranks=world_size(),
             ranks_apart=self._compare_ranks(step) if step else math.nan,
             losses_a_pass=self._most_calls,
+            has_rollouts=bool(self._rollouts.are_seen),
         )
 
     def _all_are_in_eval(self) -> bool:

@@ -21,7 +21,8 @@ _MOST_EXAMPLES, _MOST_BATCHES = 1 << 14, 128
 class Fingerprints:
     """A checksum of each of a stream's first examples. They are never logged."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_batches: int = _MOST_BATCHES) -> None:
+        self._least_size = _MOST_EXAMPLES // most_batches
         self._batches: list[torch.Tensor] = []
         self._count = 0
         self._known = np.empty(0, np.int64)
@@ -33,7 +34,7 @@ class Fingerprints:
         # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
         bits = rows[:, :: rows.shape[1] // _VALUES + 1].float().contiguous().view(torch.int32)
         self._batches.append(bits.cumsum(1).sum(1))
-        self._count += max(len(rows), _MOST_EXAMPLES // _MOST_BATCHES)
+        self._count += max(len(rows), self._least_size)
 
     def mostly_shared_with(self, other: "Fingerprints") -> bool:
         mine, theirs = self._values(), other._values()

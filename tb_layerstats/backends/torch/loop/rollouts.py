@@ -1,0 +1,44 @@
+"""Notices that a model trains on what it has just met while acting, as in a policy gradient."""
+
+import torch
+
+from tb_layerstats.backends.torch.loop.calls import ModelCalls, first_input
+from tb_layerstats.backends.torch.loop.evaluation import Fingerprints
+from tb_layerstats.backends.torch.loop.events import Listener
+from tb_layerstats.backends.torch.model.walk import TorchNode
+
+_FEWEST_CALLS, _MOST_CALLS = 16, 4096
+"""A rollout takes many calls, unlike a look at the coming batch."""
+
+
+class Rollouts(Listener):
+    """The first two long evaluations decide. In both, training must go on with their inputs, and
+    those must differ, as they would not if the training set were being scored."""
+
+    part = "looking for rollouts"
+
+    def __init__(self, calls: ModelCalls) -> None:
+        self.are_seen: bool | None = None
+        self._calls = calls
+        self._count, self._inputs = 0, Fingerprints(_MOST_CALLS)
+        self._earlier: Fingerprints | None = None
+
+    def on_evaluation(self, inputs: torch.Tensor | None) -> None:
+        if self.are_seen is None:
+            self._count += 1
+            self._inputs.add(inputs)
+
+    def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
+        if not self._count or node.name != self._calls.first:
+            return
+        count, inputs = self._count, self._inputs
+        self._count, self._inputs = 0, Fingerprints(_MOST_CALLS)
+        if count < _FEWEST_CALLS:
+            return
+        batch = Fingerprints()
+        batch.add(first_input(args, kwargs))
+        if not batch.mostly_shared_with(inputs):
+            self.are_seen = False
+        elif self._earlier:
+            self.are_seen = not inputs.mostly_shared_with(self._earlier)
+        self._earlier = inputs
