@@ -46,7 +46,7 @@ class LogBuffer:
 
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        with self._faults.guard("writing the logged numbers"):
+        with self._faults.guard("writing the logged numbers"), np.errstate(over="ignore"):
             if (first := self._replaces_from) is not None:
                 self._replaces_from = None
                 self._writer.write(first, [summaries.logs(LogBlock(first, {}))])
@@ -56,9 +56,15 @@ class LogBuffer:
     def _write(self, waiting: dict[int, _StepLogs]) -> None:
         points: dict[str, list[tuple[int, int, float]]] = {}
         events = []
+        described: set[str] = set()
         for step, (epoch, values) in waiting.items():
             numbers = {LOGS + name: value for name, value in numbers_in(values).items()}
-            events.append((step, [summaries.small_scalar(*pair) for pair in numbers.items()]))
+            scalars = [
+                (summaries.further_scalar if name in described else summaries.scalar)(name, value)
+                for name, value in numbers.items()
+            ]
+            events.append((step, scalars))
+            described.update(numbers)
             if step == self._written[0]:
                 numbers = self._written[1] | numbers
             self._written = step, numbers

@@ -33,9 +33,9 @@ def scalar(tag: str, value: float) -> Value:
     return _numbers(tag, "scalars", np.array(value, "<f4"))
 
 
-def small_scalar(tag: str, value: float) -> Value:
-    """It takes half the bytes of `scalar`, which has the form that Keras writes."""
-    return Value(tag=tag, simple_value=value)
+def further_scalar(tag: str, value: float) -> Value:
+    """It leaves out the metadata, which TensorBoard takes from the tag's first `scalar`."""
+    return Value(tag=tag, tensor={"dtype": types_pb2.DT_FLOAT, "float_val": [value]})
 
 
 def histogram(tag: str, buckets: np.ndarray) -> Value:

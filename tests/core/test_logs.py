@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import tb_layerstats as ls
 from tb_layerstats.cli import main
@@ -14,6 +14,7 @@ from tb_layerstats.comparison.summary import metrics_of
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.storage.logdir import load_folder
 from tests.core.numpy_backend import Model, Observed
+from tests.support import summaries
 
 
 class OnDevice:
@@ -50,10 +51,9 @@ def test_every_step_comes_back_once_and_goes_to_the_scalars_dashboard(tmp_path, 
     assert logged(tmp_path, "reward") == expected
     assert logged(tmp_path, "rare") == [(50, 50), (60, 60)]
     assert (np.diff(ls.read(tmp_path)["step"]) >= 0).all()
-    [file] = tmp_path.glob("*tfevents*")
-    events = LegacyEventFileLoader(str(file)).Load()
-    values = [(event.step, value) for event in events for value in event.summary.value]
-    assert [(s, x.simple_value) for s, x in values if x.tag == "logs/reward"] == expected
+    assert summaries(tmp_path)[".", "logs/reward"] == expected
+    loader = EventAccumulator(str(tmp_path)).Reload()
+    assert list(loader.PluginTagToContent("scalars")) == ["logs/reward"]
     main(["export", str(tmp_path), "-o", str(tmp_path / "all.csv")])
     with open(tmp_path / "all.csv") as rows:
         assert sum(row["statistic"] == "logs/reward" for row in csv.DictReader(rows)) == 60
