@@ -1,6 +1,7 @@
 """Whatever the user's layers and losses keep or draw in Python, training cannot tell our calls."""
 
 import collections
+import functools
 import queue
 import random
 import threading
@@ -196,6 +197,10 @@ def test_other_threads_draw_and_read_as_if_we_were_not_there(tmp_path):
     assert not wrong
 
 
+def note(calls, moment, *_):
+    calls.append(moment)
+
+
 @pytest.mark.skipif(BACKEND != "torch", reason="only PyTorch has hooks")
 def test_hooks_on_keras_layers_see_no_call_of_ours(tmp_path):
     import torch
@@ -206,8 +211,8 @@ def test_hooks_on_keras_layers_see_no_call_of_ours(tmp_path):
         made = layers.Dense(8), keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(8))
         seen.append(calls := [])
         for module in (*made, made[1].module):
-            module.register_forward_hook(lambda *_: calls.append("after"))
-            module.register_forward_pre_hook(lambda *_: calls.append("before"))
+            module.register_forward_hook(functools.partial(note, calls, "after"))
+            module.register_forward_pre_hook(functools.partial(note, calls, "before"))
         return made
 
     assert_unchanged(tmp_path, middle)
