@@ -55,13 +55,14 @@ class Shadow(Copier):
         self._modules: list[nn.Module] = []
         self._loose: dict[int, torch.Tensor] = {}
         """Its tensors that are neither parameters nor buffers."""
+        self._unbuilt: set[int] = set()
         self._users_hooks: list[object] = []
         self._refusal: CannotProbe | None = None
 
     def call(self, module: nn.Module, args: tuple, kwargs: dict[str, object]) -> object:
         """Any module that is called, however it was reached, gives way to its copy."""
         twin = self.copy(module)
-        if isinstance(twin, nn.modules.lazy.LazyModuleMixin) and twin.has_uninitialized_params():
+        if id(twin) in self._unbuilt:
             raise NotBuilt("a lazy layer that training has not run would have to make its weights")
         call = functools.partial(private.call_without_global_hooks, twin, args, kwargs)
         around = self.around.get(id(twin))
@@ -143,7 +144,10 @@ class Shadow(Copier):
         self._room = room
         if inner is not None:  # A wrapper would compile, or talk to other devices.
             state["forward"] = self.copy(inner)
-        for buffer in module.buffers(recurse=False):
+        buffers = list(module.buffers(recurse=False))
+        if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *buffers))):
+            self._unbuilt.add(id(twin))
+        for buffer in buffers:
             self._loose.pop(id(self.copy(buffer)), None)
         # `train()` is not called, since an override may merge weights or do more.
         state["training"] = self._training

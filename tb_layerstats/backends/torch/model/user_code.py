@@ -13,7 +13,7 @@ from tb_layerstats.backends.user_code import is_users, names_used, nested
 
 _COMPUTING = (
     *("torch.nn.utils.", "torch.nn.modules.", "torch.ao.", "torchao.", "accelerate.", "peft."),
-    *("transformers.", "diffusers."),
+    *("transformers.", "diffusers.", "torch_geometric."),
 )
 """The hooks of these packages are part of a model's computation."""
 _RETURN_NOTHING = frozenset(
