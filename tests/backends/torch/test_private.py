@@ -6,10 +6,9 @@ Those of the dispatcher, of storages and of hooks show in test_shadow.py.
 
 import torch
 from torch import nn
-from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS, as_module_call
 
 
 def test_wrappers_and_buffers():
@@ -45,24 +44,30 @@ def test_the_scaler():
     optimizer = torch.optim.SGD([weight])
     scaler.scale(weight.sum()).backward()
     scaler.step(optimizer)
-    assert private.loss_scale(scaler) == 8 and id(optimizer) in private.optimizers_served(scaler)
-    scaler.update()
-    assert not private.optimizers_served(scaler)
+    assert private.loss_scale(scaler) == 8
 
 
 def test_norms_are_taken_in_32_bits():
     assert private.norms([torch.full((4,), 6e4).half(), torch.ones(9).half()]).tolist() == [12e4, 3]
 
 
-def test_what_a_loss_has_saved_is_read_only_while_that_is_free():
-    scores, labels = torch.zeros(2, 3, requires_grad=True), torch.tensor([0, 2])
-    value = F.nll_loss(scores, labels)
-    outputs, targets, ignored = private.saved_by_loss(value.grad_fn)
-    assert (outputs.shape, targets.tolist(), ignored) == ((2, 3), [0, 2], -100)
-    value.backward()
-    assert private.saved_by_loss(value.grad_fn) is None
-    again = checkpoint(lambda z: F.mse_loss(2 * z, z.detach()), scores, use_reentrant=False)
-    assert private.saved_by_loss(again.grad_fn) is None
+def test_loss_functions_look_their_operators_up_at_each_call(monkeypatch):
+    scores, heard = torch.full((2, 3), 0.5), []
+    for name in OPERATORS:
+        owner = private.LOSS_OPERATORS if hasattr(private.LOSS_OPERATORS, name) else torch
+        monkeypatch.setattr(owner, name, lambda *args, name=name: heard.append((name, args)))
+    for name, (kind, _) in OPERATORS.items():
+        kind(reduction="sum")(scores, scores)
+        loss, _ = as_module_call(*heard[-1])
+        assert (heard[-1][0], type(loss), loss.reduction) == (name, kind, "sum")
+
+
+def test_transforms_and_the_tables_of_a_hook():
+    seen, module = [], nn.Identity()
+    torch.vmap(lambda x: seen.append(private.in_transform()) or x)(torch.ones(1))
+    assert seen == [True] and not private.in_transform()
+    handle = module.register_forward_hook(print, with_kwargs=True)
+    assert sum(handle.id in table for table in private.tables_of(handle)) == 2
 
 
 def test_operations_on_many_tensors():

@@ -58,6 +58,6 @@ def _loops_in(code: CodeType) -> list[tuple[int, int, str]]:
             head = instruction
         elif head and instruction.opname.startswith("STORE_"):
             names = instruction.argval  # Newer Pythons store two variables at once.
-            loops.append((head.offset, head.argval, names if isinstance(names, str) else names[0]))
+            loops.append((head.offset, head.argval, names[0] if type(names) is tuple else names))
             head = None
     return loops
