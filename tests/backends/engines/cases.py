@@ -427,6 +427,7 @@ def steps_per_execution_with_noise(table):
 
 
 @case(
+    marks=long_except_on("tensorflow", "torch"),
     data=lambda: {"batch_size": 5, "validation_data": (X, Y)},
     options={"schedule": ls.schedule.steps(15), "gradient_window": 11, "data": (X, Y)},
     compile={"steps_per_execution": 8},

@@ -15,7 +15,8 @@ PROGRAMS = HERE / "programs"
 def environment(backend):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"{backend} is not installed")
-    return {"KERAS_BACKEND": backend}
+    # Most of JAX's time would go into tuning the machine code of tiny models.
+    return {"KERAS_BACKEND": backend, "XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def assert_same_numbers(one, other, only=lambda key: True):

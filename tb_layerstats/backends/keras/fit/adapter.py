@@ -158,7 +158,7 @@ class FitAdapter:
         return batch
 
     def _sampling_batches(self, function: Callable, *arguments: Nest) -> tuple:
-        """The same arguments of the test function, whose batch passes `_count_validation`."""
+        """Returns the test function's arguments, with the batch led through `_count_validation`."""
         raise NotImplementedError
 
     def _count_batch(self) -> None:

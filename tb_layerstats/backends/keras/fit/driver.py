@@ -46,7 +46,7 @@ def intercept_next_call(
 
 
 def undo_interception(model: keras.Model) -> None:
-    """For a call that never came, because another callback raised first."""
+    """Undoes `intercept_next_call` where another callback raised before the call came."""
     for name in ("train_function", "test_function"):
         if hasattr(function := getattr(model, name, None), "replaces"):
             vars(model)[name] = function.replaces  # type: ignore[union-attr]

@@ -31,7 +31,7 @@ class EarlierFits:
         self._noted = progress.step, steps_of(optimizer)
 
     def state(self, optimizer: keras.Optimizer, epoch: int, params: dict) -> TrainingState:
-        """For a `fit()` with these parameters, whose first epoch is `epoch`."""
+        """Describes a `fit()` with these parameters, whose first epoch is `epoch`."""
         count = gain = steps_of(optimizer)
         step, then = self._noted
         if self.progress and optimizer is self._optimizer() and (count or then):

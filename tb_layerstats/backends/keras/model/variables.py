@@ -34,13 +34,13 @@ def size_of(variable: Variable) -> int:
 
 
 def key_of(variable: Variable) -> int:
-    """The same for a Keras variable and the TensorFlow variable behind it."""
+    """The key is the same for a Keras variable and the TensorFlow variable behind it."""
     behind = isinstance(variable, keras.Variable) and on_tensorflow()
     return id(variable.value if behind else variable)
 
 
 def local_parts(value: Tensor) -> tuple[Tensor, ...]:
-    """One for each of this process's replicas under a distribution strategy."""
+    """Under a distribution strategy, a value has one part for each replica of this process."""
     return value.values if is_tensorflows(value, "distribute.DistributedValues") else (value,)
 
 

@@ -34,9 +34,9 @@ _SEEDS_PER_CHUNK = 4096
 _ALIVE = 128 << 20
 """The bytes of a chunk's outputs that may exist together."""
 _ALIVE_IN_A_BATCH = 512 << 20
-"""The same within one batch of training's, whose step keeps them for its backward pass too."""
+"""That limit for a chunk no larger than training's batch, whose step keeps its outputs too."""
 _ALIVE_ON_AN_ACCELERATOR = 2 << 30
-"""There, starting each operation costs more than its work, unless chunks are large."""
+"""On an accelerator, starting an operation costs more than its work unless chunks are large."""
 _MOST_SCORES = 1 << 24
 """How many scores may wait on an accelerator for their transfer to the host."""
 
@@ -133,7 +133,7 @@ class ChunkedProbe:
 
     @functools.cached_property
     def _chosen(self) -> TensorExamples:
-        """It is settled at the first measurement, as only then is training's batch size known."""
+        """The examples are chosen at the first measurement, when training's batch size is known."""
         examples, sizes = self.examples, self.examples.default_sizes
         if self.options.probe_size or sizes is None:
             return examples

@@ -76,9 +76,9 @@ def can_evaluate(model: object, examples: TensorExamples) -> bool:
 
 
 def is_safe_in_training(model: keras.Model) -> bool:
-    """It is not if evaluating would build a metric, or if a strategy's scope would scale the loss.
+    """Evaluating is unsafe if it would build a metric, or if a strategy would scale the loss.
 
-    Nor is it with a user's own metric, which may keep its state where we cannot shield it.
+    It is also unsafe with a user's own metric, which may keep state outside its variables.
     """
     metrics = list(model.metrics)
     for metric in metrics:

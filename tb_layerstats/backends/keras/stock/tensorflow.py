@@ -29,12 +29,12 @@ class BatchSummaries:
         self._on = local_variable(False, "CPU:0")
 
     def between_steps(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """For other callbacks."""
+        """Sets the default writer for other callbacks."""
         return default_writer(self._writer.open(), step, step % self._every == 0)
 
     @contextlib.contextmanager
     def during_step(self, step: int) -> Iterator[None]:
-        """For layers. Outside it their summaries are off, as a trace outlives its writer."""
+        """Turns on the layers' summaries. They stay off outside, as a trace outlives its writer."""
         due = step % self._every == 0 and self._writer.is_open(self._traced_writer)
         # XLA cannot compile summary ops, so there they are left out.
         writer = None if self._uses_xla else self._traced_writer

@@ -42,7 +42,7 @@ class StepLoss:
             yield
 
     def mean(self, logs: Logs) -> Tensor:
-        """It is None if the step reports no one loss, as a GAN's does not."""
+        """Returns the step's loss, or None if it reports no single one, as in a GAN."""
         updates = self._usable(logs)
         if len(updates) == 1:
             return self._mean(updates[0][0])
@@ -60,7 +60,7 @@ class StepLoss:
         return total, count
 
     def _mean(self, values: Tensor) -> Tensor:
-        """As float32, with no more ops than it takes."""
+        """Returns the mean as float32, with no more ops than it takes."""
         is_tensor = primitives().is_dense(values)
         values = ops.stop_gradient(values if is_tensor else ops.convert_to_tensor(values))
         if keras.backend.standardize_dtype(values.dtype) != "float32":

@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.core.model import WeightValues
 
 Arrays = dict[int, jax.Array]
-"""By the ids of their variables."""
+"""The values of variables, by the ids of those variables."""
 
 
 class StatelessFunction:

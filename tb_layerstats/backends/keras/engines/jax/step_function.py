@@ -135,7 +135,7 @@ class Execution(NamedTuple):
     """The batches for one call of a step function."""
 
     items: list[Nest]
-    """As the iterator gave them."""
+    """What the iterator gave: single batches, or several in one item."""
     size: int
     is_stacked: bool
 

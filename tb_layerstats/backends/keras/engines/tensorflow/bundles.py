@@ -34,7 +34,7 @@ class Bundle:
         """The dtype of its sums."""
 
 
-class Share(NamedTuple):
+class Subset(NamedTuple):
     """The variables of a bundle that have a gradient in one update. Usually all have."""
 
     bundle: Bundle
@@ -58,20 +58,20 @@ class Bundles:
 
     def assign(
         self, given: dict[KerasWeight, Gradient]
-    ) -> tuple[tuple[Share, ...], list[list[Gradient]]]:
-        """The shares of an update, with the stacks last, and the gradients of each."""
+    ) -> tuple[tuple[Subset, ...], list[list[Gradient]]]:
+        """The subsets of an update, with the stacks last, and the gradients of each."""
         self._admit({w: gradient for w, gradient in given.items() if w.key not in self._places})
         found: dict[Bundle, dict[int, Gradient]] = {}
         for weight, gradient in given.items():
             bundle, row = self._places[weight.key]
             found.setdefault(bundle, {})[row] = gradient
-        shares = tuple(
-            Share(
+        subsets = tuple(
+            Subset(
                 each, tuple(sorted(found[each])), not each.is_stack and _is_sparse(found[each][0])
             )
             for each in sorted(found, key=lambda bundle: bundle.is_stack)
         )
-        return shares, [[found[share.bundle][row] for row in share.rows] for share in shares]
+        return subsets, [[found[subset.bundle][row] for row in subset.rows] for subset in subsets]
 
     def _admit(self, given: dict[KerasWeight, Gradient]) -> None:
         kinds: dict[tuple, list[KerasWeight]] = {}
@@ -87,11 +87,11 @@ class Bundles:
                 self._places |= {key: (bundle, row) for row, key in enumerate(bundle.keys)}
 
 
-def joined(shares: Sequence[Share], given: list[list[Gradient]]) -> list[Gradient]:
-    """One gradient for each share, summed over the replicas. A sparse one has no id twice."""
+def joined(subsets: Sequence[Subset], given: list[list[Gradient]]) -> list[Gradient]:
+    """One gradient for each subset, summed over the replicas. A sparse one has no id twice."""
     summed = iter(replicas.summed([gradient for each in given for gradient in each]))
     gradients = []
-    for bundle, rows, is_sparse in shares:
+    for bundle, rows, is_sparse in subsets:
         parts = [next(summed) for _ in rows]
         if bundle.is_stack:
             dense = (tf.convert_to_tensor(part) if _is_sparse(part) else part for part in parts)
@@ -101,11 +101,11 @@ def joined(shares: Sequence[Share], given: list[list[Gradient]]) -> list[Gradien
     return gradients
 
 
-def squared_norms(shares: Sequence[Share], gradients: list[Gradient]) -> tf.Tensor:
-    """‖g‖² for the keys of all shares, in their order."""
+def squared_norms(subsets: Sequence[Subset], gradients: list[Gradient]) -> tf.Tensor:
+    """‖g‖² for the keys of all subsets, in their order."""
     halves, parts = [], []
-    dtype = tf.float64 if any(each.bundle.dtype == tf.float64 for each in shares) else tf.float32
-    for (bundle, _, is_sparse), gradient in zip(shares, gradients, strict=True):
+    dtype = tf.float64 if any(each.bundle.dtype == tf.float64 for each in subsets) else tf.float32
+    for (bundle, _, is_sparse), gradient in zip(subsets, gradients, strict=True):
         if bundle.is_stack:
             axes = [*range(1, bundle.shape.rank)]
             parts.append(_cast(tf.reduce_sum(tf.square(gradient), axes), dtype))

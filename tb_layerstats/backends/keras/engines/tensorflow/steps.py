@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_graph
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer, is_accelerator
-from tb_layerstats.backends.keras.engines.tensorflow.bundles import Share
+from tb_layerstats.backends.keras.engines.tensorflow.bundles import Subset
 from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.model.walk import KerasWeight
 from tb_layerstats.backends.keras.tap.optimizers import present_rate, skips_steps
@@ -71,14 +71,14 @@ class GraphSteps:
 
     def add_update(
         self,
-        shares: Sequence[Share],
+        subsets: Sequence[Subset],
         squares: tf.Tensor,
         optimizer: keras.Optimizer,
         scale: tf.Tensor,
     ) -> None:
         """Call it once for all replicas."""
-        keys = tuple(key for share in shares for key in share.keys)
-        clock = self._clock or self._new_clock(shares[0].bundle.device)
+        keys = tuple(key for subset in subsets for key in subset.keys)
+        clock = self._clock or self._new_clock(subsets[0].bundle.device)
         if (ring := self._rings.get((keys, id(optimizer)))) is None:
             ring = _Ring(self._new_ring(len(keys) + 1), keys, id(optimizer), skips_steps(optimizer))
             self._rings[keys, id(optimizer)] = ring

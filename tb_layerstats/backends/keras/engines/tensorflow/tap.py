@@ -18,7 +18,7 @@ from tb_layerstats.backends.keras.engines.tensorflow.branch import SharedBranch,
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import (
     Bundles,
     Gradient,
-    Share,
+    Subset,
     joined,
     squared_norms,
 )
@@ -106,8 +106,8 @@ class GraphTap(KerasTap):
             return
         with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
             if ours := self._tensors(gradients, variables, optimizer):
-                shares, given = self._bundles.assign(ours)
-                replicas.across_replicas(functools.partial(self._trace, shares, optimizer), given)
+                subsets, given = self._bundles.assign(ours)
+                replicas.across_replicas(functools.partial(self._trace, subsets, optimizer), given)
 
     @property
     def has_large_buffers(self) -> bool:
@@ -156,7 +156,7 @@ class GraphTap(KerasTap):
         return {weight: _as_tensor(gradient) for weight, gradient in ours.items()}
 
     def _trace(
-        self, shares: tuple[Share, ...], optimizer: keras.Optimizer, given: list[list[Gradient]]
+        self, subsets: tuple[Subset, ...], optimizer: keras.Optimizer, given: list[list[Gradient]]
     ) -> tuple[list[Gradient], tf.Tensor]:
         """Returns the joined gradients and their squared norms, which a window needs too.
 
@@ -164,9 +164,9 @@ class GraphTap(KerasTap):
         """
         if self.steps:
             with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
-                gradients = joined(shares, given)
-                squares = squared_norms(shares, gradients)
-                self.steps.add_update(shares, squares, optimizer, loss_scale(optimizer))
+                gradients = joined(subsets, given)
+                squares = squared_norms(subsets, gradients)
+                self.steps.add_update(subsets, squares, optimizer, loss_scale(optimizer))
                 return gradients, squares
         return given, None
 
@@ -175,37 +175,37 @@ class GraphTap(KerasTap):
             self.note("Gradient statistics are absent, as a TPUStrategy shows only one replica's.")
         if not ours or replicas.are_hidden():
             return
-        weights, (shares, given) = list(ours), self._bundles.assign(ours)
+        weights, (subsets, given) = list(ours), self._bundles.assign(ours)
         suspects = self._suspects(weights, [*ours.values()]) if self.check_numerics else {}
 
         def merged(
             given: list[list[Gradient]], flowing: dict[Key, tf.Tensor], flags: tf.Tensor
         ) -> None:
-            gradients, squares = self._trace(shares, optimizer, given)
+            gradients, squares = self._trace(subsets, optimizer, given)
             # An exception must not leave here: under a strategy it would end the whole step.
             with self.faults.guard(PART), tf.name_scope(SCOPE):
                 if suspects:
                     self._check(list(suspects), flags, weights, optimizer)
-                self._accumulate(shares, gradients, squares, flowing, optimizer)
+                self._accumulate(subsets, gradients, squares, flowing, optimizer)
 
         flags = tf.cast(list(suspects.values()), tf.float32) if suspects else None
         replicas.across_replicas(merged, given, self._watch.flowing(), flags)
 
     def _accumulate(
         self,
-        shares: tuple[Share, ...],
+        subsets: tuple[Subset, ...],
         given: list[Gradient],
         squares: tf.Tensor,
         flowing: dict[Key, tf.Tensor],
         optimizer: keras.Optimizer,
     ) -> None:
-        device = shares[0].bundle.device
+        device = subsets[0].bundle.device
         shared = replicas.spans_workers(tf.distribute.get_strategy())
         try:
             if shared and not self._follows_chief:
                 self._follows_chief = True  # Its windows may open at any step, so buffers stay.
                 self._window.is_open = True
-            self._window.prepare(shares)
+            self._window.prepare(subsets)
         except tf.errors.ResourceExhaustedError:
             self.give_up_buffers()
         mode = self._read_mode(device if private.tracing_for_xla() else "CPU:0")
@@ -222,11 +222,11 @@ class GraphTap(KerasTap):
         state = mode, loss_scale(optimizer), True if changes is None else changes
         # Passing many variables into a branch costs more than stacking them at every step.
         values = [
-            s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in shares
+            s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in subsets
         ]
-        on_one_cpu, is_open, start = _runs_on_one_cpu(shares), is_at_least(mode, Mode.SUM), 0
-        for group in _groups(shares) if on_one_cpu and not skips else [slice(None)]:
-            key = shares[group], start, skips, tuple(flowing), device
+        on_one_cpu, is_open, start = _runs_on_one_cpu(subsets), is_at_least(mode, Mode.SUM), 0
+        for group in _groups(subsets) if on_one_cpu and not skips else [slice(None)]:
+            key = subsets[group], start, skips, tuple(flowing), device
             add = functools.partial(self._add, *key)
             step = given[group], values[group], squares, [*flowing.values()], *state
             if on_one_cpu:
@@ -236,28 +236,28 @@ class GraphTap(KerasTap):
                     self._branches[key].when(is_open, *step)
             else:
                 when(is_open, functools.partial(add, *step))
-            flowing, start = {}, start + _count(shares[group])
+            flowing, start = {}, start + _count(subsets[group])
 
     def _add(
         self,
-        shares: tuple[Share, ...],
+        subsets: tuple[Subset, ...],
         start: int,
         skips: bool,
         places: tuple[Key, ...],
         device: str,
         *step: Nest,
     ) -> None:
-        """What a step inside a window does. The shares' `squares` begin at `start`."""
+        """What a step inside a window does. The subsets' `squares` begin at `start`."""
         given, values, squares, flowing, mode, scale, changes = step
-        pairs = zip(joined(shares, given) if squares is None else given, shares, strict=True)
-        gradients = [_unscaled(gradient, share.bundle.dtype, scale) for gradient, share in pairs]
+        pairs = zip(joined(subsets, given) if squares is None else given, subsets, strict=True)
+        gradients = [_unscaled(gradient, subset.bundle.dtype, scale) for gradient, subset in pairs]
         if squares is None or scale is not None:  # With their scale, squares may overflow.
-            squares = squared_norms(shares, gradients)
+            squares = squared_norms(subsets, gradients)
         else:
-            squares = squares[start : start + _count(shares)]
+            squares = squares[start : start + _count(subsets)]
         level = tf.maximum(mode, int(Mode.KEEP)) if skips or changes is not True else mode
         counts = ~tf.reduce_any([*map(has_nonfinite, gradients)]) if skips else True
-        when(counts, lambda: self._window.add(shares, gradients, values, squares, level, changes))
+        when(counts, lambda: self._window.add(subsets, gradients, values, squares, level, changes))
 
         def reduce_flows() -> None:
             for key, value in zip(places, flowing, strict=True):
@@ -299,23 +299,23 @@ class GraphTap(KerasTap):
         return self._switches[device].value()
 
 
-def _runs_on_one_cpu(shares: tuple[Share, ...]) -> bool:
+def _runs_on_one_cpu(subsets: tuple[Subset, ...]) -> bool:
     """Whether the step that is being traced runs on one CPU device, without XLA."""
-    device, *others = {share.bundle.device for share in shares}
+    device, *others = {subset.bundle.device for subset in subsets}
     plain = not (tf.distribute.has_strategy() or private.tracing_for_xla())
     return tf.inside_function() and plain and "CPU" in device and not others
 
 
-def _count(shares: tuple[Share, ...]) -> int:
-    return sum(len(share.rows) for share in shares)
+def _count(subsets: tuple[Subset, ...]) -> int:
+    return sum(len(subset.rows) for subset in subsets)
 
 
-def _groups(shares: tuple[Share, ...]) -> Iterator[slice]:
+def _groups(subsets: tuple[Subset, ...]) -> Iterator[slice]:
     """A branch holds all its gradients until the last is there, so a large model has several."""
     start = held = 0
-    for stop, share in enumerate(shares, 1):
-        held += share.bundle.size
-        if held >= GROUP_VALUES or stop == len(shares):
+    for stop, subset in enumerate(subsets, 1):
+        held += subset.bundle.size
+        if held >= GROUP_VALUES or stop == len(subsets):
             yield slice(start, stop)
             start, held = stop, 0
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow.branch import is_at_least, when
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
-from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Gradient, Share
+from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Gradient, Subset
 from tb_layerstats.backends.keras.primitives import tensorflow as ops
 from tb_layerstats.core.tap import Mode
 from tb_layerstats.stats.device.ops import Array
@@ -22,7 +22,7 @@ LARGE_BYTES = 8 << 20
 _TEMPORARIES = 3  # An optimizer such as Adam makes this many arrays of a variable's size.
 
 Collected = dict[int, Callable[[], GradientSums]]
-"""By the variables' keys. Each function gives one variable's sums, which stay on their device."""
+"""For each variable's key, a function that gives its sums, which stay on their device."""
 
 
 class _Slot:
@@ -47,15 +47,17 @@ class _Slot:
         with tf.device(self.bundle.device):
             return tf.raw_ops.Empty(shape=self.bundle.shape, dtype=self.bundle.dtype)
 
-    def add(self, share: Share, gradient: Gradient) -> None:
-        self.total.add(gradient if share.is_sparse else self.total.fitted(_whole(share, gradient)))
+    def add(self, subset: Subset, gradient: Gradient) -> None:
+        self.total.add(
+            gradient if subset.is_sparse else self.total.fitted(_whole(subset, gradient))
+        )
 
-    def keep(self, buffer: Buffer, share: Share, value: tf.Tensor) -> None:
-        """The rows that are not in the share stay as they were."""
-        value = buffer.fitted(_whole(share, value))
-        if len(share.rows) < (count := len(self.bundle.keys)):
+    def keep(self, buffer: Buffer, subset: Subset, value: tf.Tensor) -> None:
+        """The rows that are not in the subset stay as they were."""
+        value = buffer.fitted(_whole(subset, value))
+        if len(subset.rows) < (count := len(self.bundle.keys)):
             shape = (count, *[1] * (self.bundle.shape.rank - 1))
-            is_new = tf.constant(np.isin(range(count), share.rows).reshape(shape))
+            is_new = tf.constant(np.isin(range(count), subset.rows).reshape(shape))
             value = tf.where(buffer.fitted(is_new), value, buffer.read())
         buffer.assign(value)
 
@@ -89,13 +91,13 @@ class GradientWindow:
         self.bytes = 0
         """The size of the variables whose gradients it keeps. Its buffers take three times that."""
         self._slots: dict[Bundle, _Slot] = {}
-        self._updates: dict[tuple[Share, ...], _Update] = {}
+        self._updates: dict[tuple[Subset, ...], _Update] = {}
 
-    def prepare(self, shares: Sequence[Share]) -> None:
+    def prepare(self, subsets: Sequence[Subset]) -> None:
         """Call it outside any branch."""
         missing = {
             bundle: _Slot(bundle, is_sparse)
-            for bundle, _, is_sparse in shares
+            for bundle, _, is_sparse in subsets
             if bundle.is_recorded and bundle not in self._slots
         }
         self._slots |= missing
@@ -107,7 +109,7 @@ class GradientWindow:
 
     def add(
         self,
-        shares: tuple[Share, ...],
+        subsets: tuple[Subset, ...],
         gradients: list[Gradient],
         values: list[tf.Tensor],
         squares: tf.Tensor,
@@ -116,14 +118,14 @@ class GradientWindow:
     ) -> None:
         """Adds one step. `changes` is false where the optimizer only accumulates it.
 
-        Where `values` has None in place of a share's weights, they are read here if need be.
+        Where `values` has None in place of a subset's weights, they are read here if need be.
         """
-        update = self._update_for(shares)
-        kept: dict[Mode, list[tuple[_Slot, Share, Gradient, tf.Tensor]]] = {}
-        for share, gradient, value in zip(shares, gradients, values, strict=True):
-            if slot := self._slots.get(share.bundle):
-                slot.add(share, gradient)
-                kept.setdefault(_level(share), []).append((slot, share, gradient, value))
+        update = self._update_for(subsets)
+        kept: dict[Mode, list[tuple[_Slot, Subset, Gradient, tf.Tensor]]] = {}
+        for subset, gradient, value in zip(subsets, gradients, values, strict=True):
+            if slot := self._slots.get(subset.bundle):
+                slot.add(subset, gradient)
+                kept.setdefault(_level(subset), []).append((slot, subset, gradient, value))
         squares, level = tf.cast(squares, tf.float64), tf.cast(mode, tf.float64)
         update.sums.add(tf.concat([[1], squares], 0))
         update.latest.assign(tf.concat([[level], squares], 0))
@@ -149,15 +151,15 @@ class GradientWindow:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
         seen: dict[Bundle, dict[int, list[_Totals]]] = {}
         counts = []
-        for shares, update in self._updates.items():
+        for subsets, update in self._updates.items():
             scalars = tf.concat([buffer.read() for buffer in update], 0)
             *table, changed = scalars.numpy().tolist()
             pairs = zip(table, table[len(table) // 2 :], strict=False)
             count, mode = next(pairs)
             counts.append(int(count))
-            for share in shares if count else ():
-                rows, level = seen.setdefault(share.bundle, {}), _level(share)
-                for row in share.rows:
+            for subset in subsets if count else ():
+                rows, level = seen.setdefault(subset.bundle, {}), _level(subset)
+                for row in subset.rows:
                     part = _Totals(int(count), *next(pairs), mode >= level, changed >= level)
                     rows.setdefault(row, []).append(part)
         sums: Collected = {}
@@ -180,35 +182,35 @@ class GradientWindow:
             finally:
                 ballast.clear()  # An exception's traceback would hold on to it.
 
-    def _update_for(self, shares: tuple[Share, ...]) -> _Update:
-        if shares not in self._updates:
-            size = 1 + sum(len(share.rows) for share in shares)
-            buffers = (Buffer(np.zeros(each), shares[0].bundle.device) for each in (size, size, 1))
-            self._updates[shares] = _Update(*buffers)
-        return self._updates[shares]
+    def _update_for(self, subsets: tuple[Subset, ...]) -> _Update:
+        if subsets not in self._updates:
+            size = 1 + sum(len(subset.rows) for subset in subsets)
+            buffers = (Buffer(np.zeros(each), subsets[0].bundle.device) for each in (size, size, 1))
+            self._updates[subsets] = _Update(*buffers)
+        return self._updates[subsets]
 
 
-def _level(share: Share) -> Mode:
+def _level(subset: Subset) -> Mode:
     """The mode from which its last gradient is kept."""
-    return Mode.LAST if share.is_sparse and share.bundle.size > _SMALL else Mode.KEEP
+    return Mode.LAST if subset.is_sparse and subset.bundle.size > _SMALL else Mode.KEEP
 
 
-def _whole(share: Share, value: tf.Tensor) -> tf.Tensor:
-    """As a dense tensor of the bundle's shape."""
+def _whole(subset: Subset, value: tf.Tensor) -> tf.Tensor:
+    """Returns the value as a dense tensor of the bundle's shape."""
     if isinstance(value, tf.IndexedSlices):
-        return tf.scatter_nd(value.indices[:, None], value.values, share.bundle.shape)
-    if len(share.rows) < len(share.bundle.keys):
-        return tf.scatter_nd([[row] for row in share.rows], value, share.bundle.shape)
+        return tf.scatter_nd(value.indices[:, None], value.values, subset.bundle.shape)
+    if len(subset.rows) < len(subset.bundle.keys):
+        return tf.scatter_nd([[row] for row in subset.rows], value, subset.bundle.shape)
     return value
 
 
-def _keep(chosen: list[tuple[_Slot, Share, Gradient, tf.Tensor]], changes: tf.Tensor) -> None:
+def _keep(chosen: list[tuple[_Slot, Subset, Gradient, tf.Tensor]], changes: tf.Tensor) -> None:
     def keep_weights() -> None:
-        for slot, share, _, value in chosen:
-            slot.keep(slot.before, share, share.values() if value is None else value)
+        for slot, subset, _, value in chosen:
+            slot.keep(slot.before, subset, subset.values() if value is None else value)
 
-    for slot, share, gradient, _ in chosen:
-        slot.keep(slot.last, share, gradient)
+    for slot, subset, gradient, _ in chosen:
+        slot.keep(slot.last, subset, gradient)
     when(changes, keep_weights)
 
 
