@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
+from torch.export import _trace
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
@@ -25,7 +26,8 @@ _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 pytree = _pytree
 LOSS_OPERATORS = torch._C._nn
 """Where `torch.nn.functional` looks up most losses at each call, however it was itself imported."""
-SCRIPTING = torch.jit._recursive, "create_script_module"
+SCRIPTING = (torch.jit._recursive, "create_script_module"), (_trace, "_export_to_torch_ir")
+"""Where TorchScript, and a strict export, begin to compile a module with its hooks."""
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 DispatchMode: TypeAlias = TorchDispatchMode
 Operator: TypeAlias = torch._ops.OpOverload

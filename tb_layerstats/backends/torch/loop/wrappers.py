@@ -120,10 +120,8 @@ def _loss(name: str, original: _Function) -> _Function:
 
 def _places() -> list[Place]:
     scalers = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
-    places: list[Place] = [
-        (torch.autograd, "backward", _backward),
-        (*private.SCRIPTING, _scripting),
-    ]
+    places: list[Place] = [(torch.autograd, "backward", _backward)]
+    places += [(owner, name, _scripting) for owner, name in private.SCRIPTING]
     for name, wrap in ("scale", _scale), ("step", _scaler_step):
         places += [(kind, name, wrap) for kind in scalers if name in vars(kind)]
     for name in OPERATORS:

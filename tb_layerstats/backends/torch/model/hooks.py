@@ -66,7 +66,7 @@ def _without_ours(table: "weakref.ref[OrderedDict]", protocol: int) -> tuple:
 
 @contextlib.contextmanager
 def lifted() -> Iterator[None]:
-    """Takes all of our hooks off for a while, since TorchScript would try to compile them."""
+    """Takes all of our hooks off for a while, since TorchScript and export would compile them."""
     handles = [hook._handle for hook in _placed.values() if hook._handle]
     tables = [(table, dict(table)) for each in handles for table in private.tables_of(each)]
     for handle in handles:
