@@ -16,6 +16,7 @@ from tb_layerstats.task.summary import Stream
 
 FEWEST_EXAMPLES = 32  # With fewer, means and shares are too uncertain to compare.
 UNSEEN = 0.2  # A few rare classes may be missing from training's first batches, but not this share.
+IGNORED = "-100"  # It marks padding, which packed batches of training do not have.
 DOMINANT = 0.7  # A label with such a share of training may be all that validation has by chance.
 SORTED = 0.6  # Where labels repeat so often, training's first batches do not show all classes.
 OTHER_UNITS = 10  # A series in time drifts, but not by this factor in both size and deviation.
@@ -75,6 +76,7 @@ def _other_classes(run: RunView, ours: Stream, theirs: Stream) -> Found | None:
     if not ours.is_whole and (ours.repeats > SORTED or len(ours.classes) == 1):
         return None
     unseen = {name: share for name, share in theirs.classes.items() if name not in ours.classes}
+    unseen.pop(IGNORED, None)
     commonest, share = max(theirs.classes.items(), key=lambda pair: pair[1])
     if sum(unseen.values()) > UNSEEN:
         names = ", ".join([name for name in unseen if not name.startswith(RARE)][:8])

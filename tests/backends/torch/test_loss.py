@@ -254,6 +254,29 @@ def test_updates_by_hand(through_data, tmp_path):
     assert compare(program, tmp_path)[0].traced("loss") == pytest.approx(losses)
 
 
+def test_updates_by_hand_of_a_few_rows(tmp_path):
+    model, wanted = seeded(lambda: nn.Embedding(1000, 8)), {}
+    with quiet(), ls.watch(model, tmp_path):
+        for step in range(1, 5):
+            model.zero_grad()
+            wanted[step] = back(model(torch.tensor([step])).square().sum())
+            model.weight.data -= 0.1 * model.weight.grad
+    assert traced(tmp_path, "loss") == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_updates_by_hand_from_autograd_grad_are_steps_and_loading_weights_is_none(trains, tmp_path):
+    model = seeded(mlp)
+    with warnings.catch_warnings(record=True), ls.watch(model, tmp_path):
+        warnings.simplefilter("always")
+        for x, y in batches(count=5):
+            value, weights = LOSS(model(x), y), list(model.parameters())
+            changes = torch.autograd.grad(value, weights) if trains else weights
+            for weight, change in zip(weights, changes, strict=True):
+                weight.data -= 0.1 * change
+    assert Table(tmp_path).steps[-1] == 5 * trains
+
+
 def test_updates_by_hand_beside_an_optimizer_that_only_clears_the_gradients(tmp_path):
     model, wanted = seeded(mlp), {}
     optimizer = SGD(model.parameters(), 0.1)

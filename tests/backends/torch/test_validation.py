@@ -77,6 +77,30 @@ def in_another_thread(model):
         pool.submit(evaluate, model, VALIDATION).result()
 
 
+@torch.no_grad()
+def one_batch_for_each_set(model):
+    for x, y in TRAINING[0], (X, Y):
+        cross_entropy(model(x), y)
+
+
+@torch.no_grad()
+def a_loop_inside_each_batch(model):
+    for inputs, targets in VALIDATION:
+        for x, y in zip(inputs.split(8), targets.split(8), strict=True):
+            cross_entropy(model(x), y)
+
+
+def an_attack(model):
+    x = X.clone().requires_grad_()
+    torch.autograd.grad(cross_entropy(model(x), Y), x)
+
+
+@torch.no_grad()
+def padded(model):
+    y = torch.cat([Y, torch.full_like(Y, -100)])
+    cross_entropy(model(X.repeat(2, 1)), y, reduction="none")
+
+
 def run(evaluation, log_dir, returns_to_training=True, **keywords):
     """Returns the recorded `val_loss`, and the loss on the validation set."""
     model, wanted, losses = seeded(mlp), {}, []
@@ -107,6 +131,7 @@ def run(evaluation, log_dir, returns_to_training=True, **keywords):
         nested_loops,
         training_set_last,
         then_a_copy,
+        padded,
     ],
 )
 def test_validation_is_found(evaluation, loss, tmp_path):
@@ -131,11 +156,47 @@ def test_a_step_that_is_left_in_inference_mode_is_no_part_of_validation(tmp_path
         two_sets_in_step,
         another_function,
         in_another_thread,
+        one_batch_for_each_set,
+        a_loop_inside_each_batch,
+        an_attack,
         lambda model: evaluate(model, TRAINING),
     ],
 )
 def test_in_doubt_it_is_absent(evaluation, tmp_path):
     assert run(evaluation, tmp_path)[0] == {}
+
+
+def test_padding_is_no_label_that_training_lacks(tmp_path):
+    run(padded, tmp_path)
+    assert "validation_shift" not in [finding.rule for finding in ls.diagnose(tmp_path)]
+
+
+@pytest.mark.parametrize("count", [None, 4000])
+def test_a_shuffled_training_set_is_known_beyond_its_first_batches(count, tmp_path):
+    model, generator = seeded(mlp), torch.Generator().manual_seed(0)
+    x, y = torch.randn(20_000, 6, generator=generator), torch.arange(20_000) % 3
+    rows = torch.randperm(len(x), generator=generator)[:count]
+    with quiet(), ls.watch(model, tmp_path):
+        train(model, SGD(model.parameters(), 0.1), LOSS, [(x[:1000], y[:1000])])
+        evaluate(model, [(X.repeat(20, 1) + x[-1000:], Y.repeat(20))] if count else VALIDATION)
+        evaluate(model, [(x[each], y[each]) for each in rows.split(32)])
+    wanted = LOSS(model(X.repeat(20, 1) + x[-1000:]), Y.repeat(20)) if count else LOSS(model(X), Y)
+    assert Table(tmp_path).over_time("logs/val_loss") == pytest.approx({1: wanted.item()})
+
+
+@pytest.mark.parametrize("divisor", [len, torch.numel, lambda scores: 7])
+def test_a_sum_is_divided_as_in_training(divisor, tmp_path):
+    def loss(scores, y):
+        return nn.functional.mse_loss(scores, torch.eye(3)[y], reduction="sum") / divisor(scores)
+
+    model = seeded(mlp)
+    with quiet(), ls.watch(model, tmp_path):
+        train(model, SGD(model.parameters(), 0.1), loss, TRAINING)
+        with torch.no_grad():
+            for x, y in VALIDATION:
+                loss(model(x), y)
+    wanted = {} if divisor(X) == 7 else {8: loss(model(X), Y).item()}
+    assert Table(tmp_path).over_time("logs/val_loss") == pytest.approx(wanted)
 
 
 def smoothed_by_hand(scores, y):

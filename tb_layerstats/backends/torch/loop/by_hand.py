@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
 from tb_layerstats.backends.torch.loop.optimizers import keys_of
+from tb_layerstats.backends.torch.model.hooks import on_gradient
 from tb_layerstats.backends.torch.model.tree import ModuleTree
+from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
 
 _PATIENCE = 4
@@ -36,21 +38,25 @@ class HandUpdates(Listener):
         """Some of the weights' values after the latest backward pass."""
         self._versions: list[int] = []
         self._changes = 0
-        self._has_optimizer = False
+        self._has_optimizer = self._has_pass = False
+        self._has_gradient = False
+        """Before any backward pass: `autograd.grad` has gone through the latest call's result."""
 
     def check(self) -> None:
         if self._sample is None or private.in_backward():
             return
+        if not (self._has_pass or self._has_gradient):  # A checkpoint may have been loaded.
+            return
         # A change through `.data` moves no version counter, so the values are compared too.
         if self._versions == [*map(private.version_of, self._parameters)]:
-            before, after = values_of(self._sample), values_of(sample_of(self._parameters))
+            before, after = values_of(self._sample), values_of(self._sampled())
             if np.array_equal(before, after, equal_nan=True) and not np.isnan(before).all():
                 return
         self._sample = None
         self._changes += 1
-        if self._optimizer is None and self._changes < _PATIENCE and _is_held(self._parameters):
-            return
         if self._optimizer is None:
+            if self._changes < _PATIENCE and _is_held(self._parameters):
+                return
             self._optimizer = ByHand(self._parameters, {})
             self._events.send(Listener.on_optimizer, self._optimizer)
             self._events.send(Listener.before_update, self._update(is_past=True))
@@ -63,6 +69,15 @@ class HandUpdates(Listener):
 
     def on_result(self, node: object, result: object) -> None:
         self._sample = None  # What a forward pass does to the weights is no update.
+        if self._has_pass or self._has_optimizer:
+            return
+        self._has_gradient = False
+        if results := [each for each in nested.tensors(result) if each.grad_fn is not None]:
+            on_gradient(results[0], self._note_gradient)
+            self._look()
+
+    def _note_gradient(self, gradient: object) -> None:
+        self._has_gradient = True
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self.check()
@@ -72,15 +87,25 @@ class HandUpdates(Listener):
             self._has_optimizer, self._sample = True, None
 
     def on_pass(self, backward: BackwardPass) -> None:
-        if backward.reached and not self._has_optimizer:
+        if backward.reached:
+            self._has_pass = True
+            self._look()
+
+    def _look(self) -> None:
+        if not self._has_optimizer:
             weights = self._tree.weights()
             self._parameters = [
                 w.tensor for w in weights if w.is_parameter and w.tensor.requires_grad
             ]
-            self._sample = sample_of(self._parameters)
+            self._sample = self._sampled() if self._parameters else None
             self._versions = [*map(private.version_of, self._parameters)]
             if self._optimizer:  # Any pass may be the last before the weights change.
                 self._events.send(Listener.before_update, self._update())
+
+    def _sampled(self) -> Transfer:
+        """The norms show a change in rows that the sample lacks, as in an embedding."""
+        parts = [private.local_part(each) for each in self._parameters]
+        return sample_of([*self._parameters, *map(torch.linalg.vector_norm, parts)])
 
     def _update(self, is_past: bool = False) -> Update:
         return Update(self._optimizer, self._parameters, False, is_step=True, is_past=is_past)

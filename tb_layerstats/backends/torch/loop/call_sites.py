@@ -31,7 +31,12 @@ def present_pass(of_training: Container[Loop]) -> tuple:
         if (frame.f_code, start) not in of_training
     ]
     rounds = [id(frame.f_locals.get(name)) for frame, name in loops[1:]]
-    return *((frame.f_code, frame.f_lasti) for frame in frames), *rounds
+    return *((frame.f_code, frame.f_lasti) for frame in frames), tuple(rounds)
+
+
+def are_rounds(one: tuple, other: tuple) -> bool:
+    """Whether two passes are made by the same code."""
+    return one[:-1] == other[:-1]
 
 
 def _frames() -> Iterator[FrameType]:

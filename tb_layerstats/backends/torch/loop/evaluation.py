@@ -1,5 +1,7 @@
 """One pass of an evaluation, and whether its examples are ones that training has seen."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import nn
@@ -16,6 +18,9 @@ from tb_layerstats.task.data import DataSample
 _VALUES = 256
 """An example is known by this many of its values."""
 _MOST_EXAMPLES, _MOST_BATCHES = 1 << 14, 128
+_MOST_SETS = 3
+_FEWEST_SHARED = 4
+"""Fewer common examples, or a smaller factor between two shares, may be chance."""
 
 
 class Fingerprints:
@@ -24,22 +29,38 @@ class Fingerprints:
     def __init__(self, most_batches: int = _MOST_BATCHES) -> None:
         self._least_size = _MOST_EXAMPLES // most_batches
         self._batches: list[torch.Tensor] = []
-        self._count = 0
+        self._count = self._taken = self._offered = 0
         self._known = np.empty(0, np.int64)
 
     def add(self, inputs: torch.Tensor | None) -> None:
-        if inputs is None or self._count >= _MOST_EXAMPLES or not inputs.numel():
+        if inputs is None or not inputs.numel():
+            return
+        self._offered += len(inputs)
+        if self._count >= _MOST_EXAMPLES:
             return
         rows = inputs.detach()[:_MOST_EXAMPLES].reshape(min(len(inputs), _MOST_EXAMPLES), -1)
         # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
         bits = rows[:, :: rows.shape[1] // _VALUES + 1].float().contiguous().view(torch.int32)
         self._batches.append(bits.cumsum(1).sum(1))
         self._count += max(len(rows), self._least_size)
+        self._taken += len(rows)
 
     def mostly_shared_with(self, other: "Fingerprints") -> bool:
-        mine, theirs = self._values(), other._values()
-        shared = len(np.intersect1d(mine, theirs, assume_unique=True))
-        return shared > min(len(mine), len(theirs)) / 2
+        return self._shared(other) > min(len(self._values()), len(other._values())) / 2
+
+    def covers(self, other: "Fingerprints") -> bool:
+        """Whether the whole stream, to judge by its first examples, has most of the other's."""
+        shared, part = self._shared(other), self._taken / max(self._offered, 1)
+        return shared >= _FEWEST_SHARED and shared > part * len(other._values()) / 2
+
+    def is_closer_to(self, other: "Fingerprints", than: "Fingerprints") -> bool:
+        """Whether far more of its examples are the other's than chance could explain."""
+        shared = self._shared(other)
+        expected = shared * len(than._values()) / max(len(self._values()), 1)
+        return shared >= _FEWEST_SHARED and expected > _FEWEST_SHARED * (than._shared(other) + 1)
+
+    def _shared(self, other: "Fingerprints") -> int:
+        return len(np.intersect1d(self._values(), other._values(), assume_unique=True))
 
     def _values(self) -> np.ndarray:
         if self._batches:
@@ -54,6 +75,8 @@ class EvaluationPass:
         self.curves = CurveCollector() if head else None
         self.sample, self.examples = sample, Fingerprints()
         self.count = 0
+        self._first: list[Fingerprints] = []
+        """The examples of each of the first batches."""
         self.results: list[LossResult] = []
         """The latest call of the loss, which may yet turn out to be training's."""
         self._head, self._reducer = head, reducer
@@ -61,21 +84,29 @@ class EvaluationPass:
 
     @property
     def is_trained_on(self) -> bool:
-        return any(result.weights is not None for result in self.results)
+        return any(result.has_gradient for result in self.results)
 
     @property
     def loss(self) -> torch.Tensor | float:
         return self._total / self.count
 
+    def is_blend(self, trained: Fingerprints) -> bool:
+        """Whether its few batches are whole sets of data, of which training's is one."""
+        pairs = itertools.permutations(self._first if len(self._first) <= _MOST_SETS else (), 2)
+        return any(one.is_closer_to(trained, other) for one, other in pairs)
+
     def add_inputs(self, inputs: torch.Tensor | None) -> None:
+        if len(self._first) <= _MOST_SETS:
+            self._first.append(Fingerprints())
+            self._first[-1].add(inputs)
         self.examples.add(inputs)
         if self.sample and inputs is not None:
             self.sample.add_inputs([inputs])
 
-    def add_loss(self, result: LossResult, size: int, divisor: torch.Tensor | int) -> None:
+    def add_loss(self, result: LossResult, value: torch.Tensor, size: int) -> None:
         """A smaller last batch must not count as much as the others, so each has its `size`."""
         self.results = [result]
-        self._total = self._total + size * result.value.float().mean() / divisor
+        self._total = self._total + size * value
         self.count += size
 
     def add_scores(self, loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> None:

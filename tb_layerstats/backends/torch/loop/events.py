@@ -39,6 +39,8 @@ class LossResult:
     """A copy, without its graph."""
     weights: torch.Tensor | None = None
     """The gradient that a backward pass has sent into it, once one has."""
+    has_gradient: bool = False
+    """It has been backpropagated, if only by `autograd.grad`, as for an adversarial input."""
 
 
 @dataclass(eq=False)

@@ -55,7 +55,8 @@ class BackwardRoots(Listener):
             self._events.send(Listener.on_pass, ended.found)
 
     def pass_through(self, result: LossResult, gradient: torch.Tensor | None) -> None:
-        """A hook for the result of a loss. `autograd.grad` calls it too, which does not count."""
+        """A hook for the result of a loss. `autograd.grad` calls it too, which is no pass."""
+        result.has_gradient = True
         if gradient is not None and self._present is not self._unseen:
             result.weights = gradient.detach()
             self._present.found.results.append(result)

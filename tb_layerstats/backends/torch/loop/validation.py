@@ -12,6 +12,7 @@ from tb_layerstats.backends.torch.loop.calls import ModelCalls, first_input
 from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.evaluation import EvaluationPass, Fingerprints
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, LossResult, Update
+from tb_layerstats.backends.torch.loop.reduction import Reduction
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.network import TorchNetwork
 from tb_layerstats.backends.torch.ranks.mean import OverRanks
@@ -26,6 +27,8 @@ from tb_layerstats.task.study import TaskStudy
 
 _MOST_PASSES = 6
 """More than this between two steps are not passes over sets of data."""
+_MOST_ROUNDS = 2
+"""A loop with more rounds on other examples may be the loop of batches, with another inside it."""
 _FIRST_PASSES = 8
 
 
@@ -56,7 +59,7 @@ class ValidationPasses(Listener):
         self._latest_batch: Callable[[], torch.Tensor | None] = lambda: None
         self._training_loops: set[call_sites.Loop] = set()
         self._backwards = 0
-        self._training_reduction = ""
+        self._reduction = Reduction()
         self._passes: dict[tuple, EvaluationPass] = {}
         self._inputs: list[torch.Tensor | None] = []
         """The inputs of the latest evaluation, until a loss has scored it."""
@@ -73,13 +76,15 @@ class ValidationPasses(Listener):
     def on_loss_call(
         self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
     ) -> None:
-        self._training_reduction = getattr(loss, "reduction", "")
+        self._reduction.note_call(loss, arguments, result, not self._has_stepped)
 
     def on_backward(self) -> None:
         self.report()
         self._is_in_step = True
 
     def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached and not self._has_stepped:
+            self._reduction.note_first_pass(backward)
         if backward.reached and self._backwards < _FIRST_PASSES:
             self._backwards += 1
             self._training_loops |= call_sites.present_loops()
@@ -116,11 +121,9 @@ class ValidationPasses(Listener):
         if inputs and not self._has_trainer:
             present.add_inputs(inputs[0])
         scores = next((each for each in (*arguments[:1], *inputs) if each is not None), None)
-        size, divisor = len(scores) if scores is not None and scores.ndim else 1, 1
-        if getattr(loss, "reduction", "") == "sum":
-            is_like_training = self._training_reduction == "sum" or len(arguments) < 2
-            size, divisor = (1, 1) if is_like_training else (size, _terms(loss, *arguments[:2]))
-        present.add_loss(result, size, divisor)
+        size = len(scores) if scores is not None and scores.ndim else 1
+        if reduced := self._reduction.reduce(loss, arguments, result.value.float(), size):
+            present.add_loss(result, *reduced)
         if loss is not None and len(arguments) > 1:
             present.add_scores(loss, *arguments[:2])
 
@@ -129,13 +132,13 @@ class ValidationPasses(Listener):
 
         `is_validation` is a trainer's word for what has just run.
         """
-        passes, self._passes, self._inputs = list(self._passes.values()), {}, []
+        sites, passes = list(self._passes), list(self._passes.values())
+        self._passes, self._inputs = {}, []
         is_clear, self._is_in_doubt = not self._is_in_doubt, False
         if self._has_trainer:
             ended = passes[-1] if passes and is_validation else None
         else:
-            others = (each for each in reversed(passes) if self._has_other_examples(each))
-            ended = next(others, None) if is_clear else None
+            ended = self._validation_among(sites, passes) if is_clear else None
         if ended and ended.sample:
             ended.sample.close(is_whole=True)
             self._study.validation = ended.sample
@@ -167,11 +170,28 @@ class ValidationPasses(Listener):
         is_over = not any(result() is not None for result in self._results)
         return is_again and is_over and self._calls.first is not None
 
+    def _validation_among(
+        self, sites: list[tuple], passes: list[EvaluationPass]
+    ) -> EvaluationPass | None:
+        """Only the first examples are known, so a part of a large training set shares but few."""
+        others = [
+            (site, each)
+            for site, each in zip(sites, passes, strict=True)
+            if self._has_other_examples(each)
+            and not any(each.examples.is_closer_to(self._trained, p.examples) for p in passes)
+        ]
+        if not others:
+            return None
+        last_site, last = others[-1]
+        rounds = sum(call_sites.are_rounds(site, last_site) for site, _ in others)
+        return None if rounds > _MOST_ROUNDS or last.is_blend(self._trained) else last
+
     def _has_other_examples(self, each: EvaluationPass) -> bool:
         latest = Fingerprints()  # Some loops score the step's batch again after the update.
         latest.add(self._latest_batch())
         known = self._trained, latest
-        return not each.is_trained_on and not any(map(each.examples.mostly_shared_with, known))
+        is_training = each.is_trained_on or each.examples.covers(self._trained)
+        return not is_training and not any(map(each.examples.mostly_shared_with, known))
 
     def _pass_at(self, site: tuple) -> EvaluationPass | None:
         if site not in self._passes and len(self._passes) < _MOST_PASSES:
@@ -195,14 +215,3 @@ class ValidationPasses(Listener):
         is_clear = len(found) == 1 and self._capture.one_loss_a_call
         selects = self._instrument.network.selection.selects
         return found[0] if is_clear and selects(*found[0].output.key) else None
-
-
-def _terms(loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor | int:
-    """What a loss that sums would have divided by, had it taken the mean as training's does."""
-    if not hasattr(loss, "ignore_index"):
-        return scores.numel()
-    if targets.is_floating_point():
-        return scores.numel() // scores.shape[min(scores.ndim - 1, 1)]
-    counts = targets != loss.ignore_index
-    weight = getattr(loss, "weight", None)
-    return (counts if weight is None else weight[targets * counts] * counts).sum()

@@ -1,0 +1,75 @@
+"""Reduces an evaluation's call of the loss as training's calls are reduced."""
+
+import functools
+import math
+
+import torch
+from torch import nn
+
+from tb_layerstats.backends.torch.loop.events import BackwardPass, LossResult
+
+_Count = torch.Tensor | int
+
+
+class Reduction:
+    """A loop may sum its loss and divide that itself. The first step shows by what."""
+
+    def __init__(self) -> None:
+        self._kind = ""
+        self._passes = 0
+        self._latest: tuple[LossResult, _Count, int] | None = None
+        """A call that has summed, with the numbers of its terms and of its examples."""
+        self._its_pass: BackwardPass | None = None
+
+    def note_call(
+        self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult, is_first: bool
+    ) -> None:
+        self._kind = getattr(loss, "reduction", "")
+        if is_first and self._kind == "sum" and len(arguments) > 1 and arguments[0].ndim:
+            self._latest = result, _terms(loss, *arguments[:2]), len(arguments[0])
+
+    def note_first_pass(self, backward: BackwardPass) -> None:
+        self._passes += 1
+        if self._latest and self._latest[0] in backward.results:
+            self._its_pass = backward
+
+    def reduce(
+        self, loss: nn.Module | None, arguments: list[torch.Tensor], value: torch.Tensor, size: int
+    ) -> tuple[torch.Tensor, int] | None:
+        """Returns a batch's loss, and its weight in the pass; or None if that is in doubt."""
+        kind = getattr(loss, "reduction", "")
+        if loss is None or kind not in ("sum", "none") or kind == self._kind == "none":
+            return value.mean(), size
+        if len(arguments) < 2 or (kind == "none" and not hasattr(loss, "ignore_index")):
+            return value.mean(), 1 if kind == "sum" else size
+        divided_by = self._divided_by if kind == self._kind else "terms"
+        if divided_by == "nothing":
+            return value, 1
+        divisor = _terms(loss, *arguments[:2]) if divided_by == "terms" else size
+        return (value.sum() / divisor, size) if divided_by else None
+
+    @functools.cached_property
+    def _divided_by(self) -> str | None:
+        backward = self._its_pass
+        if not (self._latest and backward and backward.is_one_call and backward.loss is not None):
+            return "nothing"
+        result, terms, examples = self._latest
+        if result not in backward.results:
+            return None
+        total, root = float(result.value), float(backward.loss)
+        for passes in self._passes, 1:  # Accumulation may divide by the number of passes too.
+            for name, count in ("terms", terms), ("examples", examples), ("nothing", 1):
+                if math.isclose(total, root * float(count) * passes, rel_tol=0.01):
+                    return name
+        return None
+
+
+def _terms(loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> _Count:
+    """What the loss would have divided its sum by, had it taken the mean."""
+    if not hasattr(loss, "ignore_index"):
+        return scores.numel()
+    if targets.is_floating_point():
+        return scores.numel() // scores.shape[min(scores.ndim - 1, 1)]
+    counts = targets != loss.ignore_index
+    weight = getattr(loss, "weight", None)
+    return (counts if weight is None else weight[targets * counts] * counts).sum()
