@@ -98,7 +98,7 @@ def an_attack(model):
 @torch.no_grad()
 def padded(model):
     y = torch.cat([Y, torch.full_like(Y, -100)])
-    cross_entropy(model(X.repeat(2, 1)), y, reduction="none")
+    evaluate(model, zip(X.repeat(2, 1).split(16), y.split(16), strict=True), reduction="none")
 
 
 def run(evaluation, log_dir, returns_to_training=True, **keywords):

@@ -69,7 +69,7 @@ class HandUpdates(Listener):
 
     def on_result(self, node: object, result: object) -> None:
         self._sample = None  # What a forward pass does to the weights is no update.
-        if self._has_pass or self._has_optimizer:
+        if self._has_pass or self._has_optimizer or self._tree.is_sharded():
             return
         self._has_gradient = False
         if results := [each for each in nested.tensors(result) if each.grad_fn is not None]:

@@ -74,7 +74,7 @@ class EvaluationPass:
         """With a `head` it collects precision-recall, and with a `sample` the first batches."""
         self.curves = CurveCollector() if head else None
         self.sample, self.examples = sample, Fingerprints()
-        self.count = 0
+        self.count: torch.Tensor | int = 0
         self._first: list[Fingerprints] = []
         """The examples of each of the first batches."""
         self.results: list[LossResult] = []
@@ -103,11 +103,11 @@ class EvaluationPass:
         if self.sample and inputs is not None:
             self.sample.add_inputs([inputs])
 
-    def add_loss(self, result: LossResult, value: torch.Tensor, size: int) -> None:
+    def add_loss(self, result: LossResult, total: torch.Tensor, size: torch.Tensor | int) -> None:
         """A smaller last batch must not count as much as the others, so each has its `size`."""
         self.results = [result]
-        self._total = self._total + size * value
-        self.count += size
+        self._total = self._total + total
+        self.count = self.count + size
 
     def add_scores(self, loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> None:
         if self.sample and is_plain(targets):

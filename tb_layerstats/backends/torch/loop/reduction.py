@@ -2,13 +2,14 @@
 
 import functools
 import math
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.loop.events import BackwardPass, LossResult
 
-_Count = torch.Tensor | int
+_Count: TypeAlias = torch.Tensor | int
 
 
 class Reduction:
@@ -35,18 +36,18 @@ class Reduction:
 
     def reduce(
         self, loss: nn.Module | None, arguments: list[torch.Tensor], value: torch.Tensor, size: int
-    ) -> tuple[torch.Tensor, int] | None:
-        """Returns a batch's loss, and its weight in the pass; or None if that is in doubt."""
+    ) -> tuple[torch.Tensor, _Count] | None:
+        """Returns what a batch adds to the pass's total and to its count; None if in doubt."""
         kind = getattr(loss, "reduction", "")
         if loss is None or kind not in ("sum", "none") or kind == self._kind == "none":
-            return value.mean(), size
+            return size * value.mean(), size
         if len(arguments) < 2 or (kind == "none" and not hasattr(loss, "ignore_index")):
-            return value.mean(), 1 if kind == "sum" else size
+            return (value, 1) if kind == "sum" else (size * value.mean(), size)
         divided_by = self._divided_by if kind == self._kind else "terms"
         if divided_by == "nothing":
             return value, 1
         divisor = _terms(loss, *arguments[:2]) if divided_by == "terms" else size
-        return (value.sum() / divisor, size) if divided_by else None
+        return (value.sum(), divisor) if divided_by else None
 
     @functools.cached_property
     def _divided_by(self) -> str | None:

@@ -142,7 +142,7 @@ class ValidationPasses(Listener):
         if ended and ended.sample:
             ended.sample.close(is_whole=True)
             self._study.validation = ended.sample
-        if not (ended and ended.count and is_clear):
+        if not (ended and ended.results and is_clear):
             return {}
         if ended.curves:
             self._training.on_validation_end(ended.curves, self._writer)
@@ -151,7 +151,9 @@ class ValidationPasses(Listener):
         loss = held(ended.loss)
         if self._ranks.all_are_watching:  # Many loops validate on the first rank only.
             topic = f"validation/{self._ranks.now()}"
-            loss = np.asarray(OverRanks(self._ranks, topic, loss, ended.count, stands_alone=True))
+            loss = np.asarray(
+                OverRanks(self._ranks, topic, loss, float(ended.count), stands_alone=True)
+            )
         return {"val_loss": loss}
 
     def report(self) -> None:

@@ -15,7 +15,7 @@ class OverRanks:
     """
 
     def __init__(
-        self, ranks: Ranks, topic: str, value: object, weight: int = 1, stands_alone: bool = False
+        self, ranks: Ranks, topic: str, value: object, weight: float = 1, stands_alone: bool = False
     ) -> None:
         self._ranks, self._topic, self._stands_alone = ranks, topic, stands_alone
         self._value, self._weight = value, weight
