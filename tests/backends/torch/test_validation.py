@@ -144,6 +144,17 @@ def test_what_is_logged_overrides_the_last_pass(tmp_path):
     assert found == pytest.approx(wanted | {16: 7}, rel=1e-5)
 
 
+def test_what_is_logged_of_calls_like_trainings_goes_to_the_step_before_them(tmp_path):
+    model = seeded(mlp)
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path) as recorder:
+        for step in (8, 16):
+            train(model, optimizer, LOSS, TRAINING)
+            with_gradients(model)
+            recorder.log(val_loss=step)
+    assert Table(tmp_path).over_time("logs/val_loss") == {8: 8, 16: 16}
+
+
 def test_a_step_that_is_left_in_inference_mode_is_no_part_of_validation(tmp_path):
     found, wanted = run(lambda model: evaluate(model, VALIDATION), tmp_path, False)
     assert found == pytest.approx(wanted, rel=1e-5)

@@ -47,6 +47,8 @@ class StepCounter(Listener):
         """What the loop has logged for the step under way, or between steps for the last one."""
         self._numbers: dict[str, object] = {}
         self._is_between_steps = False
+        self._awaits_pass = False
+        """A step has ended, and the next has had no backward pass."""
         self._root: Callable[[], object] = lambda: None
         self._updated: set[int] = set()
         """The parameters that hooks have updated in the backward pass under way."""
@@ -61,7 +63,8 @@ class StepCounter(Listener):
             self._begin()
         if loss is not None:
             self._losses.append(held(loss))
-        if not self._is_between_steps:
+        # Validation's calls may look like the next step's, without `no_grad` or `eval()`.
+        if not (self._is_between_steps or (self._awaits_pass and _validates(numbers))):
             self._numbers |= logs
             return
         if loss is not None:
@@ -81,6 +84,7 @@ class StepCounter(Listener):
     def on_pass(self, backward: BackwardPass) -> None:
         if backward.reached:
             self._begin()
+            self._awaits_pass = False
             if backward.reached <= self._updated and self._counts_updates:
                 self.end_steps(1)
 
@@ -98,7 +102,7 @@ class StepCounter(Listener):
         losses = list(self._losses) or found
         self._ranks.end_steps(count)
         self._events.send(Listener.on_step_end, count, losses)
-        self._is_between_steps = True
+        self._is_between_steps = self._awaits_pass = True
         self._training.on_steps_end(count, self._mean(losses, "loss") | logs)
         self.flush()
         self._events.send(Listener.on_step_begin, self._training.progress.step)
@@ -124,7 +128,7 @@ class StepCounter(Listener):
 
 
 def _validates(logs: Mapping[str, object]) -> bool:
-    return all(name.startswith("val") for name in logs)
+    return all(name.startswith(("val_", "val/", "valid")) for name in logs)
 
 
 class MissingUpdates(Listener):
