@@ -239,6 +239,18 @@ def test_scoring_each_batch_again_after_its_update_is_no_validation(tmp_path):
     assert not Table(tmp_path).over_time("logs/val_loss")
 
 
+@pytest.mark.parametrize(("factors", "is_known"), [((0.5,), False), ((0.25, 0.75), True)])
+def test_a_factor_in_training_leaves_it_in_doubt_unless_it_accumulates(factors, is_known, tmp_path):
+    model = seeded(mlp)
+    optimizer = SGD(model.parameters(), 0.1)
+    with quiet(), ls.watch(model, tmp_path):
+        for factor, (x, y) in zip(factors, TRAINING, strict=False):
+            (factor * cross_entropy(model(x), y)).backward()
+        optimizer.step()
+        evaluate(model, VALIDATION)
+    assert bool(Table(tmp_path).over_time("logs/val_loss")) == is_known
+
+
 class Scoring(nn.Sequential):
     def forward(self, x, y=None):
         scores = super().forward(x)

@@ -10,6 +10,7 @@ from torch import nn
 from tb_layerstats.backends.torch.loop.events import BackwardPass, LossResult
 
 _Count: TypeAlias = torch.Tensor | int
+_MOST_PASSES = 4096
 
 
 class Reduction:
@@ -17,7 +18,8 @@ class Reduction:
 
     def __init__(self) -> None:
         self._kind = ""
-        self._passes = 0
+        self._passes: list[BackwardPass] = []
+        """The first step's passes."""
         self._latest: tuple[LossResult, _Count, int] | None = None
         """A call that has summed, with the numbers of its terms and of its examples."""
         self._its_pass: BackwardPass | None = None
@@ -30,7 +32,7 @@ class Reduction:
             self._latest = result, _terms(loss, *arguments[:2]), len(arguments[0])
 
     def note_first_pass(self, backward: BackwardPass) -> None:
-        self._passes += 1
+        self._passes += [backward][: _MOST_PASSES - len(self._passes)]
         if self._latest and self._latest[0] in backward.results:
             self._its_pass = backward
 
@@ -39,6 +41,8 @@ class Reduction:
     ) -> tuple[torch.Tensor, _Count] | None:
         """Returns what a batch adds to the pass's total and to its count; None if in doubt."""
         kind = getattr(loss, "reduction", "")
+        if loss is not None and self._kind == "mean" and self._has_factor:
+            return None
         if loss is None or kind not in ("sum", "none") or kind == self._kind == "none":
             return size * value.mean(), size
         if len(arguments) < 2 or (kind == "none" and not hasattr(loss, "ignore_index")):
@@ -50,6 +54,15 @@ class Reduction:
         return (value.sum(), divisor) if divided_by else None
 
     @functools.cached_property
+    def _has_factor(self) -> bool:
+        """Whether training scales its loss, as by a half. An evaluation may or may not."""
+        pairs = [(p.loss, p.results[0].value) for p in self._passes if p.is_one_call and p.results]
+        total = sum(float(root / value.mean()) for root, value in pairs if root is not None)
+        # Accumulation's factors add up to 1, or are 1 each.
+        is_plain = any(math.isclose(total, count, rel_tol=0.01) for count in (1, len(pairs)))
+        return math.isfinite(total) and not is_plain
+
+    @functools.cached_property
     def _divided_by(self) -> str | None:
         backward = self._its_pass
         if not (self._latest and backward and backward.is_one_call and backward.loss is not None):
@@ -58,7 +71,7 @@ class Reduction:
         if result not in backward.results:
             return None
         total, root = float(result.value), float(backward.loss)
-        for passes in self._passes, 1:  # Accumulation may divide by the number of passes too.
+        for passes in len(self._passes), 1:  # Accumulation may divide by the number of passes too.
             for name, count in ("terms", terms), ("examples", examples), ("nothing", 1):
                 if math.isclose(total, root * float(count) * passes, rel_tol=0.01):
                     return name
