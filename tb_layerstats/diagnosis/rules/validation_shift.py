@@ -31,8 +31,9 @@ WORSE = 2  # Validation does worse if its best loss is so many times training's 
     scope="task",
     severity="error",
     example="""
-    - validation = 255 * x, y
-    + validation = x, y
+    held_out = torch.randn(640, 8)
+    - validation = 255 * held_out, held_out[:, :3].argmax(1)
+    + validation = held_out, held_out[:, :3].argmax(1)
     """,
 )
 def validation_shift(run: RunView) -> Answer:
