@@ -88,9 +88,10 @@ print(type(model.get_layer("seen")).__name__, model(numpy.array([[1, 10]])).nump
 def test_a_newer_format_is_refused_and_left_alone(copy):
     manifest = copy / "snapshots/manifest.json"
     manifest.write_text(json.dumps({"format": 2}))
-    for attempt in (lambda: ls.Replay(copy), lambda: fit(classifier(), copy)):
-        with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
-            attempt()
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        ls.Replay(copy)
+    fit(classifier(), copy)
+    assert json.loads((copy / "earlier-1/snapshots/manifest.json").read_text()) == {"format": 2}
 
 
 def test_custom_layers_load_through_custom_objects_or_a_model(tmp_path, monkeypatch):
@@ -136,8 +137,9 @@ def test_a_model_built_by_its_first_batch_keeps_step_0_and_the_names_of_the_run(
     assert same(own, initial), "measuring must give the user's model its weights back"
     live, again = Table(tmp_path / "run"), Table(tmp_path / "again")
     assert again.tensors("weight_norm") == live.tensors("weight_norm")
-    with pytest.raises(ValueError, match="different model"):
-        fit(Late(5), tmp_path / "run")
+    with quiet():
+        fit(Late(5), tmp_path / "run", epochs=1)
+    assert same(ls.Replay(tmp_path / "run/earlier-1", model=Late(4)).model_at(6), model(X))
 
 
 def test_several_models_come_back_under_their_keys(tmp_path):

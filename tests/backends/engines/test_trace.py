@@ -124,7 +124,8 @@ def test_without_the_trace_nothing_of_it_is_written_or_left_from_an_earlier_run(
     assert ("train", "layerstats/trace") not in summaries(tmp_path / "off")
     for trace in (True, False):
         fit(stack(), ls.LayerStats(tmp_path / "both", trace=trace), epochs=1)
-        assert len(traced(tmp_path / "both", "loss")) == 6 * trace
+        assert len(traced(tmp_path / "both/train", "loss")) == 6 * trace
+    assert len(traced(tmp_path / "both/earlier-1", "loss")) == 6
 
 
 @pytest.mark.parametrize("eager", [True, pytest.param(False, marks=pytest.mark.long)])

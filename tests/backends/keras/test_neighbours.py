@@ -144,7 +144,7 @@ def test_a_copy_of_the_callback_works_like_a_new_one(clone, fitted, tmp_path):
 def test_a_callback_whose_generator_has_been_read_can_be_pickled(tmp_path):
     fit(stack(), callback := ls.LayerStats(tmp_path, data=iter(batches()[:2])))
     fit(stack(), pickle.loads(pickle.dumps(callback)), epochs=1)
-    assert Table(tmp_path).over_time("probe_size") == {0: 32, 6: 32}
+    assert Table(tmp_path / "train").over_time("probe_size") == {0: 32, 6: 32}
 
 
 def test_keras_tuner_gives_each_trial_a_run(tmp_path):
