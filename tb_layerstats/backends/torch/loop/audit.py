@@ -175,8 +175,9 @@ class LoopAudit(Listener):
         return sample_of([w.tensor for w in self._tree.weights() if w.tensor.requires_grad])
 
     def _compare_ranks(self, step: int) -> float:
-        is_apart = self._ranks.may_be_out_of_step or self._tree.is_sharded()
-        if is_apart or not self._ranks.all_are_watching:
+        is_out_of_reach = self._ranks.may_be_out_of_step or self._tree.is_sharded()
+        # Ranks that never synchronise may be far apart, so none asks whether all are watching yet.
+        if is_out_of_reach or not self._ranks.is_connected:
             return math.nan
         own, topic = values_of(self._sample()), f"weights/{step}"
         if self._ranks.rank:
