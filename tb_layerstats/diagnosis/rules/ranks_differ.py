@@ -26,6 +26,7 @@ APART = 1e-4  # As a share of the weights' norm, this is far beyond rounding.
     -     criterion(wrapper.module(inputs), targets).backward()
     +     criterion(wrapper(inputs), targets).backward()
         optimizer.step()
+    validate = torch.distributed.barrier  # The ranks wait for each other after each epoch.
     """,
 )
 def ranks_differ(run: RunView) -> Answer:
