@@ -24,8 +24,6 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 pytree = _pytree
-LOSS_OPERATORS = torch._C._nn
-"""Where `torch.nn.functional` looks up most losses at each call, however it was itself imported."""
 SCRIPTING = (torch.jit._recursive, "create_script_module"), (_trace, "_export_to_torch_ir")
 """Where TorchScript, and a strict export, begin to compile a module with its hooks."""
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
@@ -92,6 +90,11 @@ def tables_of(handle: RemovableHandle) -> list[OrderedDict]:
     """The tables of a module in which a hook has an entry."""
     tables = (table() for table in (handle.hooks_dict_ref, *handle.extra_dict_ref))
     return [table for table in tables if table is not None]
+
+
+def owner_of_loss(operator: str) -> object:
+    """Where `torch.nn.functional` looks the operator up at each call, however it was imported."""
+    return torch._C._nn if hasattr(torch._C._nn, operator) else torch
 
 
 def script_as(function: Callable[..., object], operator: str) -> None:

@@ -54,7 +54,7 @@ def test_norms_are_taken_in_32_bits():
 def test_loss_functions_look_their_operators_up_at_each_call(monkeypatch):
     scores, heard = torch.full((2, 3), 0.5), []
     for name in OPERATORS:
-        owner = private.LOSS_OPERATORS if hasattr(private.LOSS_OPERATORS, name) else torch
+        owner = private.owner_of_loss(name)
         monkeypatch.setattr(owner, name, lambda *args, name=name: heard.append((name, args)))
     for name, (kind, _) in OPERATORS.items():
         kind(reduction="sum")(scores, scores)

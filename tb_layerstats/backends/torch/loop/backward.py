@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop.events import (
+    MOST_PASSES,
     BackwardPass,
     Events,
     GradientSet,
@@ -30,8 +31,6 @@ from tb_layerstats.backends.torch.tensors.norms import norms_of
 from tb_layerstats.core.windows import PART
 
 _SMALL = 1 << 16
-_MOST_PASSES = 4096
-"""A loop that never clears or uses its gradients must not fill the memory with their passes."""
 
 
 class _Unused(NamedTuple):
@@ -208,7 +207,7 @@ class BackwardPasses(Listener):
                 passes = self._unused[key].passes
             elif backward and (earlier := self._earlier.get(key)):
                 if id(earlier) not in sums:  # Most parameters share theirs.
-                    recent = list(earlier.items())[-_MOST_PASSES:]
+                    recent = list(earlier.items())[-MOST_PASSES:]
                     sums[id(earlier)] = {p: flag for p, flag in recent if not p.is_used} | alone
                 passes = sums[id(earlier)]
             self._unused[key] = _Unused(shown, weakref.ref(grad), private.version_of(grad), passes)

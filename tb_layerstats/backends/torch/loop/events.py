@@ -61,6 +61,8 @@ class BackwardPass:
 
 Passes = dict[BackwardPass, torch.Tensor | None]
 """The passes that a gradient is the sum of. One with a flag counts only if that is true."""
+MOST_PASSES = 4096
+"""No more are kept, so that a loop which never uses its gradients does not fill the memory."""
 
 
 @dataclass

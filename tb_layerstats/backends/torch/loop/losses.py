@@ -9,14 +9,18 @@ import torch
 from torch.optim import Optimizer
 
 from tb_layerstats.backends.torch.loop import notes
-from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, Passes, Update
+from tb_layerstats.backends.torch.loop.events import (
+    MOST_PASSES,
+    BackwardPass,
+    Listener,
+    Passes,
+    Update,
+)
 from tb_layerstats.backends.torch.loop.optimizers import keys_of
 from tb_layerstats.backends.torch.loop.trust import GradientTrust
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.tensors.scalars import Number
 from tb_layerstats.core.training import TrainingRun
-
-_MOST_PASSES = 4096
 
 
 class StepLoss(Listener):
@@ -35,7 +39,7 @@ class StepLoss(Listener):
         """With `prefers_calls`, the calls of the module in `loss=` go before the passes' roots."""
         self._training, self._tree, self._trust, self._notes = training, tree, trust, said
         self._prefers_calls, self._is_sharded = prefers_calls, tree.is_sharded()
-        self._all: deque[BackwardPass] = deque(maxlen=_MOST_PASSES)
+        self._all: deque[BackwardPass] = deque(maxlen=MOST_PASSES)
         """Every pass since the last step."""
         self._own: Passes | None = None
         self._others: dict[str, Passes] = {}
@@ -44,7 +48,7 @@ class StepLoss(Listener):
         self._names = weakref.WeakKeyDictionary()
         """Each other optimizer's name, and whether its updates come after the steps' own."""
         self._last: Passes = {}
-        self._steps = self._steps_with_loss = 0
+        self._steps, self._has_had_loss = 0, False
 
     def on_pass(self, backward: BackwardPass) -> None:
         # Shards get no gradient from a pass whose reduction is put off.
@@ -77,12 +81,12 @@ class StepLoss(Listener):
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
         self._steps += 1
         self.on_late_loss(losses)
-        if self._steps == 2 and not self._steps_with_loss:  # The first may be logged after it ends.
+        if self._steps == 2 and not self._has_had_loss:  # The first may be logged after it ends.
             self._notes.add(notes.NO_LOSS)
 
     def on_late_loss(self, losses: Sequence[object]) -> None:
         if losses:
-            self._steps_with_loss += 1
+            self._has_had_loss = True
             self._notes.withdraw(notes.NO_LOSS)
 
     def _logs_of(self, others: dict[str, Passes]) -> dict[str, object]:

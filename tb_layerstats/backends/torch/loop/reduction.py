@@ -7,10 +7,9 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from tb_layerstats.backends.torch.loop.events import BackwardPass, LossResult
+from tb_layerstats.backends.torch.loop.events import MOST_PASSES, BackwardPass, LossResult
 
 _Count: TypeAlias = torch.Tensor | int
-_MOST_PASSES = 4096
 
 
 class Reduction:
@@ -32,7 +31,8 @@ class Reduction:
             self._latest = result, _terms(loss, *arguments[:2]), len(arguments[0])
 
     def note_first_pass(self, backward: BackwardPass) -> None:
-        self._passes += [backward][: _MOST_PASSES - len(self._passes)]
+        if len(self._passes) < MOST_PASSES:
+            self._passes.append(backward)
         if self._latest and self._latest[0] in backward.results:
             self._its_pass = backward
 

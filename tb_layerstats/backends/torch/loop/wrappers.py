@@ -125,8 +125,7 @@ def _places() -> list[Place]:
     for name, wrap in ("scale", _scale), ("step", _scaler_step):
         places += [(kind, name, wrap) for kind in scalers if name in vars(kind)]
     for name in OPERATORS:
-        owner = private.LOSS_OPERATORS if hasattr(private.LOSS_OPERATORS, name) else torch
-        places.append((owner, name, functools.partial(_loss, name)))
+        places.append((private.owner_of_loss(name), name, functools.partial(_loss, name)))
     return places + [(*private.DATA_PARALLEL_CALL, _data_parallel)] * (world_size() > 1)
 
 
