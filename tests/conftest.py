@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import threading
 import weakref
 
 # Both must be set before TensorFlow loads.
@@ -52,3 +53,13 @@ def live_iterators(monkeypatch):
     yield count
     if count():
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_threads(monkeypatch):
+    """Hides the threads that earlier tests have left behind, as a probe heeds who else is there."""
+    every_thread = threading.enumerate
+    earlier = set(every_thread()) - {threading.current_thread()}
+    monkeypatch.setattr(
+        threading, "enumerate", lambda: [each for each in every_thread() if each not in earlier]
+    )
