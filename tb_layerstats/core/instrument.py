@@ -50,7 +50,8 @@ class Instrument(Generic[_N]):
         runs_user_code = options.statistics or not is_built_in(options.estimator)
         streams = network.own_random_streams() if runs_user_code else contextlib.nullcontext()
         device = contextlib.closing(network.reducer.queue)
-        with np.errstate(all="ignore"), streams, device, running_jobs(self.faults) as jobs:
+        memory = network.reducer.memory.measuring()
+        with np.errstate(all="ignore"), streams, memory, device, running_jobs(self.faults) as jobs:
             measure_variables(out, jobs, network, gradients, values)
             self.probes.measure(out, jobs, values, gradients.sums)
         for tensor, statistics in self._own.finish():

@@ -215,6 +215,7 @@ class TrainingRun:
             self.take_directory()
         timeline = self._timeline
         timeline.advance(count)
+        self._instrument.network.reducer.memory.has_updated = True
         if self._is_chief:
             self._tracer.advance(timeline.clock, count, loss)
         self._latest = _StepResults(logs, ends_epoch=False)

@@ -7,10 +7,11 @@ all that has been asked of it by then, in one transfer.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from tb_layerstats.memory import HOST, Memory
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import requests
@@ -27,12 +28,15 @@ class Reducer:
 
     def __init__(self, ops: Ops | None = None) -> None:
         self._ops = ops
+        self.memory = Memory(ops.usage) if ops else Memory()
         self.queue = Queue(ops)  # type: ignore[arg-type]
 
+    def device_of(self, array: Array) -> Hashable:
+        """What `memory` calls the place of the array."""
+        return ops.device_of(array) if (ops := self._ops_for(array)) else HOST
+
     def is_on_host(self, array: Array) -> bool:
-        if isinstance(array, ReducedShards):
-            return False
-        return not (ops := self._ops_for(array)) or ops.device_of(array) is None
+        return not isinstance(array, ReducedShards) and self.device_of(array) is HOST
 
     def to_numpy(self, array: Array) -> np.ndarray:
         """Waits for the device. The result may share the array's memory."""

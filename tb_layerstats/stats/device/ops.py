@@ -1,11 +1,12 @@
 """What the reducers need of a framework's arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from tb_layerstats.memory import Usage
 from tb_layerstats.stats import Array
 
 _R = TypeVar("_R")
@@ -18,8 +19,11 @@ class Ops(Protocol):
     def xp(self) -> ModuleType:
         """A module with NumPy's names for functions, as `torch` and `jax.numpy` are."""
 
-    def device_of(self, array: Array) -> object:
+    def device_of(self, array: Array) -> Hashable:
         """Returns the accelerator that is to reduce the array, or None if NumPy is to."""
+
+    def usage(self, device: Any) -> Usage:
+        """Takes what `device_of` has returned."""
 
     def itemsize(self, array: Array) -> int: ...
 

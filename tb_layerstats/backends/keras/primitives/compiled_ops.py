@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tb_layerstats.backends.keras.primitives.base import Nest
+from tb_layerstats.memory import Usage
 from tb_layerstats.stats.device.ops import Array
 
 _MOST_FUNCTIONS = 2048
@@ -40,8 +41,11 @@ class CompiledOps:
     def __init__(self) -> None:
         self._function = functools.lru_cache(_MOST_FUNCTIONS)(self._make_function)
 
-    def device_of(self, array: Array) -> object:
+    def device_of(self, array: Array) -> Hashable:
         raise NotImplementedError
+
+    def usage(self, device: Any) -> Usage:
+        return Usage()
 
     def itemsize(self, array: Array) -> int:
         return self._spec(array).dtype.itemsize

@@ -22,7 +22,7 @@ _X64 = jax if hasattr(jax, "enable_x64") else jax.experimental
 class JaxOps(CompiledOps):
     xp: Any = jnp
 
-    def device_of(self, array: jax.Array) -> object:
+    def device_of(self, array: jax.Array) -> frozenset[jax.Device] | None:
         """An array may be sharded over several devices."""
         # A kernel on an array of several processes would wait for the others, which do not measure.
         if not isinstance(array, jax.Array) or not array.is_fully_addressable:

@@ -9,6 +9,7 @@ import torch
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors.memory import widest
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.memory import Usage
 
 
 def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
@@ -28,6 +29,15 @@ class TorchOps:
 
     def device_of(self, array: torch.Tensor) -> torch.device | None:
         return None if array.is_cpu else array.device
+
+    def usage(self, device: torch.device) -> Usage:
+        if device.type != "cuda":
+            return Usage()
+        cuda = torch.cuda
+        # What the allocator holds is training's, also between two steps.
+        free = cuda.mem_get_info(device)[0] + cuda.memory_reserved(device)
+        free -= cuda.max_memory_reserved(device)
+        return Usage(cuda.memory_allocated(device), cuda.max_memory_allocated(device), free)
 
     def itemsize(self, array: torch.Tensor) -> int:
         return int(array.itemsize)
