@@ -43,8 +43,17 @@ def cnn():
     )
 
 
-def deep():
-    model = nn.Sequential(*dense(*[16] * 1000, 10, activation=nn.Tanh))
+def tiny():
+    return with_adam(nn.Sequential(*dense(64, 48, 10)))
+
+
+def wide():
+    """101 million parameters."""
+    return with_adam(nn.Sequential(*dense(*[4096] * 7, 10)))
+
+
+def deep(layers=1000):
+    model = nn.Sequential(*dense(*[16] * layers, 10, activation=nn.Tanh))
     # PyTorch's own start would leave subnormal gradients, whose slowness hides all else.
     for layer in model[::2]:
         nn.init.orthogonal_(layer.weight)
@@ -52,26 +61,68 @@ def deep():
     return with_adam(model)
 
 
-class Transformer(nn.Module):
-    def __init__(self):
+class Residual(nn.Module):
+    def __init__(self, width):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCABULARY, 256), nn.Embedding(128, 256)
+        self.norm, self.linear, self.gelu = nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()
+
+    def forward(self, x):
+        return x + 0.1 * self.gelu(self.linear(self.norm(x)))
+
+
+def many_modules(modules=5000):
+    return with_adam(nn.Sequential(*(Residual(16) for _ in range(modules // 4)), nn.Linear(16, 10)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, vocabulary, blocks, width, length):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(256, 4, 1024, 0, "gelu", batch_first=True, norm_first=True)
-            for _ in range(4)
+            nn.TransformerEncoderLayer(
+                width, 4, 4 * width, 0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in range(blocks)
         )
-        self.norm, self.head = nn.LayerNorm(256), nn.Linear(256, VOCABULARY)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
     def forward(self, ids):
-        x = self.tokens(ids) + self.positions(torch.arange(128))
-        mask = torch.ones(128, 128).triu(1).bool()
+        length = ids.shape[1]
+        x = self.tokens(ids) + self.positions(torch.arange(length))
+        mask = torch.ones(length, length).triu(1).bool()
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
         return self.head(self.norm(x))
 
 
-def transformer():
-    return with_adam(Transformer())
+def transformer(vocabulary=VOCABULARY, blocks=4, width=256, length=128):
+    return with_adam(Transformer(vocabulary, blocks, width, length))
+
+
+class OwnLoss(Job):
+    """The model computes its loss, as those of Transformers do."""
+
+    def step(self, x, y):
+        self.optimizer.zero_grad()
+        self.model(input_ids=x, labels=x).loss.backward()
+        self.optimizer.step()
+
+
+def lora():
+    """It downloads distilgpt2."""
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", r=8, fan_in_fan_out=True))
+    adapters = [each for each in model.parameters() if each.requires_grad]
+    return OwnLoss(model.train(), torch.optim.AdamW(adapters, 2e-4))
+
+
+def features(examples, width, classes=10):
+    """Each class has a mean of its own, so there is something to learn."""
+    y = torch.arange(examples) % classes
+    return torch.randn(examples, width) + 0.3 * torch.randn(classes, width)[y], y
 
 
 def text(examples, length=128, vocabulary=VOCABULARY):
