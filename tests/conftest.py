@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
+collect_ignore = ["gpu"]  # test_gpu.py runs it in a process of its own.
 pytest.register_assert_rewrite(
     "tests.support",
     "tests.backends.keras.by_hand",

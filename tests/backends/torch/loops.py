@@ -95,6 +95,12 @@ class Truth:
             assert traced[-len(norms) :] == pytest.approx(norms, rel=rel)
 
 
+class Machine:
+    """Where a program runs. The tests in tests/gpu give the same programs another."""
+
+    device, batches, truth = "cpu", staticmethod(batches), Truth
+
+
 class Unwatched:
     """Stands in for `watch` and for its recorder."""
 

@@ -41,15 +41,15 @@ class Loop:
     make: Callable = noisy
     set_to_none: bool = True
 
-    def __call__(self, watch):
-        model, loss = self.make().to(self.dtype), nn.CrossEntropyLoss()
-        optimizer, truth = self.optimizer(model.parameters()), Truth(model)
-        scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=self.scales)
+    def __call__(self, watch, on=loops.Machine):
+        model, loss = self.make().to(on.device, self.dtype), nn.CrossEntropyLoss()
+        optimizer, truth = self.optimizer(model.parameters()), on.truth(model)
+        scaler = torch.amp.GradScaler(on.device, 1024.0, enabled=self.scales)
         watch(model, loss=loss)
-        for step, (x, y) in enumerate(batches(), 1):
+        for step, (x, y) in enumerate(on.batches(), 1):
             optimizer.zero_grad(self.set_to_none)
             for inputs, targets in zip(x.chunk(self.parts), y.chunk(self.parts), strict=True):
-                with torch.autocast("cpu", self.autocast, bool(self.autocast)):
+                with torch.autocast(on.device, self.autocast, bool(self.autocast)):
                     value = loss(model(inputs.to(self.dtype)), targets)
                 scaler.scale(
                     value * (1e38 if step in self.overflows else 1 / self.parts)
@@ -67,7 +67,7 @@ class Loop:
 
 def evaluate(model, optimizer, step):
     with torch.inference_mode():
-        model.eval()(torch.ones(3, 6))
+        model.eval()(model[0].weight.new_ones(3, 6))
     model.train()
 
 

@@ -106,6 +106,17 @@ class Case:
     shapes: dict = field(default_factory=dict)
     """What the record must say of some outputs."""
 
+    def __call__(self, watch, on=loops.Machine):
+        model, loss = self.make().to(on.device), nn.CrossEntropyLoss()
+        optimizer, truth = self.optimizer(model.parameters()), on.truth(model)
+        watch(model, loss=loss)
+        for x, y in on.batches(self.shape):
+            optimizer.zero_grad()
+            loss(self.call(model, x), y).backward()
+            truth.note()
+            optimizer.step()
+        return truth
+
 
 CASES = {
     "nested": Case(
@@ -186,18 +197,7 @@ CASES = {
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_the_promises_hold(case, tmp_path):
-    def program(watch):
-        model, loss = case.make(), nn.CrossEntropyLoss()
-        optimizer, truth = case.optimizer(model.parameters()), Truth(model)
-        watch(model, loss=loss)
-        for x, y in batches(case.shape):
-            optimizer.zero_grad()
-            loss(case.call(model, x), y).backward()
-            truth.note()
-            optimizer.step()
-        return truth
-
-    table, model = compare(program, tmp_path)
+    table, model = compare(case, tmp_path)
     for layer in case.layers:
         calls = [lambda m, x=x: case.call(m, x) for x, _ in batches(case.shape)]
         loops.assert_moments(table, STEPS, layer, loops.outputs_by_hand(model, calls, layer))
