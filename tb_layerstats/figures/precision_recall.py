@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
 from tb_layerstats.figures.png import drawing_png
-from tb_layerstats.stats.precision_recall import RECALLS, Curve, macro_average
+from tb_layerstats.stats.precision_recall import RECALLS, Curves
 
-MOST_CLASSES = 10
-WORST = 5
 _GREYS = ("ffffff", "e8e8e8", "aaaaaa", "555555", "000000")
 _GRID, _LIGHT, _DARK, _BLACK = range(1, len(_GREYS))
 # Paul Tol's "muted" scheme and an orange: safe for colour-blind readers.
@@ -31,26 +29,20 @@ _LEFT, _RIGHT, _BOTTOM, _TOP = 61, 453, 350, 46
 _TICKS = np.linspace(0, 1, 6)
 
 
-def legend_rows(curves: list[Curve]) -> list[tuple[str, float, np.ndarray]]:
+def legend_rows(curves: Curves) -> list[tuple[str, float, np.ndarray]]:
     """The name, average precision and curve of each line. The first is for the whole output."""
-    if len(curves) == 1:
-        name = f"class {curves[0].label}" if curves[0].label else "model"
-        return [(name, curves[0].average_precision, curves[0].precisions)]
-    shown = curves
-    if len(curves) > MOST_CLASSES:
-        shown = sorted(curves, key=lambda curve: curve.average_precision)[:WORST]
-    macro = np.mean([curve.precisions for curve in curves], axis=0)
-    return [
-        ("macro", macro_average(curves), macro),
-        *((f"class {curve.label}", curve.average_precision, curve.precisions) for curve in shown),
-    ]
+    named = [(f"class {curve.label}", curve) for curve in curves.shown]
+    if curves.classes > 1:
+        named.insert(0, ("macro", curves.macro))
+    elif not curves.shown[0].label:
+        named = [("model", curves.macro)]
+    return [(name, curve.average_precision, curve.precisions) for name, curve in named]
 
 
-def precision_recall_png(curves: list[Curve], title: str) -> bytes:
-    if len(curves) > MOST_CLASSES:
-        title += f"; worst {WORST} of {len(curves):,} classes"
-    rows = legend_rows(curves)
-    base_rate = float(np.mean([curve.base_rate for curve in curves]))
+def precision_recall_png(curves: Curves, title: str) -> bytes:
+    if curves.classes > len(curves.shown):
+        title += f"; worst {len(curves.shown)} of {curves.classes:,} classes"
+    rows, base_rate = legend_rows(curves), curves.macro.base_rate
     image = _axes().copy()
     _dashes(image, _LEFT, _RIGHT, _y(base_rate))
     _dashes(image, 466, 488, _legend_y(len(rows)) - 4)

@@ -1,24 +1,31 @@
 """Precision-recall curves and average precision, in bounded memory."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tb_layerstats.stats import labels
+from tb_layerstats.stats.blocks import BLOCK, SMALL_BLOCK, float_type
+from tb_layerstats.stats.ranking import Ranking, search_rows
 
 EXACT_SCORES = 10_000_000
 MAX_CLASSES = 8192
 THRESHOLDS = 201
 RECALLS = np.linspace(0, 1, 201)
-_SAMPLED_SCORES = 1 << 23
-_LARGEST_SAMPLE = 1 << 16
-_COLUMNS_AT_ONCE = 24
+MOST_CURVES = 10
+"""Up to this many classes, each has a curve of its own."""
+WORST = 5
+_MOST_ROOM = 128 << 20
+_SMALLEST_SAMPLE, _LARGEST_SAMPLE = 256, 1 << 16
+_SAMPLE_BYTES = 16
+"""A place in the samples of a class holds one positive's key and one negative's."""
+_EXAMPLE_BYTES = 64
+"""What an example takes beside its scores, above all while one class is being ranked."""
+_CLASSES_AT_ONCE = 256
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
     label: int
     average_precision: float
     base_rate: float
@@ -29,38 +36,82 @@ class Curve:
     """This and `positives` count examples by probability, in `THRESHOLDS` bins."""
 
 
-class _Tally(NamedTuple):
-    """Scores in rising order."""
+class Curves(NamedTuple):
+    """Describes the classes that have a positive example."""
 
+    classes: int
+    macro: Curve
+    """The mean of their curves, with the sums of their counts."""
+    shown: list[Curve]
+    """The curve of each, or beyond `MOST_CURVES` those of the `WORST`."""
+
+
+class _Batch(NamedTuple):
     scores: np.ndarray
-    counts: np.ndarray | None = None
-    """How many examples each score stands for. None means one each."""
+    """Examples are in rows, and the classes that are followed in columns."""
+    rows: np.ndarray | slice
+    """The examples that count. The other fields describe only these."""
+    truth: np.ndarray
+    """Each example's column; or 1, 0 or `UNKNOWN` for each example and column."""
+    softmax: np.ndarray | None
+    """The `_softmax_terms`, if the scores are logits that compete."""
 
-    def at_least(self, thresholds: np.ndarray) -> np.ndarray:
-        """Counts, for each threshold, the examples whose score reaches it."""
-        below = self.scores.searchsorted(thresholds)
-        if self.counts is None:
-            return len(self.scores) - below
-        return np.append(self.counts[::-1].cumsum()[::-1], 0)[below]
+    def keys(self, columns: np.ndarray) -> np.ndarray:
+        """Gives a row for each of the columns, with the negated scores or log-probabilities."""
+        scores = self.scores[:, columns[0] : columns[-1] + 1]
+        scores = scores.take(columns - columns[0], 1) if scores.shape[1] > len(columns) else scores
+        scores = scores[self.rows].copy().T  # The copy fits the cache, unlike the rows' strides.
+        if self.softmax is None:
+            return np.negative(scores, order="C")
+        largest, log_sums = self.softmax.T.copy()
+        return np.subtract(largest.astype(scores.dtype), scores, order="C") + log_sums
+
+    def answers(self, columns: np.ndarray) -> np.ndarray:
+        if self.truth.ndim == 1:
+            return (self.truth == columns[:, None]).view(np.int8)
+        return self.truth.take(columns, 1).T
+
+
+class _Group(NamedTuple):
+    """Some classes, which are ranked together."""
+
+    columns: np.ndarray
+    positives: Ranking
+    negatives: Ranking
+    negative_counts: np.ndarray
 
 
 class PrecisionRecall:
-    """Collects one output's scores. It is exact up to `EXACT_SCORES`, and then keeps samples.
+    """Collects one output's scores. It is exact while they fit, and then keeps samples.
 
-    `logits=None` lets the first batch decide: scores outside [0, 1] are logits.
+    Args:
+        task: One of `labels.TASKS`.
+        logits: None lets the first batch decide: scores outside [0, 1] are logits.
+        ignored_class: Its examples are left out.
+        room: The bytes that it may hold, half in scores and half in samples.
+        all_targets: Gives every target to come, if that is known. Where these are indices, only
+            the scores of the classes among them are kept.
     """
 
-    def __init__(self, task: str, logits: bool | None, ignored_class: int | None = None) -> None:
+    def __init__(
+        self,
+        task: str,
+        logits: bool | None,
+        ignored_class: int | None = None,
+        room: int = _MOST_ROOM,
+        all_targets: Callable[[], np.ndarray | None] = lambda: None,
+    ) -> None:
         self._task, self._logits, self._ignored = task, logits, ignored_class
-        self._exact: list[tuple[np.ndarray, ...]] = []
-        """The truth and scores of each batch, with examples in rows and classes in columns."""
-        self._samples: list[tuple[_Sample, _Sample]] = []
+        self._room, self._all_targets = min(room, _MOST_ROOM), all_targets
+        self._labels = np.empty(0, np.intp)
+        """The class of each column."""
+        self._exact: list[_Batch] = []
+        self._samples: list[_Group] = []
         self._random = np.random.default_rng(0)
-        self._scores = 0
         self._usable = True
-        self._raw_logits = False
+        self._is_softmax = False
         self._target_values = np.empty(0, np.float32)
-        self._examples_with_a_yes = 0
+        self._held_examples = self._examples_with_a_yes = 0
         self.examples = 0
         self.notes: list[str] = []
         """Sentences that say why the result is absent. They are complete after `curves`."""
@@ -77,49 +128,96 @@ class PrecisionRecall:
             return self._give_up("the targets are not one number for each score or each example")
         if not scores.size:
             return
-        rows = np.isfinite(scores.max(axis=1))  # A class that is masked with −inf ranks last.
+        targets, kept = targets.reshape(len(scores), -1), np.ones(len(scores), bool)
         if keep is not None and keep.shape == leading[: keep.ndim]:
-            rows &= np.repeat(keep.ravel(), len(rows) // keep.size)
-        truth = self._truth(targets.reshape(len(scores), -1)[rows], classes)
-        if truth is None:
-            return self._give_up(
-                "the targets are neither classes nor smoothed classes. If they are quantities, "
-                'pass task="regression"'
-            )
-        known = (truth != labels.UNKNOWN).any(axis=1)
-        rows[rows] = known
-        first = int(self._task == "binary" and classes == 2)
-        truth, scores = truth[known, first:], self._ranked_by(scores[rows])[:, first:]
-        self._exact.append((truth, scores))
-        self.examples += len(truth)
-        self._examples_with_a_yes += int((truth == 1).any(axis=1).sum())
-        self._scores += scores.size
-        if self._scores > EXACT_SCORES:
-            self._summarise()
+            kept &= np.repeat(keep.ravel(), len(kept) // keep.size)
+        for start in range(0, len(scores), BLOCK):
+            if self._usable:
+                self._add_rows(*(each[start : start + BLOCK] for each in (targets, scores, kept)))
 
-    def curves(self) -> list[Curve]:
-        """Gives a curve for each class with a positive example. If none has, `notes` says why."""
-        curves = [self._curve(*each) for each in self._tallies()]
-        if self._usable and not curves:
-            self._give_up("no example has both a positive label and finite scores")
-        return curves
+    def curves(self) -> Curves | None:
+        """If no class has a positive example, it gives None, and `notes` says why."""
+        if self._samples and self._exact:
+            self._summarise()
+        groups = self._samples or map(self._ranked, self._in_groups(self._present_columns()))
+        classes, sums, worst = 0, [], list[Curve]()
+        for group in groups:
+            if group.positives.totals.any():
+                names, *fields = self._curves(group)
+                classes += len(names)
+                sums.append([each.sum(axis=0) for each in fields])
+                for row in np.argsort(fields[0], kind="stable")[:MOST_CURVES]:
+                    worst.append(Curve(int(names[row]), *(each[row].copy() for each in fields)))
+                worst = sorted(worst, key=lambda curve: curve.average_precision)[:MOST_CURVES]
+        if not classes:
+            if self._usable:
+                self._give_up("no example has both a positive label and finite scores")
+            return None
+        average, base_rate, precisions, positives, negatives = map(sum, zip(*sums, strict=True))
+        means = float(average) / classes, float(base_rate) / classes, precisions / classes
+        shown = worst[:WORST] if classes > MOST_CURVES else sorted(worst)
+        return Curves(classes, Curve(labels.UNKNOWN, *means, positives, negatives), shown)
 
     def _give_up(self, reason: str) -> None:
         self._usable, self._exact, self._samples = False, [], []
         self.notes.append(f"Precision-recall is absent: {reason}.")
 
-    def _truth(self, targets: np.ndarray, classes: int) -> np.ndarray | None:
-        """Gives 1, 0 or `UNKNOWN` for each example and class; None if these are no labels."""
+    def _add_rows(self, targets: np.ndarray, scores: np.ndarray, rows: np.ndarray) -> None:
+        scores, classes = scores.astype(float_type(scores.dtype), copy=False), scores.shape[1]
+        largest = scores.max(axis=1)
+        rows &= np.isfinite(largest)  # A class that is masked with −inf ranks last.
+        if not len(self._labels):
+            self._labels = self._followed(classes, are_indices=targets.shape[1] != classes)
+        found = self._truth(targets if rows.all() else targets[rows], classes)
+        if found is None:
+            return self._give_up(
+                "the targets are neither classes nor smoothed classes. If they are quantities, "
+                'pass task="regression"'
+            )
+        truth, rows[rows] = found
+        if not len(truth):
+            return
+        if self._logits is None:
+            self._logits = bool(scores.min(axis=1)[rows].min() < 0 or largest[rows].max() > 1)
+        # A sigmoid keeps the order, so those logits stay as they are: it would only add ties.
+        self._is_softmax = self._logits and self._task != "multilabel" and classes > 1
+        softmax = _softmax_terms(scores, largest)[rows] if self._is_softmax else None
+        if is_copy := len(self._labels) < classes:
+            scores = scores.take(self._labels, axis=1)
+        batch = _Batch(scores, slice(None) if rows.all() else rows, truth, softmax)
+        self.examples += len(truth)
+        self._held_examples += len(truth)
+        if self._held_examples > self._most_examples(scores.itemsize + truth.ndim - 1):
+            self._exact.append(batch)
+            return self._summarise()
+        if not (is_copy and rows.all()):
+            batch = batch._replace(scores=scores[rows], rows=slice(None))
+        self._exact.append(batch)
+
+    def _followed(self, classes: int, are_indices: bool) -> np.ndarray:
+        everyone = np.arange(int(self._task == "binary" and classes == 2), classes)
+        targets = self._all_targets() if are_indices and classes > _CLASSES_AT_ONCE else None
+        present = everyone if targets is None else everyone[np.isin(everyone, targets)]
+        return present if len(present) else everyone
+
+    def _truth(self, targets: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Gives the truth of the labelled examples, and which those are; None for quantities."""
         if targets.shape[1] != classes:
-            indices = np.where(np.isfinite(targets), targets, np.int8(labels.UNKNOWN))
+            indices = np.where(np.isfinite(targets), targets, np.int8(labels.UNKNOWN))[:, 0]
             if (indices % 1).any():
                 return None
         elif self._task == "multiclass" and classes > 1:
-            indices = labels.row_classes(targets)[:, None]
+            indices = labels.row_classes(targets)
         else:
-            return self._independent_truth(targets.astype(np.float32))
+            if (truth := self._independent_truth(targets.astype(np.float32))) is None:
+                return None
+            known = (truth != labels.UNKNOWN).any(axis=1)
+            self._examples_with_a_yes += int((truth == 1).any(axis=1).sum())
+            return truth[known, self._labels[0] :], known
         known = (indices >= 0) & (indices < classes) & (indices != self._ignored)
-        return np.where(known, indices == np.arange(classes), np.int8(labels.UNKNOWN))
+        columns = np.full(classes, labels.UNKNOWN, np.int32)
+        columns[self._labels] = np.arange(len(self._labels))
+        return columns[indices[known].astype(np.intp)], known
 
     def _independent_truth(self, targets: np.ndarray) -> np.ndarray | None:
         """What a target means depends on all the values so far, and not on its batch alone."""
@@ -130,138 +228,99 @@ class PrecisionRecall:
         hinge = labels.is_hinge(self._target_values)
         if was_hinge and not hinge:  # Each earlier "no" was a -1, which turns out to be "unknown".
             self.examples = self._examples_with_a_yes
-            for truth, _ in self._exact:
-                truth[truth == 0] = labels.UNKNOWN
-            for _, negatives in self._samples:
-                negatives.clear()
+            for batch in self._exact:
+                batch.truth[batch.truth == 0] = labels.UNKNOWN
+            for group in self._samples:
+                group.negatives.keys.fill(np.inf)
+                group.negatives.totals.fill(0)
+                group.negative_counts.fill(0)
         return labels.yes_or_no(targets, hinge)
 
-    def _ranked_by(self, scores: np.ndarray) -> np.ndarray:
-        if self._logits is None and scores.size:
-            self._logits = bool(scores.min() < 0 or scores.max() > 1)
-        # A sigmoid keeps the order, so those logits stay as they are: it would only add ties.
-        independent = self._task == "multilabel" or scores.shape[1] == 1
-        self._raw_logits = bool(self._logits) and independent
-        if self._logits and not independent:
-            scores = np.exp(scores - scores.max(axis=1, keepdims=True), dtype=np.float64)
-            scores /= scores.sum(axis=1, keepdims=True)
-        return scores
+    def _most_examples(self, score_bytes: int) -> int:
+        """The scores may always take as much as the smallest samples would in their place."""
+        classes = len(self._labels)
+        room = max(self._room // 2, _SAMPLE_BYTES * _SMALLEST_SAMPLE * min(classes, MAX_CLASSES))
+        return min(room // (score_bytes * classes + _EXAMPLE_BYTES), EXACT_SCORES // classes)
 
     def _summarise(self) -> None:
-        classes = self._exact[0][1].shape[1]
-        if classes > MAX_CLASSES:
-            return self._give_up(
-                f"beyond {EXACT_SCORES:,} scores, it can follow at most {MAX_CLASSES:,} classes"
-            )
-        if not self._samples:
-            size = min(_SAMPLED_SCORES // (2 * classes), _LARGEST_SAMPLE)
-            self._samples = [(_Sample(size, True), _Sample(size, False)) for _ in range(classes)]
-        for (positives, negatives), (yes, no) in zip(self._samples, self._columns(), strict=True):
-            positives.add(yes, self._random)
-            negatives.add(no, self._random)
-        self._exact, self._scores = [], 0
+        if (classes := len(self._labels)) > MAX_CLASSES:
+            return self._give_up(too_many_scores())
+        size = max(self._room // (2 * _SAMPLE_BYTES * classes), _SMALLEST_SAMPLE)
+        size, random = min(size, _LARGEST_SAMPLE), self._random
+        parts = [group.columns for group in self._samples] or self._in_groups(np.arange(classes))
+        for index, columns in enumerate(parts):
+            _, yes, no, counts = self._ranked(columns)
+            yes, no = yes.sampled(size, random), no.sampled(size, random)
+            if index < len(self._samples):
+                earlier = self._samples[index]
+                yes = earlier.positives.merged(yes, size, random)
+                no = earlier.negatives.merged(no, size, random)
+                counts += earlier.negative_counts
+            self._samples[index : index + 1] = [_Group(columns, yes, no, counts)]
+        self._exact, self._held_examples = [], 0
 
-    def _columns(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each class, the scores of the positives and negatives that are held exactly."""
-        if self._exact:
-            self._exact = [tuple(map(np.concatenate, zip(*self._exact, strict=True)))]
-            truth, scores = self._exact[0]
-            # One column at a time would fetch a line of the cache for every score.
-            for start in range(0, scores.shape[1], _COLUMNS_AT_ONCE):
-                part = slice(start, start + _COLUMNS_AT_ONCE)
-                answers, columns = (each[:, part].copy().T.copy() for each in (truth, scores))
-                for column, yes, no in zip(columns, answers == 1, answers == 0, strict=True):
-                    yield column[yes], column[no]
+    def _present_columns(self) -> np.ndarray:
+        present = np.zeros(len(self._labels), bool)
+        for batch in self._exact:
+            truth = batch.truth
+            present[truth[truth >= 0] if truth.ndim == 1 else (truth == 1).any(axis=0)] = True
+        return np.flatnonzero(present)
 
-    def _tallies(self) -> Iterator[tuple[int, _Tally, _Tally]]:
-        """Each class that has a positive example, with its positives and its negatives."""
-        if self._samples and self._exact:
-            self._summarise()
-        for label, (positives, negatives) in enumerate(self._samples):
-            if len(positives.scores):
-                yield label, positives.tally(), negatives.tally()
-        for label, (yes, no) in enumerate(self._columns()):
-            if len(yes):
-                yield label, _Tally(np.sort(yes)), _Tally(np.sort(no))
+    def _in_groups(self, columns: np.ndarray) -> Iterator[np.ndarray]:
+        step = min(max(BLOCK // max(self._held_examples, 1), 1), _CLASSES_AT_ONCE)
+        return (columns[start : start + step] for start in range(0, len(columns), step))
 
-    def _curve(self, label: int, yes: _Tally, no: _Tally) -> Curve:
-        """Average precision is Σ (R_n − R_n−1) P_n over the distinct scores, as in scikit-learn.
+    def _ranked(self, columns: np.ndarray) -> _Group:
+        """Ranks the scores that are held exactly."""
+        keys = np.hstack([batch.keys(columns) for batch in self._exact])
+        answers = np.hstack([batch.answers(columns) for batch in self._exact])
+        positives, left_out = Ranking.of_positives(keys, answers == 1), answers != 0
+        counts = keys.shape[1] - left_out.sum(axis=1, keepdims=True)
+        return _Group(columns, positives, Ranking.of_negatives(keys, left_out), counts)
 
+    def _curves(self, group: _Group) -> tuple[np.ndarray, ...]:
+        """Gives the fields of `Curve`, with a row for each class that has a positive example.
+
+        Average precision is Σ (R_n − R_n−1) P_n over the distinct scores, as in scikit-learn.
         Tied positives share one precision, so that is the mean of each positive's precision.
         """
-        true = yes.at_least(yes.scores)
-        precision, total = true / (true + no.at_least(yes.scores)), true.item(0)
-        positives = threshold_counts(self._probabilities(yes.scores), yes.counts)
-        negatives = threshold_counts(self._probabilities(no.scores), no.counts)
-        summed = precision if yes.counts is None else precision * yes.counts
-        return Curve(
-            label,
-            average_precision=float(summed.sum() / total),
-            base_rate=float(total / (total + negatives.sum())),
-            precisions=precision[::-1][(true[::-1] / total).searchsorted(RECALLS)],
-            positives=positives,
-            negatives=negatives,
+        present = group.positives.totals[:, 0] > 0
+        yes, no = group.positives.rows(present), group.negatives.rows(present)
+        negatives, true = group.negative_counts[present], yes.up_to(yes.keys)
+        precision = true / (true + np.minimum(no.up_to(yes.keys), negatives))
+        recalls = np.broadcast_to(RECALLS, (len(true), len(RECALLS)))
+        return (
+            self._labels[group.columns[present]],
+            (precision * yes.counts()).sum(axis=1) / yes.totals[:, 0],
+            (yes.totals / (yes.totals + negatives))[:, 0],
+            np.take_along_axis(precision, search_rows(true / yes.totals, recalls, "left"), 1),
+            self._counts_by_probability(yes, yes.totals),
+            self._counts_by_probability(no, negatives),
         )
 
-    def _probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return 0.5 + 0.5 * np.tanh(scores / 2) if self._raw_logits else scores
+    def _counts_by_probability(self, ranking: Ranking, totals: np.ndarray) -> np.ndarray:
+        """Only the keys past the first bin are read. Among many classes those are few."""
+        first = 0.9 / (THRESHOLDS - 1)
+        limit = -np.log(first) if self._logits else -first
+        rows, places = np.nonzero(ranking.keys < limit)
+        scores = -ranking.keys[rows, places]
+        if self._is_softmax:  # Rounding must not take a probability such as 1/10 below its bin.
+            scores = np.exp(scores + 1e-14)
+        elif self._logits:
+            scores = 0.5 + 0.5 * np.tanh(scores / 2)
+        bins, size = rows * THRESHOLDS + _bins(scores), len(totals) * THRESHOLDS
+        counts = np.bincount(bins, ranking.counts()[rows, places], size).reshape(-1, THRESHOLDS)
+        # A sample's last run may reach past the total.
+        above = np.minimum(counts[:, :0:-1].cumsum(axis=1), totals)
+        return np.diff(above, prepend=0, append=totals)[:, ::-1]
 
 
-class _Sample:
-    """Stands for any number of scores with at most `size` of them.
-
-    The scores are sorted and cut into runs, and one drawn at random stands for each run. Only
-    ranks are used, so scale, offset and ties do not matter. As the draws are unbiased, their
-    errors do not pile up when samples are merged.
-    """
-
-    def __init__(self, size: int, positives: bool) -> None:
-        self._size, self._positives = size, positives
-        self.clear()
-
-    def clear(self) -> None:
-        self._total, self.scores = 0, np.empty(0)
-
-    @property
-    def counts(self) -> np.ndarray:
-        """How many scores each of `scores` stands for."""
-        return self._runs(self._total)
-
-    def tally(self) -> _Tally:
-        return _Tally(self.scores[::-1], self.counts[::-1])
-
-    def add(self, scores: np.ndarray, random: np.random.Generator) -> None:
-        runs = self._runs(len(scores))
-        drawn = np.sort(scores)[::-1][_one_rank_in_each(runs, random)]
-        merged, counts = np.append(self.scores, drawn), np.append(self.counts, runs)
-        order = np.argsort(-merged, kind="stable")
-        self._total += len(scores)
-        ranks = _one_rank_in_each(self.counts, random)
-        self.scores = merged[order[np.searchsorted(counts[order].cumsum(), ranks, side="right")]]
-
-    def _runs(self, total: int) -> np.ndarray:
-        """Runs are shortest among the highest scores, where one example moves precision most."""
-        if total <= self._size:
-            return np.ones(total, np.int64)
-        shares, extra = np.arange(self._size + 1) / self._size, total - self._size
-        # Every positive adds alike to the average. A negative counts in proportion to its rank.
-        ends = extra * shares**2 if self._positives else (extra + 1) ** shares - 1
-        return 1 + np.diff(np.rint(ends).astype(np.int64))
-
-
-def _one_rank_in_each(runs: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """All runs share one random offset, or some scores would be drawn twice and seem tied."""
-    return runs.cumsum() - 1 - (random.random() * runs).astype(np.int64)
-
-
-def macro_average(curves: list[Curve]) -> float:
-    return float(np.mean([curve.average_precision for curve in curves]))
+def too_many_scores() -> str:
+    return f"these are too many scores to keep, and it samples at most {MAX_CLASSES:,} classes"
 
 
 def threshold_counts(probabilities: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    bins = np.multiply(probabilities, THRESHOLDS - 1, dtype=np.float64)
-    np.minimum(np.maximum(bins, 0, out=bins), THRESHOLDS - 1, out=bins)
-    return np.bincount(bins.astype(np.intp), weights, THRESHOLDS)
+    return np.bincount(_bins(probabilities), weights, THRESHOLDS)
 
 
 def dashboard_curve(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
@@ -271,7 +330,16 @@ def dashboard_curve(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     return np.array([true, false, false[0] - false, true[0] - true, precision, recall], np.float32)
 
 
-def pooled(curves: list[Curve]) -> np.ndarray:
-    """The dashboard's rows for these classes' examples taken together."""
-    positives = np.sum([curve.positives for curve in curves], axis=0)
-    return dashboard_curve(positives, np.sum([curve.negatives for curve in curves], axis=0))
+def _bins(probabilities: np.ndarray) -> np.ndarray:
+    bins = np.multiply(probabilities, THRESHOLDS - 1, dtype=np.float64)
+    return np.minimum(np.maximum(bins, 0, out=bins), THRESHOLDS - 1, out=bins).astype(np.intp)
+
+
+def _softmax_terms(logits: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """Gives each row's largest logit m beside ln Σ exp(logit − m)."""
+    step = max(SMALL_BLOCK // logits.shape[1], 1)
+    parts = (slice(start, start + step) for start in range(0, len(logits), step))
+    with np.errstate(invalid="ignore"):  # A row that is not finite is left out later.
+        gaps = (logits[part] - largest[part, None] for part in parts)
+        sums = [np.einsum("ij->i", np.exp(each, dtype=np.float64)) for each in gaps]
+    return np.column_stack([largest, np.log(np.concatenate(sums))])

@@ -10,7 +10,11 @@ from sklearn.metrics import average_precision_score
 from tb_layerstats.figures.precision_recall import legend_rows, precision_recall_png
 from tb_layerstats.stats import precision_recall
 from tb_layerstats.stats.labels import guess_task, single_labels
-from tb_layerstats.stats.precision_recall import PrecisionRecall, macro_average, pooled
+from tb_layerstats.stats.precision_recall import PrecisionRecall, dashboard_curve
+
+
+def macro_average(curves):
+    return curves.macro.average_precision
 
 
 def problem(seed, task, classes, examples=400):
@@ -46,8 +50,8 @@ def test_average_precision_equals_scikit_learns(task, classes, integers, given, 
         {"probabilities": False, "logits": True}.get(given),
     )
     assert macro_average(curves) == pytest.approx(average_precision_score(truth, probabilities))
-    assert [curve.base_rate for curve in curves] == pytest.approx(truth.mean(axis=0))
-    true, false = pooled(curves)[:2, 151]
+    assert [curve.base_rate for curve in curves.shown] == pytest.approx(truth.mean(axis=0))
+    true, false = dashboard_curve(curves.macro.positives, curves.macro.negatives)[:2, 151]
     above = probabilities >= 151 / 200
     assert (true, false) == (above[truth == 1].sum(), above[truth == 0].sum())
 
@@ -154,16 +158,51 @@ def test_an_absent_result_has_one_note(task, targets, reason):
     collector = PrecisionRecall(task, False)
     for part in np.split(np.array(targets), 2):
         collector.add(part, np.full((2, 2), 0.5))
-    assert collector.curves() == collector.curves() == []
+    assert collector.curves() is collector.curves() is None
     [note] = collector.notes
     assert note.startswith("Precision-recall is absent: ") and reason in note
+
+
+def words(examples, classes):
+    """Labels of very unequal frequency, and logits that know something of them."""
+    rng = np.random.default_rng(0)
+    labels = (classes ** rng.random(examples)).astype(int) - 1
+    logits = rng.standard_normal((examples, classes), np.float32)
+    logits[np.arange(examples), labels] += 3
+    return labels, logits
+
+
+def test_with_known_targets_only_the_classes_that_occur_are_kept():
+    labels, logits = words(60, 150_000)
+    present = np.unique(labels)
+    scores = softmax(np.float64(logits), axis=1)[:, present]
+    each = average_precision_score(labels[:, None] == present, scores, average=None)
+    tracemalloc.start()
+    try:
+        curves = curves_of("multiclass", labels, logits, True, all_targets=lambda: labels)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert macro_average(curves) == pytest.approx(each.mean()) and peak < logits.nbytes / 2
+    assert [curve.average_precision for curve in curves.shown] == pytest.approx(np.sort(each)[:5])
+    assert curves.macro.negatives.sum() == 60 * (len(present) - 1)
+
+
+def test_without_room_many_classes_are_sampled_to_within_0_002():
+    labels, logits = words(8000, 300)
+    whole, sampled = (
+        curves_of("multiclass", labels, logits, True, room=room) for room in (1 << 30, 0)
+    )
+    assert 0 < abs(macro_average(sampled) - macro_average(whole)) < 0.002
+    assert sampled.macro.negatives.sum() == whole.macro.negatives.sum()
+    assert sampled.macro.precisions == pytest.approx(whole.macro.precisions, abs=0.005)
 
 
 def test_too_many_classes_to_sample_get_a_note(monkeypatch):
     monkeypatch.setattr(precision_recall, "EXACT_SCORES", 10_000)
     collector = PrecisionRecall("multiclass", False)
     collector.add(np.arange(2), np.zeros((2, 8193)))
-    assert collector.curves() == [] and "at most 8,192 classes" in collector.notes[0]
+    assert collector.curves() is None and "at most 8,192 classes" in collector.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -234,7 +273,7 @@ def test_past_the_limit_any_scores_stay_within_0_002(monkeypatch, seed, shape, o
     if order != "random":
         rows = np.argsort(scores[:, 0] * (1 if order == "rising" else -1))
         truth, scores = truth[rows], scores[rows]
-    [curve] = streamed(truth, scores, 20)
+    [curve] = streamed(truth, scores, 20).shown
     assert curve.average_precision == pytest.approx(exact(truth, scores), abs=0.002)
     assert curve.base_rate == pytest.approx(truth.mean())
 
