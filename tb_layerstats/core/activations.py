@@ -56,7 +56,7 @@ class ProbeStatistics:
         self, out: Measurement, jobs: Jobs, values: WeightValues | None, is_first: bool
     ) -> None:
         """The run's first probe also gives the whole model's row and the scores for the task."""
-        curves = CurveCollector()
+        curves = CurveCollector(self.network.reducer.memory, self.probe.targets)
         selects = self.network.selection.selects
         done: set[Key] = set()
         is_repeat = False

@@ -103,6 +103,7 @@ class PrecisionRecall:
     ) -> None:
         self._task, self._logits, self._ignored = task, logits, ignored_class
         self._room, self._all_targets = min(room, _MOST_ROOM), all_targets
+        self._classes = 0
         self._labels = np.empty(0, np.intp)
         """The class of each column."""
         self._exact: list[_Batch] = []
@@ -128,6 +129,11 @@ class PrecisionRecall:
             return self._give_up("the targets are not one number for each score or each example")
         if not scores.size:
             return
+        if not self._classes:
+            self._classes = classes
+            self._labels = self._followed(classes, are_indices=targets.size < scores.size)
+        if classes != self._classes:
+            return self._give_up("the number of classes differs from batch to batch")
         targets, kept = targets.reshape(len(scores), -1), np.ones(len(scores), bool)
         if keep is not None and keep.shape == leading[: keep.ndim]:
             kept &= np.repeat(keep.ravel(), len(kept) // keep.size)
@@ -166,8 +172,6 @@ class PrecisionRecall:
         scores, classes = scores.astype(float_type(scores.dtype), copy=False), scores.shape[1]
         largest = scores.max(axis=1)
         rows &= np.isfinite(largest)  # A class that is masked with −inf ranks last.
-        if not len(self._labels):
-            self._labels = self._followed(classes, are_indices=targets.shape[1] != classes)
         found = self._truth(targets if rows.all() else targets[rows], classes)
         if found is None:
             return self._give_up(

@@ -163,6 +163,13 @@ def test_an_absent_result_has_one_note(task, targets, reason):
     assert note.startswith("Precision-recall is absent: ") and reason in note
 
 
+def test_a_changing_number_of_classes_gets_a_note():
+    collector = PrecisionRecall("multiclass", True)
+    for classes in (3, 4):
+        collector.add(np.arange(2), np.zeros((2, classes)))
+    assert collector.curves() is None and "differs from batch to batch" in collector.notes[0]
+
+
 def words(examples, classes):
     """Labels of very unequal frequency, and logits that know something of them."""
     rng = np.random.default_rng(0)

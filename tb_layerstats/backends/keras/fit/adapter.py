@@ -116,7 +116,8 @@ class FitAdapter:
         if self._scores:
             self._scores.faults = self._faults
             due = self.training.on_validation_begin()
-            self._scores.curves = CurveCollector() if due and classifies else None
+            memory = self._network.reducer.memory
+            self._scores.curves = CurveCollector(memory) if due and classifies else None
 
     def run_validation(self, function: Callable, *arguments: Nest) -> Nest:
         if self._study.validation.wants_inputs and self.model.steps_per_execution == 1:

@@ -72,7 +72,7 @@ class Fingerprints:
 class EvaluationPass:
     def __init__(self, head: Head | None, reducer: Reducer, sample: DataSample | None) -> None:
         """With a `head` it collects precision-recall, and with a `sample` the first batches."""
-        self.curves = CurveCollector() if head else None
+        self.curves = CurveCollector(reducer.memory) if head else None
         self.sample, self.examples = sample, Fingerprints()
         self.count: torch.Tensor | int = 0
         self._first: list[Fingerprints] = []
