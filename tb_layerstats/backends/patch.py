@@ -1,7 +1,10 @@
 """Wraps attributes of other libraries for as long as any thread needs that."""
 
 import contextlib
+import importlib.machinery
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +40,36 @@ class SharedPatch:
                     owner, name, original, wrapped = self._applied.pop()
                     if vars(owner)[name] is wrapped:  # Otherwise someone has wrapped it in turn.
                         setattr(owner, name, original)
+
+    def renew(self) -> None:
+        """While it is applied, this wraps the places that have appeared since."""
+        with self.applied(afresh=True):
+            pass
+
+
+@contextlib.contextmanager
+def after_import(name: str, action: Callable[[], None]) -> Iterator[None]:
+    """Calls `action` if the module is imported meanwhile, so that we need not import it."""
+
+    class Loader(importlib.machinery.SourceFileLoader):
+        def exec_module(self, module: types.ModuleType) -> None:
+            super().exec_module(module)
+            action()
+
+    class Finder:
+        def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
+            spec = importlib.machinery.PathFinder.find_spec(name, path) if wanted == name else None
+            if spec and type(spec.loader) is importlib.machinery.SourceFileLoader:
+                spec.loader = Loader(name, spec.loader.path)
+                return spec
+            return None
+
+    sys.meta_path.insert(0, finder := Finder())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # The program may have set the list anew.
+            sys.meta_path.remove(finder)
 
 
 class Attribute:

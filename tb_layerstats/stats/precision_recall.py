@@ -7,7 +7,7 @@ import numpy as np
 
 from tb_layerstats.stats import labels
 from tb_layerstats.stats.blocks import BLOCK, SMALL_BLOCK, float_type
-from tb_layerstats.stats.ranking import Ranking, search_rows
+from tb_layerstats.stats.ranking import Ranking, search_rows, take_rows
 
 EXACT_SCORES = 10_000_000
 MAX_CLASSES = 8192
@@ -60,11 +60,14 @@ class _Batch(NamedTuple):
         """Gives a row for each of the columns, with the negated scores or log-probabilities."""
         scores = self.scores[:, columns[0] : columns[-1] + 1]
         scores = scores.take(columns - columns[0], 1) if scores.shape[1] > len(columns) else scores
-        scores = scores[self.rows].copy().T  # The copy fits the cache, unlike the rows' strides.
+        # Rows that lie a multiple of 128 bytes apart would crowd each other out of the cache.
+        packed = np.empty((len(self.truth), len(columns) | 1), scores.dtype)[:, : len(columns)]
         if self.softmax is None:
-            return np.negative(scores, order="C")
-        largest, log_sums = self.softmax.T.copy()
-        return np.subtract(largest.astype(scores.dtype), scores, order="C") + log_sums
+            return np.negative(scores[self.rows], out=packed).T.copy()
+        np.subtract(self.softmax[:, :1].astype(scores.dtype), scores[self.rows], out=packed)
+        keys = packed.T.astype(np.float64, order="C")
+        keys += self.softmax[:, 1].copy()
+        return keys
 
     def answers(self, columns: np.ndarray) -> np.ndarray:
         if self.truth.ndim == 1:
@@ -276,7 +279,8 @@ class PrecisionRecall:
 
     def _ranked(self, columns: np.ndarray) -> _Group:
         """Ranks the scores that are held exactly."""
-        keys = np.hstack([batch.keys(columns) for batch in self._exact])
+        parts = [batch.keys(columns) for batch in self._exact]
+        keys = np.hstack(parts) if len(parts) > 1 else parts[0]
         answers = np.hstack([batch.answers(columns) for batch in self._exact])
         positives, left_out = Ranking.of_positives(keys, answers == 1), answers != 0
         counts = keys.shape[1] - left_out.sum(axis=1, keepdims=True)
@@ -297,7 +301,7 @@ class PrecisionRecall:
             self._labels[group.columns[present]],
             (precision * yes.counts()).sum(axis=1) / yes.totals[:, 0],
             (yes.totals / (yes.totals + negatives))[:, 0],
-            np.take_along_axis(precision, search_rows(true / yes.totals, recalls, "left"), 1),
+            take_rows(precision, search_rows(true / yes.totals, recalls, "left")),
             self._counts_by_probability(yes, yes.totals),
             self._counts_by_probability(no, negatives),
         )

@@ -1,7 +1,7 @@
 """The sorted scores of several classes side by side, exact or as a sample by rank."""
 
-import functools
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -56,7 +56,7 @@ class Ranking:
 
     def up_to(self, thresholds: np.ndarray) -> np.ndarray:
         """Counts, for each threshold in a row, that class's examples whose key is no higher."""
-        return np.take_along_axis(self.ends(), search_rows(self.keys, thresholds, "right"), 1)
+        return take_rows(self.ends(), search_rows(self.keys, thresholds, "right"))
 
     def rows(self, chosen: np.ndarray) -> "Ranking":
         totals = self.totals[chosen] if self.are_positives else self.totals
@@ -66,17 +66,16 @@ class Ranking:
         """Shortens the rows of an exact ranking to at most `size`."""
         if self.keys.shape[1] <= size:
             return self
-        keys = np.take_along_axis(self.keys, self._one_rank_in_each_run(size, random), 1)
+        keys = take_rows(self.keys, self._one_rank_in_each_run(size, random).clip(0))
         return Ranking(keys, self.totals, self.are_positives)
 
     def merged(self, other: "Ranking", size: int, random: np.random.Generator) -> "Ranking":
         keys = np.hstack([self.keys, other.keys])
         both = Ranking(keys, self.totals + other.totals, self.are_positives)
-        take = functools.partial(np.take_along_axis, axis=1)
         order = np.argsort(keys, kind="stable")  # This kind merges two sorted runs in one pass.
-        ends = take(np.hstack([self.counts(), other.counts()]), order).cumsum(axis=1)
+        ends = take_rows(np.hstack([np.diff(self.ends()), np.diff(other.ends())]), order).cumsum(1)
         ranks = both._one_rank_in_each_run(min(size, max(both.totals.max(), 1)), random)
-        drawn = take(keys, take(order, search_rows(ends, ranks, "right")))
+        drawn = take_rows(keys, take_rows(order, search_rows(ends, ranks, "right")))
         return Ranking(drawn, both.totals, self.are_positives)
 
     def _one_rank_in_each_run(self, size: int, random: np.random.Generator) -> np.ndarray:
@@ -85,6 +84,11 @@ class Ranking:
         return ends[:, 1:] - 1 - (offsets * np.diff(ends)).astype(np.int64)
 
 
-def search_rows(rows: np.ndarray, values: np.ndarray, side: str) -> np.ndarray:
+def take_rows(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """A quicker `take_along_axis`. A single row serves for all."""
+    return rows.ravel().take(places + np.arange(0, rows.size, rows.shape[1])[:, None])
+
+
+def search_rows(rows: np.ndarray, values: np.ndarray, side: Literal["left", "right"]) -> np.ndarray:
     """`searchsorted` for each row. NumPy has no such function, and a row takes a microsecond."""
     return np.array(list(map(np.ndarray.searchsorted, rows, values, [side] * len(rows))))

@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.export import _trace
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
@@ -24,7 +23,9 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 pytree = _pytree
-SCRIPTING = (torch.jit._recursive, "create_script_module"), (_trace, "_export_to_torch_ir")
+EXPORT = "torch.export._trace"
+"""PyTorch imports this module at the first export. That takes 0.3 s and 20 MB."""
+SCRIPTING = {"torch.jit._recursive": "create_script_module", EXPORT: "_export_to_torch_ir"}
 """Where TorchScript, and a strict export, begin to compile a module with its hooks."""
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 DispatchMode: TypeAlias = TorchDispatchMode

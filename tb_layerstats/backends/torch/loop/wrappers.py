@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tb_layerstats.backends.patch import Place, SharedPatch
+from tb_layerstats.backends.patch import Place, SharedPatch, after_import
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop.events import Events, Listener
@@ -29,6 +30,7 @@ class Wrappers(Listener):
     def __init__(self, events: Events) -> None:
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(_PATCH.applied(afresh=True))
+        self._stack.enter_context(after_import(private.EXPORT, _PATCH.renew))
         self._stack.callback(_audience.discard, events)
         _audience.add(events)
 
@@ -121,7 +123,9 @@ def _loss(name: str, original: _Function) -> _Function:
 def _places() -> list[Place]:
     scalers = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
     places: list[Place] = [(torch.autograd, "backward", _backward)]
-    places += [(owner, name, _scripting) for owner, name in private.SCRIPTING]
+    for module, name in private.SCRIPTING.items():
+        if hasattr(owner := sys.modules.get(module), name):
+            places.append((owner, name, _scripting))
     for name, wrap in ("scale", _scale), ("step", _scaler_step):
         places += [(kind, name, wrap) for kind in scalers if name in vars(kind)]
     for name in OPERATORS:
