@@ -1,6 +1,7 @@
 """Keeps each step's loss, gradient norms and rate on the device, until the trace fetches them."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -46,10 +47,17 @@ class RowSteps:
     """Implements `core.tap.StepSource`."""
 
     def __init__(
-        self, send: Callable[[Sequence[Array]], Transfer], unreached: Container[int] = ()
+        self,
+        send: Callable[[Sequence[Array]], Transfer],
+        unreached: Container[int] = (),
+        runs_far_ahead: bool = False,
     ) -> None:
-        """The gradients of the `unreached` weights count as absent."""
-        self._send, self._unreached = send, unreached
+        """The gradients of the `unreached` weights count as absent.
+
+        A host `runs_far_ahead` if it can queue whole compiled steps. In PyTorch it queues single
+        kernels, of which the driver takes only those of a few steps.
+        """
+        self._send, self._unreached, self._runs_far_ahead = send, unreached, runs_far_ahead
         self.holds_last = False
         """The latest step's row may still change, so it is not fetched until the run ends."""
         self.restart()
@@ -74,10 +82,19 @@ class RowSteps:
             ended, self._ended = self._ended[:count], self._ended[count:]
             arrays = [each.values for each in ended if isinstance(each, Rows)]
             self._sent.append((self._send(arrays), ended))
-        found = []
-        while self._sent and (wait or self._sent[0][0].is_done()):
+        return self.arrived(math.inf if wait else 0)
+
+    def fetch_overdue(self, count: int) -> list[Steps]:
+        return self.arrived(count if self._runs_far_ahead else 0)
+
+    def arrived(self, least: float = 0) -> list[Steps]:
+        """Starts no transfer, and waits only until it has the `least` number of steps."""
+        found: list[Steps] = []
+        while self._sent and (least > 0 or self._sent[0][0].is_done()):
             transfer, ended = self._sent.popleft()
-            found += self._read(ended, iter(transfer.result()))
+            read = self._read(ended, iter(transfer.result()))
+            least -= sum(len(steps.losses) for steps in read)
+            found += read
         return found
 
     def agree(self, step: int, has_leapt: bool) -> bool:

@@ -88,6 +88,13 @@ class StepSource(Protocol):
         `is_last` there is no later call, so the source may also wait for other processes.
         """
 
+    def fetch_overdue(self, count: int) -> list[Steps]:
+        """The next `count` steps were asked for long ago, and a measurement depends on them.
+
+        A source whose host may well be that far ahead of the device waits for them. The device
+        has all later steps to work on meanwhile.
+        """
+
     def agree(self, step: int, has_leapt: bool) -> bool:
         """Whether to measure for a leap. All processes ask at the same steps, and hear the same."""
 

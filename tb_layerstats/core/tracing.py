@@ -54,7 +54,12 @@ class Tracer:
         self._first: int | None = None
         self._written_at = time.monotonic()
         self._was_finite = True
-        self._has_leapt = False
+        self._leaps: list[int] = []
+        """The steps that have leapt, and have had no turn to bring a measurement."""
+        self._rounds: deque[int] = deque()
+        """The steps at which the source was asked for a block that has not had that turn."""
+        self._judged = 0
+        """The steps before this one have had their turn."""
         self._eager_until = 0
         """After a leap, blocks are written at once until its outcome is known."""
         self._owed = 0
@@ -148,11 +153,24 @@ class Tracer:
                 or step < self._eager_until
             ):
                 self._write()
-        # What is measured must not depend on the time of day.
-        if is_round:
-            has_leapt, self._has_leapt = self._has_leapt, False
-            if self._source.agree(step, has_leapt):
-                self._on_leap()
+        if is_round and self._source.agree(step, self._has_leapt(step)):
+            self._on_leap()
+
+    def _has_leapt(self, step: int) -> bool:
+        """Judges the blocks that were asked for at least `FETCH_STEPS` ago, and no later ones.
+
+        So the step of a leap's measurement does not depend on how soon the numbers arrive. A
+        source may hold back its latest step, which therefore goes with the next block.
+        """
+        assert self._source
+        first = self._judged
+        self._rounds.append(step)
+        while self._rounds[0] <= step - FETCH_STEPS:
+            self._judged = self._rounds.popleft()
+        if self._expected and (missing := self._judged - self._expected[0][0]) > 0:
+            self._take(self._source.fetch_overdue(missing))
+        leaps, self._leaps = self._leaps, [leap for leap in self._leaps if leap >= self._judged]
+        return any(first <= leap < self._judged for leap in leaps)
 
     def _take(self, fetched: list[Steps]) -> None:
         for steps in fetched:
@@ -166,7 +184,7 @@ class Tracer:
             self._ring.add(rows["step"], steps.keys, steps.squares, alarms | turned)
             if alarms.any():
                 self._eager_until = int(rows["step"][-1]) + 4 * FETCH_STEPS
-            self._has_leapt |= bool(alarms.any() or turned.any())
+            self._leaps += rows["step"][alarms | turned].tolist()
             self._unwritten.append(rows)
 
     def _rows(self, steps: Steps) -> np.ndarray:

@@ -1,14 +1,17 @@
 """When a run is measured, and which steps its gradient windows cover."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
 
 import tb_layerstats as ls
+from tb_layerstats.backends.steps import RowSteps
 from tb_layerstats.core import schedules
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.core.timeline import Timeline
+from tests.core import numpy_backend
 from tests.core.numpy_backend import Model, Observed, Trainer, batch
 from tests.support import Table, our_warnings, quiet
 
@@ -121,12 +124,47 @@ def test_the_probe_sees_the_weights_of_each_measurement(tmp_path):
         assert mean == pytest.approx(twin.forward(x)[0].mean(), 1e-5)
 
 
-def test_a_leap_of_the_loss_brings_a_measurement_forward(tmp_path):
+@pytest.mark.parametrize(
+    ("delay", "runs_far_ahead", "seconds", "extra"),
+    [
+        (0, False, 0, [768, 832]),
+        (0, False, math.inf, [768, 832]),
+        (7, False, 0, [768, 832]),
+        (32, False, math.inf, [768, 832]),
+        (99, True, math.inf, [768, 832]),
+        (99, False, math.inf, []),
+    ],
+)
+def test_a_leap_is_measured_at_one_step_however_soon_it_is_known(
+    delay, runs_far_ahead, seconds, extra, tmp_path, monkeypatch
+):
+    """A transfer takes `delay` steps, and the trace is also fetched every so many `seconds`.
+
+    The loss leaps at step 701, and is still far out at step 736.
+    """
+    model, waits = Model(), []
+
+    class Late(numpy_backend.Arrived):
+        def __init__(self, arrays):
+            super().__init__(arrays)
+            self.start = model.updates
+
+        def is_done(self):
+            return model.updates >= self.start + delay
+
+        def result(self):
+            waits.extend([] if self.is_done() else [(model.updates, self.start)])
+            return super().result()
+
     def flip(model):
         model.weights["out", "kernel"] *= -1
 
-    Trainer(after_step={700: flip}).fit(Model(), tmp_path, [1200])
-    assert list(windows(tmp_path).items())[4:] == [(512, 32), (736, 32), (1200, 32)]
+    monkeypatch.setattr(numpy_backend, "RowSteps", lambda _: RowSteps(Late, (), runs_far_ahead))
+    monkeypatch.setattr("tb_layerstats.core.tracing._SECONDS", seconds)
+    Trainer(after_step={700: flip}).fit(model, tmp_path, [900])
+    assert list(windows(tmp_path).items())[4:] == [(step, 32) for step in (512, *extra, 900)]
+    ages = {step - start for step, start in waits if step not in windows(tmp_path)}
+    assert min(ages, default=None) == (32 if runs_far_ahead else None)
 
 
 def test_a_loop_without_epochs_is_measured_at_its_validation_passes(tmp_path):

@@ -51,7 +51,7 @@ def test_layers_are_stored_around_a_leap_and_nowhere_else(step):
     steps, layers, norms = story.trace().layer_norms()
     assert (steps.tolist(), layers) == (list(range(step - 48, step + 33)), LAYERS)
     np.testing.assert_allclose(norms, story.norms[steps - 1], rtol=1e-6)
-    assert story.leaps[0] == 416
+    assert story.leaps[0] == (448 if step < 416 else 480)
 
 
 @pytest.mark.parametrize(("seed", "noise"), [*itertools.product(range(4), (0.01, 0.1, 0.4))])

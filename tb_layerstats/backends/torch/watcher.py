@@ -1,6 +1,7 @@
 """What `watch` returns: it sets the listeners of `loop/` on a model, and takes them off again."""
 
 import atexit
+import contextlib
 import gc
 import os
 import sys
@@ -75,7 +76,7 @@ class Watcher(Recording):
         network = self._network = TorchNetwork(model, settings.options.selection)
         network.loss = settings.loss
         settings.check_against(network)
-        ranks = Ranks()
+        ranks = self._ranks = Ranks()
         instrument = RankInstrument(network, settings.options, self.faults, ranks)
         if settings.data is not None:
             instrument.probes.read(settings.data, settings.batch_size)
@@ -124,8 +125,8 @@ class Watcher(Recording):
         window = WindowListener(network.selection, backward, said, roots)
         trace = TraceListener() if options.trace else None
         source: StepSource | None = trace.source if trace else None
-        if source and world_size() > 1:
-            source = RankSteps(source, network, ranks)
+        if trace and world_size() > 1:
+            source = RankSteps(trace.source, network, ranks)
         tap = TorchTap(window, source, numerics, self._updates, said)
         rollouts = Rollouts(calls)
         audit = LoopAudit(network, ranks, rollouts)
@@ -287,7 +288,8 @@ class Watcher(Recording):
                     self._training.take_directory()
         finally:
             self._events.close()
-            super()._close(interrupted or self._updates.is_under_way)
+            with contextlib.closing(self._ranks):
+                super()._close(interrupted or self._updates.is_under_way)
 
 
 if hasattr(os, "register_at_fork"):

@@ -107,7 +107,7 @@ def test_corrupt_batches_between_measurements_are_seen_and_measured(tmp_path):
     [found] = ls.diagnose(tmp_path)
     assert (found.rule, found.step) == ("spike", 601) and "bad batch" in found.evidence
     windows = Table(tmp_path).over_time("window")
-    assert [step for step in windows if step > 512] in ([640, 760], [672, 760])
+    assert [step for step in windows if step > 512] == [672, 760]
     assert set(windows.values()) == {32}
     steps = range(601 - 48, 601 + 33)
     by_layer = [traced(tmp_path, "grad_norm", layer) for layer in ("hidden", "out")]

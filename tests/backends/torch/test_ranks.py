@@ -75,9 +75,14 @@ def test_the_trace_is_that_of_one_process(folder, name):
 def test_a_leap_on_one_rank_makes_all_of_them_measure(folder, name):
     assert ("spike", 140) in [(f.rule, f.step) for f in ls.diagnose(folder / name)]
     table = Table(folder / name)
-    [extra] = (step for step in table.steps if 128 < step < 256)
+    extra = 7 * 32 + 4
+    assert [step for step in table.steps if 128 < step < 256] == [extra]
     assert table[extra, "", "", "window"] == 4 and (extra, "", "", "logs/loss") in table
     assert list(table.traced("loss")) == list(range(1, 271))
+
+
+def test_no_key_is_left_in_the_store(folder):
+    assert said(folder, "keys") == []
 
 
 def test_ranks_that_drift_apart_are_named(folder):

@@ -23,6 +23,8 @@ from tb_layerstats.task.summary import Loop
 _WATCHED_UPDATES = 8
 _MOST_PASSES = 512
 _SECONDS = 5.0
+_MOST_VALUES = 2048
+"""The size of the sample of its weights that a rank sends."""
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -179,7 +181,8 @@ class LoopAudit(Listener):
         # Ranks that never synchronise may be far apart, so none asks whether all are watching yet.
         if is_out_of_reach or not self._ranks.is_connected:
             return math.nan
-        own, topic = values_of(self._sample()), f"weights/{step}"
+        own, topic = values_of(self._sample()), ("weights", step)
+        own = own[:: len(own) // _MOST_VALUES + 1]
         if self._ranks.rank:
             self._ranks.send(topic, own)
             return math.nan

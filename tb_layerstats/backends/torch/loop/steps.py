@@ -69,7 +69,7 @@ class StepCounter(Listener):
             return
         if loss is not None:
             self._events.send(Listener.on_late_loss, list(self._losses))
-            mean = self._mean(list(self._losses), f"late loss {len(self._losses)}")
+            mean = self._mean(list(self._losses), late=len(self._losses))
             self._training.on_logs(mean, only_if_measured=True)
         if logs:
             self._training.on_logs(logs)
@@ -103,7 +103,7 @@ class StepCounter(Listener):
         self._ranks.end_steps(count)
         self._events.send(Listener.on_step_end, count, losses)
         self._is_between_steps = self._awaits_pass = True
-        self._training.on_steps_end(count, self._mean(losses, "loss") | logs)
+        self._training.on_steps_end(count, self._mean(losses) | logs)
         self.flush()
         self._events.send(Listener.on_step_begin, self._training.progress.step)
 
@@ -118,12 +118,13 @@ class StepCounter(Listener):
             self._is_between_steps = False
             self._losses.clear()
 
-    def _mean(self, losses: list[object], topic: str) -> dict[str, object]:
+    def _mean(self, losses: list[object], late: int = 0) -> dict[str, object]:
+        """`late` counts the losses that have been logged since the step ended."""
         # Ranks that are out of step measure at different times. The trace still pairs their losses.
         if not losses or (self._ranks.all_are_watching and self._ranks.may_be_out_of_step):
             return {}
         if self._ranks.all_are_watching:
-            return {"loss": OverRanks(self._ranks, f"{topic}/{self._ranks.place}", Mean(losses))}
+            return {"loss": OverRanks(self._ranks, ("loss", self._ranks.place, late), Mean(losses))}
         return {"loss": Mean(losses)}
 
 

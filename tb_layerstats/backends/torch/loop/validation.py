@@ -150,7 +150,7 @@ class ValidationPasses(Listener):
             return {}
         loss = held(ended.loss)
         if self._ranks.all_are_watching:  # Many loops validate on the first rank only.
-            topic = f"validation/{self._ranks.now()}"
+            topic = "validation", self._ranks.now()
             loss = np.asarray(
                 OverRanks(self._ranks, topic, loss, float(ended.count), stands_alone=True)
             )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tb_layerstats.backends.torch.ranks.store import Ranks
+from tb_layerstats.backends.torch.ranks.store import Ranks, Topic
 
 _SECONDS = 5.0
 """How long the first rank waits for the others' losses."""
@@ -15,7 +15,12 @@ class OverRanks:
     """
 
     def __init__(
-        self, ranks: Ranks, topic: str, value: object, weight: float = 1, stands_alone: bool = False
+        self,
+        ranks: Ranks,
+        topic: Topic,
+        value: object,
+        weight: float = 1,
+        stands_alone: bool = False,
     ) -> None:
         self._ranks, self._topic, self._stands_alone = ranks, topic, stands_alone
         self._value, self._weight = value, weight

@@ -107,8 +107,8 @@ class RankInstrument(Instrument[TorchNetwork]):
     ) -> list[list[_Shard]] | None:
         """Each weight's shards in order, or None if one is missing."""
         ranks = self._ranks if self._ranks.is_connected else None
-        own, topic = None, f"shards/{step}"
-        if ranks and not ranks.all_watch() and step:
+        own, topic = None, ("shards", step)
+        if ranks and not ranks.all_are_watching and step:
             return None
         queue = contextlib.closing(self.network.reducer.queue)
         with self.faults.guard("reducing this rank's shards"), np.errstate(all="ignore"), queue:

@@ -4,10 +4,10 @@ They use the job's key-value store and no collective. So no rank but the first e
 waits only for ranks that have said that they are watching, and only for a limited time.
 """
 
-import datetime
-import pickle
+import contextlib
+import time
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,11 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import rank, world_size
+from tb_layerstats.backends.torch.ranks.mailboxes import Mailboxes
 
+Topic = tuple[Any, ...]
+"""A kind of message, and then numbers that grow from one message of that kind to the next."""
 _MOST_TIMEOUTS = 2
-"""After this many timeouts, the first rank stops waiting for that kind of topic."""
-_PIECE = 4 << 20
-"""The store refuses values of over 8 MB."""
+"""After this many timeouts, the first rank stops waiting for that kind of message."""
+_MOST_HELD = 64
+"""The first rank holds so many messages of one kind from one rank, until it asks for them."""
+_JOINING = 1 << 48
+"""Under `join()`, places count on from here."""
 _watches: Counter[int] = Counter()
 
 
@@ -34,10 +39,14 @@ class Ranks:
         self.data_parallel: Callable[[], DistributedDataParallel | None] = lambda: None
         self.may_be_out_of_step = False
         """Under `join()`, ranks may have run different numbers of steps."""
-        self.place = 0, 0
-        """Names the latest step alike on all ranks that ran it. Later steps compare as greater."""
+        self.place = 0
+        """Names the latest step alike on all ranks that ran it. Later steps have greater ones."""
+        self.readers: dict[str, Callable[[int, Any], None]] = {}
+        """Each takes the rank and the value of all messages of its kind, as they are collected."""
         self._timeouts: Counter[str] = Counter()
-        self._posts: Counter[tuple[str, int]] = Counter()
+        self._latest: dict[tuple[str, int], Topic] = {}
+        self._held: dict[tuple[str, int], deque[tuple[Topic, Any]]]
+        self._held = defaultdict(lambda: deque(maxlen=_MOST_HELD))
 
     def connect(self, names: Sequence[str]) -> None:
         """The n-th watchers of models with these parameter `names` belong together."""
@@ -46,75 +55,71 @@ class Ranks:
             _watches[signature] += 1
             prefix = f"tb_layerstats/{signature}/{_watches[signature]}"
             self._store = dist.PrefixStore(prefix, private.default_store())
-            self._store.set(f"watching/{self.rank}", "")
+            if not self.rank:
+                self._withdraw_news()
+            self._mailboxes = Mailboxes(self._store, self.rank, world_size())
             self.is_connected = True
+
+    def close(self) -> None:
+        self._held.clear()
+        if self.is_connected and not self.rank:
+            with contextlib.suppress(RuntimeError):  # The store may have gone, and the keys too.
+                self._mailboxes.close()
+                self._withdraw_news()
 
     def end_steps(self, count: int) -> None:
         wrapper = self.data_parallel()
         self.may_be_out_of_step |= wrapper is not None and private.is_joining(wrapper)
-        self.place = self.now() if self.may_be_out_of_step else (0, self.place[1] + count)
+        self.place = self.now() if self.may_be_out_of_step else self.place + count
 
-    def now(self) -> tuple[int, int]:
+    def now(self) -> int:
         """Names the present moment alike on all ranks."""
         wrapper = self.data_parallel() if self.may_be_out_of_step else None
-        return self.place if wrapper is None else (1, private.collectives_of(wrapper))
+        return self.place if wrapper is None else _JOINING + private.collectives_of(wrapper)
 
     def check_all_watch(self) -> None:
         """Call it after the first step, which has had to wait for every rank."""
-        self.all_are_watching = self.is_connected and self.all_watch()
+        self.all_are_watching = self.is_connected and self._mailboxes.all_are_open()
 
-    def all_watch(self) -> bool:
-        return bool(self._store.check([f"watching/{each}" for each in (0, *self._others)]))
+    def send(self, topic: Topic, value: object) -> None:
+        self._mailboxes.send((topic, value))
 
-    def send(self, topic: str, value: object) -> None:
-        data = pickle.dumps(value)
-        starts = range(0, len(data), _PIECE)
-        for piece, start in enumerate(starts):
-            self._store.set(f"{topic}/{self.rank}/{piece}", data[start : start + _PIECE])
-        self._store.set(f"{topic}/{self.rank}", str(len(starts)))
-
-    def receive(self, topic: str, seconds: float) -> list[Any] | None:
+    def receive(self, topic: Topic, seconds: float) -> list[Any] | None:
         """Each other rank's value, or None unless all of them have sent one."""
-        keys = [f"{topic}/{each}" for each in self._others]
-        if not self._store.check(keys):
-            kind = topic.partition("/")[0]
-            if self._timeouts[kind] >= _MOST_TIMEOUTS or not self.all_watch():
-                return None
-            try:
-                self._store.wait(keys, datetime.timedelta(seconds=seconds))
-            except RuntimeError:
+        self.collect(topic, seconds)
+        values = []
+        for held in (self._held[topic[0], each] for each in self._others):
+            while held and held[0][0] < topic:
+                held.popleft()
+            values += [held.popleft()[1]] if held and held[0][0] == topic else []
+        return values if len(values) == len(self._others) else None
+
+    def collect(self, topic: Topic, seconds: float) -> None:
+        """Empties the store. It waits that long for ranks that have not come as far as `topic`."""
+        kind, end = topic[0], time.monotonic() + seconds
+        while True:
+            for sender, (sent, value) in self._mailboxes.collect():
+                self._latest[sent[0], sender] = sent
+                if sent[0] in self.readers:
+                    self.readers[sent[0]](sender, value)
+                else:
+                    self._held[sent[0], sender].append((sent, value))
+            behind = [each for each in self._others if self._latest.get((kind, each), ()) < topic]
+            is_patient = seconds and self._timeouts[kind] < _MOST_TIMEOUTS
+            if not (behind and is_patient and self._mailboxes.all_are_open()):
+                return
+            if not self._mailboxes.wait_for(behind, end - time.monotonic()):
                 self._timeouts[kind] += 1
-                return None
-        return [self._take(key) for key in keys]
+                return
 
-    def post(self, topic: str, value: object) -> None:
-        """Sends the next of a series of values."""
-        self.send(f"{topic}/{self._posts[topic, self.rank]}", value)
-        self._posts[topic, self.rank] += 1
+    def announce(self, turn: int) -> None:
+        """The first rank tells the others of a turn. The news stands until two turns later."""
+        self._store.set(f"news/{turn % 2}", str(turn))
 
-    def take_post(self, topic: str, sender: int, seconds: float) -> Any:
-        """That rank's next value, or None if it has not come in time."""
-        key = f"{topic}/{self._posts[topic, sender]}/{sender}"
-        if not self._store.check([key]):
-            if not seconds or self._timeouts[topic]:
-                return None
-            try:
-                self._store.wait([key], datetime.timedelta(seconds=seconds))
-            except RuntimeError:
-                self._timeouts[topic] += 1
-                return None
-        self._posts[topic, sender] += 1
-        return self._take(key)
+    def was_announced(self, turn: int) -> bool:
+        # This reads a key without blocking.
+        return bool(self._store.compare_set(f"news/{turn % 2}", "?", "?") == str(turn).encode())
 
-    def announce(self, news: str) -> None:
-        self._store.set(news, "")
-
-    def was_announced(self, news: str) -> bool:
-        return bool(self._store.check([news]))
-
-    def _take(self, key: str) -> Any:
-        pieces = [f"{key}/{piece}" for piece in range(int(self._store.get(key)))]
-        data = b"".join(map(self._store.get, pieces))
-        for each in (key, *pieces):
-            self._store.delete_key(each)
-        return pickle.loads(data)
+    def _withdraw_news(self) -> None:
+        for parity in range(2):
+            self._store.delete_key(f"news/{parity}")

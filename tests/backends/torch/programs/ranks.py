@@ -108,7 +108,8 @@ def by_hand(model):
 def main(rank, folder):
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, 2, rank)
+    store = dist.FileStore(f"{folder}/store", 2)
+    dist.init_process_group("gloo", timeout=timeout, world_size=2, rank=rank, store=store)
     shards.SECONDS = 2.0
     ddp, lone = nn.parallel.DistributedDataParallel, Unwatched if rank else ls.watch
 
@@ -154,6 +155,8 @@ def main(rank, folder):
             weights = run(wrap, watch, folder / name, rank, 2, name.endswith("later"))
         assert weights == truths[wrap], name
     dist.barrier()
+    # An older PyTorch's store cannot list its keys.
+    said["keys"] = [key for key in getattr(store, "list_keys", list)() if "tb_layerstats" in key]
     (folder / f"said-{rank}.json").write_text(json.dumps(said))
     dist.destroy_process_group()
 

@@ -73,6 +73,7 @@ class _Listener(HostListener):
 
 class JaxTap(UpdateTap):
     _listener, _transfer = _Listener, _Transfer
+    _runs_far_ahead = True
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
         if self.mode == Mode.CLOSED and mode != Mode.CLOSED and not self.is_disabled:

@@ -39,6 +39,7 @@ class UpdateTap(KerasTap):
 
     _listener: type[HostListener]
     _transfer: Callable[[Sequence[Tensor]], Transfer]
+    _runs_far_ahead = False
 
     def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
         super().__init__(network, check_numerics)
@@ -46,7 +47,9 @@ class UpdateTap(KerasTap):
         self.watches_layers = self.forward.is_needed()
         self.unreached: set[int] = set()
         """The keys of the variables whose gradient is only a stand-in of zeros."""
-        self.steps = RowSteps(self._transfer, self.unreached) if trace else None
+        self.steps = (
+            RowSteps(self._transfer, self.unreached, self._runs_far_ahead) if trace else None
+        )
         self._window: GradientWindow | None = None
         self._blamed: Key | None = None
         self._masks: set[Key] = set()

@@ -40,6 +40,7 @@ class _Block(NamedTuple):
     rings: list[_Ring]
     arrays: Callable[[], list]
     """Waits for each step's logged loss, the clock, the ring of losses, and each of `rings`."""
+    is_done: Callable[[], bool] = lambda: True
 
 
 class GraphSteps:
@@ -108,16 +109,19 @@ class GraphSteps:
             self._clock.assign(tf.constant(self._ended(), tf.int64))
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
-        """Reading an accelerator waits for all that it has been given, so another thread does it.
-
-        Those steps are returned by the next call, however soon they arrive.
-        """
-        is_late = bool(self._given) and not wait and is_accelerator(self._device)
+        """Reading an accelerator waits for all that it has been given, so a thread does it."""
         if self._given:
-            self._send(is_late)
+            self._send(in_a_thread=not wait and is_accelerator(self._device))
         found = []
-        while len(self._sent) > is_late:
+        while self._sent and (wait or self._sent[0].is_done()):
             found.append(self._steps(self._sent.popleft(), is_last and not self._sent))
+        return found
+
+    def fetch_overdue(self, count: int) -> list[Steps]:
+        found = []
+        while self._sent and count > 0:
+            count -= self._sent[0].size
+            found.append(self._steps(self._sent.popleft(), is_last=False))
         return found
 
     def agree(self, step: int, has_leapt: bool) -> bool:
@@ -128,14 +132,15 @@ class GraphSteps:
         clock = self._clock if self._counts_itself else None
         buffers = clock, self._losses, *(ring.buffer for ring in rings)
         tensors = [*given, *(buffer and buffer.read() for buffer in buffers)]
-        arrays: Callable[[], list] = functools.partial(_on_host, tensors)
+        block = _Block(len(given), rings, functools.partial(_on_host, tensors))
         if in_a_thread:
             reader = ThreadPoolExecutor(1, "layerstats-trace")
             # No thread starts at the system's limit, or once the main thread has ended.
             with contextlib.suppress(RuntimeError):
-                arrays = reader.submit(arrays).result
+                future = reader.submit(block.arrays)
+                block = block._replace(arrays=future.result, is_done=future.done)
             reader.shutdown(wait=False)
-        self._sent.append(_Block(len(given), rings, arrays))
+        self._sent.append(block)
 
     def _steps(self, block: _Block, is_last: bool) -> Steps:
         arrays, size = block.arrays(), block.size
