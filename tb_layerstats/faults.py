@@ -36,6 +36,13 @@ def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each framework has a class of its own for that, or only a message."""
+    text = f"{type(error).__name__} {error}".lower().replace("_", "").replace(" ", "")
+    signs = "outofmemory", "resourceexhausted", "can'tallocatememory"
+    return isinstance(error, MemoryError) or any(sign in text for sign in signs)
+
+
 class Faults:
     """Turns exceptions into warnings, one for each part that fails."""
 

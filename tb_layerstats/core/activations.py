@@ -1,9 +1,10 @@
 """Each layer's activation and information statistics, and precision-recall, on one probe."""
 
+import collections
 import functools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from tb_layerstats.core.options import Options
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Network, Probe
 from tb_layerstats.estimators import Adaptive, Kernel
-from tb_layerstats.stats import Array, catalog
+from tb_layerstats.memory import HOST
+from tb_layerstats.stats import Array, catalog, sketch
 from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention
 from tb_layerstats.stats.information import entropy
@@ -27,10 +29,8 @@ from tb_layerstats.task.study import MOST_VALUES, Scored
 
 CHUNK_BYTES = 8 << 20
 """The size of the largest output for one chunk of examples."""
-_CHUNKS_ALIVE = 7
-"""How many outputs of that size exist at a time, counting the reducers' copies."""
 MEMORY = 200_000_000
-"""The bytes that one pass over the probe may keep. Layers that do not fit wait for another."""
+"""The most that one pass over the probe keeps. Layers that do not fit wait for another."""
 PART = "probing activations"
 
 
@@ -45,12 +45,6 @@ class ProbeStatistics:
         # A sketch keeps distances, but Binning and the user's functions need the exact values.
         self._reads_sketch = isinstance(options.estimator, Adaptive | Kernel)
         self._wants_whole = bool(options.statistics) or not isinstance(options.estimator, Adaptive)
-        widths = [size // 4 for size in probe.example_bytes]
-        kept = sum(ReducedActivation.memory(self.keeps_whole(w), w, self.size) for w in widths)
-        # The last gradients are in memory at the same time.
-        kept += sum(4 * abs(math.prod(weight.describe().shape)) for weight in network.weights())
-        if kept + _CHUNKS_ALIVE * CHUNK_BYTES <= MEMORY:
-            probe.chunk_bytes = 2 * CHUNK_BYTES  # There is room for fewer, larger calls.
 
     def measure(
         self, out: Measurement, jobs: Jobs, values: WeightValues | None, is_first: bool
@@ -88,6 +82,15 @@ class ProbeStatistics:
     def keeps_whole(self, width: int) -> bool:
         fits = ReducedActivation.memory(True, width, self.size) <= MEMORY // 2
         return fits and (width <= NARROW or self._wants_whole)
+
+    def room(self, device: Hashable) -> int:
+        """What one pass may keep there. The rest is for the model's own arrays, and for pieces."""
+        memory = self.network.reducer.memory
+        if device is not HOST:
+            return memory.room(device) // 8
+        if self._wants_whole or self._options.sizes_the_probe:
+            return MEMORY
+        return min(max(memory.room(HOST) // 2, memory.budget(HOST, 0.5)), MEMORY)
 
     def _selected(self) -> list[Output]:
         return [each for each in self.probe.outputs if self.network.selection.selects(*each.key)]
@@ -190,7 +193,11 @@ class _Pass:
         self.attention_fault = ""
         self._owner, self._done = owner, done
         self._reducer = owner.network.reducer
-        self._memory = 0
+        self._room = functools.cache(owner.room)
+        self._held: collections.Counter[Hashable] = collections.Counter()
+        self._unfetched = 0
+        """The bytes that wait on a device for the transfer."""
+        self._examples: collections.Counter[Key] = collections.Counter()
         self._lock = threading.Lock()
 
     def consume(self, output: Output, value: Array, examples: int) -> None:
@@ -200,20 +207,36 @@ class _Pass:
                 return self._add_attention(output, value)
             if key in self._done or key in self.waiting:
                 return
-            if key not in self.reducers:
-                words = max(self._reducer.itemsize(value) // 4, 1)  # A float64 counts twice.
-                width = math.prod(value.shape) * words // examples
-                whole = self._owner.keeps_whole(width)
-                memory = ReducedActivation.memory(whole, width, self._owner.size)
-                if self.reducers and self._memory + memory > MEMORY:
-                    self.waiting.add(key)
-                    return
-                self._memory += memory
-                bounds, is_extreme = RANGES.get(output.activation), key in self._owner.extreme
-                self.reducers[key] = self._reducer.activation(
-                    value, whole, bounds, output.unit_axis, is_extreme
-                )
-        self.reducers[key].add(value, examples)
+            if key not in self.reducers and not self._begin(output, value, examples):
+                self.waiting.add(key)
+                return
+            self._examples[key] += examples
+        (reducer := self.reducers[key]).add(value, examples)
+        if self._examples[key] >= self._owner.size:
+            reducer.end_of_examples()
+        if (device := self._reducer.device_of(value)) is not HOST:
+            values = math.prod(value.shape) if reducer.whole else examples * sketch.COLUMNS
+            self._unfetched += 4 * values
+            if self._unfetched > self._room(device):
+                self._reducer.queue.fetch()
+                self._unfetched = 0
+
+    def _begin(self, output: Output, value: Array, examples: int) -> bool:
+        """Makes the output's reducer, or returns False if that has no room in this pass."""
+        owner, key = self._owner, output.same_as
+        words = max(self._reducer.itemsize(value) // 4, 1)  # A float64 counts twice.
+        width = math.prod(value.shape) * words // examples
+        whole = owner.keeps_whole(width)
+        needs: collections.Counter[Hashable] = collections.Counter()
+        needs[HOST] = ReducedActivation.memory(whole, width, owner.size)
+        if examples < owner.size:
+            needs[self._reducer.device_of(value)] += ReducedActivation.memory_between_batches(width)
+        if self.reducers and any(self._held[at] + needs[at] > self._room(at) for at in needs):
+            return False
+        self._held.update(needs)
+        settings = RANGES.get(output.activation), output.unit_axis, key in owner.extreme
+        self.reducers[key] = self._reducer.activation(value, whole, *settings)
+        return True
 
     def finish(self) -> None:
         for key in [key for key, reducer in self.reducers.items() if not reducer.finish()]:
@@ -234,21 +257,10 @@ def statistics_of(output: Output, reducer: ReducedActivation) -> dict[str, float
     return statistics
 
 
-def add_in_pieces(
-    add: Callable[[Array, int], None], value: Array, examples: int, most: int = 2 * CHUNK_BYTES
-) -> None:
-    """Hands over about `most` bytes at a time, since reducers make several copies of them."""
-    rows = max(most * examples // max(4 * math.prod(value.shape), 1), 1)
-    if value.shape[0] != examples or rows >= examples:
-        return add(value, examples)
-    for start in range(0, examples, rows):
-        add(piece := value[start : start + rows], piece.shape[0])
-
-
 def _keep_scores(out: Measurement, batches: list[Scored]) -> None:
     out.scored = out.scored or [[] for _ in batches]
     for kept, batch in zip(out.scored, batches, strict=False):
-        if sum(each.scores.size for each in kept) < MOST_VALUES:
+        if batch.scores.size and sum(each.scores.size for each in kept) < MOST_VALUES:
             kept.append(batch)
 
 

@@ -1,47 +1,77 @@
 """How many examples a probe holds. Each back end has a subclass that stores them."""
 
 import abc
+from collections.abc import Sequence
 
+from tb_layerstats.memory import EXAMPLES, HOST, LEAST, Memory
+from tb_layerstats.stats.activations import NARROW, ReducedActivation
+from tb_layerstats.stats.slicing import power_of_two_within
 from tb_layerstats.task.data import DataSample
 
 MAX_BYTES = 256_000_000
+"""The limit on examples that the user has asked for, which the memory budget does not cover."""
 MOST_BY_DEFAULT = 1024
 EXAMPLES_PER_CLASS = 10
 """With fewer, I(T;Y) is absent."""
 _VALUES = 30_000_000
-_MOST_CLASSES = 20
+"""What a small classifier's outputs may hold on the probe, for the sake of its plane."""
+_FEW_VALUES = 1 << 20
+"""Reducing this many takes less time than the rest of any measurement."""
+_KEPT_BYTES = 30_000_000
+_MOST_OUTPUTS, _MOST_CLASSES = 128, 20
 _USUAL_BATCH = 32
 
 
-def default_size(values: int, batch_size: int, classes: int) -> int:
+def default_size(widths: Sequence[int], batch_size: int, classes: int) -> int:
     """The examples that a probe runs unless `probe_size` is given.
 
-    Only shapes count, so that two runs of one model stay comparable.
+    Running and reducing one batch takes about as long as a training step, so only a small model
+    gets more. Only shapes count, so that two runs of one model stay comparable.
 
     Args:
-        values: How many one example has in all distinct outputs, whether they are selected or not.
+        widths: The values of one example in each distinct output, whether it is selected or not.
         batch_size: Training's batch size, or 0 if it is unknown.
         classes: The number of classes, or 0 unless each example has one label.
     """
-    for_the_plane = EXAMPLES_PER_CLASS * classes if classes <= _MOST_CLASSES else 0
-    affordable = _VALUES // max(values, 1)
-    return min(max(affordable, batch_size or _USUAL_BATCH, for_the_plane), MOST_BY_DEFAULT)
+    batch_size, values = batch_size or _USUAL_BATCH, max(sum(widths), 1)
+    kept = sum(ReducedActivation.memory(width <= NARROW, width, 1) for width in widths)
+    for_the_plane = EXAMPLES_PER_CLASS * classes
+    size = min(_VALUES // values, _KEPT_BYTES // max(kept, 1), MOST_BY_DEFAULT)
+    if not (classes and for_the_plane <= size and len(widths) <= _MOST_OUTPUTS):
+        size = min(size, _FEW_VALUES // values)
+        size -= size % batch_size if size < MOST_BY_DEFAULT else 0
+    least = max(batch_size, for_the_plane if classes <= _MOST_CLASSES else 0, 2)
+    return min(max(size, least), MOST_BY_DEFAULT)
 
 
-def room_for(example_bytes: float, used: int = 0) -> int:
-    """How many more examples fit. An empty probe takes one, however large."""
-    return max(int((MAX_BYTES - used) / max(example_bytes, 1)), int(not used))
+def most_bytes(memory: Memory | None, is_first_batch: bool = False) -> int:
+    """What a probe's examples may take on the host. Without `memory` they are exempt from it.
+
+    Since there is no probe without it, the first batch may take the whole budget.
+    """
+    if memory is None:
+        return MAX_BYTES
+    budget = memory.budget(HOST)
+    if budget > LEAST:  # Two runs of one program have peaks that differ a little.
+        budget = LEAST * power_of_two_within(budget / LEAST)
+    return min(budget if is_first_batch else int(EXAMPLES * budget), MAX_BYTES)
+
+
+def room_for(example_bytes: float, memory: Memory | None = None) -> int:
+    """How many examples of that size a first batch may hold. It takes one, however large."""
+    return max(int(most_bytes(memory, True) / max(example_bytes, 1)), 1)
 
 
 class Examples(abc.ABC):
-    """Takes examples until it has `wanted` of them or `MAX_BYTES`."""
+    """Takes examples until it has `wanted` of them, or their `most_bytes`."""
 
-    def __init__(self, wanted: int) -> None:
+    def __init__(self, wanted: int, memory: Memory | None = None) -> None:
+        self.memory = memory
         self.size = 0
         self.batch_size = 0
         """Training's batch size, or the size of the first batch given. It is 0 while unknown."""
         self._wanted = wanted
-        self._bytes = 0
+        self._bytes = self._most_bytes = 0
 
     @property
     def is_full(self) -> bool:
@@ -57,10 +87,24 @@ class Examples(abc.ABC):
     def admit(self, offered: int, size_in_bytes: int) -> int:
         """Counts in as many of a batch's examples as there is room for, and returns that number."""
         self.batch_size = self.batch_size or offered
-        each = size_in_bytes / max(offered, 1)
-        count = max(min(offered, self._wanted - self.size, room_for(each, self._bytes)), 0)
+        each = max(size_in_bytes / max(offered, 1), 1)
+        if self._bytes + size_in_bytes > self._most_bytes:  # The budget grows with training's peak.
+            self._most_bytes = most_bytes(self.memory)
+        room = (
+            (self._most_bytes - self._bytes) // each if self.size else room_for(each, self.memory)
+        )
+        count = max(min(offered, self._wanted - self.size, int(room)), 0)
         self.size += count
         self._bytes += int(each * count)
         if count < offered:
             self.close()
         return count
+
+    def admit_targets(self, size_in_bytes: int) -> bool:
+        """For targets that come after their batch. Returns False if they are too large to keep."""
+        if size_in_bytes > max(self._most_bytes, 1) and size_in_bytes > most_bytes(
+            self.memory, True
+        ):
+            return False
+        self._bytes += size_in_bytes
+        return True

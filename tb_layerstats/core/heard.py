@@ -3,15 +3,18 @@
 import dataclasses
 import math
 
-from tb_layerstats.core.activations import add_in_pieces, statistics_of
+from tb_layerstats.core.activations import statistics_of
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Key
+from tb_layerstats.faults import caught, is_out_of_memory
 from tb_layerstats.selection import Selection
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import RANGES, ReducedActivation
+from tb_layerstats.stats.device.activations import MOST_WAITING
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import FROM_TRAINING, RUN
+from tb_layerstats.words import listed
 
 
 class HeardPass:
@@ -23,17 +26,34 @@ class HeardPass:
         """The examples in the first of these calls."""
         self._reducer, self._selection = reducer, selection
         self._reduced: dict[Key, ReducedActivation] = {}
+        self._left_out: list[str] = []
 
     def add(self, output: Output, value: Array, examples: int) -> None:
         """`value` may be a view of training's own tensor. `examples` is 0 if it is unknown."""
         self.outputs.append(output)
         self.size = self.size or examples
         if output.same_as not in self._reduced and self._selection.selects(*output.key):
-            bounds = RANGES.get(output.activation)
-            # There is no second pass, so allowance is made for extreme values from the start.
-            reduced = self._reducer.activation(value, False, bounds, output.unit_axis, True)
-            add_in_pieces(reduced.add, value, examples)
-            self._reduced[output.same_as] = reduced
+            with caught() as errors:
+                try:
+                    self._reduced[output.same_as] = self._reduce(output, value, examples)
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    errors.append(error)
+                    self._left_out.append(output.layer.name)
+
+    def _reduce(self, output: Output, value: Array, examples: int) -> ReducedActivation:
+        bounds = RANGES.get(output.activation)
+        # There is no second pass, so allowance is made for extreme values from the start.
+        reduced = self._reducer.activation(
+            value, False, bounds, output.unit_axis, is_extreme=True, is_trainings=True
+        )
+        reduced.add(value, examples)
+        reduced.end_of_examples()
+        if self._reducer.queue.waiting >= MOST_WAITING:
+            for each in (*self._reduced.values(), reduced):
+                each.finish()
+        return reduced
 
     def write_to(self, out: Measurement) -> None:
         finished = {key: each for key, each in self._reduced.items() if each.finish()}
@@ -43,6 +63,8 @@ class HeardPass:
                 out.add(tensor := output.describe(), statistics_of(output, reduced))
                 if out.wants_summaries:
                     out.add_histogram("activation", tensor, reduced.histogram())
+        if self._left_out:
+            out.note(f"There was no memory to reduce the activations of {listed(self._left_out)}.")
         if finished:
             out.add(RUN, {"probe_size": self.size or math.nan})
             out.moment = dataclasses.replace(out.moment, activation_source=FROM_TRAINING)

@@ -68,7 +68,9 @@ class Instrument(Generic[_N]):
         """Adds the summary of the task to a measurement that has just been taken."""
         scored, out.scored = out.scored, []
         probe = next(iter(self.probes.ready), None)
-        with self.faults.guard(task_study.PART), np.errstate(all="ignore"):
+        reducer = self.network.reducer
+        memory, device = reducer.memory.measuring(), contextlib.closing(reducer.queue)
+        with self.faults.guard(task_study.PART), np.errstate(all="ignore"), memory, device:
             task = study.describe(probe, scored, out.moment.step, recent_loss)
             out.task = dataclasses.replace(task, layers_left_out=self._layers_left_out())
 

@@ -54,6 +54,11 @@ class Options:
         """How many examples to collect. Without `probe_size`, a large model's probe uses fewer."""
         return self.probe_size or MOST_BY_DEFAULT
 
+    @property
+    def sizes_the_probe(self) -> bool:
+        """Whether the user has asked for what the probe holds, which exempts it from the budget."""
+        return bool(self.probe_size or self.snapshots)
+
     def __post_init__(self) -> None:
         if self.probe_size is not None:
             self.probe_size = whole_number("probe_size", self.probe_size)

@@ -12,7 +12,7 @@ from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Node, WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import CannotProbe, Network, Probe
-from tb_layerstats.faults import Faults, caught, cause_of
+from tb_layerstats.faults import Faults, caught, cause_of, is_out_of_memory
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.storage.record import FROM_PROBE
 from tb_layerstats.words import listed
@@ -24,6 +24,7 @@ _FROM_TRAINING = (
     "precision-recall."
 )
 _NOT_FORESEEN = "Activations are absent, as this step was over before they could be listened for."
+NO_ROOM = "there is no room in memory to run a copy of it"
 _NOT_HEARD = "Activations are absent, as no call of a layer was heard, as inside a compiled graph."
 
 
@@ -92,9 +93,11 @@ class ProbeSet:
                 except CannotProbe as error:
                     return self.stop_probing(str(error))
                 except Exception as error:
+                    errors.append(error)
+                    if self.can_listen and is_out_of_memory(error):
+                        return self.stop_probing(NO_ROOM)
                     if self.can_listen and not self._has_given_data:
                         return self.stop_probing(f"a copy of it failed ({cause_of(error)})")
-                    errors.append(error)
                     failed.append(node.name)
                     self._failures[node.name] = cause_of(error)
             # Examples that are offered to several models need to fit just one.
@@ -114,10 +117,12 @@ class ProbeSet:
         """`trained` holds the keys of the weights that had gradients."""
         self.try_to_prepare(out.faults)
         if values is None or all(weight.key in values for weight in self._network.weights()):
-            try:
-                self._run_probes(out, jobs, values)
-            except CannotProbe as error:
-                self.stop_probing(str(error))
+            with caught() as errors:
+                try:
+                    self._run_probes(out, jobs, values)
+                except CannotProbe as error:
+                    errors.append(error)
+                    self.stop_probing(str(error))
         if self._probes:
             self._name_the_unseen(out, trained)
         elif self.reason_to_listen:
@@ -134,6 +139,10 @@ class ProbeSet:
             except CannotProbe:
                 raise
             except Exception as error:
+                if is_out_of_memory(error):
+                    if self.can_listen:
+                        raise CannotProbe(NO_ROOM) from error
+                    out.note("Activations are absent, as there was no room for them in memory.")
                 out.faults.report(PART, error)
 
     def _add_heard(self, out: Measurement) -> None:

@@ -30,9 +30,6 @@ class CannotProbe(Exception):
 class Probe(Protocol):
     """Runs fixed examples through a model, and leaves the model as it was."""
 
-    chunk_bytes: int
-    """The most that one output should take for the examples that are run together."""
-
     @property
     def size(self) -> int: ...
 
@@ -42,10 +39,6 @@ class Probe(Protocol):
 
     @property
     def heads(self) -> Sequence[Head]: ...
-
-    @property
-    def example_bytes(self) -> Sequence[int]:
-        """What one example takes in each of the outputs that `run` hands over."""
 
     def targets(self, head: Head | None) -> list[object]:
         """Each chunk's targets for that head, or all of its targets, as NumPy arrays."""

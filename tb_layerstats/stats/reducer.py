@@ -15,7 +15,7 @@ from tb_layerstats.memory import HOST, Memory
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.device import requests
-from tb_layerstats.stats.device.activations import DeviceActivation
+from tb_layerstats.stats.device.activations import DeviceActivation, piece_size
 from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.device.queue import Queue
@@ -91,13 +91,24 @@ class Reducer:
         bounds: tuple[float, float] | None,
         unit_axis: int,
         is_extreme: bool = False,
+        is_trainings: bool = False,
     ) -> ReducedActivation:
-        """Makes a reducer for arrays like `like`. `is_extreme` allows for huge or tiny values."""
-        if not self.is_on_host(like):
-            return DeviceActivation(self.queue, whole, bounds, unit_axis, is_extreme)
-        if whole and (ops := self._ops_for(like)):  # The model may go on to change it in place.
-            return ReducedActivation(whole, bounds, unit_axis, lambda x: ops.to_numpy(ops.kept(x)))
-        return ReducedActivation(whole, bounds, unit_axis, self.to_numpy)
+        """Makes a reducer for arrays like `like`. `is_extreme` allows for huge or tiny values.
+
+        Training's own arrays get no sketch, and NumPy sees only copies of them: memory that it has
+        seen can no longer be freed in the way that FSDP frees it.
+        """
+        if (device := self.device_of(like)) is not HOST:
+            piece = piece_size(like, self.memory.room(device))
+            settings = bounds, unit_axis, is_extreme, piece, not is_trainings
+            return DeviceActivation(self.queue, whole, *settings)
+        ops, copies = self._ops_for(like), is_trainings or self.itemsize(like) < 4
+
+        def to_numpy(array: Array) -> np.ndarray:
+            # The model may go on to change a whole one in place.
+            return self.to_numpy(ops.kept(array) if ops and (whole or is_trainings) else array)
+
+        return ReducedActivation(whole, bounds, unit_axis, to_numpy, copies, not is_trainings)
 
     def _ops_for(self, array: Array) -> Ops | None:
         return None if isinstance(array, np.ndarray | np.generic) else self._ops

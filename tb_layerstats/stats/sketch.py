@@ -7,6 +7,8 @@ import numpy as np
 
 COLUMNS = 509
 """It is a prime, so that the positions of one channel spread over all columns."""
+WIDEST = (1 << 17) - 1
+"""A wider example is first folded to this prime width, which keeps its variance to about 0.4%."""
 _LEVELS = 32767
 
 
@@ -19,6 +21,13 @@ class Sketch:
 
     def add(self, rows: np.ndarray) -> None:
         self.add_folded(fold(rows, COLUMNS))
+
+    def add_signed(self, rows: np.ndarray) -> None:
+        """Takes rows that an earlier fold has given their signs."""
+        whole = rows.shape[1] - rows.shape[1] % COLUMNS
+        folded = rows[:, :whole].reshape(len(rows), -1, COLUMNS).sum(axis=1)
+        folded[:, : rows.shape[1] - whole] += rows[:, whole:]
+        self.add_folded(folded)
 
     def add_folded(self, folded: np.ndarray) -> None:
         """`folded` may lack the columns into which nothing was added."""
@@ -42,7 +51,7 @@ class Sketch:
 
 
 def fold(rows: np.ndarray, columns: int) -> np.ndarray:
-    signs = _signs(1 << rows.shape[1].bit_length())[: rows.shape[1]]
+    signs = _signs(1 << (rows.shape[1] - 1).bit_length())[: rows.shape[1]]
     rest = rows.shape[1] % columns
     whole = rows.shape[1] - rest
     folded = np.einsum(
@@ -52,6 +61,22 @@ def fold(rows: np.ndarray, columns: int) -> np.ndarray:
     )
     folded[:, :rest] += rows[:, whole:] * signs[whole:]
     return folded
+
+
+def fold_part(part: np.ndarray, number: int) -> np.ndarray:
+    """An example that comes in parts is folded to the sum of their folds, which is one row."""
+    folded = fold(part.reshape(1, -1), WIDEST)
+    folded *= _signs(2 * WIDEST + 2)[part_signs(number)]
+    return folded
+
+
+def part_signs(number: int) -> slice:
+    """Each part's fold gets signs of its own, so that like parts do not add up in step.
+
+    They are a stretch of the table. Evenly spaced stretches would still be correlated.
+    """
+    start = pow(number + 2, 7, WIDEST)
+    return slice(start, start + WIDEST)
 
 
 @functools.cache

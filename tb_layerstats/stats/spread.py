@@ -4,11 +4,7 @@ import math
 
 import numpy as np
 
-from tb_layerstats.stats import sketch
 from tb_layerstats.stats.blocks import BLOCK, dot
-
-WIDEST = (1 << 17) - 1
-"""A wider example is sketched to this prime width, which keeps its variance to about 0.4%."""
 
 
 class Spread:
@@ -24,7 +20,6 @@ class Spread:
 
     def add(self, rows: np.ndarray, earlier: int, squares: float) -> None:
         """Takes a row for each example. The other arguments are those of `add_sums`."""
-        rows = sketch.fold(rows, WIDEST) if rows.shape[1] > WIDEST else rows
         if not earlier:
             self._mean = rows[0].copy()
         gap_squares = total_squares = 0.0
@@ -37,6 +32,10 @@ class Spread:
             total_squares += _squares(total)
             mean += total / (earlier + len(rows))
         self.add_sums(len(rows), earlier, squares, gap_squares, total_squares)
+
+    def forget_mean(self) -> None:
+        """No more examples come."""
+        self._mean = np.empty(0)
 
     def add_sums(
         self, examples: int, earlier: int, squares: float, gap_squares: float, total_squares: float

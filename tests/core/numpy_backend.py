@@ -10,7 +10,6 @@ import numpy as np
 
 from tb_layerstats.backends.steps import Part, Rows, RowSteps
 from tb_layerstats.backends.window import Arithmetic, GradientWindow, Update
-from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import CallLog, Head
 from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.instrument import Instrument
@@ -123,15 +122,13 @@ class ArrayExamples(Examples):
 
 
 class Probe:
-    chunk_bytes = CHUNK_BYTES
-
     def __init__(self, model, layers, examples):
         self._model, self._examples, self.size = model, examples, examples.size
         log, results = CallLog(), model.forward(examples.x)
         for node, result in zip(layers, results, strict=True):
             log.add(node, [("output", result)], is_container=False)
         log.mark_results(results[-1:])
-        self.outputs, self.example_bytes = log.outputs, [each[0].nbytes for each in results]
+        self.outputs = log.outputs
         self.heads = [Head(log.outputs[-1], "multiclass", True, None, False)]
 
     def targets(self, head):

@@ -4,7 +4,7 @@ import pytest
 from tb_layerstats.estimators import Adaptive
 from tb_layerstats.stats.activations import RANGES, ReducedActivation
 from tb_layerstats.stats.labels import single_labels
-from tb_layerstats.stats.spread import WIDEST
+from tb_layerstats.stats.sketch import WIDEST
 from tests.stats.arrays import awkward, of_several_lengths, present, spread_in_groups
 
 

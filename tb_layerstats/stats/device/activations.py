@@ -7,28 +7,47 @@ from typing import NamedTuple
 import numpy as np
 
 from tb_layerstats.stats import Array, sketch
-from tb_layerstats.stats.activations import ReducedActivation
+from tb_layerstats.stats.activations import Piece, ReducedActivation
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.kernels import Range, Sums
 from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import ValueSums
 from tb_layerstats.stats.device.queue import PendingResult, Queue
-from tb_layerstats.stats.spread import WIDEST
+from tb_layerstats.stats.sketch import WIDEST
+from tb_layerstats.stats.slicing import power_of_two_within
+
+LARGEST_PIECE = 1 << 23
+"""With this many values, the operations take longer to run than to start."""
+_SMALL = 1 << 12
+_BYTES_A_VALUE = 48
+"""What a kernel's temporary arrays take at most, for each value of its piece."""
+MOST_WAITING = 1024
+"""The results that may wait for a transfer. An allocator rounds each small array up."""
 
 
-class _Piece(NamedTuple):
-    """The examples that one run of the kernel has reduced."""
+def piece_size(like: Array, room: int) -> int:
+    """Raises `MemoryError` if not even the smallest piece of such an array has room."""
+    size, width = math.prod(like.shape), math.prod(like.shape[1:])
+    fitting = room // _BYTES_A_VALUE
+    if fitting < min(max(min(width, WIDEST + 1), _SMALL), size):
+        raise MemoryError("the device has no room to reduce an output")
+    return min(max(power_of_two_within(fitting), _SMALL), LARGEST_PIECE)
+
+
+class _Run(NamedTuple):
+    """What one run of the kernel has reduced."""
 
     result: PendingResult
-    shape: tuple[int, ...]
+    piece: Piece
+    size: int
     earlier: int
-    """The examples before them in their group. See `Spread`."""
+    """The examples before it in their group. See `Spread`."""
 
 
 class DeviceActivation(ReducedActivation):
-    """Gathers the same sums as its parent, from the results of `_kernel` on the device.
+    """Gathers the same sums as its parent, from kernels that take `piece` values at a time.
 
-    An output that is kept whole goes to the host with those results, as the estimators need it.
+    An output that is kept whole goes to the host with their results, as the estimators need it.
     """
 
     def __init__(
@@ -38,91 +57,156 @@ class DeviceActivation(ReducedActivation):
         bounds: tuple[float, float] | None,
         unit_axis: int,
         is_extreme: bool,
+        piece: int,
+        sketches: bool,
     ) -> None:
-        super().__init__(whole, bounds, unit_axis)
-        self._queue, self._is_extreme = queue, is_extreme
-        self._copies: list[tuple[PendingResult, int]] = []
-        self._pieces: list[_Piece] = []
+        super().__init__(whole, bounds, unit_axis, sketches=sketches)
+        self._queue, self._is_extreme, self._piece = queue, is_extreme, piece
+        self._whole_batches: list[tuple[PendingResult, int]] = []
+        self._runs: list[_Run] = []
         self._group_mean: Array | None = None
+        self._squares_before = 0.0
+        """Σ x² before the example whose parts are coming in."""
+        self._is_spoilt = False
 
     def add(self, batch: Array, examples: int) -> None:
         queue, ops = self._queue, self._queue.ops
         if self.whole:
-            self._copies.append((queue.send({"values": ops.kept(batch)}), examples))
+            self._whole_batches.append((queue.send({"values": ops.kept(batch)}), examples))
             return
-        earlier = self._note_shape(tuple(batch.shape) or (1,), examples)
-        if not math.prod(batch.shape):
-            return
-        batch = batch if len(batch.shape) > 1 else ops.xp.reshape(batch, (-1, 1))
+        earlier = self._note_shape(shape := tuple(batch.shape) or (1,), examples)
+        batch = batch if len(shape) > 1 else ops.xp.reshape(batch, (shape[0], 1))
         settings = {"axis": self._unit_axis % len(batch.shape), "ends": self._ends}
-        length = kernels.piece_length((1, *batch.shape))
-        for start in range(0, batch.shape[0], length):
-            piece = batch[start : start + length] if length < batch.shape[0] else batch
-            signs = count = mean = None
+        settings |= {"is_extreme": self._is_extreme, "sketches": self._sketches}
+        pieces, fold = list(self._pieces(shape, self._piece)), None
+        last = {piece.units.start: piece for piece in pieces}
+        alive: dict[int | None, Array] = {}
+        for piece in pieces:
+            values, units = batch[piece.index] if piece.index else batch, piece.units.start
+            signs = part_signs = count = None
             if self._has_example_axis:
-                signs, mean = queue.signs(batch), self._group_mean if earlier else None
-                size = earlier + piece.shape[0]
-                count = queue.constant(size, functools.partial(np.full, 1, size, "f4"), batch)
-            arrays = queue.powers(batch), piece, signs, count, mean
-            sums, self._group_mean = ops.run(
-                _kernel, *arrays, is_extreme=self._is_extreme, **settings
-            )
-            self._pieces.append(_Piece(queue.send(sums), tuple(piece.shape), earlier))
-            earlier += piece.shape[0]
+                signs = self._signs(math.prod(values.shape[1:]), batch)
+                if piece.part is not None:
+                    part_signs = self._signs(2 * WIDEST, batch)[sketch.part_signs(piece.part)]
+                if size := piece.completes and earlier + piece.completes:
+                    count = queue.constant(size, functools.partial(np.full, 1, size, "f4"), batch)
+            state = alive.get(units), fold, self._group_mean if earlier else None
+            arrays = queue.powers(batch), values, signs, part_signs, count, *state
+            sums, alive[units], fold, self._group_mean = ops.run(_kernel, *arrays, **settings)
+            if piece is not last[units]:
+                del sums["alive"]
+            self._runs.append(_Run(queue.send(sums), piece, math.prod(values.shape), earlier))
+            earlier += piece.completes
+            if len(self._runs) >= MOST_WAITING:
+                self._take_results()
+
+    def end_of_examples(self) -> None:
+        self._group_mean = None
 
     def finish(self) -> bool:
-        copies, pieces = self._copies, self._pieces
-        self._copies, self._pieces, self._group_mean = [], [], None
-        for result, examples in copies:
+        self.end_of_examples()
+        while self._whole_batches:
+            result, examples = self._whole_batches.pop(0)
             super().add(result()["values"], examples)
-        values = ValueSums(self.moments, self._grid)
-        for result, shape, earlier in pieces:
-            sums, before = result(), self.moments.squares
+        self._take_results()
+        return not self._is_spoilt
+
+    def _take_results(self) -> None:
+        values, runs, self._runs = ValueSums(self.moments, self._grid), self._runs, []
+        for result, piece, size, earlier in runs:
+            sums = result()
             low, high = sums["low"].item(), sums["high"].item()
             is_ordinary = 1e-7 < high - low < 1e7 or (low == high and abs(low) < 1e30)
-            if not (is_ordinary or self._is_extreme):
-                return False
-            values.add(sums, math.prod(shape))
+            self._is_spoilt |= not (is_ordinary or self._is_extreme)
+            if self._is_spoilt:
+                return
+            if not piece.part:
+                self._squares_before = self.moments.squares
+            values.add(sums, size)
             self._saturated += int(sums.get("saturated", 0))
-            if len(self._widths) == 1:
-                self._find_alive(sums["alive"][None])
-            if self._has_matrix:
+            if "alive" in sums:
+                self._find_alive(sums["alive"][None], piece.units)
+            if "sketch" in sums and self._has_matrix:
                 self._sketch.add_folded(sums["sketch"])
-            if self._has_example_axis:
-                unit = 1 / sums["factor"].item() if self._is_extreme else 1.0
+            if "gaps" in sums:
+                unit = 1 / sums["gap_factor"].item() if self._is_extreme else 1.0
                 gaps, total = (sums[name].item() * unit * unit for name in ("gaps", "total"))
-                self._spread.add_sums(shape[0], earlier, self.moments.squares - before, gaps, total)
-        return True
+                squares = self.moments.squares - self._squares_before
+                self._spread.add_sums(piece.completes, earlier, squares, gaps, total)
+
+    def _signs(self, least: int, like: Array) -> Array:
+        size = 1 << (least - 1).bit_length()
+        return self._queue.constant(("signs", size), lambda: sketch.sign_bytes(size), like)
 
 
 def _kernel(
     ops: Ops,
     powers: Array,
-    batch: Array,
+    piece: Array,
     signs: Array | None,
+    part_signs: Array | None,
     count: Array | None,
+    alive: Array | None,
+    fold: Array | None,
     mean: Array | None,
     *,
     axis: int,
     ends: tuple[float, float] | None,
     is_extreme: bool,
-) -> tuple[Sums, Array | None]:
-    """Returns the sums, and the `mean` for the next examples of the same group.
+    sketches: bool,
+) -> tuple[Sums, Array, Array | None, Array | None]:
+    """Returns the sums, and the `alive`, `fold` and `mean` for the next piece.
 
     Args:
         ops: The framework's operations.
         powers: See `kernels.inverse_power`.
-        batch: The output, with at least two axes.
+        piece: A piece of the output, with at least two axes.
         signs: The signs of the sketch. Without them, the examples are not compared.
-        count: The number of examples in the group so far, these included. See `Spread`.
-        mean: The mean of the group's earlier examples, if it has any.
+        part_signs: Given if the piece is a part of one example. See `sketch.fold_part`.
+        count: The examples in the group so far, these included; None if this one is incomplete.
+        alive: Which of these units the batch's earlier pieces have shown to be alive.
+        fold: The fold of the example's earlier parts, if it has any.
+        mean: The mean of the group's earlier examples, if it has any. See `Spread`.
         axis: The axis of the units.
         ends: A value is saturated if it does not lie between these two.
         is_extreme: Whether to allow for values that are huge, tiny or not finite, which takes
             twice as long.
+        sketches: Whether the sketch is wanted.
     """
-    xp, batch = ops.xp, kernels.as_float(ops, batch)
-    values = xp.reshape(batch, (1, -1))
+    xp, piece = ops.xp, kernels.as_float(ops, piece)
+    sums = _value_sums(ops, powers, xp.reshape(piece, (1, -1)), ends, is_extreme)
+    fires = xp.any(piece != 0, axis=tuple(at for at in range(len(piece.shape)) if at != axis))
+    alive = sums["alive"] = fires if alive is None else xp.logical_or(alive, fires)
+    if signs is None:
+        return sums, alive, None, None
+    rows = xp.reshape(piece, (piece.shape[0], math.prod(piece.shape[1:])))
+    if is_folded := part_signs is not None or rows.shape[1] > WIDEST:
+        rows = _folded(ops, _signed(ops, rows, signs), WIDEST)
+    if part_signs is not None:
+        rows, width = _signed(ops, rows, part_signs), rows.shape[1]
+        if fold is not None:
+            rows = xp.concatenate([fold[:, :width] + rows, fold[:, width:]], axis=1)
+    if count is None:
+        return sums, alive, rows, mean
+    if sketches:
+        signed = rows if is_folded else _signed(ops, rows, signs)
+        sums["sketch"] = _folded(ops, signed, sketch.COLUMNS)
+    mean = rows[0] if mean is None else mean
+    gaps = rows - mean
+    total = xp.sum(gaps, axis=0)
+    if is_extreme:
+        largest = xp.amax(xp.abs(xp.reshape(gaps, (1, -1))), axis=1)
+        sums["gap_factor"] = kernels.inverse_power(ops, largest, powers)
+    for name, each in (("gaps", gaps), ("total", total)):
+        each = each * sums["gap_factor"] if is_extreme else each
+        sums[name] = xp.sum(each * each)
+    return sums, alive, None, mean + total / ops.cast(count, 8 * ops.itemsize(rows))
+
+
+def _value_sums(
+    ops: Ops, powers: Array, values: Array, ends: tuple[float, float] | None, is_extreme: bool
+) -> Sums:
+    xp = ops.xp
     finite = kernels.is_finite(ops, values) if is_extreme else None
     low, high = kernels.extremes(ops, values, finite)
     factor = kernels.inverse_power(ops, xp.maximum(-low, high), powers) if is_extreme else None
@@ -131,24 +215,14 @@ def _kernel(
     sums |= kernels.grid_counts(ops, values, finite, span, powers)
     if is_extreme:
         sums |= kernels.minus_inf(ops, values)
-    others = tuple(each for each in range(len(batch.shape)) if each != axis)
-    sums["alive"] = xp.any(batch != 0, axis=others)
     if ends:
         beyond = xp.logical_or(values <= ends[0], values >= ends[1])
         sums["saturated"] = xp.sum(beyond if finite is None else xp.logical_and(beyond, finite))
-    if signs is None:
-        return sums, None
-    rows = xp.reshape(batch, (batch.shape[0], math.prod(batch.shape[1:])))
-    signed = rows * ops.cast(signs[: rows.shape[1]], 8 * ops.itemsize(rows))
-    sums["sketch"] = _folded(ops, signed, sketch.COLUMNS)
-    rows = _folded(ops, signed, WIDEST) if rows.shape[1] > WIDEST else rows
-    mean = rows[0] if mean is None else mean
-    gaps = rows - mean
-    total = xp.sum(gaps, axis=0)
-    for name, each in (("gaps", gaps), ("total", total)):
-        each = each if factor is None else each * factor[0]
-        sums[name] = xp.sum(each * each)
-    return sums, mean + total / ops.cast(count, 8 * ops.itemsize(rows))
+    return sums
+
+
+def _signed(ops: Ops, rows: Array, signs: Array) -> Array:
+    return rows * ops.cast(signs[: rows.shape[1]], 8 * ops.itemsize(rows))
 
 
 def _folded(ops: Ops, signed: Array, columns: int) -> Array:

@@ -1,11 +1,10 @@
 """Gathers a measurement's work on a device, and fetches all of its results in one transfer."""
 
-import math
 from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
-from tb_layerstats.stats import Array, sketch
+from tb_layerstats.stats import Array
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.ops import Ops
 
@@ -36,6 +35,11 @@ class Queue:
         self._groups: dict[Hashable, tuple[Launch, int, list[tuple[object, PendingResult]]]] = {}
         self._due: list[tuple[Mapping[str, Array], list[PendingResult], bool]] = []
         self._constants: dict[Hashable, Array] = {}
+
+    @property
+    def waiting(self) -> int:
+        """How many results the next transfer would bring."""
+        return len(self._due)
 
     def send(self, arrays: Mapping[str, Array]) -> PendingResult:
         """Adds the arrays to the next transfer."""
@@ -93,8 +97,3 @@ class Queue:
         most = -np.finfo(dtype).minexp
         exponents = np.arange(-most, most + 1)
         return self.constant(("powers", most), lambda: np.ldexp(dtype(1), exponents), like)
-
-    def signs(self, like: Array) -> Array:
-        """The signs of the sketch, at least one for each value of an example."""
-        size = 1 << math.prod(like.shape[1:]).bit_length()
-        return self.constant(("signs", size), lambda: sketch.sign_bytes(size), like)

@@ -7,7 +7,7 @@ import torch
 from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
-from tb_layerstats.stats.device import kernels, requests, variables
+from tb_layerstats.stats.device import activations, kernels, requests, variables
 from tb_layerstats.stats.device.parts import ReducedShards, WeightPart
 from tb_layerstats.stats.gradients import AdamState, GradientSums, reduce_gradient
 from tb_layerstats.stats.reducer import Reducer
@@ -138,7 +138,7 @@ def test_a_gradient(spoil, keeps_before, dtype, reducer, monkeypatch):
 @pytest.mark.parametrize("name", OUTPUTS)
 @pytest.mark.parametrize(("axis", "width"), [(0, 300), (-1, 300), (-1, 40_000)])
 def test_a_wide_output(name, axis, width, reducer, monkeypatch):
-    monkeypatch.setattr(kernels, "BLOCK", 12 * width)
+    monkeypatch.setattr(activations, "LARGEST_PIECE", 12 * width)
     values = drawn(10, 4, width).mul(3).tanh()
     values[:, 2], values[..., 50:80] = 0, 0
     values, reference = OUTPUTS[name](values), ReducedActivation(False, (-1, 1), axis)
@@ -164,7 +164,7 @@ def test_a_wide_output(name, axis, width, reducer, monkeypatch):
 @pytest.mark.parametrize(("noise", "scale"), [(0, 1), (1e-3, 1), (1, 1), (1, 1e15)])
 @pytest.mark.parametrize("whole", [True, False])
 def test_the_spread_of_examples_of_several_lengths(whole, noise, scale, reducer, monkeypatch):
-    monkeypatch.setattr(kernels, "BLOCK", 2 * 3 * 200)
+    monkeypatch.setattr(activations, "LARGEST_PIECE", 2 * 3 * 200)
     batches = [scale * batch for batch in of_several_lengths(200, noise)]
     ours = reducer.activation(drawn(), whole, None, -1, is_extreme=scale > 1)
     for batch in batches:

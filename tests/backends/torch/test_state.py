@@ -144,7 +144,7 @@ def test_a_copy_compiles_whole(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("classes", "keywords", "expected"),
-    [(30, {}, 25), (3, {}, 30), (30, {"probe_size": 40}, 40), (30, {"include": "2"}, 25)],
+    [(30, {}, 24), (3, {}, 30), (30, {"probe_size": 40}, 40), (30, {"include": "2"}, 24)],
 )
 def test_the_default_probe_follows_the_outputs_sizes(
     classes, keywords, expected, tmp_path, monkeypatch

@@ -72,8 +72,8 @@ class ChunkedProbe:
         """The batch size, for a model that takes no other."""
         self.chunk_bytes = CHUNK_BYTES
         self._network = network
-        self._example_values = 0
-        """The values of one example in all outputs, whether they are selected or not."""
+        self._widths: list[int] = []
+        """The values of one example in each output, whether it is selected or not."""
         self._unselected: list[Tensor] = []
         """The size of each output of the latest chunk that is not selected."""
         self._bytes: dict[Key, int] = {}
@@ -137,7 +137,7 @@ class ChunkedProbe:
         examples, sizes = self.examples, self.examples.default_sizes
         if self.options.probe_size or sizes is None:
             return examples
-        by_rule = default_size(self._example_values, examples.batch_size, heads.classes(self.heads))
+        by_rule = default_size(self._widths, examples.batch_size, heads.classes(self.heads))
         size = sizes.setdefault(self.root.name, by_rule)
         if size >= examples.size:
             return examples
@@ -168,7 +168,7 @@ class ChunkedProbe:
 
         examples = self._try(note)
         counts = [count for output, (count, _) in found.items() if not output.is_attention]
-        self._example_values = sum([*counts, *map(int, self._unselected)]) // examples
+        self._widths = [count // examples for count in (*counts, *map(int, self._unselected))]
         self._bytes = {out.same_as: math.prod(size) // examples for out, size in found.items()}
 
     def _try(self, consume: Consumer, most: int = 2) -> int:
@@ -182,7 +182,7 @@ class ChunkedProbe:
         and convolutions make far larger tensors than their outputs."""
         is_flat = self.outputs and all(len(output.shape) < 2 for output in self.outputs)
         most = self.examples.size if is_flat else self._training_size() or BATCH_SIZE
-        return self._fitting(most, max(sum(self.example_bytes), 4 * self._example_values))
+        return self._fitting(most, max(sum(self.example_bytes), 4 * sum(self._widths)))
 
     def _inputs(self, batch: Batch) -> object:
         return batch.x

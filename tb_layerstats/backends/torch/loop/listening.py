@@ -118,9 +118,8 @@ class Listening(Listener):
 
     def _add(self, output: Output, tensor: torch.Tensor) -> None:
         if self._heard:
-            # Memory that NumPy has seen can no longer be freed in the way that FSDP frees it.
-            value = tensor.detach().clone() if tensor.is_cpu else tensor.detach()
-            self._heard.add(output, value, 0 if self._is_time_first else self._size or len(tensor))
+            examples = 0 if self._is_time_first else self._size or len(tensor)
+            self._heard.add(output, tensor.detach(), examples)
 
     def _remove(self, names: set[str]) -> None:
         while names:

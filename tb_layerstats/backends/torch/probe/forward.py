@@ -31,7 +31,7 @@ from tb_layerstats.backends.torch.probe.joining import can_join, joined
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
-from tb_layerstats.core.activations import CHUNK_BYTES, add_in_pieces
+from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.core.examples import default_size
 from tb_layerstats.core.model import Key, WeightValues
@@ -58,7 +58,6 @@ class ShadowProbe:
         self.root, self.examples, self.network = root, examples, network
         self.outputs: list[Output] = []
         self.heads: list[heads.TorchHead] = []
-        self.example_bytes: list[int] = []
         self.chunk_bytes = CHUNK_BYTES
         self._nodes = [node for node in network.nodes() if node.is_within(root)]
         self._largest = 1
@@ -193,10 +192,6 @@ class ShadowProbe:
 
     def _run_chunk(self, shadow: Shadow, chunk: Call, count: int, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), dict(self._wanted)
-        most = self.chunk_bytes if self._device == HOST else _DEVICE_CHUNK_BYTES
-
-        def reduce(output: Output, tensor: torch.Tensor) -> None:
-            add_in_pieces(functools.partial(consume, output), tensor, count, most)
 
         def hand_over(output: Output, tensor: torch.Tensor) -> None:
             if output.is_attention:
@@ -205,7 +200,7 @@ class ShadowProbe:
                 rows = len(tensor) if len(tensor) % size else len(tensor) // size * count
                 backlog.add(known, tensor.detach()[:rows])
 
-        backlog = Backlog(reduce)
+        backlog = Backlog(lambda output, tensor: consume(output, tensor, count))
         attention = AttentionCalls(lambda layer: self.network.selection.selects(layer, "output"))
         _, result = self._pass(shadow, chunk, hand_over, attention)
         backlog.finish()
@@ -275,23 +270,22 @@ class ShadowProbe:
 
         forward, result = self._pass(shadow, sample, note)
         self.outputs = forward.log.outputs
-        self.example_bytes = [sizes[key] for key in self._wanted]
         self._largest = max([1, *sizes.values()])
         results = [(tensor, forward.output_of(tensor)) for tensor in nested.tensors(result)]
         targets = self._common_targets(sample)
         self.heads = heads.find(results, targets, self.network.scored_by, options.task)
         if options.probe_size is None:
-            values = sum(sizes[o.key] // 4 for o in self.outputs if o.same_as == o.key)
-            self._limit(values, heads.classes(self.heads, [each for each, _ in results], targets))
+            widths = [sizes[o.key] // 4 for o in self.outputs if o.same_as == o.key]
+            self._limit(widths, heads.classes(self.heads, [each for each, _ in results], targets))
         # What a single layer returns to its parent is no output of the model.
         is_model = self.root.parent is None or len(self._nodes) > 1
         for output in [o for _, o in results if o and is_model] + [h.output for h in self.heads]:
             output.is_output = True
 
-    def _limit(self, values: int, classes: int) -> None:
+    def _limit(self, widths: list[int], classes: int) -> None:
         first, examples = self._calls[0], self.examples
         batch_size = self.size_of(first) if examples.batch_size else 0
-        self._most = min(self._most, default_size(values, batch_size, classes))
+        self._most = min(self._most, default_size(widths, batch_size, classes))
         if self._is_set:
             self._calls = [sampled(first, self._most)]
 
