@@ -16,7 +16,7 @@ from tb_layerstats.core.own_statistics import OwnStatistics
 from tb_layerstats.core.probes import ProbeSet
 from tb_layerstats.core.protocols import Network
 from tb_layerstats.core.tap import Gradients
-from tb_layerstats.core.variables import measure_variables
+from tb_layerstats.core.variables import Frozen, measure_variables
 from tb_layerstats.faults import Faults
 from tb_layerstats.selection import matches
 from tb_layerstats.storage.record import Layer, Moment
@@ -33,6 +33,7 @@ class Instrument(Generic[_N]):
         self.probes = ProbeSet(network, options)
         self._own = OwnStatistics(options.statistics, network.reducer)
         self._patterns_checked = False
+        self._frozen: Frozen = {}
 
     def measure(
         self,
@@ -52,7 +53,7 @@ class Instrument(Generic[_N]):
         device = contextlib.closing(network.reducer.queue)
         memory = network.reducer.memory.measuring()
         with np.errstate(all="ignore"), streams, memory, device, running_jobs(self.faults) as jobs:
-            measure_variables(out, jobs, network, gradients, values)
+            measure_variables(out, jobs, network, gradients, values, self._frozen)
             self.probes.measure(out, jobs, values, gradients.sums)
         for tensor, statistics in self._own.finish():
             out.add(tensor, statistics)

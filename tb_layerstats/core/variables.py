@@ -13,12 +13,31 @@ from tb_layerstats.core.model import Weight, WeightValues
 from tb_layerstats.core.protocols import Network
 from tb_layerstats.core.tap import Gradients
 from tb_layerstats.stats import Array, catalog
+from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.gradients import GradientSums, SquaredNorms
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.record import RUN, Tensor
 
 _WEIGHTS, _GRADIENTS = "measuring weights", "measuring gradients"
+SKETCHED = (
+    "Copies of the gradients would not fit the memory budget. For the larger variables, "
+    "grad_mean_norm, grad_std_norm, grad_snr, noise_scale and update_ratio are therefore estimated "
+    "from sketches, and lost_update_fraction from a sample: within 2%, or absent."
+)
+NO_ROOM = (
+    "Some variables lack grad_snr, update_ratio and their kin, as not even sketches of them fit "
+    "the memory budget. Choose fewer layers with include= or exclude=."
+)
+NOT_FORESEEN = (
+    "The last gradient of the larger variables has only its norm, and its update is absent, as no "
+    "copy fits the memory budget and the step was over before it was known to be measured."
+)
+_LEAST_REMEMBERED = 1 << 14
+"""A smaller variable is reduced as quickly as it is checked for a change."""
+_Reduced = tuple[dict[str, float], np.ndarray | None, str]
+Frozen = dict[int, tuple[bytes | None, _Reduced]]
+"""The checksum and the results of each frozen variable, as last measured."""
 
 
 def measure_variables(
@@ -27,16 +46,21 @@ def measure_variables(
     network: Network,
     gradients: Gradients,
     values: WeightValues | None,
+    frozen: Frozen,
 ) -> None:
     """Reduces only a few variables at a time on the host, to bound memory."""
-    variables = _Variables(out, jobs, network.reducer)
-    for weight in network.weights():
-        value = None
-        selected = network.selection.selects(weight.layer, weight.name)
-        if selected and (values is None or weight.key in values):
+    variables, weights = _Variables(out, jobs, network.reducer, frozen), network.weights()
+    chosen = {w.key: w for w in weights if network.selection.selects(w.layer, w.name)}
+    readable = {key: w for key, w in chosen.items() if values is None or key in values}
+    for weight in readable.values():  # All checksums come in one transfer.
+        with out.faults.guard(_WEIGHTS):
+            variables.describe(weight, values, weight.key in gradients.disconnected)
+    for weight in weights:
+        value, selected = None, weight.key in chosen
+        if weight.key in readable:
             with out.faults.guard(_WEIGHTS):
                 value = weight.read(values)
-                variables.add_weight(weight, value, weight.key in gradients.disconnected)
+                variables.add_weight(weight, value)
         if weight.key in gradients.sums:
             with out.faults.guard(_GRADIENTS):
                 sums = gradients.fetch(weight.key, selected, out.faults)
@@ -57,57 +81,83 @@ def _checksum(samples: list[Callable[[], np.ndarray]]) -> int:
 
 
 class _Variables:
-    def __init__(self, out: Measurement, jobs: Jobs, reducer: Reducer) -> None:
-        self._out, self._jobs, self._reducer = out, jobs, reducer
+    def __init__(self, out: Measurement, jobs: Jobs, reducer: Reducer, frozen: Frozen) -> None:
+        self._out, self._jobs, self._reducer, self._frozen = out, jobs, reducer, frozen
+        self._checksums: dict[int, Callable[[], bytes | None]] = {}
         self._tensors: dict[int, Tensor] = {}
         self._powers: dict[Tensor, SquaredNorms] = {}
         self._last_norms: dict[int, float] = {}
         self._samples: list[Callable[[], np.ndarray]] = []
 
-    def add_weight(self, weight: Weight, value: Array, disconnected: bool) -> None:
-        out, tensor = self._out, weight.describe()
-        tensor = dataclasses.replace(tensor, disconnected=tensor.trainable and disconnected)
+    def describe(self, weight: Weight, values: WeightValues | None, disconnected: bool) -> None:
+        tensor = weight.describe()
+        if tensor.trainable and disconnected:
+            tensor = dataclasses.replace(tensor, disconnected=True)
         self._tensors[weight.key] = tensor
+        if not tensor.trainable and math.prod(tensor.shape) >= _LEAST_REMEMBERED:
+            value = weight.read(values)
+            if not isinstance(value, ReducedShards):
+                self._checksums[weight.key] = self._reducer.checksum(value)
+
+    def add_weight(self, weight: Weight, value: Array) -> None:
+        out, tensor = self._out, self._tensors[weight.key]
         self._samples.append(self._reducer.sample(value))
+        checksum = self._checksums[weight.key]() if weight.key in self._checksums else None
+
+        def take(result: _Reduced) -> None:
+            statistics, buckets, origin = result
+            out.add(dataclasses.replace(tensor, origin=origin) if origin else tensor, statistics)
+            out.add_histogram("weight", tensor, buckets)
+            out.own.ask(out.faults, tensor, "weight", value)
+            if checksum and out.wants_summaries:
+                self._frozen[weight.key] = checksum, (statistics, buckets, "")
+
+        known, result = self._frozen.pop(weight.key, (None, ({}, None, "")))
+        if checksum and checksum == known and out.moment.step and out.wants_summaries:
+            return self._jobs.then(_WEIGHTS, lambda: take(result))
         reduce = self._reducer.weight(value, tensor.unit_axis, tensor.is_kernel)
 
-        def compute() -> tuple[dict[str, float], np.ndarray | None, str]:
+        def compute() -> _Reduced:
             reduced = reduce()
             origin = "" if out.moment.step else weight.origin(reduced.moments)
             buckets = reduced.histogram() if out.wants_summaries else None
             kinds = ("weight", "matrix") if tensor.is_kernel else ("weight",)
             return catalog.evaluate(reduced, *kinds), buckets, origin
 
-        def take(result: tuple[dict[str, float], np.ndarray | None, str]) -> None:
-            statistics, buckets, origin = result
-            out.add(dataclasses.replace(tensor, origin=origin), statistics)
-            out.add_histogram("weight", tensor, buckets)
-            out.own.ask(out.faults, tensor, "weight", value)
-
         self._jobs.start(_WEIGHTS, compute, take, self._reducer.host_bytes(value))
 
     def add_gradient(self, weight: Weight, value: Array | None, sums: GradientSums) -> None:
         """A variable that is left out still counts in the global norm."""
         self._last_norms[weight.key] = sums.last_norm
-        if weight.key not in self._tensors or self._reducer.is_empty(sums.total):
+        is_empty = self._reducer.is_empty(sums.total)
+        if weight.key not in self._tensors or (is_empty and sums.is_whole):
             return
         out, tensor = self._out, self._tensors[weight.key]
         reduce = self._reducer.gradient(sums, value)
+        if is_empty:
+            out.note(NO_ROOM)
 
-        def compute() -> tuple[dict[str, float], np.ndarray | None, SquaredNorms]:
+        def compute() -> tuple[dict[str, float], np.ndarray | None, bool, SquaredNorms]:
             reduced = reduce()
-            buckets = reduced.histogram() if out.wants_summaries and sums.last is not None else None
-            return catalog.evaluate(reduced, "gradient", "update"), buckets, reduced.norms
+            has_last = bool(reduced.last.size)
+            buckets = reduced.histogram() if out.wants_summaries and has_last else None
+            return catalog.evaluate(reduced, "gradient", "update"), buckets, has_last, reduced.norms
 
-        def take(result: tuple[dict[str, float], np.ndarray | None, SquaredNorms]) -> None:
-            statistics, buckets, self._powers[tensor] = result
+        def take(result: tuple[dict[str, float], np.ndarray | None, bool, SquaredNorms]) -> None:
+            statistics, buckets, has_last, self._powers[tensor] = result
             out.add(tensor, statistics)
+            out.add_histogram("gradient", tensor, buckets)
+            self._last_norms[weight.key] = statistics["grad_norm"]  # It skips NaN and Inf.
+            if statistics["grad_sketched"] == 1 and not is_empty:
+                out.note(SKETCHED)
+            if statistics["grad_sketched"] == 1 and not has_last:
+                out.note(NOT_FORESEEN)
             if sums.last is not None:
-                self._last_norms[weight.key] = statistics["grad_norm"]  # It skips NaN and Inf.
-                out.add_histogram("gradient", tensor, buckets)
                 out.own.ask(out.faults, tensor, "gradient", sums.last, value)
 
-        self._jobs.start(_GRADIENTS, compute, take, 3 * self._reducer.host_bytes(sums.total))
+        # Results that wait in the queue are fetched on this thread.
+        size = 3 * self._reducer.host_bytes(value) if sums.is_whole else 0
+        self._jobs.start(_GRADIENTS, compute, take, size * self._reducer.is_on_host(sums.total))
 
     def add_fingerprint(self) -> None:
         out = self._out

@@ -59,7 +59,7 @@ _SHARE: dict[str, Any] = {"unit": "%", "scale": "linear", "fold": "max"}
 _DECLARED = (
     Statistic("grad_norm", "gradient", "Gradient norm",
         "L2 norm of the last gradient before each measurement.",
-        lambda g: g.last.norm, scale="log"),
+        lambda g: g.norm, scale="log"),
     Statistic("grad_snr", "gradient", "Gradient SNR",
         "Norm of the gradient’s mean over that of its standard deviation, across batches.",
         lambda g: g.snr, scale="log"),
@@ -79,7 +79,10 @@ _DECLARED = (
         "Elements whose gradients are smaller than Adam’s ε, which then shrinks their updates.",
         lambda g: g.epsilon_fraction, **_SHARE),
     Statistic("grad_nonfinite", "gradient", "Non-finite gradients",
-        "Gradient elements that are NaN or infinite.", lambda g: g.total.nonfinite, **_COUNT),
+        "Gradient elements that are NaN or infinite.", lambda g: g.nonfinite, **_COUNT),
+    Statistic("grad_sketched", "gradient", "Estimated from sketches",
+        "1 where copies did not fit the memory budget, so that sums over steps are estimates.",
+        lambda g: math.nan if g.is_whole else 1, listed=False),
     Statistic("first_nonfinite_step", "gradient", "First non-finite step",
         "The step at which a gradient first became NaN or infinite.", scale="linear"),
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,13 @@ from tb_layerstats.stats.blocks import LARGE, SMALL_BLOCK, dot, raw_blocks, sum_
 from tb_layerstats.stats.histogram import histogram
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
+from tb_layerstats.stats.variable_sketch import SketchedWeight
 from tb_layerstats.stats.weights import abs_sum
+
+_MOST_OFF = 0.03
+"""A sketch misses a squared norm by more only if a few large entries have met in one sum."""
+_TOLERANCE = 0.02
+"""An estimate is absent unless three of its standard errors are within this."""
 
 
 class AdamState(NamedTuple):
@@ -30,7 +36,7 @@ class GradientSums:
 
     count: int
     total: Array
-    """Σ g. It is empty for a variable that is left out, which only counts in the global norm."""
+    """Σ g, or its sketch. It is empty where only norms are kept, as of a variable left out."""
     squares: float
     """Σ ‖g‖²."""
     last_norm: float = math.nan
@@ -39,6 +45,14 @@ class GradientSums:
     """The variable before the window's last update."""
     adam: AdamState | None = None
     """The optimizer's state after the window."""
+    is_whole: bool = True
+    """False past the memory budget, where `total` is a sketch or empty. The fields below then take
+    the place of `weight_before`, and of `last` unless the gradient itself is at hand."""
+    sketch_squares: float = math.nan
+    """Σ ‖sketch of g‖²."""
+    sketched_before: SketchedWeight | None = None
+    reduced_last: Callable[[], Any] | None = None
+    """What `Reducer.values` has made of the last gradient."""
 
 
 class SquaredNorms(NamedTuple):
@@ -51,15 +65,19 @@ class SquaredNorms(NamedTuple):
     """mean ‖g‖²"""
     error: float
     """A bound on the rounding error of `total − signal`."""
+    doubt: float = 0.0
+    """The variance of `signal`, where that is estimated from sketches."""
 
     @classmethod
-    def of(cls, sums: GradientSums, total: Moments, dtype: np.dtype) -> "SquaredNorms":
+    def of(
+        cls, sums: GradientSums, total: Moments, dtype: np.dtype, doubt: float = 0.0
+    ) -> "SquaredNorms":
         """`total` describes Σ g, which was summed in `dtype`."""
         limits, mean_norm = np.finfo(dtype), total.norm / sums.count
         # Each addition rounds the sum, and squares below the smallest normal number are lost.
         error = float(limits.eps) * (2 + math.sqrt(sums.count)) * sums.squares / sums.count
         error += total.size * float(limits.tiny)
-        return cls(sums.count, mean_norm * mean_norm, sums.squares / sums.count, error)
+        return cls(sums.count, mean_norm * mean_norm, sums.squares / sums.count, error, doubt)
 
     @property
     def variance(self) -> float:
@@ -75,9 +93,9 @@ class UpdateSums(NamedTuple):
     """‖after − before‖² of the variable, over the entries that are finite in both."""
     size: float = 0.0
     """‖before‖² over the same entries; NaN if the value before was not kept."""
-    lost: int = 0
+    lost: float = 0
     """In a variable of under 32 bits, the entries with a last gradient that stayed unchanged."""
-    with_gradient: int = 0
+    with_gradient: float = 0
     """In such a variable, all entries with a last gradient."""
     under_epsilon: int = 0
     """By Adam's state, the entries that have had a gradient and lie under its ε."""
@@ -97,6 +115,20 @@ class ReducedGradient:
     abs_sum: float
     histogram: Callable[[], np.ndarray]
     update: UpdateSums
+    last_norm: float = math.nan
+    """The last gradient's norm, for when no more is known of it."""
+    is_whole: bool = True
+
+    @property
+    def norm(self) -> float:
+        return self.last.norm if self.last.size else self.last_norm
+
+    @property
+    def nonfinite(self) -> float:
+        """Without the whole sum, only the last gradient's can be counted."""
+        if self.is_whole or math.isfinite(self.norms.total):
+            return self.total.nonfinite
+        return self.last.nonfinite or math.nan
 
     @property
     def mean_norm(self) -> float:
@@ -147,7 +179,29 @@ def reduce_gradient(
     update = UpdateSums._make([*change, *lost, *under])
     norms = SquaredNorms.of(sums, total, sums.total.dtype)
     buckets = functools.partial(histogram, gradient, moments=last)
-    return ReducedGradient(norms, total, last, abs_sum(gradient, last), buckets, update)
+    return ReducedGradient(
+        norms, total, last, abs_sum(gradient, last), buckets, update, sums.last_norm
+    )
+
+
+def estimated_total(sums: GradientSums, sketch: Moments) -> tuple[Moments, float]:
+    """Returns moments that have the norm of Σ g, and the `doubt` of `SquaredNorms`.
+
+    `sketch` describes the sum of the sketches. Σ ‖g‖² is known exactly, so the sketches only say
+    how it divides into signal and noise. The norm is NaN if they are far off even in that sum.
+    """
+    total, square = Moments(), math.nan
+    if sums.squares == 0 or sums.count == 1:
+        square = sums.squares
+    elif sketch.size and not sketch.nonfinite and sums.sketch_squares > 0:
+        correction = sums.squares / sums.sketch_squares
+        square = sketch.squares * correction if abs(correction - 1) < _MOST_OFF else math.nan
+    total.size = 1
+    total.add_sums(1, 0.0, square, 0.0, 0.0)
+    signal = square / sums.count**2
+    noise_share = 1 - square / (sums.count * sums.squares or math.inf)
+    error = signal * noise_share
+    return total, 2 * error * error / max(sketch.size, 1)
 
 
 def _count_lost_updates(before: np.ndarray, after: np.ndarray, last: np.ndarray) -> tuple[int, int]:
@@ -205,16 +259,20 @@ def _change_and_size(before: np.ndarray, after: np.ndarray) -> tuple[float, floa
 def noise_scale(norms: Sequence[SquaredNorms], batch_size: int, population: int) -> float:
     """b·V / (‖ḡ‖² − f·V/K), after McCandlish et al. 2018 (arXiv:1812.06162); V has ddof 1.
 
-    NaN unless the signal stands clear of its own noise: ‖ḡ‖² > 2f·V/K.
+    NaN unless the signal stands clear of its own noise, ‖ḡ‖² > 2f·V/K, and of the sketches' error.
     """
     counts = {each.steps for each in norms}
     if len(counts) != 1 or min(counts) < 2 or not batch_size:
         return math.nan
     count = counts.pop()
-    whole = SquaredNorms(count, *(sum(each[i] for each in norms) for i in (1, 2, 3)))
+    whole = SquaredNorms(count, *(sum(each[i] for each in norms) for i in (1, 2, 3, 4)))
     variance = whole.variance * count / (count - 1)
     bias = float(sampling_factor(count, population)) * variance / count
-    return batch_size * variance / (whole.signal - bias) if whole.signal > 2 * bias else math.nan
+    if not whole.signal > 2 * bias:
+        return math.nan
+    signal = whole.signal - bias
+    error = math.sqrt(whole.doubt) * (1 / signal + 1 / whole.variance)
+    return batch_size * variance / signal if 3 * error <= _TOLERANCE else math.nan
 
 
 def sampling_factor(window: np.ndarray | float, population: np.ndarray | float) -> np.ndarray:

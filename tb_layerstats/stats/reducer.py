@@ -8,19 +8,32 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
 from tb_layerstats.memory import HOST, Memory
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.activations import ReducedActivation
+from tb_layerstats.stats.blocks import raw_blocks
 from tb_layerstats.stats.device import requests
 from tb_layerstats.stats.device.activations import DeviceActivation, piece_size
 from tb_layerstats.stats.device.ops import Ops
-from tb_layerstats.stats.device.parts import ReducedShards
+from tb_layerstats.stats.device.parts import GradientPart, ReducedShards, ValueSums
 from tb_layerstats.stats.device.queue import Queue
-from tb_layerstats.stats.gradients import AdamState, GradientSums, ReducedGradient, reduce_gradient
+from tb_layerstats.stats.gradients import (
+    AdamState,
+    GradientSums,
+    ReducedGradient,
+    UpdateSums,
+    count_under_epsilon,
+    estimated_total,
+    reduce_gradient,
+)
 from tb_layerstats.stats.weights import ReducedWeight, reduce_weight
+
+_MOST_WIDENED = 1 << 20
+"""NumPy needs a copy in float32 of a narrower array. A larger one goes to the kernels instead."""
 
 
 class Reducer:
@@ -29,7 +42,7 @@ class Reducer:
     def __init__(self, ops: Ops | None = None) -> None:
         self._ops = ops
         self.memory = Memory(ops.usage) if ops else Memory()
-        self.queue = Queue(ops)  # type: ignore[arg-type]
+        self.queue = Queue(ops, self.memory.room)  # type: ignore[arg-type]
 
     def device_of(self, array: Array) -> Hashable:
         """What `memory` calls the place of the array."""
@@ -47,7 +60,7 @@ class Reducer:
 
     def host_bytes(self, array: Array) -> int:
         """The bytes that the host has to work through to reduce the array."""
-        return math.prod(array.shape) * self.itemsize(array) if self.is_on_host(array) else 0
+        return math.prod(array.shape) * self.itemsize(array) if self._is_for_numpy(array) else 0
 
     def is_empty(self, array: Array) -> bool:
         return not (isinstance(array, ReducedShards) or math.prod(array.shape))
@@ -64,12 +77,32 @@ class Reducer:
         if isinstance(array, ReducedShards):
             return lambda: np.empty(0)
         stride = math.prod(array.shape) // 256 | 1
-        if not self.is_on_host(array):
+        if not self._is_for_numpy(array):
             return self.read(self.queue.ops.xp.reshape(array, (-1,))[::stride])
         return self.read(self.to_numpy(array).flat[::stride])
 
+    def checksum(self, array: Array) -> Callable[[], bytes | None]:
+        """One quick pass, whose result changes if any value does. It is None if that is unsure."""
+        sample = self.sample(array)
+        if self._is_for_numpy(array):
+            blocks = raw_blocks(self.to_numpy(array))
+            sums = np.array([block.view(np.uint32).sum(dtype=np.uint32) for block in blocks])
+            return lambda: sums.tobytes() + sample().tobytes()
+        fetch = requests.checksum(self.queue, array)
+        return lambda: (
+            fetch().tobytes() + sample().tobytes() if np.isfinite(fetch()).all() else None
+        )
+
+    def values(self, array: Array, histogram: str, scale: Array = None) -> Callable[[], ValueSums]:
+        """The sums of `array / scale`. On the host they are made at once, and on an accelerator
+        at the queue's next launch. `histogram` is as for `requests.weight`, or empty for none."""
+        if scale is None and histogram != "grid" and self._is_for_numpy(array):
+            found = ValueSums.of_array(self.to_numpy(array), bool(histogram))
+            return lambda: found
+        return requests.values(self.queue, array, histogram, scale)
+
     def weight(self, value: Array, unit_axis: int, is_matrix: bool) -> Callable[[], ReducedWeight]:
-        if self.is_on_host(value):
+        if self._is_for_numpy(value):
             return lambda: reduce_weight(self.to_numpy(value), unit_axis, is_matrix)
         if isinstance(value, ReducedShards):
             return functools.partial(value.part.reduced, unit_axis)
@@ -79,10 +112,32 @@ class Reducer:
     def gradient(self, sums: GradientSums, weight: Array) -> Callable[[], ReducedGradient]:
         if isinstance(sums.total, ReducedShards):
             return functools.partial(sums.total.part.reduced, sums)
-        if self.is_on_host(sums.total):
+        if sums.is_whole and self.is_on_host(sums.total) and not self._widens_much(weight):
             return functools.partial(self._gradient_on_host, sums, weight)
-        fetch = requests.gradient(self.queue, sums, weight, "even")
+        fetch = self.gradient_part(sums, weight, "even")
         return lambda: fetch().reduced(sums)
+
+    def gradient_part(
+        self, sums: GradientSums, weight: Array, histogram: str
+    ) -> Callable[[], GradientPart]:
+        """With the `histogram` "grid", the result merges with those of other shards."""
+        if sums.is_whole:
+            return requests.gradient(self.queue, sums, weight, histogram)
+        sketch = ValueSums if self.is_empty(sums.total) else self.values(sums.total, "")
+        last = sums.reduced_last or ValueSums
+        if sums.last is not None and not sums.reduced_last:
+            last = self.values(sums.last, histogram)
+        before = sums.sketched_before
+        update = requests.sketched_update(self.queue, before, weight) if before else None
+        under = self._under_epsilon(sums.adam)
+
+        def part() -> GradientPart:
+            total, doubt = estimated_total(sums, sketch().moments)
+            fields: dict[str, Any] = update() if update else {"size": math.nan}
+            found = UpdateSums(**fields, under_epsilon=under()[0], ever_used=under()[1])
+            return GradientPart(np.dtype(np.float32), ValueSums(total), last(), found, False, doubt)
+
+        return part
 
     def activation(
         self,
@@ -109,6 +164,19 @@ class Reducer:
             return self.to_numpy(ops.kept(array) if ops and (whole or is_trainings) else array)
 
         return ReducedActivation(whole, bounds, unit_axis, to_numpy, copies, not is_trainings)
+
+    def _under_epsilon(self, adam: AdamState | None) -> Callable[[], tuple[int, int]]:
+        if adam and not self._is_for_numpy(adam.second):
+            return requests.under_epsilon(self.queue, adam)
+        found = count_under_epsilon(*map(self.to_numpy, adam[:2]), adam.limit) if adam else (0, 0)
+        return lambda: found
+
+    def _is_for_numpy(self, array: Array) -> bool:
+        return self.is_on_host(array) and not self._widens_much(array)
+
+    def _widens_much(self, array: Array) -> bool:
+        is_large = math.prod(array.shape) > _MOST_WIDENED
+        return is_large and self._ops_for(array) is not None and self.itemsize(array) < 4
 
     def _ops_for(self, array: Array) -> Ops | None:
         return None if isinstance(array, np.ndarray | np.generic) else self._ops

@@ -14,7 +14,9 @@ from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.histogram import BUCKETS
 
 BLOCK = 1 << 25
-"""The values that one operation takes at a time. Several copies of that size exist meanwhile."""
+"""The most values that one operation takes at a time."""
+BYTES_PER_VALUE = 48
+"""What a kernel's temporaries take for each of those, at their peak."""
 CELLS = 132
 """A grid has this many cells. A range covers 64 to 128, and the last one counts NaN and Inf."""
 Sums = dict[str, Array]
@@ -33,11 +35,13 @@ def stacked(ops: Ops, arrays: Sequence[Array]) -> Array:
     return ops.xp.stack(list(arrays)) if len(arrays) > 1 else arrays[0][None]
 
 
-def pieces(ops: Ops, stack: Array) -> Iterator[Array]:
-    """Yields slices along the second axis, as floats of at least 32 bits."""
-    length = piece_length(tuple(stack.shape))
-    for start in range(0, stack.shape[1], length):
-        yield as_float(ops, stack[:, start : start + length] if length < stack.shape[1] else stack)
+def pieces(ops: Ops, stack: Array, block: int, axis: int = 1) -> Iterator[Array]:
+    """Yields slices of about `block` values along the axis, as floats of at least 32 bits."""
+    whole = stack.shape[axis]
+    length = max(block * whole // max(math.prod(stack.shape), 1), 1)
+    for start in range(0, whole, length):
+        place = (slice(None),) * axis + (slice(start, start + length),)
+        yield as_float(ops, stack[place] if length < whole else stack)
 
 
 def piece_length(shape: tuple[int, ...]) -> int:
@@ -66,8 +70,8 @@ def extremes(ops: Ops, rows: Array, finite: Array | None) -> tuple[Array, Array]
     return low, ops.xp.amax(_masked(ops, rows, finite, -math.inf), axis=1, keepdims=True)
 
 
-def range_of(ops: Ops, stack: Array, powers: Array) -> Range:
-    rows = (flat(ops, piece) for piece in pieces(ops, stack))
+def range_of(ops: Ops, stack: Array, powers: Array, block: int) -> Range:
+    rows = pieces(ops, flat(ops, stack), block)
     lows, highs = zip(*(extremes(ops, each, is_finite(ops, each)) for each in rows), strict=True)
     low, high = functools.reduce(ops.xp.minimum, lows), functools.reduce(ops.xp.maximum, highs)
     return Range(low, high, inverse_power(ops, ops.xp.maximum(-low, high), powers))

@@ -10,12 +10,17 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from tb_layerstats.stats import spectrum
-from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.queue import Fetched
 from tb_layerstats.stats.gradients import GradientSums, ReducedGradient, SquaredNorms, UpdateSums
-from tb_layerstats.stats.histogram import BUCKETS, GridHistogram, even_buckets
+from tb_layerstats.stats.histogram import BUCKETS, GridHistogram, even_buckets, histogram
 from tb_layerstats.stats.moments import FourMoments, Moments
-from tb_layerstats.stats.weights import ReducedWeight, count_zero_slices, has_spectrum, units_last
+from tb_layerstats.stats.weights import (
+    ReducedWeight,
+    abs_sum,
+    count_zero_slices,
+    has_spectrum,
+    units_last,
+)
 
 
 @dataclass
@@ -30,12 +35,29 @@ class ValueSums:
     """Σ |x| over the finite entries."""
 
     @classmethod
-    def of(cls, fetched: Fetched, name: str, size: int) -> "ValueSums":
+    def of(cls, fetched: Fetched, name: str, size: int, scale: float = 1.0) -> "ValueSums":
+        """Describes the values divided by `scale`. A grid survives only a power of two."""
         values, start = cls(), f"{name}."
         sums = {k.removeprefix(start): v for k, v in fetched.items() if k.startswith(start)}
+        if scale != 1:
+            sums |= {name: sums[name].astype(np.float64) / scale for name in ("low", "high")}
+            scaled = sums.keys() & {"factor", "density"}
+            sums |= {name: sums[name].astype(np.float64) * scale for name in scaled}
+            if "cells" in sums and math.frexp(scale)[0] != 0.5:
+                return values
         values.moments.size = size if sums else 0
         for piece in zip(*sums.values(), strict=True):
             values.add(dict(zip(sums, piece, strict=True)), 0)
+        return values
+
+    @classmethod
+    def of_array(cls, array: np.ndarray, has_histogram: bool) -> "ValueSums":
+        """Makes the same with NumPy."""
+        values = cls(moments := Moments.of(array))
+        if has_histogram:
+            counts = histogram(array, moments=moments)[:, 2]
+            values.counts = counts if moments.low < moments.high else counts[::-1]
+            values.absolute = abs_sum(array, moments)
         return values
 
     def add(self, sums: Fetched, size: int) -> None:
@@ -92,15 +114,9 @@ class RowSums:
         origin, first, second = (
             fetched[f"rows.{name}"].astype(np.float64) for name in ("origin", "first", "second")
         )
-        units = np.array(shape[axis])
-        if axis == 0:  # Each piece has then given a row of its own.
-            length = kernels.piece_length((1, *shape))  # A tensor in pieces is never stacked.
-            units = np.diff([*range(0, shape[0], length), shape[0]])
-            units = units.reshape(-1, *(1,) * (len(shape) - 1))
-        shift = first / units
+        shift = first / shape[axis]
         deviations = np.maximum(second - shift * first, 0) * unit * unit
-        rows = cls(axis, shape[axis], (origin + shift) * unit, deviations, fetched["rows.used"])
-        return rows._pooled(units) if units.size > 1 else rows
+        return cls(axis, shape[axis], (origin + shift) * unit, deviations, fetched["rows.used"])
 
     @classmethod
     def joined(cls, parts: "list[RowSums]", along: int) -> "RowSums | None":
@@ -181,6 +197,10 @@ class GradientPart:
     total: ValueSums = field(default_factory=ValueSums)
     last: ValueSums = field(default_factory=ValueSums)
     update: UpdateSums = field(default_factory=UpdateSums)
+    is_whole: bool = True
+    """If it is not, `total` has only the right norm."""
+    doubt: float = 0.0
+    """See `SquaredNorms`."""
 
     @classmethod
     def of(cls, fetched: Fetched, size: int) -> "GradientPart":
@@ -194,14 +214,16 @@ class GradientPart:
     def joined(cls, parts: "list[GradientPart]") -> "GradientPart":
         update = UpdateSums._make(map(sum, zip(*(part.update for part in parts), strict=True)))
         total = ValueSums.joined([part.total for part in parts])
-        return cls(parts[0].dtype, total, ValueSums.joined([part.last for part in parts]), update)
+        lasts = [part.last for part in parts if part.total.moments.size]
+        last = ValueSums.joined(lasts if all(each.moments.size for each in lasts) else [])
+        is_whole, doubt = all(part.is_whole for part in parts), sum(part.doubt for part in parts)
+        return cls(parts[0].dtype, total, last, update, is_whole, doubt)
 
     def reduced(self, window: GradientSums) -> ReducedGradient:
         total, last = self.total.moments, self.last
-        norms = SquaredNorms.of(window, total, self.dtype)
-        return ReducedGradient(
-            norms, total, last.moments, last.absolute, last.histogram, self.update
-        )
+        norms = SquaredNorms.of(window, total, self.dtype, self.doubt)
+        of_last = last.moments, last.absolute, last.histogram
+        return ReducedGradient(norms, total, *of_last, self.update, window.last_norm, self.is_whole)
 
 
 _Part = TypeVar("_Part", WeightPart, GradientPart)

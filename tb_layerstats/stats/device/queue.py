@@ -4,12 +4,15 @@ from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
+from tb_layerstats.memory import HOST
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.ops import Ops
 
 Fetched = dict[str, np.ndarray]
 Launch = Callable[[list], Mapping[str, Array]]
+_LEAST_BLOCK = 1 << 10
+_HOST_BLOCK = 1 << 18
 
 
 class PendingResult:
@@ -30,8 +33,10 @@ class PendingResult:
 
 
 class Queue:
-    def __init__(self, ops: Ops) -> None:
-        self.ops = ops
+    def __init__(self, ops: Ops, room: Callable[[Hashable], int]) -> None:
+        """`room` gives the bytes that a kernel may take on a device."""
+        self.ops, self._room = ops, room
+        self._blocks: dict[Hashable, int] = {}
         self._groups: dict[Hashable, tuple[Launch, int, list[tuple[object, PendingResult]]]] = {}
         self._due: list[tuple[Mapping[str, Array], list[PendingResult], bool]] = []
         self._constants: dict[Hashable, Array] = {}
@@ -46,20 +51,30 @@ class Queue:
         self._due.append((arrays, [result := PendingResult(self)], False))
         return result
 
-    def batch(self, kind: Hashable, size: int, launch: Launch, request: object) -> PendingResult:
+    def block(self, like: Array) -> int:
+        """The values that an operation may take at a time on that array's device.
+
+        It is a power of four, so that a kernel which is compiled meets few of them.
+        """
+        if (device := self.ops.device_of(like)) not in self._blocks:
+            fitting = max(self._room(device) // kernels.BYTES_PER_VALUE, _LEAST_BLOCK)
+            self._blocks[device] = 1 << (fitting.bit_length() - 1) // 2 * 2
+        return min(self._blocks[device], _HOST_BLOCK if device is HOST else kernels.BLOCK)
+
+    def batch(self, kind: Hashable, like: Array, launch: Launch, request: object) -> PendingResult:
         """`launch` will get several requests of that kind, and give each a row of its results.
 
-        `size` is the number of values in the largest of the request's arrays.
+        `like` is the largest of the request's arrays.
         """
         result = PendingResult(self)
-        self._groups.setdefault(kind, (launch, size, []))[2].append((request, result))
+        most = max(self.block(like) // math.prod(like.shape), 1)
+        self._groups.setdefault(kind, (launch, most, []))[2].append((request, result))
         return result
 
     def launch(self) -> None:
         """Starts the kernels of the batched requests, and does not wait for them."""
         groups, self._groups = self._groups, {}
-        for launch, size, members in groups.values():
-            most = max(kernels.BLOCK // size, 1)
+        for launch, most, members in groups.values():
             for start in range(0, len(members), most):
                 requests, results = map(list, zip(*members[start : start + most], strict=True))
                 try:
@@ -79,7 +94,7 @@ class Queue:
 
     def close(self) -> None:
         """Frees all that the queue holds on a device. The queue can be used again."""
-        self._groups, self._due, self._constants = {}, [], {}
+        self._groups, self._due, self._constants, self._blocks = {}, [], {}, {}
 
     def constant(self, name: Hashable, make: Callable[[], np.ndarray], like: Array) -> Array:
         key = name, self.ops.device_of(like)

@@ -23,18 +23,28 @@ def weight(
     axis: int,
     is_matrix: bool,
     histogram: str,
+    block: int,
 ) -> Sums:
     """`axis` holds the units, and `start` is the first vector of Lanczos, where that is used."""
     xp, stack = ops.xp, stacked(ops, values)
-    span = kernels.range_of(ops, stack, powers)
-    sums = _values(ops, stack, span, powers, "values", histogram)
+    span = kernels.range_of(ops, stack, powers, block)
+    sums = _values(ops, stack, span, powers, "values", histogram, block)
     if len(stack.shape) == 2:
-        return sums | {"zeros": xp.sum(stack == 0, axis=1)}
-    parts = [_rows(ops, piece, span, axis + 1) for piece in pieces(ops, stack)]
+        return sums | {"zeros": sum(xp.sum(p == 0, axis=1) for p in pieces(ops, stack, block))}
+    # Each piece holds whole rows of units.
+    along = max(set(range(1, len(stack.shape))) - {axis + 1}, key=lambda at: stack.shape[at])
+    parts = [_rows(ops, piece, span, axis + 1) for piece in pieces(ops, stack, block, along)]
     for key in parts[0]:
         found = [part[key] for part in parts]
-        sums[key] = xp.concatenate(found, axis=1) if len(parts) > 1 else found[0]
-    return sums | (_spectrum(ops, stack, span, axis + 1, start) if is_matrix else {})
+        sums[key] = xp.concatenate(found, axis=along) if len(parts) > 1 else found[0]
+    return sums | (_spectrum(ops, stack, span, axis + 1, start, block) if is_matrix else {})
+
+
+def values(ops: Ops, powers: Array, arrays: _Arrays, *, histogram: str, block: int) -> Sums:
+    """The sums that do not depend on the entries' positions."""
+    stack = stacked(ops, arrays)
+    span = kernels.range_of(ops, stack, powers, block)
+    return _values(ops, stack, span, powers, "plain", histogram, block)
 
 
 def gradient(
@@ -46,17 +56,20 @@ def gradient(
     weights: _Arrays,
     *,
     histogram: str,
+    block: int,
 ) -> Sums:
     xp, total = ops.xp, stacked(ops, totals)
-    sums = _values(ops, total, kernels.range_of(ops, total, powers), powers, "total", "")
+    span = kernels.range_of(ops, total, powers, block)
+    sums = _values(ops, total, span, powers, "total", "", block)
     if lasts:
         last = stacked(ops, lasts)
-        sums |= _values(ops, last, kernels.range_of(ops, last, powers), powers, "last", histogram)
+        span = kernels.range_of(ops, last, powers, block)
+        sums |= _values(ops, last, span, powers, "last", histogram, block)
     if not befores:
         return sums
     compared = [stacked(ops, befores), stacked(ops, weights)]
     compared += [last] if lasts and ops.itemsize(weights[0]) < 4 else []
-    stacks = (pieces(ops, flat(ops, each)) for each in compared)
+    stacks = (pieces(ops, flat(ops, each), block) for each in compared)
     parts = []
     for old, new, *gradients in zip(*stacks, strict=True):
         part = {}
@@ -73,10 +86,12 @@ def gradient(
     return sums | kernels.stacked_sums(ops, parts, "update")
 
 
-def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) -> Sums:
+def under_epsilon(
+    ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays, *, block: int
+) -> Sums:
     """Makes the counts that `stats.gradients.count_under_epsilon` makes on the host."""
     xp, parts = ops.xp, []
-    stacks = (pieces(ops, flat(ops, stacked(ops, each))) for each in (seconds, firsts))
+    stacks = (pieces(ops, flat(ops, stacked(ops, each)), block) for each in (seconds, firsts))
     for second, first in zip(*stacks, strict=True):
         used = xp.logical_or(second != 0, first != 0)
         under = xp.logical_and(used, xp.sqrt(second) < limits[:, None])
@@ -84,9 +99,17 @@ def under_epsilon(ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays) ->
     return kernels.stacked_sums(ops, parts, "update")
 
 
-def _values(ops: Ops, stack: Array, span: Range, powers: Array, name: str, histogram: str) -> Sums:
+def checksum(ops: Ops, arrays: _Arrays, *, block: int) -> Sums:
+    """The sum of each piece, in the widest type."""
+    parts = pieces(ops, flat(ops, stacked(ops, arrays)), block)
+    return {"sums": ops.xp.stack([ops.xp.sum(ops.cast(p, 64), axis=1) for p in parts], axis=1)}
+
+
+def _values(
+    ops: Ops, stack: Array, span: Range, powers: Array, name: str, histogram: str, block: int
+) -> Sums:
     parts = []
-    for rows in pieces(ops, flat(ops, stack)):
+    for rows in pieces(ops, flat(ops, stack), block):
         finite = is_finite(ops, rows)
         parts.append(kernels.power_sums(ops, rows, finite, span, 2))
         if name == "values":  # Only a weight may be a mask.
@@ -113,7 +136,9 @@ def _rows(ops: Ops, piece: Array, span: Range, axis: int) -> Sums:
     }
 
 
-def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | None) -> Sums:
+def _spectrum(
+    ops: Ops, stack: Array, span: Range, axis: int, start: Array | None, block: int
+) -> Sums:
     """Gives what `stats.spectrum` needs to find σ₁² of each matrix, as scaled by its factor."""
     xp, count, units = ops.xp, stack.shape[0], stack.shape[axis]
     if axis == 1:
@@ -123,21 +148,23 @@ def _spectrum(ops: Ops, stack: Array, span: Range, axis: int, start: Array | Non
     tall = xp.swapaxes(matrix, 1, 2) if matrix.shape[1] < matrix.shape[2] else matrix
     factor = xp.reshape(span.factor, (count, 1, 1))
 
+    most = 4 * block  # A piece has only two copies here.
+
     def blocks() -> Iterator[Array]:
-        return (piece * factor for piece in pieces(ops, tall))
+        return (piece * factor for piece in pieces(ops, tall, most))
 
     if start is None:
-        power = functools.reduce(xp.add, (xp.swapaxes(block, 1, 2) @ block for block in blocks()))
+        power = functools.reduce(xp.add, (xp.swapaxes(each, 1, 2) @ each for each in blocks()))
         traces = [xp.sum(xp.diagonal(power, 0, 1, 2), axis=1)]
         for _ in range(spectrum.SQUARINGS):
             power = power / traces[-1][:, None, None]
             power = power @ power
             traces.append(xp.sum(xp.diagonal(power, 0, 1, 2), axis=1))
         return {"traces": xp.stack(traces, axis=1)}
-    held = list(blocks()) if math.prod(tall.shape) <= kernels.BLOCK else None
+    held = list(blocks()) if math.prod(tall.shape) <= most else None
 
     def multiply(vector: Array) -> Array:
-        products = (vector @ xp.swapaxes(block, 1, 2) @ block for block in held or blocks())
+        products = (vector @ xp.swapaxes(each, 1, 2) @ each for each in held or blocks())
         return functools.reduce(xp.add, products)
 
     def dot(one: Array, other: Array) -> Array:

@@ -137,7 +137,9 @@ class RankInstrument(Instrument[TorchNetwork]):
             )
         if weight.key in gradients.sums:
             sums = gradients.fetch(weight.key, selected, self.faults)
-            gradient = requests.gradient(queue, sums, weight.read(), "grid") if part else None
+            gradient = (
+                self.network.reducer.gradient_part(sums, weight.read(), "grid") if part else None
+            )
             sums = GradientSums(sums.count, None, sums.squares, sums.last_norm)
         size = weight.read().numel()
         return lambda: _Shard(
