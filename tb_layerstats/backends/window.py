@@ -43,6 +43,8 @@ class Update:
     """Under `check_numerics`, the outputs since the update before, in forward order."""
     nonfinite: Array = None
     """Under `check_numerics`, whether each gradient holds NaN or Inf."""
+    keeps_last: bool = True
+    """False if only the sums of these `gradients` are wanted, as of sketches."""
 
 
 class Arithmetic(NamedTuple):
@@ -77,8 +79,6 @@ class GradientWindow:
         self._squares: dict[int, tuple[int, float, float]] = {}
         """The count of updates, Σ ‖g‖², and the last ‖g‖²."""
         self._changed: set[int | None] = set()
-        self._may_skip = False
-        """Only the device knows which updates count."""
 
     def add(self, update: Update) -> None:
         gradients, totals = update.gradients, self._totals
@@ -94,12 +94,11 @@ class GradientWindow:
                 raise ValueError("two traces of the step update different sets of variables")
             self._places |= places
             totals.update(zip(new, self._arithmetic.copied(_of(gradients, new)), strict=True))
-        self._replace(self._last, gradients, update.counts)
+        self._replace(self._last, gradients if update.keeps_last else {}, update.counts)
         self._replace(self._before, update.before, update.changes_weights)
         numbers = update.squares, update.counts, update.changes_weights
         self._pending.append(_Numbers(update.keys, numbers))
-        self._may_skip |= update.counts is not None
-        for key in update.keys if update.counts is None else ():
+        for key in update.keys:
             if key is not None:
                 self._squares.setdefault(key, _NOTHING)
         if len(self._pending) >= _MOST_PENDING:
@@ -108,10 +107,8 @@ class GradientWindow:
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
         """Each function gives one variable's sums, on their device. They hold until an `add`.
 
-        Unless a loss scaler may have skipped updates, nothing waits until one of them is called.
+        Nothing waits until one is called. Its count is 0 if a scaler has skipped every update.
         """
-        if self._may_skip:
-            self._fetch(wait=True)
         kinds = self._totals, self._last, self._before
 
         @functools.cache
@@ -125,7 +122,8 @@ class GradientWindow:
             found = GradientSums(count, np.empty(0), squares, math.sqrt(last_square))
             if key in self._places:
                 keys, row = self._places[key]
-                found.total, found.last = rows(0, keys)[row], rows(1, keys)[row]
+                found.total = rows(0, keys)[row]
+                found.last = rows(1, keys)[row] if keys in self._last else None
                 if key in self._changed and keys in self._before:
                     found.weight_before = rows(2, keys)[row]
             return found

@@ -40,6 +40,8 @@ class ProbeStatistics:
         self.size = probe.size
         self.labels = self._find_labels(options.task)
         self.network, self._options = network, options
+        self.estimates_information = True
+        """An estimate depends on the number of examples, so it waits until that is settled."""
         self.extreme: set[Key] = set()
         """The outputs that have been huge, tiny or not finite, for which a device must allow."""
         # A sketch keeps distances, but Binning and the user's functions need the exact values.
@@ -122,7 +124,7 @@ class ProbeStatistics:
             reducer = reducers.pop(key)
             self._add(out, jobs, outputs, reducer)
             matrix = reducer.matrix() if reducer.whole or self._reads_sketch else None
-            if matrix is None:
+            if matrix is None or not self.estimates_information:
                 continue
             # A reshaping layer has the same values as the one before, and shares its estimate.
             if held is not None and not _are_equal(held, matrix):

@@ -1,7 +1,8 @@
 """The examples and the probe of each observed model."""
 
+import contextlib
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from tb_layerstats.core.activations import PART, ProbeStatistics
 from tb_layerstats.core.calls import Output
@@ -39,7 +40,7 @@ class ProbeSet:
         self.heard: dict[int, HeardPass] = {}
         """By the step whose measurement they belong to."""
         self._latest_heard: list[Output] = []
-        self._has_given_data = False
+        self._has_given_data = self._is_provisional = False
         self._network, self._options = network, options
         self._probes: dict[str, Probe] = {}
         self._statistics: dict[str, ProbeStatistics] = {}
@@ -78,6 +79,16 @@ class ProbeSet:
         """Stops taking examples, so that all measurements see the same ones."""
         for examples in self.examples.values():
             examples.close()
+
+    @contextlib.contextmanager
+    def as_they_are(self) -> Iterator[None]:
+        """Inside, the examples so far can be measured. Later measurements may still have more."""
+        self._is_provisional = not self.has_all_examples
+        try:
+            yield
+        finally:
+            if self._is_provisional:
+                self._probes, self._statistics, self._is_provisional = {}, {}, False
 
     def prepare(self) -> None:
         """Makes a probe for each model that is built. Raises if one cannot run its examples."""
@@ -133,7 +144,9 @@ class ProbeSet:
         for index, name in enumerate(self._probes):
             try:
                 each = self._statistics_of(name)
-                self._warn_of_one_class(out, each)
+                each.estimates_information = not self._is_provisional
+                if not self._is_provisional:
+                    self._warn_of_one_class(out, each)
                 each.measure(out, jobs, values, is_first=not index)
                 out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)
             except CannotProbe:

@@ -4,6 +4,7 @@ The events come in this order. Only `on_train_begin` raises, and only for wrong 
 
     on_train_begin
         on_epoch_begin
+            on_first_batch                     before the first update
             on_steps_begin, on_steps_end       for each step, or each group that runs as one
             on_data_end                        if the data runs out
             on_validation_begin, on_validation_end, on_logs      after any step
@@ -46,6 +47,8 @@ from tb_layerstats.task import study as task_study
 
 _LEAP_MEASUREMENTS = 8
 """The most measurements that leaps of the trace add to the default schedule."""
+_MOST_SKIPPED = 32
+"""After this many steps a loss scaler has let an update through, even if none was seen."""
 
 
 @dataclass(frozen=True)
@@ -203,6 +206,16 @@ class TrainingRun:
             self._record()
         return min(self._windows.prepare(), most) if self._is_chief else schedules.NEVER
 
+    def on_first_batch(self) -> None:
+        """The probe has been offered the first batch, and no weight has been updated yet.
+
+        Unless the weights of the start have been copied, they are measured now. It may come again.
+        """
+        initial = self._initial
+        if initial and not (initial.is_copied or initial.measurement) and self._is_at(initial):
+            with self._instrument.probes.as_they_are():
+                initial.measurement = self._measure_initial(initial)
+
     def uneventful_steps(self) -> int:
         """How many steps from here need no `on_steps_begin`, as no window or measurement is due."""
         if self._checks_numerics or self._tap.mode != Mode.CLOSED:
@@ -215,7 +228,9 @@ class TrainingRun:
             self.take_directory()
         timeline = self._timeline
         timeline.advance(count)
-        self._instrument.network.reducer.memory.has_updated = True
+        if not (memory := self._instrument.network.reducer.memory).has_updated:
+            is_late = timeline.clock.step - self._start >= _MOST_SKIPPED
+            memory.has_updated = is_late or bool(self._tap.optimizer_names())
         if self._is_chief:
             self._tracer.advance(timeline.clock, count, loss)
         self._latest = _StepResults(logs, ends_epoch=False)
@@ -224,7 +239,8 @@ class TrainingRun:
             self._check_numerics()
         if not self._is_observed:
             return
-        if self._initial and self._instrument.probes.has_all_examples:
+        initial = self._initial
+        if initial and (not initial.is_copied or self._instrument.probes.has_all_examples):
             self._synchronise()
             self._record_initial()
         if self._traits.has_callbacks and timeline.at_expected_epoch_end:
@@ -382,7 +398,11 @@ class TrainingRun:
         self._initial = None
         self._rewinds_to = None if not records or known is records[-1] else known
         if known is None:
-            self._initial = InitialWeights(self._instrument.network, self._moment(0))
+            # Processes that measure together must do so at the same time, whatever their budgets.
+            copies = self._instrument.options.snapshots or (
+                False if self._traits.is_collective else None
+            )
+            self._initial = InitialWeights(self._instrument.network, self._moment(0), copies)
             self._on_sight(untouched=True)
 
     def _go_on(self) -> None:
@@ -411,7 +431,7 @@ class TrainingRun:
     def _on_sight(self, untouched: bool) -> None:
         if self._journal.snapshots and self._journal.last is None:
             self._journal.snapshots.check()  # A model that was built late can be compared only now.
-        if self._initial and self._initial.moment.step == self._step:
+        if self._initial and self._is_at(self._initial):
             with self.faults.guard("copying the initial weights"):
                 self._initial.copy_new(untouched)
 
@@ -420,13 +440,26 @@ class TrainingRun:
         if self.is_waiting or not self._is_chief:
             return
         initial, self._initial = self._initial, None
-        if initial and initial.values:
-            probes = self._instrument.probes
+        if initial is None:
+            return
+        out, probes = initial.measurement, self._instrument.probes
+        if out is None and (initial.is_copied or self._is_at(initial)):
             probes.close()
-            with self.faults.guard("measuring"), self._cost.measuring():
-                out = self._instrument.measure(initial.moment, values=initial.values)
+            out = self._measure_initial(initial)
+        if out:
+            with self.faults.guard("measuring"):
+                self._journal.write(out, probes.examples, initial.values())
+
+    def _measure_initial(self, initial: InitialWeights) -> Measurement | None:
+        with self.faults.guard("measuring"), self._cost.measuring():
+            if values := initial.values():
+                out = self._instrument.measure(initial.moment, values=values)
                 self._instrument.study_task(out, self._study)
-                self._journal.write(out, probes.examples, initial.values)
+                return out
+        return None
+
+    def _is_at(self, initial: InitialWeights) -> bool:
+        return initial.moment.step == self._step
 
     def _record(self) -> None:
         self._record_initial()

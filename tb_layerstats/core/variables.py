@@ -128,6 +128,8 @@ class _Variables:
 
     def add_gradient(self, weight: Weight, value: Array | None, sums: GradientSums) -> None:
         """A variable that is left out still counts in the global norm."""
+        if not sums.count:
+            return
         self._last_norms[weight.key] = sums.last_norm
         is_empty = self._reducer.is_empty(sums.total)
         if weight.key not in self._tensors or (is_empty and sums.is_whole):

@@ -4,6 +4,7 @@ A method returns a function that gives the result. The first such call for an ac
 all that has been asked of it by then, in one transfer.
 """
 
+import copy
 import dataclasses
 import functools
 import math
@@ -43,6 +44,12 @@ class Reducer:
         self._ops = ops
         self.memory = Memory(ops.usage) if ops else Memory()
         self.queue = Queue(ops, self.memory.room)  # type: ignore[arg-type]
+
+    def apart(self) -> "Reducer":
+        """A reducer with a queue of its own, whose results outlast a measurement."""
+        other = copy.copy(self)
+        other.queue = Queue(self.queue.ops, self.memory.room)
+        return other
 
     def device_of(self, array: Array) -> Hashable:
         """What `memory` calls the place of the array."""

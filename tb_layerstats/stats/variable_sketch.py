@@ -84,12 +84,15 @@ class Sketcher(NamedTuple):
     def _signed(self, ops: Ops, array: Array, signs: Array) -> Iterator[Array]:
         """Yields each piece times its signs, in rows of `size`."""
         xp, values = ops.xp, math.prod(array.shape)
-        flat = xp.reshape(array, (-1,))
+        width = values // array.shape[0]
         for start, shift in zip(range(0, values, self.piece), self.shifts(values), strict=True):
             length = min(self.piece, values - start)
             own = signs[shift : shift + length]
             own = ops.cast(own, 64) if ops.itemsize(array) == 8 else own
-            signed = as_float(ops, flat[start : start + length]) * own
+            # To flatten the whole array might copy it.
+            first, skipped = divmod(start, width)
+            flat = xp.reshape(array[first : -(-(start + length) // width)], (-1,))
+            signed = as_float(ops, flat[skipped : skipped + length]) * own
             if missing := -length % self.size:
                 zeros = ops.cast(signs[:missing] * 0, 8 * ops.itemsize(signed))
                 signed = xp.concatenate([signed, zeros], axis=0)

@@ -122,7 +122,7 @@ class Watcher(Recording):
 
         trust = GradientTrust(network, backward, roots, ranks, said)
         numerics = NumericsCheck(backward) if options.check_numerics else None
-        window = WindowListener(network.selection, backward, said, roots)
+        window = WindowListener(network, backward, said, roots, bool(options.statistics))
         trace = TraceListener() if options.trace else None
         source: StepSource | None = trace.source if trace else None
         if trace and world_size() > 1:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
-from tb_layerstats.backends.torch.loop.events import Events, Listener, Update
+from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates, innermost, steps_of
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.network import TorchNetwork
@@ -39,7 +39,7 @@ class Start(Listener):
         self._state = dataclasses.replace(state, fingerprint=fingerprint(network))
         self._is_built, self._is_sharded = network.is_built(), network.is_sharded()
         self._has_called = self._is_settled = self._has_stepped = False
-        self.has_trained = False
+        self.has_trained = self._has_passed = False
 
     def begin(self) -> None:
         counted = steps_of(self._updates.leader)
@@ -71,9 +71,17 @@ class Start(Listener):
             self._network.has_run |= not update.has_closure
             if self._state.step is None and steps_of(self._updates.leader):
                 self.begin()
+            if not (update.has_closure or update.is_past):
+                self._training.on_first_batch()
 
     def on_backward(self) -> None:
         self.has_trained = True
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        """A loop without an optimizer gives no later sign before its first update."""
+        if backward.reached and not self._has_passed:
+            self._has_passed = True
+            self._training.on_first_batch()
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._has_called = self._is_settled = self._has_stepped = True

@@ -17,7 +17,6 @@ from tb_layerstats.backends.torch.model.walk import (
     walk,
     weights_of,
 )
-from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.selection import Selection
 from tb_layerstats.stats.reducer import Reducer
@@ -53,11 +52,9 @@ class ModuleTree:
         if self._held:
             return self._held[1]
         weights = list(weights_of(self.nodes(), self._shards))
-        crowded = memory.crowded_devices((weight.tensor for weight in weights), 1)
         for weight in weights:
-            if (weight.is_parameter or not self.has_run) and (weight.is_sharded or not self.rank):
-                device = weight.tensor.device
-                weight.keep_on = memory.HOST if device in crowded else device
+            is_as_at_start = weight.is_parameter or not self.has_run
+            weight.may_be_kept = is_as_at_start and (weight.is_sharded or not self.rank)
         return weights
 
     @contextlib.contextmanager

@@ -74,8 +74,8 @@ class TorchWeight:
     owner: nn.Module
     attribute: str
     """The tensor's name in `owner`. A parametrization's original is named as what it becomes."""
-    keep_on: torch.device | None = None
-    """Where `keep` puts its copy. If it is None, no copy is made."""
+    may_be_kept: bool = False
+    """Whether `keep` makes a copy."""
     _values: WeightValues = field(default_factory=dict)
 
     @property
@@ -107,7 +107,7 @@ class TorchWeight:
         return private.local_part(self.tensor) if values is None else values[self.key]
 
     def keep(self) -> torch.Tensor | None:
-        return self.keep_on and private.local_part(self.tensor).to(self.keep_on, copy=True)
+        return private.local_part(self.tensor).to("cpu", copy=True) if self.may_be_kept else None
 
     def origin(self, moments: Moments) -> str:
         purpose, largest = self.describe().purpose, 0.0

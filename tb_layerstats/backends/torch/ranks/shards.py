@@ -135,8 +135,13 @@ class RankInstrument(Instrument[TorchNetwork]):
             part = requests.weight(
                 queue, weight.read(values), weight.describe().unit_axis, False, "grid"
             )
-        if weight.key in gradients.sums:
-            sums = gradients.fetch(weight.key, selected, self.faults)
+        found = (
+            gradients.fetch(weight.key, selected, self.faults)
+            if weight.key in gradients.sums
+            else None
+        )
+        if found and found.count:
+            sums = found
             gradient = (
                 self.network.reducer.gradient_part(sums, weight.read(), "grid") if part else None
             )

@@ -1,0 +1,157 @@
+"""One window's sums of copies and of sketches, with what is known of its last update."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tb_layerstats.backends import window
+from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.copies import Kept, Last, Weight, moved
+from tb_layerstats.backends.torch.tensors import memory
+from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
+from tb_layerstats.backends.torch.tensors.norms import Norms
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.stats.gradients import GradientSums
+
+
+class Gradient(NamedTuple):
+    """What is kept of one gradient, without the loss scale."""
+
+    norms: Norms
+    is_whole: bool
+    """Whether `kept` is a copy, and not a sketch. A parameter that is left out has neither."""
+    kept: Kept | None
+    last: Last | None
+
+
+class _Latest(NamedTuple):
+    """A parameter's latest update."""
+
+    parameter: torch.Tensor
+    version: int
+    """The parameter's version counter after the update."""
+    is_whole: bool
+    last: Last | None
+    before: Weight | None
+    counts: torch.Tensor | None
+    """Whether a fused optimizer has made the update, where only the device knows."""
+
+
+class WindowSums:
+    def __init__(self) -> None:
+        self._whole = window.GradientWindow(ARITHMETIC, Transfer)
+        self._sketches = window.GradientWindow(ARITHMETIC, Transfer)
+        self._latest: dict[int, _Latest] = {}
+        self._parked: dict[int, list[tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        """The terms that wait on the host, each with its `counts`."""
+
+    def spares(self, parameters: Sequence[torch.Tensor]) -> dict[int, Weight | None]:
+        """Gives up the copies of these weights, since another update is about to be made."""
+        known = {key: self._latest[key] for key in map(id, parameters) if key in self._latest}
+        self._latest |= {key: each._replace(before=None) for key, each in known.items()}
+        return {key: each.before for key, each in known.items()}
+
+    def add(
+        self,
+        used: Sequence[tuple[torch.Tensor, Gradient]],
+        befores: Mapping[int, Weight],
+        counts: torch.Tensor | None,
+    ) -> None:
+        by_norms: dict[Norms, dict[int, Gradient]] = {}
+        for parameter, gradient in used:
+            by_norms.setdefault(gradient.norms, {})[key := id(parameter)] = gradient
+            before, made = befores.get(key), counts
+            if counts is not None and (earlier := self._latest.get(key)):
+                before, made = _either(counts, before, earlier)
+            version = private.version_of(parameter)
+            self._latest[key] = _Latest(
+                parameter, version, gradient.is_whole, gradient.last, before, made
+            )
+        for norms, gradients in by_norms.items():
+            self._add(norms, gradients, None if counts is None else counts.to(norms.values.device))
+
+    def collect(self) -> dict[int, Callable[[], GradientSums]]:
+        whole, sketches = self._whole.collect(), self._sketches.collect()
+        return {
+            key: functools.partial(self._completed, key, fetch, sketches.get(key))
+            for key, fetch in whole.items()
+        }
+
+    def _add(
+        self, norms: Norms, gradients: dict[int, Gradient], counts: torch.Tensor | None
+    ) -> None:
+        copies: window.Arrays = {}
+        sketches: window.Arrays = {}
+        squares = {}
+        for key, (_, is_whole, kept, _) in gradients.items():
+            if kept is None:
+                continue
+            if not is_whole:
+                squares[key] = kept.squares
+            if kept.is_parked:
+                self._parked.setdefault(key, []).append((kept.values, counts))
+            else:
+                (copies if is_whole else sketches)[key,] = kept.values
+        # Dividing by one also makes zeros of the terms that do not count.
+        flags = {"counts": counts, "scale": None if counts is None else torch.ones_like(counts)}
+        keys = tuple(key if key in gradients else None for key in norms.keys)
+        self._whole.add(window.Update(keys, norms.squares(), copies, **flags))
+        if squares:
+            stack = torch.stack(list(squares.values()))
+            self._sketches.add(
+                window.Update(tuple(squares), stack, sketches, keeps_last=False, **flags)
+            )
+
+    def _completed(
+        self,
+        key: int,
+        fetch: Callable[[], GradientSums],
+        sketches: Callable[[], GradientSums] | None,
+    ) -> GradientSums:
+        sums, latest = fetch(), self._latest[key]
+        device, sums.is_whole = latest.parameter.device, latest.is_whole
+        if sketches:
+            sketched = sketches()
+            sums.total, sums.sketch_squares = sketched.total, sketched.squares
+        if key in self._parked:
+            memory.wait_for([device])
+        terms = [
+            t.to(device) for t, counts in self._parked.get(key, ()) if counts is None or counts
+        ]
+        if terms:
+            first = torch.stack([term.to_dense() for term in terms]).sum(0)
+            has_later = isinstance(sums.total, torch.Tensor)
+            sums.total = sums.total + first if has_later else first
+            sums.last = terms[-1] if sums.is_whole and sums.count == len(terms) else sums.last
+        if latest.counts is None or latest.counts:
+            self._add_latest(sums, latest)
+        sums.last = None if sums.last is None else sums.last.to_dense()
+        return sums
+
+    @staticmethod
+    def _add_latest(sums: GradientSums, latest: _Latest) -> None:
+        if isinstance(latest.last, torch.Tensor):
+            sums.last = latest.last
+        else:
+            sums.reduced_last = latest.last
+        # Weights that were loaded or swapped since would pass for a huge update.
+        if latest.before is not None and private.version_of(latest.parameter) == latest.version:
+            before = moved(latest.before, lambda tensor: tensor.to(latest.parameter.device))
+            if isinstance(before, torch.Tensor):
+                sums.weight_before = before
+            else:
+                sums.sketched_before = before
+
+
+def _either(
+    counts: torch.Tensor, before: Weight | None, earlier: _Latest
+) -> tuple[Weight | None, torch.Tensor | None]:
+    """If an update is skipped, the one before it is the last. Returns its `before` and `counts`."""
+    old = earlier.before
+    are_copies = isinstance(before, torch.Tensor) and isinstance(old, torch.Tensor)
+    if not are_copies or before.device != old.device or before.is_cpu:  # type: ignore[union-attr]
+        return before, counts
+    made = None if earlier.counts is None else counts | earlier.counts
+    return torch.where(counts.to(before.device), before, old), made  # type: ignore[union-attr]
