@@ -1,5 +1,6 @@
 """Gathers a measurement's work on a device, and fetches all of its results in one transfer."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
