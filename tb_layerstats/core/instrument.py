@@ -60,6 +60,8 @@ class Instrument(Generic[_N]):
         name = estimator_name(options.estimator) if self.probes.ready else ""
         out.moment = dataclasses.replace(out.moment, estimator=name)
         out.layers = self.layers()
+        for note in network.notes():
+            out.note(note)
         self._warn_of_idle_patterns()
         return out
 

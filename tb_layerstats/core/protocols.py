@@ -108,6 +108,9 @@ class Network(Protocol):
 
     def is_built(self) -> bool: ...
 
+    def notes(self) -> Sequence[str]:
+        """Sentences for each record, about variables that `weights` has to leave out."""
+
     def is_chief(self) -> bool:
         """Whether this process is the one that writes."""
 

@@ -178,6 +178,9 @@ class Network:
     def weights(self):
         return [Weight(self._model, *name, key) for key, name in enumerate(self._model.weights)]
 
+    def notes(self):
+        return []
+
     def is_built(self):
         return True
 

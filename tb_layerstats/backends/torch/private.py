@@ -22,6 +22,7 @@ MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """The attributes that every module keeps for PyTorch's own use."""
 _SHORT, _LONG = 1 << 16, 1 << 20
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_PACKED = "_packed_params", "_packed_weight", "param"
 pytree = _pytree
 EXPORT = "torch.export._trace"
 """PyTorch imports this module at the first export. That takes 0.3 s and 20 MB."""
@@ -125,7 +126,52 @@ def default_store() -> "torch.distributed.Store":
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a `DTensor`. Complex values become pairs of real ones."""
     local = getattr(tensor, "_local_tensor", tensor).detach()
+    if type(local) is not torch.Tensor and _is_wrapper(local):
+        inner = _only_part(local)
+        local = _decoded(local) if inner is None else inner.detach()
     return torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
+
+
+def is_encoded(tensor: torch.Tensor) -> bool:
+    """Whether it computes its values from other tensors, as torchao's do from codes and scales."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    return _is_wrapper(local) and _only_part(local) is None
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _only_part(wrapper: torch.Tensor) -> torch.Tensor | None:
+    """The tensor in a wrapper that holds no more than the values themselves."""
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+    part = getattr(wrapper, names[0]) if len(names) == 1 else None
+    is_alike = part is not None and (part.shape, part.dtype) == (wrapper.shape, wrapper.dtype)
+    return part if is_alike else None
+
+
+def _decoded(wrapper: torch.Tensor) -> torch.Tensor:
+    return torch.empty(wrapper.shape, dtype=wrapper.dtype, device=wrapper.device).copy_(wrapper)
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    tables = module._parameters, module._buffers
+    return [(name, each) for table in tables for name, each in table.items() if each is not None]
+
+
+def has_packed_weights(module: nn.Module) -> bool:
+    """The quantised modules of `torch.ao` keep their weights in an object, and not in a tensor."""
+    return any(map(is_packed_weight, map(vars(module).get, _PACKED)))
+
+
+def is_packed_weight(value: object) -> bool:
+    """Such an object never changes."""
+    is_opaque = isinstance(value, torch.ScriptObject)
+    return is_opaque and ".classes.quantized." in value._type().qualified_name()
+
+
+def is_placed_by_accelerate(module: nn.Module) -> bool:
+    return "_hf_hook" in vars(module)
 
 
 def norms(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -98,6 +98,9 @@ class ModelTree:
     def weights(self) -> list[KerasWeight]:
         return [weight for node in self.nodes() for weight in node.weights]
 
+    def notes(self) -> list[str]:
+        return []
+
     def is_built(self) -> bool:
         layers = (node.module for node in self.nodes())
         return all(layer.built for layer in layers if isinstance(layer, keras.Layer))

@@ -133,7 +133,7 @@ class Copier(abc.ABC):
         try:
             twin = kind() if kind is types.SimpleNamespace else object.__new__(kind)
         except TypeError:  # It is written in C, and has state that cannot be seen.
-            return self._left_out(value)
+            return value if private.is_packed_weight(value) else self._left_out(value)
         self.kinds.add(kind)
         if not self._fits(len(getattr(value, "__dict__", ()))):
             return self._left_out(value)

@@ -220,8 +220,8 @@ def shadow_of(
 
 
 def check_for_shadow(root: nn.Module) -> None:
-    """Raises `CannotProbe` for what can be told without a call."""
-    with contextlib.suppress(NotBuilt), shadow_of(root):
+    """Raises `CannotProbe` for what can be told as training calls the model."""
+    with shadow_of(root):
         pass
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch import distributed, private
-from tb_layerstats.backends.torch.model import random_streams
+from tb_layerstats.backends.torch.model import random_streams, stored
 from tb_layerstats.backends.torch.model.walk import (
     TorchNode,
     TorchWeight,
@@ -20,6 +20,7 @@ from tb_layerstats.backends.torch.model.walk import (
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.selection import Selection
 from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.words import listed
 
 OLDEST = "2.6"
 
@@ -69,6 +70,17 @@ class ModuleTree:
     def is_built(self) -> bool:
         return all(map(has_weights, self.models.values()))
 
+    def notes(self) -> list[str]:
+        layers: dict[str, list[str]] = {}
+        for node in self.nodes():
+            for reason in stored.why_absent(node.module):
+                if self.selection.selects(node.name, "weight"):
+                    layers.setdefault(reason, []).append(node.name)
+        return [
+            f"Statistics are absent for the weights that {reason}, in {listed(names, 3)}."
+            for reason, names in layers.items()
+        ]
+
     def is_sharded(self) -> bool:
         """`fully_shard` renames the class. During a call, the parameters do not show it."""
         return any(
@@ -91,6 +103,8 @@ class ModuleTree:
         # DeepSpeed marks the parameters that it has partitioned.
         if self.is_sharded() or any(hasattr(parameter, "ds_id") for parameter in parameters):
             return "a sharded model cannot run on one rank alone"
+        if any(map(stored.is_offloaded, self.models.values())):
+            return "some of its weights are offloaded"
         return ""
 
     def probe_roots(self) -> list[TorchNode]:
@@ -111,7 +125,8 @@ def _with_slashes(patterns: Iterable[str]) -> tuple[str, ...]:
 
 def has_weights(module: nn.Module) -> bool:
     tensors = (*module.parameters(), *module.buffers())
-    return not any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors)
+    is_unmade = any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors)
+    return not is_unmade or stored.is_offloaded(module)
 
 
 def _refuse_unsupported(module: nn.Module) -> None:

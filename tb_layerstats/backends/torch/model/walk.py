@@ -1,5 +1,6 @@
 """Finds and names the modules, parameters and buffers of what is observed."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.model import conventions
+from tb_layerstats.backends.torch.model import conventions, stored
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.moments import Moments
@@ -112,10 +113,12 @@ class TorchWeight:
     def origin(self, moments: Moments) -> str:
         purpose, largest = self.describe().purpose, 0.0
         own = dict(self.owner.named_parameters(recurse=False))
-        matrix = own.get(self.attribute.replace("bias", "weight"))
+        matrix = own.get(name := self.attribute.replace("bias", "weight"))
         if purpose == "bias" and matrix is not None and conventions.default_bound(self.owner):
             value = self._values.get(id(matrix), matrix)
-            if isinstance(value, ReducedShards):
+            if not stored.holds_numbers(self.owner, name, matrix):
+                low, high = -math.inf, math.inf
+            elif isinstance(value, ReducedShards):
                 low, high = value.part.values.moments.low, value.part.values.moments.high
             else:
                 low, high = private.local_part(value).aminmax()
@@ -183,7 +186,7 @@ def weights_of(
                 shards[id(node.module), name] = tensor
             own[name] = shards.get((id(node.module), name), tensor)
         for name, tensor in (own | private.saved_buffers(node.module)).items():
-            if id(tensor) not in seen and _has_values(tensor):
+            if id(tensor) not in seen and stored.holds_numbers(node.module, name, tensor):
                 seen.add(id(tensor))
                 # Assigning to a buffer replaces the tensor, so its place identifies it.
                 key = id(tensor) if name in own else hash((id(node.module), name))
@@ -211,12 +214,6 @@ def _stands_for(node: TorchNode, name: str) -> tuple[nn.Module, str]:
         is_length = name == "original0" and type(node.module[0]).__name__.endswith("WeightNorm")
         return holder.module, attribute + "_g" * is_length
     return node.module, name
-
-
-def _has_values(tensor: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
-        return False
-    return bool((tensor.is_floating_point() or tensor.is_complex()) and tensor.numel())
 
 
 def split_of(tensor: torch.Tensor) -> tuple[int, int]:

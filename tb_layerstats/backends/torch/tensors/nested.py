@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from tb_layerstats.backends.torch.private import pytree
+from tb_layerstats.backends.torch.private import is_encoded, pytree
 
 
 def leaves(value: object) -> Iterator[object]:
@@ -34,11 +34,15 @@ def tensors(value: object) -> list[torch.Tensor]:
 
 
 def float_outputs(result: object) -> list[tuple[str, torch.Tensor]]:
-    """Each dense floating-point tensor in a module's result, under its name."""
+    """Each dense floating-point tensor in a module's result, under its name.
+
+    Quantised ones are left out, and with them floats of 8 bits, which need their scales.
+    """
     return [
         (f"output_{index}" if index else "output", tensor)
         for index, tensor in enumerate(tensors(result))
         if tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
+        if tensor.itemsize > 1 and (type(tensor) is torch.Tensor or not is_encoded(tensor))
     ]
 
 
