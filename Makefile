@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 OLDEST := tensorflow==2.18.0 keras==3.8.0 tensorboard==2.18.0
 # With `make test TORCH=`, the tests that need these are skipped.
-TORCH ?= torch==2.13.0 lightning transformers peft accelerate
+TORCH ?= torch==2.13.0 lightning transformers peft accelerate torchao bitsandbytes
 # Many tests wait for a browser or a process, so three keep two cores busy.
 WORKERS ?= 3
 BUNDLE_SOURCES := $(shell find frontend/src -type f) frontend/package-lock.json hatch_build.py

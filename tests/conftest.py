@@ -9,6 +9,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 # Each core has a worker already, and idle OpenMP threads spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# As it is imported, bitsandbytes would look for a kernel on the Hugging Face Hub.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import pytest
 

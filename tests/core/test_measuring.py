@@ -34,6 +34,7 @@ def measured(gradient=(1.0, 2.0), **statistics):
         selection=EVERYTHING,
         weights=lambda: [weight(key, name) for key, name in enumerate(VALUES)],
         nodes=list,
+        notes=list,
         probe_roots=list,
         own_random_streams=contextlib.nullcontext,
     )

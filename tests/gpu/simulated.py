@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -68,6 +69,7 @@ def load():
     from tests.gpu import cuda_module
 
     cuda_module.install(simulation)
+    sys.modules["bitsandbytes"] = None  # peft would import it, and it would load real kernels.
 
 
 def _torch_folder():

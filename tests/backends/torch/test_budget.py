@@ -1,6 +1,5 @@
 """Past the memory budget nothing is copied whole, and what is estimated is within 2%."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -31,10 +31,10 @@ def with_lora(body):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0.0"]))
 
 
-def by_torchao(config, body=base):
+def by_torchao(config):
     def make():
         ao = pytest.importorskip("torchao.quantization")
-        ao.quantize_(model := body(), getattr(ao, config)())
+        ao.quantize_(model := base(), getattr(ao, config)())
         return model
 
     return make
@@ -91,7 +91,8 @@ def trained(make, log_dir, **options):
 
     data = batches((WIDTH,))
     with quiet():
-        (_, *expected), (model, *found) = (seeded(lambda w=w: run(w)) for w in WATCHES)
+        _, *expected = seeded(lambda: run(loops.Unwatched))
+        model, *found = seeded(lambda: run(ls.watch))
     for one, other in zip(found[0], expected[0], strict=True):
         assert torch.equal(one.dequantize(), other.dequantize())
     assert found[1] == expected[1]
@@ -99,9 +100,6 @@ def trained(make, log_dir, **options):
     assert Table(log_dir)[STEPS, "", "", "grad_global_norm"] == pytest.approx(norm, rel=1e-4)
     assert "nonfinite" not in [finding.rule for finding in ls.diagnose(log_dir)]
     return model, loops.records(log_dir)[-1].moment
-
-
-WATCHES = loops.Unwatched, ls.watch
 
 
 @pytest.mark.parametrize("name", QUANTISED)
@@ -115,6 +113,7 @@ def test_codes_are_not_read_as_weights(name, tmp_path):
         loops.assert_moments(table, step, "0/1", loops.flat(outputs), rel=0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["4 bits as bfloat16", "LLM.int8", "torchao, int8"])
 def test_qlora(name, tmp_path):
     _, moment = trained(lambda: with_lora(QUANTISED[name]()), tmp_path, check_numerics=True)
