@@ -60,7 +60,8 @@ class Adaptive(_Estimator):
         number_above("noise", self.noise)
 
     def _estimate(self, t: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-        return information.adaptive(t, y, self.noise)
+        info_xt, info_ty = information.adaptive(t[None], y, self.noise)[0]
+        return info_xt, info_ty
 
 
 @dataclass(frozen=True)

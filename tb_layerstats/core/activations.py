@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from tb_layerstats.core.calls import Output
-from tb_layerstats.core.information import Estimate, estimate, estimator_name, is_built_in
+from tb_layerstats.core.information import InformationJobs
 from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Key, WeightValues
@@ -23,7 +23,6 @@ from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN, single_labels
-from tb_layerstats.stats.neighbours import STRIP
 from tb_layerstats.storage.record import RUN, Tensor
 from tb_layerstats.task.study import MOST_VALUES, Scored
 
@@ -118,21 +117,14 @@ class ProbeStatistics:
         for output in self._selected():
             if output.same_as in reducers:
                 sharing.setdefault(output.same_as, []).append(output)
-        held: np.ndarray | None = None
-        alike: list[Output] = []
+        information = InformationJobs(out, jobs, self._options.estimator, self.labels)
         for key, outputs in sharing.items():
             reducer = reducers.pop(key)
             self._add(out, jobs, outputs, reducer)
             matrix = reducer.matrix() if reducer.whole or self._reads_sketch else None
-            if matrix is None or not self.estimates_information:
-                continue
-            # A reshaping layer has the same values as the one before, and shares its estimate.
-            if held is not None and not _are_equal(held, matrix):
-                self._add_information(out, jobs, alike, held)
-                alike = []
-            held, alike = matrix, alike + outputs
-        if held is not None:
-            self._add_information(out, jobs, alike, held)
+            if matrix is not None and self.estimates_information:
+                information.add(outputs, matrix)
+        information.finish()
 
     def _add(
         self, out: Measurement, jobs: Jobs, outputs: list[Output], reducer: ReducedActivation
@@ -153,25 +145,6 @@ class ProbeStatistics:
             )
             out.note(message)
             out.faults.warn(message)
-
-    def _add_information(
-        self, out: Measurement, jobs: Jobs, outputs: list[Output], matrix: np.ndarray
-    ) -> None:
-        def take(result: Estimate) -> None:
-            if result.note:
-                out.note(result.note)
-            for output in outputs:
-                out.add(output.describe(), result.statistics)
-
-        estimator = self._options.estimator
-        part = f"the estimator {estimator_name(estimator)}"
-        compute = functools.partial(estimate, estimator, matrix, self.labels)
-        if is_built_in(estimator):
-            # Even for a narrow layer, it works through strips of all pairs of examples.
-            jobs.start(part, compute, take, max(matrix.nbytes, 4 * STRIP * len(matrix)))
-        else:  # The user's code stays on this thread, whose random streams are private.
-            with out.faults.guard(part):
-                take(compute())
 
     def _find_labels(self, task: str | None) -> np.ndarray | None:
         """Takes them from the first head with one label an example, preferring a classifier."""
@@ -264,7 +237,3 @@ def _keep_scores(out: Measurement, batches: list[Scored]) -> None:
     for kept, batch in zip(out.scored, batches, strict=False):
         if batch.scores.size and sum(each.scores.size for each in kept) < MOST_VALUES:
             kept.append(batch)
-
-
-def _are_equal(one: np.ndarray, other: np.ndarray) -> bool:
-    return np.array_equal(one[-1], other[-1]) and np.array_equal(one, other)

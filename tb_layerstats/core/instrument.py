@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.information import estimator_name, is_built_in
 from tb_layerstats.core.jobs import running_jobs
 from tb_layerstats.core.measurement import Measurement
@@ -35,6 +36,7 @@ class Instrument(Generic[_N]):
         self._patterns_checked = False
         self._frozen: Frozen = {}
 
+    @young_collections_only()
     def measure(
         self,
         moment: Moment,
@@ -65,6 +67,7 @@ class Instrument(Generic[_N]):
         self._warn_of_idle_patterns()
         return out
 
+    @young_collections_only()
     def study_task(
         self, out: Measurement, study: task_study.TaskStudy, recent_loss: float = math.nan
     ) -> None:

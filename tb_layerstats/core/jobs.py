@@ -60,7 +60,7 @@ class Jobs:
         self._held -= first.size
         first.job.run()
         for later in self._waiting:  # While a helper has the first job, this thread does others.
-            if first.job.future.done():
+            if first.job.is_done:
                 break
             if later.size >= _SMALL:
                 later.job.run()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
 from tb_layerstats.core.model import Key, WeightValues
@@ -28,6 +29,7 @@ class Journal:
         self.nonfinite_said = False
         self._home = writer.directory
 
+    @young_collections_only()
     def write(
         self,
         out: Measurement,
@@ -87,6 +89,7 @@ class Journal:
         where = "/".join(key) if key[0] else "the input batch"
         self._faults.warn(f"step {step} has a non-finite gradient. It arose in {where}.")
 
+    @young_collections_only()
     def conclude(self) -> None:
         """Reads the run back, so that training need not hold all of its records."""
         with self._faults.guard(READING, "There is no diagnosis"):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Container, Iterator, Mapping
 
+from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.activations import PART, ProbeStatistics
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.examples import Examples
@@ -90,6 +91,7 @@ class ProbeSet:
             if self._is_provisional:
                 self._probes, self._statistics, self._is_provisional = {}, {}, False
 
+    @young_collections_only()
     def prepare(self) -> None:
         """Makes a probe for each model that is built. Raises if one cannot run its examples."""
         failed: list[str] = []

@@ -12,6 +12,8 @@ LARGE = 1 << 19
 """A variable with this many values is summed in runs of float32, which is faster."""
 RUN = 256
 """This many values are summed in float32, and those sums are then added in float64."""
+FEW = 4096
+"""Up to this many values, starting an operation takes longer than its work."""
 
 
 class Block(NamedTuple):
@@ -36,14 +38,20 @@ def raw_blocks(array: np.ndarray, size: int = BLOCK) -> Iterator[np.ndarray]:
 
 def finite_blocks(array: np.ndarray) -> Iterator[Block]:
     for values in raw_blocks(array):
-        low, high = float(values.min()), float(values.max())
+        low, high = _extremes(values)
         # The extremes reveal any NaN or Inf, so clean data needs no pass of its own.
         if not -np.inf < low <= high < np.inf:
             values = values[np.isfinite(values)]
             if not values.size:
                 continue
-            low, high = float(values.min()), float(values.max())
+            low, high = _extremes(values)
         yield Block(values, low, high)
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    if values.size <= FEW:  # These two start in a fifth of the time, and also find a NaN.
+        return values.item(values.argmin()), values.item(values.argmax())
+    return float(values.min()), float(values.max())
 
 
 def count_minus_inf(array: np.ndarray) -> int:
@@ -74,6 +82,8 @@ def sum_of(values: np.ndarray) -> float:
 
 
 def sum_of_squares(values: np.ndarray) -> float:
-    # `np.dot` would wake BLAS's threads, which go on spinning and compete with training.
+    # A long `np.dot` would wake BLAS's threads, which go on spinning and compete with training.
     flat = values.reshape(-1)
+    if flat.size <= FEW and flat.itemsize == 8:
+        return float(flat.dot(flat))
     return float(np.einsum("i,i->", flat, flat))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image
 
-from tb_layerstats.stats.blocks import Block, finite_blocks, raw_blocks
+from tb_layerstats.stats.blocks import FEW, Block, finite_blocks, raw_blocks
 from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
 
@@ -31,6 +31,9 @@ def histogram(
     counts = np.zeros(buckets + 1, np.int64)
     if not finite or not buckets or low == high:
         counts[buckets - 1] = finite
+    elif finite == array.size <= FEW:
+        counts = np.bincount(_exact_indices(array.ravel(), low, high, buckets), None, buckets + 1)
+        counts[-2] += counts[-1]
     else:
 
         def of_part(part: np.ndarray) -> np.ndarray:
@@ -43,11 +46,17 @@ def histogram(
 
 
 def even_buckets(low: float, high: float, counts: np.ndarray) -> np.ndarray:
-    if not counts.any():
-        return np.zeros((len(counts), 3))
-    shrink = _shrink(low, high)
-    edges = np.linspace(low * shrink, high * shrink, len(counts) + 1) / shrink
-    return np.column_stack([edges[:-1], edges[1:], counts])
+    rows, size = np.zeros((len(counts), 3)), len(counts)
+    if np.count_nonzero(counts):
+        shrink = _shrink(low, high)
+        # These are the edges of `np.linspace`, which takes several times as long.
+        edges = np.arange(size + 1.0)
+        edges *= (high * shrink - low * shrink) / size
+        edges += low * shrink
+        edges[-1] = high * shrink
+        edges /= shrink
+        rows[:, 0], rows[:, 1], rows[:, 2] = edges[:-1], edges[1:], counts
+    return rows
 
 
 class GridHistogram:
@@ -156,8 +165,12 @@ def _count(values: np.ndarray, low: float, high: float, buckets: int) -> np.ndar
 def _exact_indices(values: np.ndarray, low: float, high: float, buckets: int) -> np.ndarray:
     shrink = _shrink(low, high)
     width = max((high * shrink - low * shrink) / buckets, math.ulp(0))
-    offsets = values.astype(np.float64) * shrink - low * shrink
-    return np.minimum(offsets / width, buckets).astype(np.intp)
+    offsets = values.astype(np.float64)
+    if shrink != 1:
+        offsets *= shrink
+    offsets -= low * shrink
+    offsets /= width
+    return np.minimum(offsets, buckets, out=offsets).astype(np.intp)
 
 
 def _count_bytes(indices: np.ndarray, size: int) -> np.ndarray:

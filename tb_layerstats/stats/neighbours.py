@@ -1,6 +1,7 @@
 """Sums of the kernel k_ij = exp(−‖p_i − p_j‖² / 2) over each example's neighbours j ≠ i.
 
-`points` has a row for each example, and `y` their classes, in rising order.
+`points` is a stack of matrices, one for each layer, with a row for each example. `y` holds the
+examples' classes, in rising order. The sums have a row for each layer.
 """
 
 import contextlib
@@ -29,54 +30,57 @@ class Sums(NamedTuple):
 
 def kernel_sums(points: np.ndarray, y: np.ndarray) -> Sums:
     """The kernel is symmetric, so each pair is computed once and counted for both examples."""
-    nearest, everyone, own = np.zeros((3, len(y)))
+    nearest, everyone, own = np.zeros((3, *points.shape[:2]))
     halves = _halves(points)
-    with _threads_for(points):
-        for start in range(0, len(points), STRIP):
+    with _threads_for(y):
+        for start in range(0, len(y), STRIP):
             rows = slice(start, start + STRIP)
-            logs = points[rows] @ points[: rows.stop].T  # This becomes ln k, up to the diagonal.
-            logs -= halves[rows, None]
-            logs -= halves[: rows.stop]
-            for row in np.flatnonzero(halves[rows] > _FAR).tolist():
-                _redo_near_pairs(logs[row], points, start + row)
+            # This becomes ln k, up to the diagonal.
+            logs = points[:, rows] @ points[:, : rows.stop].transpose(0, 2, 1)
+            logs -= halves[:, rows, None]
+            logs -= halves[:, None, : rows.stop]
+            for layer, row in np.argwhere(halves[:, rows] > _FAR).tolist():
+                _redo_near_pairs(logs[layer, row], points[layer], start + row)
             kernel = np.exp(logs.clip(_FLOOR, 0, out=logs), out=logs)
-            np.fill_diagonal(kernel[:, start:], 0)
-            nearest[rows], everyone[rows] = kernel.max(axis=1), np.einsum("ij->i", kernel)
-            np.maximum(nearest[:start], kernel[:, :start].max(axis=0), out=nearest[:start])
-            everyone[:start] += kernel[:, :start].sum(axis=0)
+            np.einsum("lii->li", kernel[..., start:])[...] = 0
+            nearest[:, rows], everyone[:, rows] = kernel.max(axis=2), np.einsum("lij->li", kernel)
+            if start:
+                earlier = kernel[..., :start]
+                np.maximum(nearest[:, :start], earlier.max(axis=1), out=nearest[:, :start])
+                everyone[:, :start] += earlier.sum(axis=1)
             first = int(np.searchsorted(y, y[start]))  # Earlier columns are of other classes.
-            same = kernel[:, first:]
+            same = kernel[..., first:]
             if y[rows][-1] != y[start]:
-                same = same * (y[rows, None] == y[first : rows.stop])
-            own[rows] = np.einsum("ij->i", same)
-            own[first:start] += same[:, : start - first].sum(axis=0)
+                same *= (y[rows, None] == y[first : rows.stop]).astype(same.dtype)
+            own[:, rows] = np.einsum("lij->li", same)
+            own[:, first:start] += same[..., : start - first].sum(axis=1)
     return Sums(nearest, everyone, own)
 
 
 def relative_sums(points: np.ndarray, y: np.ndarray, sums: Sums) -> tuple[np.ndarray, np.ndarray]:
     """Divides `everyone` and `own` by `nearest`, also where that is too small for a float."""
     everyone, own = sums.everyone / sums.nearest, sums.own / sums.nearest
-    isolated = np.flatnonzero(sums.nearest < _ISOLATED)
-    if len(isolated):
-        halves = _halves(points)
+    is_isolated = sums.nearest < _ISOLATED
+    for layer in np.flatnonzero(is_isolated.any(axis=1)):
+        isolated, halves = np.flatnonzero(is_isolated[layer]), _halves(points[layer])
         for rows in np.array_split(isolated, math.ceil(len(isolated) / STRIP)):
-            with _threads_for(points):
-                logs = points[rows] @ points.T
+            with _threads_for(y):
+                logs = points[layer, rows] @ points[layer].T
             logs -= halves  # The row's own half cancels in the ratio.
             logs[np.arange(len(rows)), rows] = -np.inf
             logs -= logs.max(axis=1, keepdims=True)
             kernel = np.exp(logs.clip(_FLOOR, 0, out=logs), out=logs)
-            everyone[rows] = kernel.sum(axis=1)
-            own[rows] = kernel.sum(axis=1, where=y[rows, None] == y)
+            everyone[layer, rows] = kernel.sum(axis=1)
+            own[layer, rows] = kernel.sum(axis=1, where=y[rows, None] == y)
     return everyone, own
 
 
-def _threads_for(points: np.ndarray) -> contextlib.AbstractContextManager[None]:
-    return one_blas_thread() if len(points) <= _FEW else contextlib.nullcontext()
+def _threads_for(y: np.ndarray) -> contextlib.AbstractContextManager[None]:
+    return one_blas_thread() if len(y) <= _FEW else contextlib.nullcontext()
 
 
 def _halves(points: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", points, points) / 2
+    return np.einsum("...j,...j->...", points, points) / 2
 
 
 def _redo_near_pairs(logs: np.ndarray, points: np.ndarray, index: int) -> None:

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -19,15 +19,26 @@ PART = 1 << 21
 _MOST_HELPERS = 7
 _A = TypeVar("_A")
 _R = TypeVar("_R")
-_blas_lock, _blas_limit, _blas_users = threading.Lock(), contextlib.ExitStack(), 0
+_blas_lock, _blas_users = threading.Lock(), 0
+_blas_threads: list[tuple[threadpoolctl.LibController, int]] = []
+"""The libraries that are held to one thread, with the number that each had."""
 
 
 class Job(Generic[_R]):
     """A computation that runs once, on whichever thread comes to it first."""
 
+    _result: _R
+
     def __init__(self, compute: Callable[[], _R]) -> None:
         self._unclaimed = [compute]
-        self.future: Future[_R] = Future()
+        self._error: BaseException | None = None
+        # A `Future` takes as long to make as a small variable does to reduce.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._unfinished.locked()
 
     def run(self) -> None:
         try:
@@ -36,16 +47,21 @@ class Job(Generic[_R]):
             return
         try:
             with np.errstate(all="ignore"):
-                self.future.set_result(compute())
+                self._result = compute()
         except BaseException as error:
-            self.future.set_exception(error)
+            self._error = error
             if not isinstance(error, Exception):
                 raise
+        finally:
+            self._unfinished.release()
 
     def result(self) -> _R:
         """Runs the job here, or waits for the thread that has begun it."""
         self.run()
-        return self.future.result()
+        with self._unfinished:
+            if self._error:
+                raise self._error
+            return self._result
 
 
 @contextlib.contextmanager
@@ -67,6 +83,8 @@ def helper_threads(most: int) -> Iterator[Callable[[Job], None]]:
 
 def mapped(function: Callable[[_A], _R], items: Sequence[_A]) -> list[_R]:
     """Works like `map`, on several threads, of which the calling thread is one."""
+    if len(items) < 2:
+        return list(map(function, items))
     jobs = [Job(functools.partial(function, item)) for item in items]
     with helper_threads(_MOST_HELPERS) as offer:
         for job in jobs[1:]:
@@ -95,17 +113,19 @@ def one_blas_thread() -> Iterator[None]:
     global _blas_users
     with _blas_lock:
         if not _blas_users:
-            _blas_limit.enter_context(_blas_libraries().limit(limits=1))
+            _blas_threads[:] = [(each, each.num_threads) for each in _blas_libraries()]
+            for library, _ in _blas_threads:
+                library.set_num_threads(1)
         _blas_users += 1
     try:
         yield
     finally:
         with _blas_lock:
             _blas_users -= 1
-            if not _blas_users:
-                _blas_limit.close()
+            for library, count in () if _blas_users else _blas_threads:
+                library.set_num_threads(count)
 
 
 @functools.cache
-def _blas_libraries() -> threadpoolctl.ThreadpoolController:
-    return threadpoolctl.ThreadpoolController().select(internal_api="openblas")
+def _blas_libraries() -> list[threadpoolctl.LibController]:
+    return threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers

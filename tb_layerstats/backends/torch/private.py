@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -41,8 +41,24 @@ _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The module inside a wrapper for compilation, checkpointing or data parallelism."""
-    names = ("module",) if isinstance(module, _DATA_PARALLEL) else _WRAPPED_AS
-    return next((child for name, child in module.named_children() if name in names), None)
+    for name in ("module",) if isinstance(module, _DATA_PARALLEL) else _WRAPPED_AS:
+        if name in module._modules:
+            return module._modules[name]
+    return None
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """`named_parameters(recurse=False)`, ten times as fast. One with two names has both."""
+    return {name: each for name, each in module._parameters.items() if each is not None}
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in module._buffers.items() if each is not None}
+
+
+def outline(modules: Iterable[nn.Module]) -> list[object]:
+    """It changes if one of these modules gains, loses or exchanges a module or a parameter."""
+    return [(*each._modules.items(), *map(id, each._parameters.values())) for each in modules]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -58,7 +74,7 @@ def hides_calls(wrapper: nn.Module) -> bool:
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     """The module's own buffers that belong to its checkpoints."""
-    buffers = module.named_buffers(recurse=False)
+    buffers = own_buffers(module).items()
     return {k: v for k, v in buffers if k not in module._non_persistent_buffers_set}
 
 

@@ -22,6 +22,12 @@ def test_wrappers_and_buffers():
     assert "running_mean" in private.saved_buffers(norm).keys() - {"scratch"}
     assert "scratch" not in private.saved_buffers(norm)
     assert vars(norm)[private.BUFFERS]["scratch"] is norm.scratch
+    assert private.own_parameters(norm) == dict(norm.named_parameters())
+    assert private.own_buffers(norm) == dict(norm.named_buffers())
+    before = private.outline([norm])
+    assert private.outline([norm]) == before
+    norm.add_module("inner", nn.ReLU())
+    assert private.outline([norm]) != before
     assert "_modules" in private.MODULE_ATTRIBUTES
     assert private.has_forward(norm) and not private.has_forward(nn.ModuleList())
 

@@ -22,6 +22,7 @@ from tb_layerstats.backends.torch.model.copying import MOST_OBJECTS, Copier, Lef
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.backends.torch.model.memory_sharing import REACHES_ITSELF, SharedMemory
 from tb_layerstats.backends.torch.model.walk import TorchWeight
+from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import CannotProbe
 
@@ -144,8 +145,8 @@ class Shadow(Copier):
         self._room = room
         if inner is not None:  # A wrapper would compile, or talk to other devices.
             state["forward"] = self.copy(inner)
-        buffers = list(module.buffers(recurse=False))
-        if any(map(nn.parameter.is_lazy, (*module.parameters(recurse=False), *buffers))):
+        buffers = private.own_buffers(module).values()
+        if any(map(nn.parameter.is_lazy, (*private.own_parameters(module).values(), *buffers))):
             self._unbuilt.add(id(twin))
         for buffer in buffers:
             self._loose.pop(id(self.copy(buffer)), None)
@@ -219,6 +220,7 @@ def shadow_of(
         shadow._dissolve()
 
 
+@young_collections_only()
 def check_for_shadow(root: nn.Module) -> None:
     """Raises `CannotProbe` for what can be told as training calls the model."""
     with shadow_of(root):

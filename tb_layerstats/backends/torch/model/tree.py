@@ -31,6 +31,10 @@ class ModuleTree:
             raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
         self.models = by_key(models)
         self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
+        self._nodes: list[TorchNode] = []
+        self._modules: list[nn.Module] = []
+        self._outline: object = None
+        """These three are from the latest walk through the model."""
         self.rank = distributed.rank()
         self._shards: dict[tuple[int, str], torch.Tensor] = {}
         self.selection = Selection(*map(_with_slashes, selection))
@@ -47,7 +51,13 @@ class ModuleTree:
         self.reducer = Reducer(TorchOps())
 
     def nodes(self) -> list[TorchNode]:
-        return self._held[0] if self._held else walk(self.models)
+        if self._held:
+            return self._held[0]
+        if private.outline(self._modules) != self._outline:
+            self._nodes = walk(self.models)
+            self._modules = [each for model in self.models.values() for each in model.modules()]
+            self._outline = private.outline(self._modules)
+        return self._nodes
 
     def weights(self) -> list[TorchWeight]:
         if self._held:
@@ -85,7 +95,7 @@ class ModuleTree:
         """`fully_shard` renames the class. During a call, the parameters do not show it."""
         return any(
             type(node.module).__name__.startswith("FSDP")
-            or any(map(is_sharded, node.module.parameters(recurse=False)))
+            or any(map(is_sharded, private.own_parameters(node.module).values()))
             for node in self.nodes()
         )
 
@@ -132,7 +142,7 @@ def has_weights(module: nn.Module) -> bool:
 def _refuse_unsupported(module: nn.Module) -> None:
     if type(module).__name__ == "FullyShardedDataParallel":
         raise TypeError("FullyShardedDataParallel cannot be watched. Use FSDP2's fully_shard.")
-    sharded = filter(is_sharded, module.parameters(recurse=False))
+    sharded = filter(is_sharded, private.own_parameters(module).values())
     if not all(map(_is_split_once, sharded)):
         raise TypeError(
             "Only parameters that are split along one axis can be watched, as by fully_shard. "

@@ -18,6 +18,7 @@ from tb_layerstats.stats.moments import Moments
 from tb_layerstats.storage.record import Layer, Tensor
 
 _ONLY_HOLD_WEIGHTS = (ParametrizationList, nn.ParameterList, nn.ParameterDict)
+_NAME_OF_OUTPUT = re.compile(r"output(_\d+)?")
 
 
 @dataclass(eq=False)
@@ -112,7 +113,7 @@ class TorchWeight:
 
     def origin(self, moments: Moments) -> str:
         purpose, largest = self.describe().purpose, 0.0
-        own = dict(self.owner.named_parameters(recurse=False))
+        own = private.own_parameters(self.owner)
         matrix = own.get(name := self.attribute.replace("bias", "weight"))
         if purpose == "bias" and matrix is not None and conventions.default_bound(self.owner):
             value = self._values.get(id(matrix), matrix)
@@ -159,7 +160,7 @@ def walk(models: Mapping[str, nn.Module]) -> list[TorchNode]:
         if not root.name:
             name = type(root.module).__name__.removeprefix("FSDP")
             root.name = name + "_" * any(node.name == name for node in nodes)
-    own = [[id(p) for p in node.module.parameters(recurse=False)] for node in nodes]
+    own = [set(map(id, private.own_parameters(node.module).values())) for node in nodes]
     owners = Counter(key for keys in own for key in keys)
     for node, keys in zip(nodes, own, strict=True):
         is_tied = bool(keys) and all(owners[key] > 1 for key in keys)
@@ -180,7 +181,7 @@ def weights_of(
     """
     seen: set[int] = set()
     for node in nodes:
-        own = dict(node.module.named_parameters(recurse=False))
+        own = private.own_parameters(node.module)
         for name, tensor in own.items():
             if is_sharded(tensor):
                 shards[id(node.module), name] = tensor
@@ -190,7 +191,7 @@ def weights_of(
                 seen.add(id(tensor))
                 # Assigning to a buffer replaces the tensor, so its place identifies it.
                 key = id(tensor) if name in own else hash((id(node.module), name))
-                shown = name + "_" * bool(re.fullmatch(r"output(_\d+)?", name))
+                shown = name + "_" * bool(_NAME_OF_OUTPUT.fullmatch(name))
                 yield TorchWeight(node.name, shown, tensor, key, *_stands_for(node, name))
 
 
