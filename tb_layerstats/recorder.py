@@ -81,7 +81,6 @@ class Recorder(Recording):
         if data is not None:
             instrument.probes.read(data, examples_a_step)
         self._losses: list[object] = []
-        self._numbers: dict[str, object] = {}
         self._writer = network.writer(path, instrument.faults)
         study = TaskStudy(network.task())
         self._training = TrainingRun(instrument, self._tap, study, self._writer, path)
@@ -119,14 +118,9 @@ class Recorder(Recording):
     def _log(self, numbers: Mapping[str, object]) -> None:
         """Validation comes between steps, so its numbers belong to the one just ended."""
         self._losses += [numbers["loss"]] if "loss" in numbers else []
-        self._numbers |= {name: value for name, value in numbers.items() if name != "loss"}
-        if not self._losses and all(name.startswith("val") for name in self._numbers):
+        self._defer({name: value for name, value in numbers.items() if name != "loss"})
+        if not self._losses and all(name.startswith("val") for name in self._waiting):
             self._flush()
-
-    def _flush(self) -> None:
-        numbers, self._numbers = self._numbers, {}
-        if numbers:
-            self._training.on_logs(numbers)
 
     def _accepts(self, method: str) -> bool:
         if not super()._accepts(method):

@@ -5,6 +5,7 @@ with wandb is made only if that is installed.
 """
 
 import argparse
+import compileall
 import importlib.util
 import math
 import os
@@ -135,6 +136,10 @@ def main():
         # glibc tunes these to what a process has freed, which can make a watched run the faster.
         os.environ["MALLOC_MMAP_THRESHOLD_"] = str(32 << 20)
         os.environ["MALLOC_TRIM_THRESHOLD_"] = str(1 << 28)
+    # An installed package has its bytecode, which a checkout may lack.
+    compileall.compile_dir(
+        os.path.dirname(importlib.util.find_spec("tb_layerstats").origin), quiet=1
+    )
     absent = args.without + ["wandb"] * (importlib.util.find_spec("wandb") is None)
     for name in args.rows:
         row = ROWS[name]

@@ -58,8 +58,6 @@ class RowSteps:
         kernels, of which the driver takes only those of a few steps.
         """
         self._send, self._unreached, self._runs_far_ahead = send, unreached, runs_far_ahead
-        self.holds_last = False
-        """The latest step's row may still change, so it is not fetched until the run ends."""
         self.restart()
 
     def restart(self) -> None:
@@ -77,9 +75,8 @@ class RowSteps:
         self._ended += running if seen == count else [count]
 
     def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
-        count = len(self._ended) - (self.holds_last and not is_last)
-        if count > 0:
-            ended, self._ended = self._ended[:count], self._ended[count:]
+        if self._ended:
+            ended, self._ended = self._ended, []
             arrays = [each.values for each in ended if isinstance(each, Rows)]
             self._sent.append((self._send(arrays), ended))
         return self.arrived(math.inf if wait else 0)

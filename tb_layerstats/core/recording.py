@@ -4,6 +4,7 @@ import abc
 import contextlib
 from collections.abc import Mapping
 from numbers import Real
+from types import MappingProxyType
 from typing import TypeVar
 
 from tb_layerstats.arguments import wrong
@@ -19,6 +20,8 @@ class Recording(abc.ABC):
     _training: TrainingRun
     _writer: Writer
     _is_closed = False
+    _waiting: Mapping[str, object] = MappingProxyType({})
+    """The numbers that have been logged for a step that has yet to end."""
 
     def log(self, **numbers: object) -> None:
         """Notes numbers of the present step. They are read later, so the step does not wait.
@@ -63,9 +66,14 @@ class Recording(abc.ABC):
     @abc.abstractmethod
     def _log(self, numbers: Mapping[str, object]) -> None: ...
 
-    @abc.abstractmethod
+    def _defer(self, numbers: Mapping[str, object]) -> None:
+        self._waiting = {**self._waiting, **numbers}
+
     def _flush(self) -> None:
-        """Gives the latest step the numbers that were logged after it."""
+        """Gives the latest step the numbers that still wait for a step to end."""
+        if numbers := self._waiting:
+            self._waiting = {}
+            self._training.on_logs(numbers)
 
     def _end_epoch(self, logs: Mapping[str, object]) -> None:
         self._flush()

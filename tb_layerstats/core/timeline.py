@@ -110,6 +110,13 @@ class Timeline:
             steps = min(steps, clock.epoch_start + clock.epoch_length - clock.step)
         return max(steps - 1, 0)
 
+    @property
+    def may_open_unforeseen(self) -> bool:
+        """A schedule may come to want the end of an epoch of unknown length at any of its steps."""
+        clock = self.clock
+        is_short = self._by_epoch or clock.step - clock.epoch_start < LONG_EPOCH
+        return is_short and not clock.epoch_length and clock.epoch > 0
+
     def follow(self, plan: Plan) -> None:
         if plan.mode == Mode.CLOSED:
             self._opened = None

@@ -112,6 +112,8 @@ class TrainingRun:
         self._rewinds_to: Record | None = None
         self._blamed: tuple[Key, int] | None = None
         self._is_observed = True
+        self._uneventful_until = 0
+        """Where the back end tells of no beginnings, nothing is due up to this step."""
 
     @property
     def progress(self) -> Progress:
@@ -235,6 +237,8 @@ class TrainingRun:
             self._tracer.advance(timeline.clock, count, loss)
         self._latest = _StepResults(logs, ends_epoch=False)
         self._windows.forget_earlier()
+        if timeline.clock.step <= self._uneventful_until and not self._initial:
+            return
         if self._checks_numerics:
             self._check_numerics()
         if not self._is_observed:
@@ -408,6 +412,8 @@ class TrainingRun:
     def _go_on(self) -> None:
         if not self._traits.tells_of_beginnings:
             self.on_steps_begin()
+            is_sure = not self._timeline.may_open_unforeseen
+            self._uneventful_until = self._step + is_sure * self.uneventful_steps()
 
     def _synchronise(self) -> None:
         self._latest.logs = self._traits.synchronise(self._latest.logs)
@@ -427,6 +433,7 @@ class TrainingRun:
     def _on_leap(self) -> None:
         if self._spare_measurements and self._timeline.measure_soon():
             self._spare_measurements -= 1
+            self._uneventful_until = 0
 
     def _on_sight(self, untouched: bool) -> None:
         if self._journal.snapshots and self._journal.last is None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -83,6 +83,17 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
+def versions_of(tensors: Collection[torch.Tensor]) -> list[int]:
+    try:
+        return [each._version for each in tensors]
+    except RuntimeError:
+        return [*map(version_of, tensors)]
+
+
+set_grad_enabled = torch._C._set_grad_enabled
+"""`torch.no_grad` takes seven calls in Python."""
+
+
 def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
@@ -99,9 +110,9 @@ def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     return scaler._scale if scaler.is_enabled() else None
 
 
-def in_transform() -> bool:
-    """Whether this thread is inside `vmap`, `grad` or another transform of `torch.func`."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+def in_trace() -> bool:
+    """Whether `torch.jit.trace` records this thread's operations, or a transform changes them."""
+    return torch._C._is_tracing() or torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def tables_of(handle: RemovableHandle) -> list[OrderedDict]:
@@ -132,7 +143,7 @@ def collectives_of(wrapper: nn.parallel.DistributedDataParallel) -> int:
 
 def is_replica(module: nn.Module) -> bool:
     """`DataParallel` makes a replica for each device, with the hooks of the original."""
-    return bool(getattr(module, "_is_replica", False))
+    return bool(vars(module).get("_is_replica"))
 
 
 def default_store() -> "torch.distributed.Store":

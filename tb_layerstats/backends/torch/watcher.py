@@ -124,9 +124,9 @@ class Watcher(Recording):
         numerics = NumericsCheck(backward) if options.check_numerics else None
         window = WindowListener(network, backward, said, roots, bool(options.statistics))
         trace = TraceListener() if options.trace else None
-        source: StepSource | None = trace.source if trace else None
+        source: StepSource | None = trace
         if trace and world_size() > 1:
-            source = RankSteps(trace.source, network, ranks)
+            source = RankSteps(trace, network, ranks)
         tap = TorchTap(window, source, numerics, self._updates, said)
         rollouts = Rollouts(calls)
         audit = LoopAudit(network, ranks, rollouts)
@@ -153,7 +153,9 @@ class Watcher(Recording):
         loss = StepLoss(
             training, network, trust, said, not has_trainer and settings.loss is not None
         )
-        self._counter = steps.StepCounter(training, events, ranks, calls, loss, not has_trainer)
+        self._counter = steps.StepCounter(
+            training, events, ranks, calls, loss, not has_trainer, self._flush
+        )
         state = trainer or TrainingState(settings.initial_step)
         start = self._start = Start(
             training, state, network, events, backward, self._updates, self._give_up
@@ -162,10 +164,11 @@ class Watcher(Recording):
         # The order matters: an update by hand or a validation pass ends before the next step is
         # heard, the start is settled before gradients are kept, and the core hears last.
         listeners = (
-            *(self._by_hand, self._validation, start, loss_calls, calls, roots, self._updates),
+            *(self._by_hand, self._validation, start, loss_calls, calls, self._updates),
             *(
                 trust,
                 backward,
+                roots,
                 numerics,
                 trace,
                 window,
@@ -203,10 +206,7 @@ class Watcher(Recording):
             self._end_update_by_hand()
             if "val_loss" in numbers:  # It overrides what was inferred, which has to come first.
                 self._validation.report()
-            self._counter.log(numbers)
-
-    def _flush(self) -> None:
-        self._counter.flush()
+            self._defer(self._counter.log(numbers))
 
     def _end_epoch(self, logs: Mapping[str, object]) -> None:
         self._end_update_by_hand()

@@ -71,8 +71,8 @@ def test_loss_functions_look_their_operators_up_at_each_call(monkeypatch):
 
 def test_transforms_and_the_tables_of_a_hook():
     seen, module = [], nn.Identity()
-    torch.vmap(lambda x: seen.append(private.in_transform()) or x)(torch.ones(1))
-    assert seen == [True] and not private.in_transform()
+    torch.vmap(lambda x: seen.append(private.in_trace()) or x)(torch.ones(1))
+    assert seen == [True] and not private.in_trace()
     handle = module.register_forward_hook(print, with_kwargs=True)
     assert sum(handle.id in table for table in private.tables_of(handle)) == 2
 

@@ -1,6 +1,7 @@
 """Notices what a training loop leaves out: clearing gradients, updating, leaving `eval()`."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -25,6 +26,7 @@ _MOST_PASSES = 512
 _SECONDS = 5.0
 _MOST_VALUES = 2048
 """The size of the sample of its weights that a rank sends."""
+_IS_TRAINING = operator.attrgetter("training")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -58,16 +60,13 @@ class LoopAudit(Listener):
             self._most_calls = max(self._most_calls, len(backward.results), 2 * is_part)
 
     def on_step_begin(self, steps_done: int) -> None:
-        self._steps_done = steps_done
+        self._steps_done, self._is_in_eval = steps_done, None
 
     def on_backward(self) -> None:
         if not self._backwards:
             self._first_sample = self._sample()
         self._backwards += 1
         self._is_in_eval = self._all_are_in_eval()
-
-    def on_step_end(self, count: int, losses: object) -> None:
-        self._is_in_eval = None
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self._held |= {id(p) for group in optimizer.param_groups for p in group["params"]}
@@ -81,6 +80,8 @@ class LoopAudit(Listener):
             self._eval_steps = [first, step, count + (step != latest)]
             if not count:
                 self._eval_layer = next(self._layers_with_modes(), "")
+        if self._updates > 1 and not self._handle:
+            return
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         if self._updates == 1 and not isinstance(optimizer, LBFGS) and not self._tree.is_sharded():
             self._watch(list(parameters))
@@ -120,7 +121,7 @@ class LoopAudit(Listener):
 
     def _all_are_in_eval(self) -> bool:
         """Of several models, one that only passes gradients on may well be in inference mode."""
-        return not any(root.training for root in self._roots)
+        return not any(map(_IS_TRAINING, self._roots))
 
     def _watch(self, parameters: list[torch.Tensor]) -> None:
         """Looks at one gradient before each backward pass adds to it."""

@@ -6,7 +6,7 @@ pass leaves it. Which pass is a step's last cannot be known, so each one replace
 
 import weakref
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch.optim import LBFGS
@@ -27,19 +27,18 @@ from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.model.hooks import is_capturing
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchWeight
-from tb_layerstats.backends.torch.tensors.norms import norms_of
+from tb_layerstats.backends.torch.tensors.norms import Norms, norms_of
 from tb_layerstats.core.windows import PART
 
-_SMALL = 1 << 16
 
-
-class _Unused(NamedTuple):
-    """A gradient that no update has used yet."""
+@dataclass(eq=False)
+class _Unused:
+    """Gradients that no update has used yet, and that are the sums of the same passes."""
 
     source: GradientSet
-    grad: "weakref.ref[torch.Tensor]"
-    version: int
     passes: Passes
+    grads: "dict[int, weakref.ref[torch.Tensor]]"
+    versions: dict[int, int]
 
 
 class BackwardPasses(Listener):
@@ -54,11 +53,12 @@ class BackwardPasses(Listener):
         self._weights: dict[int, TorchWeight] = {}
         self._handles: dict[int, RemovableHandle] = {}
         self._reached: set[int] = set()
+        """By a pass that did not come through our wrapper."""
         self._unused: dict[int, _Unused] = {}
         self._earlier: dict[int, Passes] = {}
         """The passes that each gradient still holds as another begins."""
-        self._witness: tuple[int, torch.Tensor] | None = None
-        """One parameter of the latest pass, and whether that left it a gradient other than zero."""
+        self._witness: Norms | None = None
+        """As the latest pass left them. The last one shows whether the loop has cleared them."""
         self._updated: set[int] = set()
         """The parameters that a hook has updated during the pass under way."""
         self._keeps_first = False
@@ -72,28 +72,38 @@ class BackwardPasses(Listener):
 
     def is_untouched(self, parameter: torch.Tensor) -> bool:
         """Whether its gradient is as the backward pass left it, and holds no loss scale."""
-        unused = self._unused.get(id(parameter))
-        if unused is None or unused.source.scale is not None or unused.grad() is not parameter.grad:
+        unused, grad = self._unused.get(key := id(parameter)), parameter.grad
+        if unused is None or unused.source.scale is not None or unused.grads[key]() is not grad:
             return False
-        return private.version_of(parameter.grad) == unused.version
+        return private.version_of(grad) == unused.versions[key]
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self._earlier, self._reached, self._updated = {}, set(), set()
+        if self._unused:
+            with torch.no_grad():
+                self._find_earlier()
+
+    def after_autograd(self, is_complete: bool) -> None:
+        """It has to hear this before `BackwardRoots` does."""
+        if is_complete and (backward := self._roots.only or self._roots.seen) and backward.reached:
+            self._end(backward)
+
+    def _find_earlier(self) -> None:
         changed = {}
         for key, unused in self._unused.items():
-            if (grad := unused.grad()) is not None and grad is self._weights[key].tensor.grad:
+            if (grad := unused.grads[key]()) is not None and grad is self._weights[key].tensor.grad:
                 self._earlier[key] = unused.passes
-                if private.version_of(grad) != unused.version:
+                if private.version_of(grad) != unused.versions[key]:
                     changed[key] = grad
         # Only the device knows whether a gradient was cleared, or merely clipped.
-        with torch.no_grad():
-            if any(not each.is_used for key in changed for each in self._earlier[key]):
-                self._flag(changed, norms_of(changed, None)[0].values.any())
-            elif self._witness and (key := self._witness[0]) in self._earlier.keys() - changed:
-                # Clearing through `.data` moves no version counter.
-                source, now = self._unused[key].source, _is_nonzero(self._weights[key].tensor.grad)
-                keys = [each for each in self._earlier if self._unused[each].source is source]
-                self._flag(keys, now | ~self._witness[1])
+        if any(not each.is_used for key in changed for each in self._earlier[key]):
+            self._flag(changed, norms_of(changed, None)[0].values.any())
+        elif self._witness and (key := self._witness.keys[-1]) in self._earlier.keys() - changed:
+            # Clearing through `.data` moves no version counter.
+            now = norms_of({key: self._weights[key].tensor.grad}, None)[0].values[0]
+            source = self._unused[key].source
+            keys = [each for each in self._earlier if self._unused[each].source is source]
+            self._flag(keys, now.logical_or(self._witness.values[-1] == 0))
 
     def _flag(self, keys: Collection[int], is_kept: torch.Tensor) -> None:
         distinct = {id(self._earlier[key]): self._earlier[key] for key in keys}
@@ -114,12 +124,12 @@ class BackwardPasses(Listener):
             unused, grad = self._unused.get(key := id(parameter)), parameter.grad
             if grad is None:
                 self._unused.pop(key, None)
-            elif update.in_backward or not unused or unused.grad() is not grad:
+            elif update.in_backward or not unused or unused.grads[key]() is not grad:
                 assigned[key] = grad  # The loop has set this `.grad`, or the pass is not over.
         if update.in_backward:
             self._updated |= assigned.keys()
             self._show(assigned, self._roots.scale, self._roots.reach(set(assigned)))
-        else:
+        elif assigned:
             self._show(assigned, getattr(update.optimizer, "grad_scale", None), None)
 
     def on_update(self, update: Update) -> None:
@@ -131,13 +141,15 @@ class BackwardPasses(Listener):
         self._take(update)
 
     def _take(self, update: Update) -> dict[int, GradientSet]:
-        keys = map(id, update.parameters)
-        taken = {key: unused for key in keys if (unused := self._unused.pop(key, None))}
-        for passes in {id(each.passes): each.passes for each in taken.values()}.values():
-            update.passes |= passes
+        used, last = {}, None
+        for key in map(id, update.parameters):
+            if unused := self._unused.pop(key, None):
+                used[key] = unused.source
+                if unused is not last:
+                    update.passes |= (last := unused).passes
         for each in update.passes:
             each.is_used = True
-        return {key: unused.source for key, unused in taken.items()}
+        return used
 
     def on_close(self) -> None:
         self._weights, self._unused = {}, {}
@@ -159,68 +171,87 @@ class BackwardPasses(Listener):
                 parameter.requires_grad_(learns)
 
     def _reach(self, parameter: torch.Tensor) -> None:
+        if backward := self._roots.only or self._roots.seen:
+            return backward.reached.add(id(parameter))
         # A second visit shows that an exception has ended the earlier pass.
         if not self._reached or id(parameter) in self._reached:
             if is_capturing():
-                return
+                return None
             with self._events.faults.guard(PART):
-                private.after_backward(self._end_pass)
-        self._reached.add(id(parameter))
+                private.after_backward(self._end_unseen)
+        return self._reached.add(id(parameter))
 
-    def _end_pass(self) -> None:
+    def _end_unseen(self) -> None:
         reached, self._reached = self._reached, set()
-        if not reached:
-            return
-        with self._events.faults.guard(PART), torch.no_grad():
-            backward, scale = self._roots.reach(reached), self._roots.scale
-            self._events.send(Listener.on_backward)
-            # Other ranks may have used a parameter that this one has not.
-            keys = self._weights.keys() if world_size() > 1 else reached
-            grads = {
-                key: grad
-                for key, weight in self._weights.items()
-                if key in keys
-                and key not in self._updated
-                and (grad := weight.tensor.grad) is not None
-                and not (self._keeps_first and key in self._unused)
-            }
-            self._show(grads, scale, backward)
-            last = next((key for key in reversed(grads) if not grads[key].is_sparse), None)
-            self._witness = None if last is None else (last, _is_nonzero(grads[last]))
-        self._roots.end_if_unseen()
+        if reached:
+            with self._events.faults.guard(PART):
+                self._end(self._roots.reach(reached))
+            self._roots.end_if_unseen()
+
+    def _end(self, backward: BackwardPass) -> None:
+        scale, keys = self._roots.scale, backward.reached
+        self._events.send(Listener.on_backward)
+        # Other ranks may have used a parameter that this one has not.
+        if len(keys) < len(self._weights) and world_size() > 1:
+            keys = set(self._weights)
+        if self._updated or self._keeps_first:
+            keys = keys.difference(self._updated, self._unused if self._keeps_first else ())
+        grads = {
+            key: grad
+            for key, weight in self._weights.items()
+            if key in keys and (grad := weight.tensor.grad) is not None
+        }
+        self._witness = None
+        if shown := self._show(grads, scale, backward):
+            self._witness = (shown.known_norms or _norm_of_one(grads))[-1]
 
     def _show(
         self,
         grads: dict[int, torch.Tensor],
         scale: torch.Tensor | None,
         backward: BackwardPass | None,
-    ) -> None:
+    ) -> GradientSet | None:
         """Without `backward`, the loop has made these gradients, perhaps from those of a pass."""
         if not grads:
-            return
-        shown = GradientSet(grads, scale)
-        alone: Passes = {backward: None} if backward else {}
-        sums: dict[int, Passes] = {}
-        for key, grad in grads.items():
-            passes = alone
-            if backward is None and key in self._unused:
-                passes = self._unused[key].passes
-            elif backward and (earlier := self._earlier.get(key)):
-                if id(earlier) not in sums:  # Most parameters share theirs.
-                    recent = list(earlier.items())[-MOST_PASSES:]
-                    sums[id(earlier)] = {p: flag for p, flag in recent if not p.is_used} | alone
-                passes = sums[id(earlier)]
-            self._unused[key] = _Unused(shown, weakref.ref(grad), private.version_of(grad), passes)
+            return None
+        shown, tensors = GradientSet(grads, scale), grads.values()
+        references = dict(zip(grads, map(weakref.ref, tensors), strict=True))
+        versions = dict(zip(grads, private.versions_of(tensors), strict=True))
+        for passes, keys in self._by_passes(grads, backward):
+            self._unused |= dict.fromkeys(keys, _Unused(shown, passes, references, versions))
         if not self.is_withheld:
-            with torch.no_grad():
+            had_graph = torch.is_grad_enabled()
+            private.set_grad_enabled(False)
+            try:
                 self._events.send(Listener.on_gradients, shown)
+            finally:
+                private.set_grad_enabled(had_graph)
         shown.grads = {}  # Training has to be able to free them.
+        return shown
+
+    def _by_passes(
+        self, keys: Collection[int], backward: BackwardPass | None
+    ) -> list[tuple[Passes, Collection[int]]]:
+        """Groups new gradients by the passes that they are the sum of. Most share theirs."""
+        if backward and not self._earlier:
+            return [({backward: None}, keys)]
+        held = self._earlier if backward else {k: each.passes for k, each in self._unused.items()}
+        groups: dict[int, tuple[Passes, list[int]]] = {}
+        for key in keys:
+            if id(earlier := held.get(key)) not in groups:
+                passes = earlier or {}
+                if backward:
+                    recent = list(passes.items())[-MOST_PASSES:]
+                    passes = {p: flag for p, flag in recent if not p.is_used} | {backward: None}
+                groups[id(earlier)] = passes, []
+            groups[id(earlier)][1].append(key)
+        return list(groups.values())
 
 
-def _is_nonzero(grad: torch.Tensor) -> torch.Tensor:
-    """Judges a large gradient by its first row."""
-    local = private.local_part(grad)
-    return (local[0] if local.numel() > _SMALL else local).any()
+def _norm_of_one(grads: dict[int, torch.Tensor]) -> list[Norms]:
+    """A small gradient near the loss, where it is least likely to be zero."""
+    key = min(list(grads)[-2:], key=lambda each: grads[each].numel())
+    return norms_of({key: grads[key].detach()}, None)
 
 
 def _flagged(passes: Passes, is_kept: torch.Tensor) -> Passes:

@@ -85,6 +85,7 @@ class HandUpdates(Listener):
     def on_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer is not self._optimizer:
             self._has_optimizer, self._sample = True, None
+            self.leave()
 
     def on_pass(self, backward: BackwardPass) -> None:
         if backward.reached:

@@ -14,7 +14,7 @@ from tb_layerstats.backends.torch.tensors import nested
 
 
 class ModelCalls(Listener):
-    """Sends `before_call` and `after_call`, with the events of training or evaluation."""
+    """Sends `before_call`, and then the events of training or of evaluation."""
 
     part = "following the model's calls"
 
@@ -46,6 +46,7 @@ class ModelCalls(Listener):
     def on_backward(self) -> None:
         self._trains = {name for name, is_training in self._modes.items() if is_training}
         self.is_evaluating = self.has_left_training = False
+        self.ignore(Listener.on_backward)
 
     def on_pass(self, backward: BackwardPass) -> None:
         if backward.reached and not private.in_backward():
@@ -61,17 +62,25 @@ class ModelCalls(Listener):
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         if not self.are_heard() or private.is_redirected(node.module):
             return
-        self._events.send(Listener.before_call)
-        if torch.is_grad_enabled():
-            is_training = self._modes[node.name] = node.module.training
-            self.has_left_training = node.name in self._trains and not is_training
-        self.is_evaluating = self.has_left_training or not torch.is_grad_enabled()
+        events, name = self._events, node.name
+        if events.hearers[Listener.before_call]:
+            events.send(Listener.before_call)
+        if has_graph := torch.is_grad_enabled():
+            is_training = self._modes[name] = node.module.training
+            self.has_left_training = name in self._trains and not is_training
+            if is_training != (name in self._trains):
+                self.ignore(Listener.on_backward, when=False)
+        self.is_evaluating = self.has_left_training or not has_graph
         if not self.is_evaluating:
-            if node.name not in self._heard:
+            if name not in self._heard:
                 self._meet(node)
-            self._events.send(Listener.on_call, node, args, kwargs)
-        elif node.name == self.first:
-            self._events.send(Listener.on_evaluation, first_input(args, kwargs))
+            events.send(Listener.on_call, node, args, kwargs)
+        else:
+            self.ignore(Listener.on_backward, when=False)
+            if name == self.first:
+                events.send(Listener.on_evaluation, first_input(args, kwargs))
+        if hooks := self._hooks.get(node):
+            hooks[1].is_paused = not (self.is_evaluating or events.hearers[Listener.on_result])
 
     def _meet(self, node: TorchNode) -> None:
         inner = [each for each in self._hooks if each is not node and each.is_within(node)]
@@ -85,8 +94,8 @@ class ModelCalls(Listener):
             return
         if not self.is_evaluating:
             self._events.send(Listener.on_result, node, result)
-        if node.name == self.first:
-            self._events.send(Listener.after_call, nested.tensors(result))
+        elif node.name == self.first:
+            self._events.send(Listener.after_evaluation, nested.tensors(result))
 
     def _remove(self, nodes: list[TorchNode]) -> None:
         for node in nodes:
@@ -96,7 +105,8 @@ class ModelCalls(Listener):
 
 def first_input(args: tuple, kwargs: dict[str, object]) -> torch.Tensor | None:
     """Only the first tensor counts as the input, as a later one may be a mask or a target."""
-    tensors = nested.tensors(args[0] if args and torch.is_tensor(args[0]) else (args, kwargs))
+    is_first = args and isinstance(args[0], torch.Tensor)
+    tensors = args if is_first else nested.tensors((args, kwargs))
     return tensors[0] if tensors and nested.is_plain(tensors[0]) and tensors[0].ndim else None
 
 

@@ -63,7 +63,7 @@ class Capture(Listener):
 
     @property
     def wants_targets(self) -> bool:
-        return bool(self._finished)
+        return bool(self._wanted) and not (self._is_stopped or self._probes.reason_to_listen)
 
     def on_loss_call(
         self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
@@ -86,6 +86,7 @@ class Capture(Listener):
         if self._is_stopped or not self._has_stepped:
             return
         self._is_stopped, self._finished = True, []
+        self.leave()
         self._probes.close()
         is_empty = not any(examples.size for examples in self._examples.values())
         if self._wanted and is_empty and not self._probes.reason_to_listen:

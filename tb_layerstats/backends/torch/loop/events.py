@@ -1,19 +1,21 @@
 """What happens in a PyTorch training loop, as events that any number of listeners may hear."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Concatenate, ParamSpec
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import TypeVarTuple, Unpack
 
 from tb_layerstats.backends.torch.model.walk import TorchNode, TorchWeight
 from tb_layerstats.backends.torch.tensors.norms import Norms, norms_of
+from tb_layerstats.core.tap import Mode
 from tb_layerstats.faults import Faults
 
-_P = ParamSpec("_P")
+_Arguments = TypeVarTuple("_Arguments")
+_Event = Callable[..., None]
+"""A method of `Listener`."""
 
 
 class GradientSet:
@@ -22,13 +24,17 @@ class GradientSet:
     def __init__(self, grads: Mapping[int, torch.Tensor], scale: torch.Tensor | None) -> None:
         self.grads = grads
         """By the ids of their parameters. It is emptied after `on_gradients`."""
+        self.size = len(grads)
         self.scale = scale
         """The loss scale, which is still in the gradients."""
+        self.known_norms: list[Norms] | None = None
 
-    @functools.cached_property
+    @property
     def norms(self) -> list[Norms]:
         """They are computed once for all listeners, if one asks during `on_gradients`."""
-        return norms_of(self.grads, self.scale)
+        if self.known_norms is None:
+            self.known_norms = norms_of(self.grads, self.scale)
+        return self.known_norms
 
 
 @dataclass(eq=False)
@@ -92,10 +98,27 @@ class Update:
 
 
 class Listener:
-    """The events. A subclass overrides those that it needs."""
+    """The events. A subclass overrides those that it needs.
+
+    A quick step feels every call, so a listener ignores an event while it has no use for it.
+    """
 
     part: str
     """What a warning calls the listener's work if it fails."""
+    ignored: frozenset[_Event] = frozenset()
+    events: "Events"
+    """Those to which it has been added."""
+
+    def ignore(self, *events: _Event, when: bool = True) -> None:
+        """Stops hearing these events, or hears them again if `when` is false."""
+        ignored = self.ignored.union(events) if when else self.ignored.difference(events)
+        if changed := ignored ^ self.ignored:
+            self.ignored = ignored
+            self.events.find_hearers(changed)
+
+    def leave(self) -> None:
+        """It has nothing left to do, but perhaps `on_close`."""
+        self.ignore(*(event for event in _EVENTS if event is not Listener.on_close))
 
     # These come from `wrappers.py`, for whatever model the program is training.
 
@@ -103,7 +126,10 @@ class Listener:
         """The wrapper is being called."""
 
     def on_loss_function(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
-        """One of `loss_functions.OPERATORS` has returned."""
+        """One of `loss_functions.OPERATORS` has returned a value that can be backpropagated."""
+
+    def on_bare_loss(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
+        """One of them has returned a value without a graph."""
 
     def on_scale(self, scaler: torch.amp.GradScaler, scaled: object) -> None:
         """A scaler has multiplied a loss."""
@@ -128,6 +154,9 @@ class Listener:
     def on_step_begin(self, steps_done: int) -> None:
         """Training has begun, or a step has ended and been measured if that was due."""
 
+    def on_mode(self, mode: Mode) -> None:
+        """The core has set what the gradient window keeps of the steps from here."""
+
     def before_call(self) -> None:
         """A model is about to be called, to train or to evaluate."""
 
@@ -136,9 +165,6 @@ class Listener:
 
     def on_result(self, node: TorchNode, result: object) -> None:
         """That call has returned."""
-
-    def after_call(self, results: list[torch.Tensor]) -> None:
-        """The module that gets the inputs has returned, in training or in an evaluation."""
 
     def on_loss_call(
         self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
@@ -178,6 +204,9 @@ class Listener:
     def on_evaluation(self, inputs: torch.Tensor | None) -> None:
         """The model is called, and not to train it. `inputs` is the first tensor that it gets."""
 
+    def after_evaluation(self, results: list[torch.Tensor]) -> None:
+        """That call has returned."""
+
     def on_evaluation_loss(
         self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult
     ) -> None:
@@ -187,36 +216,55 @@ class Listener:
         """Watching ends, and every hook has to go."""
 
 
+_EVENTS = [
+    event for name, event in vars(Listener).items() if name.startswith(("on_", "before_", "after_"))
+]
+
+
 class Events:
     """Tells the listeners in order. A fault in one is a warning, and the others still hear."""
 
     def __init__(self, faults: Faults) -> None:
         self.faults = faults
-        self._hearers: dict[str, list[tuple[Callable[..., None], str]]] = {}
+        self.hearers: dict[_Event, list[tuple[Callable[..., None], str]]] = {}
+        """For each event, the methods that hear it at present, with their parts."""
+        self._listeners: list[Listener] = []
+        self._is_muted = False
+        self.find_hearers(_EVENTS)
 
     def add(self, *listeners: Listener) -> None:
         for listener in listeners:
-            for name, event in vars(Listener).items():
-                if callable(event) and getattr(type(listener), name) is not event:
-                    hearer = getattr(listener, name), listener.part
-                    self._hearers.setdefault(name, []).append(hearer)
+            listener.events = self
+        self._listeners += listeners
+        self.find_hearers(_EVENTS)
+
+    def find_hearers(self, events: Iterable[_Event]) -> None:
+        """An event that is under way goes on to those who were to hear it."""
+        for event in events:
+            self.hearers[event] = [
+                (getattr(each, event.__name__), each.part)
+                for each in self._listeners
+                if getattr(type(each), event.__name__) is not event and event not in each.ignored
+            ]
 
     def send(
-        self, event: Callable[Concatenate[Listener, _P], None], *args: _P.args, **kwargs: _P.kwargs
+        self, event: Callable[[Listener, Unpack[_Arguments]], None], *args: Unpack[_Arguments]
     ) -> None:
-        """`event` is a method of `Listener`."""
-        for hear, part in self._hearers.get(event.__name__, ()):
+        for hear, part in self.hearers[event]:
+            if self._is_muted:
+                return
             try:
-                hear(*args, **kwargs)
+                hear(*args)
             except Exception as error:
                 self.faults.report(part, error)
 
     def mute(self) -> None:
-        """No event is heard from here on, and no listener is freed."""
-        self._muted, self._hearers = self._hearers, {}
+        """No event is heard from here on, not even the rest of one under way."""
+        self._is_muted = True
 
     def close(self) -> None:
-        """Sends `on_close`. No event is heard after it, not even the rest of one under way."""
+        """Sends `on_close`, which is the last event, and lets go of the listeners."""
         self.send(Listener.on_close)
-        for hearers in self._hearers.values():
-            hearers.clear()
+        self.mute()
+        self._listeners = []
+        self.find_hearers(_EVENTS)

@@ -53,6 +53,13 @@ class Listening(Listener):
         self._steps += [steps_done + 1] * (self._tap.mode == Mode.LAST)
         self._heard = None
         self._begin()
+        # No step is listened to until the window is set for its last one.
+        is_idle = not self._steps
+        self.ignore(Listener.on_step_begin, Listener.on_call, Listener.on_step_end, when=is_idle)
+
+    def on_mode(self, mode: Mode) -> None:
+        if mode == Mode.LAST:
+            self.ignore(Listener.on_step_begin, when=False)
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         """This very call may have shown that there can be no shadow."""

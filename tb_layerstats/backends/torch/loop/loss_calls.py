@@ -10,6 +10,7 @@ from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Liste
 from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS, as_module_call
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.model.hooks import ModuleHook, on_gradient
+from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.graph import sources_of
 from tb_layerstats.backends.torch.tensors import nested
 
@@ -38,7 +39,7 @@ class LossCalls(Listener):
         self._are_wanted = are_wanted
         self._hooks: list[ModuleHook] = []
         self._is_in_module = self._was_evaluating = False
-        self._passes = 0
+        self._passes, self._is_listening = 0, True
         self._made: list[str | int] = []
         """What has made the root of the pass under way: a function, or a place in a result."""
         self._maker: str | int | None = None
@@ -65,16 +66,29 @@ class LossCalls(Listener):
             self._mark(value, name)
             self._send(*as_module_call(name, arguments), value)
 
-    def after_call(self, results: list[torch.Tensor]) -> None:
-        if self._calls.is_evaluating:
-            # Without targets the model returns no loss, and something else may stand there.
-            place = self._maker if isinstance(self._maker, int) else len(results)
-            if place < len(results) and not results[place].ndim:
-                self._send(None, [], results[place])
-        elif self._module is None and self._is_listening:
-            for place, each in enumerate(results):
+    on_bare_loss = on_loss_function
+
+    def on_result(self, node: TorchNode, result: object) -> None:
+        if self._module is None and node.name == self._calls.first:
+            for place, each in enumerate(nested.tensors(result)):
                 if not each.ndim:
                     self._mark(each, place)
+
+    def on_evaluation(self, inputs: torch.Tensor | None) -> None:
+        if self._calls.has_left_training:  # Its loss will have a graph.
+            self.ignore(Listener.on_loss_function, Listener.on_step_begin, when=False)
+
+    def after_evaluation(self, results: list[torch.Tensor]) -> None:
+        # Without targets the model returns no loss, and something else may stand there.
+        place = self._maker if isinstance(self._maker, int) else len(results)
+        if place < len(results) and not results[place].ndim:
+            self._send(None, [], results[place])
+
+    def on_step_begin(self, steps_done: int) -> None:
+        self._decide()
+
+    def on_mode(self, mode: object) -> None:
+        self._decide()
 
     def before_autograd(self, roots: object, weights: object) -> None:
         self._is_in_module, self._made = False, []
@@ -85,7 +99,7 @@ class LossCalls(Listener):
 
     def on_pass(self, backward: BackwardPass) -> None:
         # A call that passed for an evaluation has no mark, and shows nothing.
-        if backward.reached and self._is_listening and not self._was_evaluating:
+        if backward.reached and not self._was_evaluating:
             self._passes += 1
             backward.is_one_call = any(isinstance(each, str) for each in self._made)
             # A model that returns its loss may compute other losses on the way.
@@ -99,9 +113,13 @@ class LossCalls(Listener):
     def _is_evaluation(self, value: torch.Tensor) -> bool:
         return self._calls.has_left_training or not value.requires_grad
 
-    @property
-    def _is_listening(self) -> bool:
-        return self._passes < _LEARNING_PASSES or self._are_wanted()
+    def _decide(self) -> None:
+        self._is_listening = self._passes < _LEARNING_PASSES or self._are_wanted()
+        is_idle = not self._is_listening
+        self.ignore(Listener.on_result, Listener.on_pass, when=is_idle)
+        self.ignore(Listener.before_autograd, when=is_idle and self._module is None)
+        is_idle &= not self._calls.has_left_training
+        self.ignore(Listener.on_loss_function, Listener.on_step_begin, when=is_idle)
 
     def _mark(self, value: torch.Tensor, maker: str | int) -> None:
         if value.grad_fn is not None:

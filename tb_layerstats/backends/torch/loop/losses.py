@@ -48,7 +48,7 @@ class StepLoss(Listener):
         self._names = weakref.WeakKeyDictionary()
         """Each other optimizer's name, and whether its updates come after the steps' own."""
         self._last: Passes = {}
-        self._steps, self._has_had_loss = 0, False
+        self._steps = 0
 
     def on_pass(self, backward: BackwardPass) -> None:
         # Shards get no gradient from a pass whose reduction is put off.
@@ -74,20 +74,20 @@ class StepLoss(Listener):
         own, self._own = self._own, None
         self._last = own if own and not self._is_sharded else dict.fromkeys(self._all)
         self._all.clear()
+        self._steps += 1
         others, self._others = self._others, {}
         loss = self._loss_of(self._last)
-        return [] if loss is None else [loss], self._logs_of(others)
+        return [] if loss is None else [loss], self._logs_of(others) if others else {}
 
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
-        self._steps += 1
         self.on_late_loss(losses)
-        if self._steps == 2 and not self._has_had_loss:  # The first may be logged after it ends.
+        if self._steps == 2 and not losses:  # The first may be logged after it ends.
             self._notes.add(notes.NO_LOSS)
 
     def on_late_loss(self, losses: Sequence[object]) -> None:
         if losses:
-            self._has_had_loss = True
             self._notes.withdraw(notes.NO_LOSS)
+            self.ignore(Listener.on_step_end, Listener.on_late_loss)
 
     def _logs_of(self, others: dict[str, Passes]) -> dict[str, object]:
         """An optimizer that shares the step's passes has no loss of its own."""
@@ -98,12 +98,12 @@ class StepLoss(Listener):
     def _loss_of(self, passes: Passes) -> Number | None:
         if not passes:
             return None
-        with torch.no_grad():
-            if self._prefers_calls and all(len(each.results) == 1 for each in passes):
-                return Number(_weighted_mean(passes))
-            if self._trust.may_be_scaled or any(each.loss is None for each in passes):
-                return None
-            return Number(_sum([each.loss for each in passes], passes))
+        if self._prefers_calls and all(len(each.results) == 1 for each in passes):
+            return Number(_weighted_mean(passes))
+        losses = [each.loss for each in passes if each.loss is not None]
+        if self._trust.may_be_scaled or len(losses) < len(passes):
+            return None
+        return Number(_sum(losses, passes))
 
     def _name_of(self, optimizer: Optimizer) -> str:
         """The outermost module whose trainable parameters are all the optimizer's."""
@@ -125,6 +125,8 @@ def _weighted_mean(passes: Passes) -> torch.Tensor:
 
 
 def _sum(terms: Sequence[torch.Tensor], passes: Passes) -> torch.Tensor:
+    if len(terms) == 1 and next(iter(passes.values())) is None:
+        return terms[0]
     pairs = zip(terms, passes.values(), strict=True)
     kept = (term if flag is None else term.where(flag.to(term.device), 0) for term, flag in pairs)
     return functools.reduce(lambda one, other: one + other.to(one), kept)

@@ -18,6 +18,8 @@ from tb_layerstats.backends.torch.model.tree import ModuleTree
 
 _PATIENCE = 1000
 """Updates by other optimizers in a row, after which the steps must have stopped."""
+_Facts = tuple[list[torch.Tensor], bool, bool, bool]
+"""The fields of an `Update` after its optimizer, which an exception must not leave us holding."""
 
 
 class OptimizerUpdates(Listener):
@@ -34,8 +36,8 @@ class OptimizerUpdates(Listener):
         self._known: weakref.WeakKeyDictionary[Optimizer, tuple[int, set[int]]]
         self._known = weakref.WeakKeyDictionary()
         """For each, how many parameters it holds, and the ids of those that are the model's."""
-        self._active: tuple[weakref.ref[Optimizer], bool] | None = None
-        """The optimizer whose update is under way, and whether it has a closure."""
+        self._active: tuple[weakref.ref[Optimizer], _Facts] | None = None
+        """The optimizer whose update is under way."""
         self._handles: list[RemovableHandle] = []
         self._calls = self._calls_before_scaler = 0
 
@@ -61,16 +63,16 @@ class OptimizerUpdates(Listener):
         ]
 
     def on_backward(self) -> None:
-        if self._active and not self._active[1]:  # An exception must have ended that update.
+        if self._active and not self._active[1][1]:  # An exception must have ended that update.
             self._active = None
 
     def before_scaler_step(self, optimizer: Optimizer) -> None:
         self._calls_before_scaler = self._calls
 
     def after_scaler_step(self, optimizer: Optimizer) -> None:
-        if self._calls == self._calls_before_scaler and self._holds_ours(optimizer):
+        if self._calls == self._calls_before_scaler and (facts := self._facts(optimizer, False)):
             self._calls += 1  # One scaler may wrap another.
-            self._events.send(Listener.on_skip, self._update(optimizer, has_closure=False))
+            self._events.send(Listener.on_skip, Update(optimizer, *facts))
 
     def on_close(self) -> None:
         while self._handles:
@@ -79,47 +81,46 @@ class OptimizerUpdates(Listener):
     def _enter(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if is_capturing():
             return self._faults.warn("updates that a CUDA graph replays are not seen or counted.")
-        with self._faults.guard(self.part):
-            outer = self._active and self._active[0]()
-            if outer is not None and outer is not optimizer:  # One optimizer wraps another.
-                return
-            self._calls += 1
-            if self._holds_ours(optimizer):
-                has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
-                self._active = weakref.ref(optimizer), has_closure
-                self._events.send(Listener.before_update, self._update(optimizer, has_closure))
-            else:
-                self._events.send(Listener.on_other_update)
-
-    def _holds_ours(self, optimizer: Optimizer) -> bool:
-        count = sum(len(group["params"]) for group in optimizer.param_groups)
-        if self._known.get(optimizer, (None,))[0] != count:
-            self._meet(optimizer, count)
-            if self._known[optimizer][1]:
-                self._events.send(Listener.on_optimizer, optimizer)
-        return bool(self._known[optimizer][1])
+        outer = self._active and self._active[0]()
+        if outer is not None and outer is not optimizer:  # One optimizer wraps another.
+            return None
+        self._calls += 1
+        has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+        try:
+            facts = self._facts(optimizer, has_closure)
+        except Exception as error:
+            return self._faults.report(self.part, error)
+        if facts is None:
+            return self._events.send(Listener.on_other_update)
+        self._active = weakref.ref(optimizer), facts
+        return self._events.send(Listener.before_update, Update(optimizer, *facts))
 
     def _leave(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if self._active is None or self._active[0]() is not optimizer:
             return
-        has_closure, self._active = self._active[1], None
-        with self._faults.guard(self.part):
-            update = self._update(optimizer, has_closure)
-            is_step = update.is_step
-            self._led += is_step
-            self._waited = 0 if is_step or update.in_backward else self._waited + 1
-            self._events.send(Listener.on_update, update)
-            if self._waited == _PATIENCE:
-                self._faults.warn(
-                    f"the optimizer whose updates are the steps has made none for {_PATIENCE:,} "
-                    "of another's, so nothing is measured. Pass that one as optimizer=."
-                )
+        update, self._active = Update(optimizer, *self._active[1]), None
+        self._led += update.is_step
+        self._waited = 0 if update.is_step or update.in_backward else self._waited + 1
+        self._events.send(Listener.on_update, update)
+        if self._waited == _PATIENCE:
+            self._faults.warn(
+                f"the optimizer whose updates are the steps has made none for {_PATIENCE:,} "
+                "of another's, so nothing is measured. Pass that one as optimizer=."
+            )
 
-    def _update(self, optimizer: Optimizer, has_closure: bool) -> Update:
-        ours = self._known[optimizer][1]
-        parameters = [p for g in optimizer.param_groups for p in g["params"] if id(p) in ours]
-        is_step = innermost(optimizer) is self.leader
-        return Update(optimizer, parameters, has_closure, is_step, private.in_backward())
+    def _facts(self, optimizer: Optimizer, has_closure: bool) -> _Facts | None:
+        """None if it holds none of the model's parameters."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        count, ours = self._known.get(optimizer) or (None, set())
+        if count != len(parameters):
+            self._meet(optimizer, len(parameters))
+            if ours := self._known[optimizer][1]:
+                self._events.send(Listener.on_optimizer, optimizer)
+        if not ours:
+            return None
+        if not ours.issuperset(map(id, parameters)):
+            parameters = [each for each in parameters if id(each) in ours]
+        return parameters, has_closure, innermost(optimizer) is self.leader, private.in_backward()
 
     def _meet(self, optimizer: Optimizer, count: int) -> None:
         # A lazy parameter is no weight yet, but stays the same object when it becomes one.

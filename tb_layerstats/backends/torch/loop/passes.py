@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from dataclasses import dataclass, field
 
 import torch
 
@@ -12,12 +11,10 @@ from tb_layerstats.backends.torch.model.hooks import on_gradient
 from tb_layerstats.backends.torch.tensors import nested
 
 
-@dataclass
 class _Running:
-    roots: object = None
-    weights: object = None
-    found: BackwardPass = field(default_factory=BackwardPass)
-    scaler: torch.amp.GradScaler | None = None
+    def __init__(self, roots: object = None, weights: object = None) -> None:
+        self.roots, self.weights, self.found = roots, weights, BackwardPass()
+        self.scaler: torch.amp.GradScaler | None = None
 
 
 class BackwardRoots(Listener):
@@ -35,19 +32,28 @@ class BackwardRoots(Listener):
         """By the thread that has started each."""
         self._unseen = _Running()
         """Stands for a pass that did not come through our wrapper."""
+        self.only: BackwardPass | None = None
+        """The pass under way, if there is just one and it came through our wrapper."""
 
     @property
     def scale(self) -> torch.Tensor | None:
         """The loss scale in the gradients of the pass under way, which has reached the model."""
-        scaler = self._present.scaler or self._given
-        self.has_scaler |= scaler is not None
-        self.may_skip |= scaler is not None and scaler.is_enabled()
-        return private.loss_scale(scaler) if scaler else None
+        if (scaler := self._present.scaler or self._given) is None:
+            return None
+        self.has_scaler = True
+        self.may_skip |= scaler.is_enabled()
+        return private.loss_scale(scaler)
+
+    @property
+    def seen(self) -> BackwardPass | None:
+        """The pass under way, if it came through our wrapper."""
+        return None if (present := self._present) is self._unseen else present.found
 
     def reach(self, keys: set[int]) -> BackwardPass:
         """Notes that the pass under way has given these parameters gradients, and returns it."""
-        self._present.found.reached |= keys
-        return self._present.found
+        found = self._present.found
+        found.reached |= keys
+        return found
 
     def end_if_unseen(self) -> None:
         if self._present is self._unseen:
@@ -69,27 +75,36 @@ class BackwardRoots(Listener):
                 on_gradient(tensor, self._note_scaler, scaler)
 
     def before_autograd(self, roots: object, weights: object) -> None:
-        self._running[threading.get_ident()], self._unseen = _Running(roots, weights), _Running()
+        running = self._running[threading.get_ident()] = _Running(roots, weights)
+        self.only = running.found if len(self._running) == 1 else None
+        if self._unseen.scaler or self._unseen.found.reached:
+            self._unseen = _Running()
 
     def after_autograd(self, is_complete: bool) -> None:
+        self.only = None
         if not (ended := self._running.pop(threading.get_ident(), None)) or not is_complete:
             return
         scaler = ended.scaler or self._given
-        with torch.no_grad():
-            ended.found.loss = _total(ended, private.loss_scale(scaler) if scaler else None)
+        ended.found.loss = _total(ended, private.loss_scale(scaler) if scaler else None)
         self._events.send(Listener.on_pass, ended.found)
 
     @property
     def _present(self) -> _Running:
         """An accelerator's passes run on threads of PyTorch's own."""
-        only = next(iter(self._running.values())) if len(self._running) == 1 else self._unseen
-        return self._running.get(threading.get_ident(), only)
+        running = [*self._running.values()]
+        if len(running) == 1:
+            return running[0]
+        return self._running.get(threading.get_ident(), self._unseen)
 
     def _note_scaler(self, scaler: torch.amp.GradScaler, gradient: object) -> None:
         self._present.scaler = scaler
 
 
 def _total(ended: _Running, scale: torch.Tensor | None) -> torch.Tensor | None:
+    root = ended.roots
+    is_usual = type(root) is torch.Tensor and root.dtype == torch.float32 and not root.ndim
+    if is_usual and ended.weights is None and scale is None:
+        return root.detach().clone()  # The loop may go on to change it in place.
     roots = list(ended.roots) if isinstance(ended.roots, list | tuple) else [ended.roots]
     weights = ended.weights if isinstance(ended.weights, list | tuple) else [ended.weights]
     terms = []
@@ -97,6 +112,6 @@ def _total(ended: _Running, scale: torch.Tensor | None) -> torch.Tensor | None:
         if not isinstance(root, torch.Tensor) or root.numel() != 1 or root.is_complex():
             return None
         term = private.local_part(root).to(torch.float32, copy=True).reshape(())
-        terms.append(term if weight is None else term * weight.to(term).reshape(()))
+        terms.append(term if weight is None else term * weight.detach().to(term).reshape(()))
     total = functools.reduce(lambda one, other: one + other.to(one), terms)
     return total if scale is None else total / scale.to(total).reshape(())

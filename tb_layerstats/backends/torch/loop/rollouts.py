@@ -24,13 +24,15 @@ class Rollouts(Listener):
         self._earlier: Fingerprints | None = None
 
     def on_evaluation(self, inputs: torch.Tensor | None) -> None:
-        if self.are_seen is None:
-            self._count += 1
-            self._inputs.add(inputs)
+        if not self._count:
+            self.ignore(Listener.on_call, when=False)
+        self._count += 1
+        self._inputs.add(inputs)
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if not self._count or node.name != self._calls.first:
+        if node.name != self._calls.first:
             return
+        self.ignore(Listener.on_call)
         count, inputs = self._count, self._inputs
         self._count, self._inputs = 0, Fingerprints(_MOST_CALLS)
         if count < _FEWEST_CALLS:
@@ -42,3 +44,5 @@ class Rollouts(Listener):
         elif self._earlier:
             self.are_seen = not inputs.mostly_shared_with(self._earlier)
         self._earlier = inputs
+        if self.are_seen is not None:
+            self.leave()

@@ -76,6 +76,7 @@ class Start(Listener):
 
     def on_backward(self) -> None:
         self.has_trained = True
+        self.ignore(Listener.on_backward)
 
     def on_pass(self, backward: BackwardPass) -> None:
         """A loop without an optimizer gives no later sign before its first update."""
@@ -85,6 +86,9 @@ class Start(Listener):
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._has_called = self._is_settled = self._has_stepped = True
+        self.ignore(
+            Listener.on_call, Listener.on_result, Listener.before_update, Listener.on_step_end
+        )
 
 
 class Checkpoints(Listener):

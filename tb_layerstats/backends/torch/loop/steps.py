@@ -39,13 +39,14 @@ class StepCounter(Listener):
         calls: ModelCalls,
         found: StepLoss,
         counts_updates: bool,
+        flush: Callable[[], None],
     ) -> None:
-        """Without `counts_updates`, a trainer calls `end_steps`."""
+        """Without `counts_updates`, a trainer calls `end_steps`. `flush` follows each step."""
         self._training, self._events, self._ranks = training, events, ranks
         self._calls, self._found, self._counts_updates = calls, found, counts_updates
         self._losses: deque[object] = deque(maxlen=_PATIENCE)
         """What the loop has logged for the step under way, or between steps for the last one."""
-        self._numbers: dict[str, object] = {}
+        self._flush = flush
         self._is_between_steps = False
         self._awaits_pass = False
         """A step has ended, and the next has had no backward pass."""
@@ -53,8 +54,11 @@ class StepCounter(Listener):
         self._updated: set[int] = set()
         """The parameters that hooks have updated in the backward pass under way."""
 
-    def log(self, numbers: Mapping[str, object]) -> None:
-        """What comes after an update and before the next call belongs to the step just ended."""
+    def log(self, numbers: Mapping[str, object]) -> dict[str, object]:
+        """What comes after an update and before the next call belongs to the step just ended.
+
+        Returns the numbers that have to wait for the step under way to end.
+        """
         loss, logs = numbers.get("loss"), {k: held(v) for k, v in numbers.items() if k != "loss"}
         # Where the model's calls cannot be heard, only what is logged shows which step is meant.
         is_late = self._calls.first is not None or (loss is not None and loss is self._root())
@@ -65,14 +69,14 @@ class StepCounter(Listener):
             self._losses.append(held(loss))
         # Validation's calls may look like the next step's, without `no_grad` or `eval()`.
         if not (self._is_between_steps or (self._awaits_pass and _validates(numbers))):
-            self._numbers |= logs
-            return
+            return logs
         if loss is not None:
             self._events.send(Listener.on_late_loss, list(self._losses))
             mean = self._mean(list(self._losses), late=len(self._losses))
             self._training.on_logs(mean, only_if_measured=True)
         if logs:
             self._training.on_logs(logs)
+        return {}
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         self._begin()
@@ -104,14 +108,8 @@ class StepCounter(Listener):
         self._events.send(Listener.on_step_end, count, losses)
         self._is_between_steps = self._awaits_pass = True
         self._training.on_steps_end(count, self._mean(losses) | logs)
-        self.flush()
+        self._flush()
         self._events.send(Listener.on_step_begin, self._training.progress.step)
-
-    def flush(self) -> None:
-        """Gives the latest step the numbers that still wait for a step to end."""
-        numbers, self._numbers = self._numbers, {}
-        if numbers:
-            self._training.on_logs(numbers)
 
     def _begin(self) -> None:
         if self._is_between_steps:
@@ -150,6 +148,7 @@ class MissingUpdates(Listener):
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._has_updated = True
         self._notes.withdraw(notes.NO_UPDATES)
+        self.leave()
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._backwards = 0
@@ -175,19 +174,16 @@ class FirstStep(Listener):
         self._training, self._tree, self._ranks, self._notes = training, tree, ranks, said
         self._sizes: list[int] = []
         self._backwards = 0
-        self._is_over = False
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if node.parent is None and not self._is_over:
+        if node.parent is None:
             self._sizes.append(Call((args, kwargs)).size())
 
     def on_pass(self, backward: BackwardPass) -> None:
         self._backwards += bool(backward.reached)
 
     def on_step_end(self, count: int, losses: object) -> None:
-        if self._is_over:
-            return
-        self._is_over = True
+        self.leave()
         self._ranks.check_all_watch()
         if self._ranks.is_connected and not self._ranks.all_are_watching:
             self._notes.add(notes.ALONE, warns=False)

@@ -54,3 +54,9 @@ class TrainingBatches(Listener):
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._waiting.clear()
+        self.on_mode(self._tap.mode)
+
+    def on_mode(self, mode: Mode) -> None:
+        is_idle = not (self.wants_calls or self._waiting or self._sample.wants_inputs)
+        self.ignore(Listener.on_call, when=not self._sample.wants_inputs)
+        self.ignore(Listener.on_loss_call, Listener.on_pass, Listener.on_step_end, when=is_idle)

@@ -51,10 +51,11 @@ class TorchTap(Listener):
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
         self._on_sight = on_sight
-        self._window.set_mode(Mode.CLOSED, restart=False)
+        self.set_mode(Mode.CLOSED)
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
         self._window.set_mode(mode, restart)
+        self.events.send(Listener.on_mode, mode)
         return True
 
     def collect(self, steps: int) -> Gradients:

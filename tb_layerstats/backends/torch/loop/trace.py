@@ -1,113 +1,149 @@
-"""Makes each step's row of the trace from tensors that stay on their device until it is fetched."""
+"""Makes the rows of the trace from tensors that stay on their device until they are fetched.
 
+A step only notes what it has seen. The rows are laid out when they are fetched, many at a time.
+"""
+
+import itertools
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from tb_layerstats.backends.steps import Part, Rows, RowSteps
+from tb_layerstats.backends.steps import Keys, Part, Rows, RowSteps
 from tb_layerstats.backends.torch.loop.events import GradientSet, Listener, Update
-from tb_layerstats.backends.torch.tensors.norms import Norms
 from tb_layerstats.backends.torch.tensors.scalars import Number
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
 from tb_layerstats.core import tracing
+from tb_layerstats.core.tap import Steps
 from tb_layerstats.storage.trace import ABSENT
 
 _MOST_UPDATES = 1 << 14
 """In one step. Others may go on updating after the optimizer that makes the steps has stopped."""
 
+_Layout = tuple[int, int, tuple[Keys, ...]]
+"""An update's optimizer, its number of rates, and the keys of each of its `Norms`. There, None
+replaces the keys that it has not used."""
+_Update = tuple[_Layout, Sequence[object]]
+"""It holds whether it was skipped, its rates, and the values and the scale of each `Norms`."""
+_Step = tuple[Sequence[object], Sequence[_Update]]
+"""Its losses and its updates."""
 
-class _Update(NamedTuple):
-    optimizer: int
-    rates: Sequence[object] = ()
-    norms: Sequence[tuple[Norms, tuple[int | None, ...]]] = ()
-    """Each comes with its keys, in which None replaces those that the update has not used."""
-    skipped: object = False
-    """A fused optimizer is called even for a step that the scaler skips."""
 
+@dataclass
+class _Block:
+    """Consecutive steps of one layout."""
 
-class _Row(NamedTuple):
-    losses: Sequence[object]
-    updates: Sequence[_Update]
-    ndim: int = 1
-    """`RowSteps` tells one step from a block of them by this."""
+    count_of_losses: int
+    updates: list[_Layout]
+    held: list[list[object]]
+    """For each step, its losses and then what each update holds."""
+    ndim = 2
+    """To `RowSteps` it stands for the table that it will become."""
+
+    def __len__(self) -> int:
+        return len(self.held)
 
     def parts(self) -> tuple[Part, ...]:
         """An update has a part for its smallest rate, for its largest, and for each `Norms`."""
-        places = {update.optimizer: at for at, update in enumerate(self.updates)}
+        places = {optimizer: at for at, (optimizer, _, _) in enumerate(self.updates)}
         return tuple(
-            Part(keys, places[update.optimizer], skips=False)
-            for update in self.updates
-            for keys in ((), (), *(keys for _, keys in update.norms))
+            Part(keys, places[optimizer], skips=False)
+            for optimizer, _, norms in self.updates
+            for keys in ((), (), *norms)
         )
 
-    def held(self) -> list[object]:
-        held = list(self.losses)
-        for update in self.updates:
-            held += [*update.rates, update.skipped]
-            held += [each for norms, _ in update.norms for each in (norms.values, norms.scale)]
-        return held
 
+class _BlockTransfer:
+    """Brings the blocks' tensors to the host together, and lays the rows out there."""
 
-class _RowTransfer:
-    """Brings the rows' tensors to the host together, and lays the rows out there."""
-
-    def __init__(self, rows: Sequence[_Row]) -> None:
-        self._rows = rows
-        self._tensors = [t for row in rows for t in row.held() if isinstance(t, torch.Tensor)]
+    def __init__(self, blocks: Sequence[_Block]) -> None:
+        self._blocks = blocks
+        self._columns = [[*map(_gathered, zip(*each.held, strict=True))] for each in blocks]
+        pieces = (piece for block in self._columns for column in block for piece in column)
+        self._tensors = [each for each in pieces if isinstance(each, torch.Tensor)]
         self._transfer = Transfer(self._tensors)
-        self._arrived: dict[int, np.ndarray] = {}
 
     def is_done(self) -> bool:
         return self._transfer.is_done()
 
     def result(self) -> list[np.ndarray]:
-        self._arrived = dict(zip(map(id, self._tensors), self._transfer.result(), strict=True))
+        arrived = dict(zip(map(id, self._tensors), self._transfer.result(), strict=True))
         with np.errstate(all="ignore"):
-            return [self._laid_out(row) for row in self._rows]
-
-    def _laid_out(self, row: _Row) -> np.ndarray:
-        values = [sum(map(self._number, row.losses)) / len(row.losses)] if row.losses else []
-        for update in row.updates:
-            rates = [*map(self._number, update.rates)] or [np.nan]
-            values += [min(rates), max(rates)]
-            for norms, keys in update.norms:
-                scale = 1.0 if norms.scale is None else self._number(norms.scale)
-                squares = (self._arrived[id(norms.values)] / np.array([scale])) ** 2
-                is_skipped = self._number(update.skipped)
-                values += [np.nan, *([ABSENT] * len(keys) if is_skipped else squares.tolist())]
-        return np.array(values)
-
-    def _number(self, held: object) -> float:
-        value = np.asarray(self._arrived.get(id(held), held))
-        return float(value.item() if value.size == 1 else value.mean(dtype=np.float64))
+            return [
+                _table(block, [_on_host(each, arrived) for each in columns])
+                for block, columns in zip(self._blocks, self._columns, strict=True)
+            ]
 
 
-class TraceListener(Listener):
+def _gathered(column: Sequence[object]) -> list[object]:
+    """One of the things that each step holds, in as few arrays as may be, with a row for each."""
+    kinds = set(map(type, column))
+    if kinds <= {float, int, bool}:
+        return [np.array(column)]
+    values: list = [each.tensor if isinstance(each, Number) else each for each in column]
+    if kinds <= {torch.Tensor, Number} and len({(v.device, v.dtype, v.shape) for v in values}) == 1:
+        return [torch.stack(values)]
+    return [v[None] if isinstance(v, torch.Tensor) else _mean_of(v) for v in values]
+
+
+def _mean_of(value: object) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(np.float64).mean()[None]
+
+
+def _on_host(column: list[object], arrived: dict[int, np.ndarray]) -> np.ndarray:
+    pieces = [np.asarray(arrived.get(id(each), each), np.float64) for each in column]
+    pieces = [each.reshape(len(each), -1) for each in pieces]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def _table(block: _Block, columns: list[np.ndarray]) -> np.ndarray:
+    held, unknown = iter(columns), np.full((len(block), 1), np.nan)
+    losses = [*itertools.islice(held, block.count_of_losses)]
+    table = [sum(losses) / len(losses)] if losses else [unknown[:, :0]]
+    for _, count_of_rates, norms in block.updates:
+        is_skipped, rates = next(held), np.array([*itertools.islice(held, count_of_rates)])
+        table += [rates.min(axis=0), rates.max(axis=0)] if count_of_rates else [unknown, unknown]
+        for _ in norms:
+            table += [unknown, np.where(is_skipped, ABSENT, (next(held) / next(held)) ** 2)]
+    return np.concatenate(table, axis=1)
+
+
+class TraceListener(Listener, RowSteps):
     part = tracing.PART
 
     def __init__(self) -> None:
-        self.source = RowSteps(_RowTransfer)
+        super().__init__(_BlockTransfer)
         self._updates: deque[_Update] = deque(maxlen=_MOST_UPDATES)
+        self._heard: list[_Step] = []
+        """The steps that are ending, until the core has counted them."""
+        self._counted: list[_Step] = []
+        self._ends = 0
         self._has_other = self._logs_late = False
-        self._last: Rows | None = None
 
     def on_gradients(self, gradients: GradientSet) -> None:
         _ = gradients.norms  # They have to be computed before the loop clips the gradients.
 
     def on_update(self, update: Update) -> None:
         optimizer, used = update.optimizer, update.used
-        norms = [
-            (each, tuple(key if used.get(key) is source else None for key in each.keys))
-            for source in dict.fromkeys(used.values())
-            for each in source.norms
-        ]
-        groups = (group for group in optimizer.param_groups if group["params"])
-        rates = [_copied(group["lr"]) for group in groups if group.get("lr") is not None]
-        skipped = _copied(getattr(optimizer, "found_inf", False))
-        self._updates.append(_Update(update.author, rates, norms, skipped))
+        # A fused optimizer is called even for a step that the scaler skips.
+        held = [getattr(optimizer, "found_inf", False)]
+        for group in optimizer.param_groups:
+            if group["params"] and (rate := group.get("lr")) is not None:
+                held.append(rate)
+        count_of_rates, keys = len(held) - 1, []
+        if not {bool, float}.issuperset(map(type, held)):
+            held = [v.detach().clone() if isinstance(v, torch.Tensor) else v for v in held]
+        for source in (sources := dict.fromkeys(used.values())):
+            for norms in source.norms:
+                held += norms.values, 1.0 if norms.scale is None else norms.scale
+                if len(sources) == 1 and len(used) == source.size:
+                    keys.append(norms.keys)
+                else:
+                    keys.append(tuple(k if used.get(k) is source else None for k in norms.keys))
+        self._updates.append(((update.author, count_of_rates, tuple(keys)), held))
 
     def on_other_update(self) -> None:
         """A model that is not watched may be this one's adversary."""
@@ -115,29 +151,44 @@ class TraceListener(Listener):
 
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
         """Lightning counts each optimizer's update as a step, and tells of them together."""
-        updates, others = list(self._updates), [_Update(0)] * self._has_other
+        updates, others = list(self._updates), [_bare(0)] if self._has_other else []
         self._updates.clear()
         self._has_other = False
-        steps: list[list[_Update]] = [*([] for _ in range(count - 1)), updates]
+        steps: list[list[_Update]] = [[]] * (count - 1) + [updates]
         if len(updates) == count > 1:
-            steps = [[own, *(_Update(each.optimizer) for each in updates)] for own in updates]
+            steps = [[own, *(_bare(layout[0]) for layout, _ in updates)] for own in updates]
         for place, step in enumerate(steps, 1):
-            row = _Row(_tensors(losses) if place == count else (), step + others)
-            last = Rows(bool(row.losses), row.parts(), row)
-            self.source.add(last)
-        # The first step shows whether the loop logs a step's loss after its update.
-        self.source.holds_last, self._last = self._logs_late or self._last is None, last
+            self._heard.append((losses if place == count else (), step + others))
 
     def on_late_loss(self, losses: Sequence[object]) -> None:
         self._logs_late = True
-        if self._last:
-            self._last.has_loss = True
-            self._last.values = self._last.values._replace(losses=_tensors(losses))
+        if self._counted:
+            self._counted[-1] = losses, self._counted[-1][1]
+
+    def end_steps(self, count: int, loss: object) -> None:
+        heard, self._heard = self._heard, []
+        self._counted += heard if len(heard) == count else [((), ())] * count
+        self._ends += 1
+
+    def fetch(self, wait: bool, is_last: bool) -> list[Steps]:
+        # The first step shows whether the loop logs a step's loss after its update.
+        holds_last = (self._logs_late or self._ends == 1) and not is_last
+        count = len(self._counted) - holds_last
+        steps, self._counted = self._counted[:count], self._counted[count:]
+        for layout, group in itertools.groupby(steps, _layout_of):
+            held = [
+                [*losses, *(v for _, each in updates for v in each)] for losses, updates in group
+            ]
+            block = _Block(*layout, held)
+            self.add(Rows(block.count_of_losses > 0, block.parts(), block))
+            super().end_steps(len(block), None)
+        return super().fetch(wait, is_last)
 
 
-def _tensors(losses: Sequence[object]) -> list[object]:
-    return [each.tensor if isinstance(each, Number) else each for each in losses]
+def _bare(optimizer: int) -> _Update:
+    """An update of which nothing is known but that it was made."""
+    return (optimizer, 0, ()), [False]
 
 
-def _copied(value: object) -> object:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+def _layout_of(step: _Step) -> tuple[int, list[_Layout]]:
+    return len(step[0]), [layout for layout, _ in step[1]]

@@ -61,6 +61,7 @@ class GradientTrust(Listener):
         if self._is_decided:
             return
         self._is_decided = True
+        self.ignore(Listener.on_call, Listener.on_update, Listener.on_step_end)
         is_narrow = any(w.tensor.dtype == torch.float16 for w in self._tree.weights())
         if not self._roots.has_scaler and (is_narrow or self._uses_float16):
             self.may_be_scaled = True

@@ -88,6 +88,7 @@ class ValidationPasses(Listener):
         if backward.reached and self._backwards < _FIRST_PASSES:
             self._backwards += 1
             self._training_loops |= call_sites.present_loops()
+        self.ignore(Listener.on_pass, when=self._has_stepped and self._backwards == _FIRST_PASSES)
 
     def before_update(self, update: Update) -> None:
         self.report()
@@ -101,9 +102,8 @@ class ValidationPasses(Listener):
             present.add_inputs(inputs)
         self._inputs = [inputs]
 
-    def after_call(self, results: list[torch.Tensor]) -> None:
-        if self._calls.is_evaluating:
-            self._results = [*map(weakref.ref, results)]
+    def after_evaluation(self, results: list[torch.Tensor]) -> None:
+        self._results = [*map(weakref.ref, results)]
 
     def on_evaluation_loss(
         self, loss: nn.Module | None, arguments: list[torch.Tensor], result: LossResult

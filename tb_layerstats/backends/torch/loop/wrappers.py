@@ -18,7 +18,7 @@ from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS
 from tb_layerstats.backends.torch.model import hooks
 
 _Function = Callable[..., Any]
-_audience: "weakref.WeakSet[Events]" = weakref.WeakSet()
+_audience: "list[weakref.ref[Events]]" = []
 _thread = threading.local()
 
 
@@ -31,18 +31,30 @@ class Wrappers(Listener):
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(_PATCH.applied(afresh=True))
         self._stack.enter_context(after_import(private.EXPORT, _PATCH.renew))
-        self._stack.callback(_audience.discard, events)
-        _audience.add(events)
+        _audience.append(weakref.ref(events))
+        self._stack.callback(_audience.remove, _audience[-1])
 
     def on_close(self) -> None:
         self._stack.close()
 
 
+def _tell(event: Callable[..., None], *arguments: object) -> None:
+    for each in _audience.copy():
+        if events := each():
+            events.send(event, *arguments)
+
+
 @torch.compiler.disable
 def _send(event: Callable[..., None], *arguments: object) -> None:
     if hooks.is_real():
-        for events in list(_audience):
-            events.send(event, *arguments)
+        _tell(event, *arguments)
+
+
+def _is_heard(event: Callable[..., None]) -> bool:
+    for each in _audience:  # noqa: SIM110  A generator would be slower.
+        if (events := each()) and events.hearers[event]:
+            return True
+    return False
 
 
 def _wraps(original: _Function, wrapper: _Function) -> _Function:
@@ -53,9 +65,9 @@ def _wraps(original: _Function, wrapper: _Function) -> _Function:
 def _backward(original: _Function) -> _Function:
     def backward(tensors: object, grad_tensors: object = None, *args: Any, **kwargs: Any) -> Any:
         # Checkpointing runs passes within a pass, and a function mode calls this once more.
-        if private.in_backward() or getattr(_thread, "is_inside", False):
+        if private.in_backward() or getattr(_thread, "is_inside", False) or not hooks.is_real():
             return original(tensors, grad_tensors, *args, **kwargs)
-        _send(Listener.before_autograd, tensors, grad_tensors)
+        _tell(Listener.before_autograd, tensors, grad_tensors)
         _thread.is_inside, is_complete = True, False
         try:
             result = original(tensors, grad_tensors, *args, **kwargs)
@@ -63,7 +75,7 @@ def _backward(original: _Function) -> _Function:
             return result
         finally:
             _thread.is_inside = False
-            _send(Listener.after_autograd, is_complete)
+            _tell(Listener.after_autograd, is_complete)
 
     # Our hooks run inside it, and must not be compiled.
     return functools.wraps(original)(torch.compiler.disable(backward))
@@ -113,7 +125,9 @@ def _loss(name: str, original: _Function) -> _Function:
     def loss(*args: Any, **kwargs: Any) -> Any:
         value = original(*args, **kwargs)
         if not torch.compiler.is_compiling() and not kwargs and type(value) is torch.Tensor:
-            _send(Listener.on_loss_function, name, args, value)
+            event = Listener.on_loss_function if value.requires_grad else Listener.on_bare_loss
+            if _is_heard(event):
+                _send(event, name, args, value)
         return value
 
     private.script_as(loss, name)

@@ -23,11 +23,17 @@ class ModuleHook:
     def __init__(self, hear: Callable[..., None], faults: Faults, part: str) -> None:
         self._hear, self._faults, self._part = hear, faults, part
         self._handle: RemovableHandle | None = None
+        self.is_paused = False
+        """A compiled graph would notice if the hook were taken off and put back."""
 
     def __call__(self, module: torch.nn.Module, *call: object) -> None:
-        if not torch.compiler.is_compiling() and is_real() and not private.is_replica(module):
-            with self._faults.guard(self._part):
+        if torch.compiler.is_compiling() or self.is_paused:
+            return
+        try:
+            if is_real() and not private.is_replica(module):
                 self._hear(*call)
+        except Exception as error:
+            self._faults.report(self._part, error)
 
     def before(self, module: torch.nn.Module) -> "ModuleHook":
         """`hear` will get the arguments and the keywords."""
@@ -81,8 +87,7 @@ def lifted() -> Iterator[None]:
 
 def is_real() -> bool:
     """False during our own calls, and while PyTorch only traces, transforms or records code."""
-    is_traced = torch.jit.is_tracing() or private.in_transform() or is_capturing()
-    return not (is_traced or is_isolated())
+    return not (private.in_trace() or is_capturing() or is_isolated())
 
 
 def is_capturing() -> bool:
