@@ -70,9 +70,15 @@ def _sums_along(tensor: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def _with_first_as_last(call: Call, tensor: torch.Tensor, axis: int) -> Call:
-    """No value is made up: in this input, the first example becomes a copy of the last."""
-    changed = tensor.clone()
-    changed.select(axis, 0).copy_(tensor.select(axis, -1))
+    """No value is made up: in this input, the first example becomes a copy of the last.
+
+    Integers may be indices whose rows have ranges of their own, as offsets and the two ends of a
+    graph's edges have. One beyond its range would end the process on a GPU, so it is not copied.
+    """
+    changed, first, last = tensor.clone(), tensor.select(axis, 0), tensor.select(axis, -1)
+    if tensor.dtype in (torch.int32, torch.int64) and first.numel():
+        last = last.where((first.min() <= last) & (last <= first.max()), first)
+    changed.select(axis, 0).copy_(last)
     inputs = nested.mapped(lambda leaf: changed if leaf is tensor else leaf, call.inputs)
     return dataclasses.replace(call, inputs=inputs)
 

@@ -57,17 +57,21 @@ class TorchOps:
 
     def count(self, cells: torch.Tensor, size: int) -> torch.Tensor:
         rows, device = len(cells), cells.device
-        if cells.is_cuda and not torch.are_deterministic_algorithms_enabled():
-            cells = cells.int()
-            if rows > 1:
-                cells += torch.arange(0, rows * size, size, dtype=cells.dtype, device=device)[
-                    :, None
-                ]
-            # Unlike `bincount`, it need not ask the device for the largest entry.
-            return torch.histc(cells, rows * size, 0, rows * size).view(rows, size)
-        places = cells.long().clamp_(0, size - 1)  # A NaN has spoilt the counts, but is no index.
-        ones = torch.ones((), dtype=torch.int32, device=device).expand(cells.shape)
-        return ones.new_zeros((rows, size)).scatter_add_(1, places, ones)
+        is_deterministic = torch.are_deterministic_algorithms_enabled() and not cells.is_cpu
+        if not (cells.is_cuda or is_deterministic):
+            places = cells.long().clamp_(0, size - 1)  # A NaN spoils the counts, but is no index.
+            ones = torch.ones((), dtype=torch.int32, device=device).expand(cells.shape)
+            return ones.new_zeros((rows, size)).scatter_add_(1, places, ones)
+        total, places = rows * size, cells.to(torch.int32, copy=True).clamp_(0, size - 1)
+        if rows > 1:
+            places += torch.arange(0, total, size, dtype=places.dtype, device=device)[:, None]
+        if not is_deterministic:  # Unlike `bincount`, it need not ask for the largest entry.
+            return torch.histc(places, total, 0, total).view(rows, size)
+        # Here `histc` raises, and a scatter adds the many entries of a cell one after another.
+        places = places.flatten().to(torch.int16 if total < 1 << 15 else torch.int32)
+        edges = torch.arange(total + 1, dtype=places.dtype, device=device)
+        below = torch.searchsorted(places.sort().values, edges, out_int32=True)
+        return below.diff().view(rows, size)
 
     def run(self, kernel: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
         with (
