@@ -25,8 +25,10 @@ class SharedPatch:
     def applied(self, afresh: bool = False) -> Iterator[None]:
         """With `afresh`, it also wraps the places that have appeared since the first entered."""
         with self._lock:
+            done = {(id(owner), name) for owner, name, _, _ in self._applied} if afresh else set()
             for owner, name, wrap in self._places() if afresh or not self._users else ():
-                if all(each[:2] != (owner, name) for each in self._applied):
+                if (id(owner), name) not in done:
+                    done.add((id(owner), name))
                     original = vars(owner)[name]
                     setattr(owner, name, wrapped := wrap(original))
                     self._applied.append((owner, name, original, wrapped))

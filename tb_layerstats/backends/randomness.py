@@ -35,6 +35,7 @@ _others: Counter[int] = Counter()
 """How often each thread has drawn on the global generators while those were wrapped."""
 
 
+@functools.lru_cache(maxsize=256)
 def _routed(generator: object, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def draw(*args: Any, **kwargs: Any) -> Any:

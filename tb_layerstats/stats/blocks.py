@@ -68,6 +68,8 @@ def row_blocks(matrix: np.ndarray) -> Iterator[np.ndarray]:
 def dot(one: np.ndarray, other: np.ndarray) -> float:
     """Is exact to about 1e-7 even in float32. Its runs are too short to wake BLAS's threads."""
     one, other = one.reshape(-1), other.reshape(-1)
+    if one.size <= RUN:
+        return float(one.dot(other))
     whole = one.size - one.size % RUN
     runs = one[:whole].reshape(-1, 1, RUN) @ other[:whole].reshape(-1, RUN, 1)
     rest = float(one[whole:] @ other[whole:]) if whole < one.size else 0.0

@@ -45,6 +45,19 @@ def histogram(
     return even_buckets(low, high, counts[:-1])
 
 
+def histograms(rows: np.ndarray) -> np.ndarray:
+    """Gives the `histogram` of each row. The rows are float64 copies of finite float32 values."""
+    low, high = rows.min(axis=1, keepdims=True), rows.max(axis=1, keepdims=True)
+    width = (high - low) / BUCKETS
+    offsets = rows - low
+    offsets /= np.where(width, width, 1)
+    indices = np.minimum(offsets, BUCKETS - 1, out=offsets).astype(np.intp)
+    indices += np.arange(len(rows))[:, None] * BUCKETS + (BUCKETS - 1) * (width == 0)
+    counts = np.bincount(indices.ravel(), minlength=len(rows) * BUCKETS).reshape(-1, BUCKETS)
+    edges = np.hstack([np.arange(BUCKETS) * width + low, high])
+    return np.stack([edges[:, :-1], edges[:, 1:], counts], axis=2)
+
+
 def even_buckets(low: float, high: float, counts: np.ndarray) -> np.ndarray:
     rows, size = np.zeros((len(counts), 3)), len(counts)
     if np.count_nonzero(counts):

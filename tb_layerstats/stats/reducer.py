@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from tb_layerstats.memory import HOST, Memory
-from tb_layerstats.stats import Array
+from tb_layerstats.stats import Array, stacks
 from tb_layerstats.stats.activations import ReducedActivation
-from tb_layerstats.stats.blocks import raw_blocks
+from tb_layerstats.stats.blocks import FEW, raw_blocks
 from tb_layerstats.stats.device import requests
 from tb_layerstats.stats.device.activations import DeviceActivation, piece_size
 from tb_layerstats.stats.device.ops import Ops
@@ -43,6 +43,7 @@ class Reducer:
     def __init__(self, ops: Ops | None = None) -> None:
         self._ops = ops
         self.memory = Memory(ops.usage) if ops else Memory()
+        self._stacks = stacks.Stacks()
         self.queue = Queue(ops, self.memory.room)  # type: ignore[arg-type]
 
     def apart(self) -> "Reducer":
@@ -109,6 +110,10 @@ class Reducer:
         return requests.values(self.queue, array, histogram, scale)
 
     def weight(self, value: Array, unit_axis: int, is_matrix: bool) -> Callable[[], ReducedWeight]:
+        if self._is_small(value):
+            return self._stacks.add(
+                stacks.reduce_weights, self.to_numpy(value), unit_axis, is_matrix
+            )
         if self._is_for_numpy(value):
             return lambda: reduce_weight(self.to_numpy(value), unit_axis, is_matrix)
         if isinstance(value, ReducedShards):
@@ -120,7 +125,9 @@ class Reducer:
         if isinstance(sums.total, ReducedShards):
             return functools.partial(sums.total.part.reduced, sums)
         if sums.is_whole and self.is_on_host(sums.total) and not self._widens_much(weight):
-            return functools.partial(self._gradient_on_host, sums, weight)
+            if self._is_small(weight) and self.itemsize(weight) == 4:
+                return self._stacks.add(stacks.reduce_gradients, self._in_numpy(sums, weight))
+            return lambda: reduce_gradient(*self._in_numpy(sums, weight), self.itemsize(weight) < 4)
         fetch = self.gradient_part(sums, weight, "even")
         return lambda: fetch().reduced(sums)
 
@@ -170,6 +177,8 @@ class Reducer:
             # The model may go on to change a whole one in place.
             return self.to_numpy(ops.kept(array) if ops and (whole or is_trainings) else array)
 
+        if whole and self._is_small(like):
+            return stacks.SmallActivation(self._stacks, bounds, unit_axis, to_numpy)
         return ReducedActivation(whole, bounds, unit_axis, to_numpy, copies, not is_trainings)
 
     def _under_epsilon(self, adam: AdamState | None) -> Callable[[], tuple[int, int]]:
@@ -177,6 +186,9 @@ class Reducer:
             return requests.under_epsilon(self.queue, adam)
         found = count_under_epsilon(*map(self.to_numpy, adam[:2]), adam.limit) if adam else (0, 0)
         return lambda: found
+
+    def _is_small(self, array: Array) -> bool:
+        return self.is_on_host(array) and math.prod(array.shape) <= FEW
 
     def _is_for_numpy(self, array: Array) -> bool:
         return self.is_on_host(array) and not self._widens_much(array)
@@ -188,7 +200,7 @@ class Reducer:
     def _ops_for(self, array: Array) -> Ops | None:
         return None if isinstance(array, np.ndarray | np.generic) else self._ops
 
-    def _gradient_on_host(self, sums: GradientSums, weight: Array) -> ReducedGradient:
+    def _in_numpy(self, sums: GradientSums, weight: Array) -> tuple[GradientSums, np.ndarray]:
         total, last, before = (
             None if each is None else self.to_numpy(each)
             for each in (sums.total, sums.last, sums.weight_before)
@@ -196,4 +208,4 @@ class Reducer:
         if adam := sums.adam:
             adam = AdamState(self.to_numpy(adam.second), self.to_numpy(adam.first), adam.limit)
         sums = dataclasses.replace(sums, total=total, last=last, weight_before=before, adam=adam)
-        return reduce_gradient(sums, self.to_numpy(weight), self.itemsize(weight) < 4)
+        return sums, self.to_numpy(weight)

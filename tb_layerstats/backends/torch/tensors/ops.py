@@ -17,6 +17,8 @@ def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return tensor
     narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    if tensor.is_cpu and not narrow:
+        return np.asarray(tensor.numpy(force=True))
     host = tensor.detach().cpu()
     return np.asarray((host.float() if narrow else host).numpy(force=True))
 
