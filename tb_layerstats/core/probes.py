@@ -129,6 +129,9 @@ class ProbeSet:
     ) -> None:
         """`trained` holds the keys of the weights that had gradients."""
         self.try_to_prepare(out.faults)
+        if self._is_provisional and self._probes and not any(p.wants_more for p in self.ready):
+            self._is_provisional = False
+            self.close()
         if values is None or all(weight.key in values for weight in self._network.weights()):
             with caught() as errors:
                 try:

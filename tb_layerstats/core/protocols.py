@@ -34,6 +34,10 @@ class Probe(Protocol):
     def size(self) -> int: ...
 
     @property
+    def wants_more(self) -> bool:
+        """Whether it would run more examples if it had them."""
+
+    @property
     def outputs(self) -> Sequence[Output]:
         """In forward order, whether they are selected or not."""
 

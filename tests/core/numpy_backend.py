@@ -122,6 +122,8 @@ class ArrayExamples(Examples):
 
 
 class Probe:
+    wants_more = True
+
     def __init__(self, model, layers, examples):
         self._model, self._examples, self.size = model, examples, examples.size
         log, results = CallLog(), model.forward(examples.x)

@@ -8,10 +8,13 @@ from torch.nn import functional as F
 
 import tb_layerstats as ls
 from tb_layerstats import memory
+from tb_layerstats.backends.torch.loop.copies import Copier, reduced_at_once
+from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.core import variables
 from tb_layerstats.stats import reducer
 from tb_layerstats.storage.logdir import load_folder
 from tests.backends.torch import loops
+from tests.backends.torch.allocations import Allocations
 
 STEPS = 6
 OF_WINDOW = "grad_mean_norm", "grad_std_norm", "grad_snr", "update_ratio"
@@ -151,3 +154,35 @@ def test_a_frozen_weight_is_reduced_again_only_if_it_changes(changes, tmp_path, 
     table = ls.read(tmp_path, statistics="weight_abs_max")
     largest = table["value"][(table["layer"] == "3") & (table["tensor"] == "weight")]
     assert len(largest) == 4 and largest[-1] == frozen.abs().max().item()
+
+
+def test_a_probe_that_wants_only_one_batch_is_whole_from_the_start(tmp_path):
+    _, found = train(tmp_path, TIGHT // 4, channels_last)
+    assert found[0, "", "", "probe_size"] == found[STEPS, "", "", "probe_size"] == 32
+    assert (0, "3", "output", "info_ty") in found
+
+
+@pytest.mark.long
+def test_the_budget_at_the_shapes_of_eight_billion_parameters(monkeypatch):
+    """One of the 32 blocks is reduced, since what that takes is freed before the next."""
+    block = [(4096, 4096), (1024, 4096)] * 2 + [(14336, 4096)] * 2 + [(4096, 14336)] + [(4096,)] * 2
+    shapes = [(128_256, 4096), *block * 32, (4096,), (128_256, 4096)]
+    weights = [nn.Parameter(torch.empty(s, dtype=torch.bfloat16, device="meta")) for s in shapes]
+    for weight in weights:
+        weight.grad = torch.empty_like(weight)
+    peak, budget = 76 * 10**9, 2 * 10**9
+    monkeypatch.setattr(TorchOps, "usage", lambda *_: memory.Usage(peak, peak, 2 * budget))
+    meta = reducer.Reducer(TorchOps())
+    meta.memory.has_updated = True
+    grads, some = {id(weight): weight.grad for weight in weights}, weights[:10]
+    with Allocations() as taken:
+        copier = Copier({id(weight): weight for weight in weights}, meta.memory)
+        held = [copier.gradients(grads, None), copier.weights(weights, {})]
+        held += [kept.values.clone() for kept in held[0].values()]
+        assert len(held[0]) == len(weights) and taken.live < memory.WINDOW * budget
+        held.append(reduced_at_once({id(each): each.grad for each in some}, None, meta))
+        held += [meta.weight(each.detach(), 0, each.ndim > 1) for each in some]
+        meta.queue.launch()
+    print(taken.peak, taken.live, taken.operations)
+    assert not any(result.fault for _, results, _ in meta.queue._due for result in results)
+    assert len(meta.queue._due) >= len(set(shapes)) and taken.peak < budget

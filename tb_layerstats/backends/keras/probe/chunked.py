@@ -101,6 +101,11 @@ class ChunkedProbe:
     def example_bytes(self) -> list[int]:
         return list(self._bytes.values())
 
+    @property
+    def wants_more(self) -> bool:
+        size = self._chosen.size  # Choosing settles the default size.
+        return size < (self.examples.default_sizes or {}).get(self.root.name, math.inf)
+
     def chunks(self) -> Iterator[Batch]:
         return self._chunks(self._chosen, self._chunk_size())
 

@@ -75,6 +75,10 @@ class ShadowProbe:
     def size(self) -> int:
         return min(sum(map(self.size_of, self._calls)), self._most)
 
+    @property
+    def wants_more(self) -> bool:
+        return self.size < self._most
+
     def shadow(
         self, values: WeightValues | None = None, training: bool = False
     ) -> AbstractContextManager[Shadow]:
