@@ -157,14 +157,14 @@ def test_a_frozen_weight_is_reduced_again_only_if_it_changes(changes, tmp_path, 
 
 
 def test_a_probe_that_wants_only_one_batch_is_whole_from_the_start(tmp_path):
-    _, found = train(tmp_path, TIGHT // 4, channels_last)
+    _, found = train(tmp_path, TIGHT // 4, lambda: nn.Sequential(nn.Linear(20, 20_000)))
     assert found[0, "", "", "probe_size"] == found[STEPS, "", "", "probe_size"] == 32
-    assert (0, "3", "output", "info_ty") in found
+    assert (0, "0", "output", "info_xt") in found
 
 
 @pytest.mark.long
 def test_the_budget_at_the_shapes_of_eight_billion_parameters(monkeypatch):
-    """One of the 32 blocks is reduced, since what that takes is freed before the next."""
+    """One of the 32 blocks is run. The others hold as much again, and reuse its temporaries."""
     block = [(4096, 4096), (1024, 4096)] * 2 + [(14336, 4096)] * 2 + [(4096, 14336)] + [(4096,)] * 2
     shapes = [(128_256, 4096), *block * 32, (4096,), (128_256, 4096)]
     weights = [nn.Parameter(torch.empty(s, dtype=torch.bfloat16, device="meta")) for s in shapes]
@@ -174,15 +174,16 @@ def test_the_budget_at_the_shapes_of_eight_billion_parameters(monkeypatch):
     monkeypatch.setattr(TorchOps, "usage", lambda *_: memory.Usage(peak, peak, 2 * budget))
     meta = reducer.Reducer(TorchOps())
     meta.memory.has_updated = True
-    grads, some = {id(weight): weight.grad for weight in weights}, weights[:10]
+    some = weights[:10]
+    grads = {id(weight): weight.grad for weight in some}
     with Allocations() as taken:
         copier = Copier({id(weight): weight for weight in weights}, meta.memory)
-        held = [copier.gradients(grads, None), copier.weights(weights, {})]
+        held = [copier.gradients(grads, None), copier.weights(some, {})]
         held += [kept.values.clone() for kept in held[0].values()]
-        assert len(held[0]) == len(weights) and taken.live < memory.WINDOW * budget
-        held.append(reduced_at_once({id(each): each.grad for each in some}, None, meta))
+        assert all(copier.is_sketched(id(each)) for each in weights if each.ndim > 1)
+        assert 33 * (taken.live - 4 * len(copier._signs.popitem()[1])) < memory.WINDOW * budget
+        held.append(reduced_at_once(grads, None, meta))
         held += [meta.weight(each.detach(), 0, each.ndim > 1) for each in some]
         meta.queue.launch()
-    print(taken.peak, taken.live, taken.operations)
     assert not any(result.fault for _, results, _ in meta.queue._due for result in results)
     assert len(meta.queue._due) >= len(set(shapes)) and taken.peak < budget

@@ -79,7 +79,7 @@ class TorchOps:
         with (
             private.without_function_modes(),
             torch.no_grad(),
-            torch.autocast(arrays[0].device.type, enabled=False),
+            torch.autocast("cpu" if arrays[0].is_meta else arrays[0].device.type, enabled=False),
         ):
             return kernel(self, *arrays, **settings)
 
