@@ -29,6 +29,8 @@ EXPORT = "torch.export._trace"
 SCRIPTING = {"torch.jit._recursive": "create_script_module", EXPORT: "_export_to_torch_ir"}
 """Where TorchScript, and a strict export, begin to compile a module with its hooks."""
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
+REPLICAS_CALL = import_module("torch.nn.parallel.data_parallel"), "parallel_apply"
+"""Where `DataParallel`, its subclasses and the function `data_parallel` run the replicas."""
 DispatchMode: TypeAlias = TorchDispatchMode
 Operator: TypeAlias = torch._ops.OpOverload
 HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
@@ -68,8 +70,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def hides_calls(wrapper: nn.Module) -> bool:
-    """Whether the module in it is called only in a compiled graph, or only as replicas."""
-    return "_orig_mod" in wrapper._modules or isinstance(wrapper, nn.DataParallel)
+    """Whether the module in it is called only in a compiled graph."""
+    return "_orig_mod" in wrapper._modules
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -3,6 +3,7 @@
 Those of sharding, the store and Lightning show only in test_ranks.py and test_trainers.py.
 Those of the dispatcher, of storages and of hooks show in test_shadow.py.
 Those of wrapped and packed tensors, and of Accelerate, show in test_quantised.py.
+Those of `DataParallel` show in tests/gpu/test_devices.py.
 """
 
 import torch

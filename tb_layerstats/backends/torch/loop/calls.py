@@ -4,10 +4,12 @@ import functools
 import threading
 
 import torch
+from torch import nn
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener
 from tb_layerstats.backends.torch.model.hooks import ModuleHook
+from tb_layerstats.backends.torch.model.replicas import dividing, this_thread
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.tensors import nested
@@ -29,6 +31,9 @@ class ModelCalls(Listener):
         self._thread: int | None = None
         self._hooks: dict[TorchNode, list[ModuleHook]] = {}
         self._heard: set[str] = set()
+        self._divided: set[str] = set()
+        """The modules that are heard through `DataParallel`, with their whole batch. Of any other
+        that is replicated, the first replica is heard."""
         self._trains: set[str] = set()
         """The modules that were in training mode when they were last trained."""
         self._modes: dict[str, bool] = {}
@@ -54,13 +59,33 @@ class ModelCalls(Listener):
 
     def are_heard(self) -> bool:
         """Calls in a backward pass are recomputations, and other threads only read the model."""
+        if replica := this_thread.replica:
+            return not replica.place and self._thread in (None, replica.caller)
         return self._thread in (None, threading.get_ident()) and not private.in_backward()
+
+    def before_replicas(self, wrapper: nn.DataParallel, args: tuple, kwargs: dict) -> None:
+        if node := self._node_in(wrapper):
+            self._divided.add(node.name)
+            with dividing(wrapper):
+                self._before(node, args, kwargs)
+
+    def after_replicas(self, wrapper: nn.DataParallel, args: tuple, result: object) -> None:
+        if node := self._node_in(wrapper):
+            self._after(node, args, result)
 
     def on_close(self) -> None:
         self._remove(list(self._hooks))
 
+    def _node_in(self, wrapper: nn.DataParallel) -> TorchNode | None:
+        module = private.unwrapped(wrapper)
+        return next((node for node in self._hooks if node.module is module), None)
+
+    def _hears(self, node: TorchNode) -> bool:
+        is_repeated = this_thread.replica and node.name in self._divided
+        return self.are_heard() and not (is_repeated or private.is_redirected(node.module))
+
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if not self.are_heard() or private.is_redirected(node.module):
+        if not self._hears(node):
             return
         events, name = self._events, node.name
         if events.hearers[Listener.before_call]:
@@ -90,11 +115,11 @@ class ModelCalls(Listener):
         self.first = self.first or node.name
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
-        if not self.are_heard() or private.is_redirected(node.module):
+        if not self._hears(node):
             return
         if not self.is_evaluating:
             self._events.send(Listener.on_result, node, result)
-        elif node.name == self.first:
+        elif node.name == self.first and not this_thread.replica:  # Its loss is of a part only.
             self._events.send(Listener.after_evaluation, nested.tensors(result))
 
     def _remove(self, nodes: list[TorchNode]) -> None:

@@ -5,6 +5,7 @@ from torch import nn
 
 from tb_layerstats.backends.torch.loop import notes
 from tb_layerstats.backends.torch.loop.events import Listener, LossResult
+from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.backends.torch.model.shadow import check_for_shadow
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
@@ -47,14 +48,17 @@ class Capture(Listener):
                     check_for_shadow(node.module)
                 call = Call.copied(args, kwargs)
                 examples.senders.update(call.devices or ())
-                # `DataParallel` takes its inputs from any device.
-                call.devices = None if isinstance(node.entrance, nn.DataParallel) else call.devices
+                if (
+                    wrapper := this_thread.wrapper
+                ) is not None:  # It takes its inputs from any device.
+                    call.devices, call.division = None, (len(wrapper.device_ids), wrapper.dim)
                 examples.add(call)
             except CannotProbe as error:
                 self._probes.stop_probing(str(error))
             except Exception as error:
                 self._probes.stop_probing(f"copying its inputs failed ({cause_of(error)})")
-            if len(examples.calls) > count:
+            # The targets of a whole batch would not fit one replica's share of it.
+            if len(examples.calls) > count and not this_thread.replica:
                 self._open[node.name] = examples.calls[-1]
 
     def on_result(self, node: TorchNode, result: object) -> None:

@@ -125,6 +125,12 @@ class Listener:
     def on_data_parallel(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
         """The wrapper is being called."""
 
+    def before_replicas(self, wrapper: nn.DataParallel, args: tuple, kwargs: dict) -> None:
+        """The wrapper is being called, and will divide the arguments among several devices."""
+
+    def after_replicas(self, wrapper: nn.DataParallel, args: tuple, result: object) -> None:
+        """It has gathered their results."""
+
     def on_loss_function(self, name: str, arguments: tuple, value: torch.Tensor) -> None:
         """One of `loss_functions.OPERATORS` has returned a value that can be backpropagated."""
 

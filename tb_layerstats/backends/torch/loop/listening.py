@@ -9,6 +9,7 @@ from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.events import Listener
 from tb_layerstats.backends.torch.model.conventions import is_sequence_first
 from tb_layerstats.backends.torch.model.hooks import ModuleHook
+from tb_layerstats.backends.torch.model.replicas import Replica, this_thread
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.axes import Axes
@@ -43,6 +44,8 @@ class Listening(Listener):
         self._forward: ForwardPass | None = None
         self._outermost: str | None = None
         self._size, self._axes = 0, Axes()
+        self._replica: Replica | None = None
+        """The one in which the outermost module runs. Only the first replica is heard."""
         self._is_time_first = False
         self._called: set[str] = set()
         self._done: set[str] = set()
@@ -96,15 +99,21 @@ class Listening(Listener):
 
     def _before(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
         self._called.add(node.name)
+        if (replica := this_thread.replica) and replica.place:
+            return
         # A module that begins while it is the outermost has been left by an exception.
         if self._forward and self._outermost in (None, node.name):
             trains = torch.is_grad_enabled() and not private.in_backward()
             self._outermost = node.name if trains and not self._calls.is_evaluating else None
-            self._size = Call((args, kwargs)).size()
+            self._size, self._replica = Call((args, kwargs)).size(), replica
 
     def _after(self, node: TorchNode, args: tuple, result: object) -> None:
         forward, outermost = self._forward, self._outermost
-        if forward is None or outermost is None:
+        if (
+            forward is None
+            or outermost is None
+            or ((replica := this_thread.replica) and replica.place)
+        ):
             return
         if node.name == outermost:
             self._outermost = None
@@ -121,12 +130,16 @@ class Listening(Listener):
     def _arranged(self, place: Place, tensor: torch.Tensor) -> torch.Tensor:
         if self._is_time_first:  # Nothing shows which axis holds the examples.
             return tensor
-        return self._axes.arranged(place, tensor, self._size or len(tensor))
+        return self._axes.arranged(place, tensor, self._examples_in(tensor))
 
     def _add(self, output: Output, tensor: torch.Tensor) -> None:
         if self._heard:
-            examples = 0 if self._is_time_first else self._size or len(tensor)
+            examples = 0 if self._is_time_first else self._examples_in(tensor)
             self._heard.add(output, tensor.detach(), examples)
+
+    def _examples_in(self, tensor: torch.Tensor) -> int:
+        """`DataParallel` inside the outermost module has left this replica only a share."""
+        return int((self._replica == this_thread.replica and self._size) or len(tensor))
 
     def _remove(self, names: set[str]) -> None:
         while names:
@@ -135,7 +148,7 @@ class Listening(Listener):
 
 
 def _can_be_heard(node: TorchNode) -> bool:
-    """A hook must not end up in a compiled graph, nor on the replicas of `DataParallel`."""
+    """A hook must not end up in a compiled graph."""
     above = node.parent
     while above and above.entrance is above.module:
         if private.is_compiled_in_place(above.module):

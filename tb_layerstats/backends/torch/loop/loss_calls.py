@@ -10,6 +10,7 @@ from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Liste
 from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS, as_module_call
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.model.hooks import ModuleHook, on_gradient
+from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.graph import sources_of
 from tb_layerstats.backends.torch.tensors import nested
@@ -59,6 +60,8 @@ class LossCalls(Listener):
         if self._is_in_module or not self._calls.are_heard():
             return
         if self._is_evaluation(value):
+            if this_thread.replica:  # It is the loss of a part of the batch.
+                return
             stands_in = self._is_by_hand and name in _CROSS_ENTROPIES
             if name == self._maker or stands_in or type(self._module) is OPERATORS[name][0]:
                 self._send(*as_module_call(name, arguments), value)
@@ -130,7 +133,8 @@ class LossCalls(Listener):
 
     def _leave_module(self, args: tuple, kwargs: dict[str, object], result: object) -> None:
         self._is_in_module = False
-        if (values := nested.tensors(result)) and self._calls.are_heard():
+        is_whole = self._calls.are_heard() and not this_thread.replica
+        if is_whole and (values := nested.tensors(result)):
             self._send(self._module, nested.tensors([*args, *kwargs.values()]), values[0])
 
     def _send(

@@ -1,6 +1,7 @@
 """Finds where the first non-finite gradient arose, for `check_numerics`."""
 
 import functools
+import threading
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -27,6 +28,7 @@ class NumericsCheck(Listener):
         self._weights: Mapping[int, TorchWeight] = {}
         self._flags: dict[Key, torch.Tensor] = {}
         """The state of the input, and then of each output in forward order."""
+        self._lock = threading.Lock()
         self._masks: set[Key] = set()
         self._hooks: list[ModuleHook] = []
 
@@ -93,7 +95,8 @@ class NumericsCheck(Listener):
     def _note(self, key: Key, tensor: torch.Tensor) -> None:
         if torch.is_grad_enabled() and not (self._blamed or private.in_backward()):
             state = _state(tensor)
-            self._flags[key] = state.maximum(self._flags.get(key, state))
+            with self._lock:  # The replicas of `DataParallel` run side by side.
+                self._flags[key] = state.maximum(self._flags.get(key, state).to(state.device))
 
 
 def _state(tensor: torch.Tensor) -> torch.Tensor:

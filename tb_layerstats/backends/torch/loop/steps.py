@@ -12,6 +12,7 @@ from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Events, Listener, Update
 from tb_layerstats.backends.torch.loop.losses import StepLoss
 from tb_layerstats.backends.torch.model.conventions import is_sequence_first
+from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.examples import Call
@@ -176,7 +177,7 @@ class FirstStep(Listener):
         self._backwards = 0
 
     def on_call(self, node: TorchNode, args: tuple, kwargs: dict[str, object]) -> None:
-        if node.parent is None:
+        if node.parent is None and not this_thread.replica:
             self._sizes.append(Call((args, kwargs)).size())
 
     def on_pass(self, backward: BackwardPass) -> None:

@@ -15,7 +15,7 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop.events import Events, Listener
 from tb_layerstats.backends.torch.loop.loss_functions import OPERATORS
-from tb_layerstats.backends.torch.model import hooks
+from tb_layerstats.backends.torch.model import hooks, replicas
 
 _Function = Callable[..., Any]
 _audience: "list[weakref.ref[Events]]" = []
@@ -108,6 +108,25 @@ def _data_parallel(original: _Function) -> _Function:
     return _wraps(original, call)
 
 
+def _divided(original: _Function) -> _Function:
+    def forward(wrapper: torch.nn.DataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        if len(wrapper.device_ids) < 2:  # It calls the module itself.
+            return original(wrapper, *args, **kwargs)
+        _send(Listener.before_replicas, wrapper, args, kwargs)
+        result = original(wrapper, *args, **kwargs)
+        _send(Listener.after_replicas, wrapper, args, result)
+        return result
+
+    return _wraps(original, forward)
+
+
+def _replicas(original: _Function) -> _Function:
+    def apply(modules: list[torch.nn.Module], *args: Any, **kwargs: Any) -> Any:
+        return original(replicas.numbered(modules), *args, **kwargs)
+
+    return _wraps(original, apply)
+
+
 def _scripting(original: _Function) -> _Function:
     @functools.wraps(original)
     def script(*args: Any, **kwargs: Any) -> Any:
@@ -137,6 +156,7 @@ def _loss(name: str, original: _Function) -> _Function:
 def _places() -> list[Place]:
     scalers = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
     places: list[Place] = [(torch.autograd, "backward", _backward)]
+    places += [(torch.nn.DataParallel, "forward", _divided), (*private.REPLICAS_CALL, _replicas)]
     for module, name in private.SCRIPTING.items():
         if hasattr(owner := sys.modules.get(module), name):
             places.append((owner, name, _scripting))

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model.isolation import is_isolated
+from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.faults import Faults
 
 _placed: "weakref.WeakValueDictionary[int, ModuleHook]" = weakref.WeakValueDictionary()
@@ -30,7 +31,7 @@ class ModuleHook:
         if torch.compiler.is_compiling() or self.is_paused:
             return
         try:
-            if is_real() and not private.is_replica(module):
+            if is_real() and (this_thread.replica or not private.is_replica(module)):
                 self._hear(*call)
         except Exception as error:
             self._faults.report(self._part, error)
@@ -45,7 +46,7 @@ class ModuleHook:
 
     def remove(self) -> None:
         if handle := self._handle:
-            self._handle = None
+            self._handle, self.is_paused = None, True  # Another thread may be about to call it.
             handle.remove()
             del _placed[handle.id]
             for table in private.tables_of(handle):

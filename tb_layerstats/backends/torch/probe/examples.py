@@ -47,6 +47,8 @@ class Call:
     """Where training had each tensor. It is None for `data=`."""
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     """The type that autocast was set to, for each type of device on which it was on."""
+    division: tuple[int, int] | None = None
+    """Among how many devices `DataParallel` has divided it, and along which axis."""
 
     @classmethod
     def copied(cls, args: tuple, kwargs: Mapping[str, object]) -> "Call":
@@ -91,6 +93,28 @@ class Call:
 
         targets = [target._replace(values=taken(target.values)) for target in self.targets]
         return dataclasses.replace(self, inputs=nested.mapped(taken, self.inputs), targets=targets)
+
+    def shares(self) -> list["Call"]:
+        """The calls that the model itself has had. `DataParallel` gives each replica a share."""
+        if self.division is None:
+            return [self]
+        devices, axis = self.division
+        size = self.size(axis)
+
+        def share(place: int) -> "Call":
+            def of_input(leaf: object) -> object:
+                return leaf.chunk(devices, axis)[place] if isinstance(leaf, torch.Tensor) else leaf
+
+            def of_target(target: Target) -> Target:
+                own = batch_axis(target.values.shape, size, axis) or 0
+                return target._replace(values=target.values.chunk(devices, own)[place])
+
+            fitting = all(size in target.values.shape for target in self.targets)
+            targets = [*map(of_target, self.targets)] if fitting else []
+            return Call(nested.mapped(of_input, self.inputs), targets, None, self.autocast)
+
+        counts = (len(each.chunk(devices, axis)) for each in nested.tensors(self.inputs))
+        return [*map(share, range(min(counts)))]
 
     def arguments(self, device: torch.device) -> tuple[tuple, dict[str, object]]:
         """Fresh copies, since a model may write to its inputs. `device` is for `data=`."""

@@ -62,7 +62,8 @@ class ShadowProbe:
         self._nodes = [node for node in network.nodes() if node.is_within(root)]
         self._largest = 1
         self._joins = False
-        self._most, self._calls, self._is_set = examples.wanted, examples.calls, examples.is_set
+        self._most, self._is_set = examples.wanted, examples.is_set
+        self._calls = [share for call in examples.calls for share in call.shares()]
         examples.wait()
         sample = self._find_axes()
         with self.shadow() as shadow:
