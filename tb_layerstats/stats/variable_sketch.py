@@ -81,21 +81,24 @@ class Sketcher(NamedTuple):
             squares = _plus(squares, xp.sum(rows * rows))
         return sketch, squares
 
-    def _signed(self, ops: Ops, array: Array, signs: Array) -> Iterator[Array]:
-        """Yields each piece times its signs, in rows of `size`."""
-        xp, values = ops.xp, math.prod(array.shape)
+    def pieces(self, ops: Ops, array: Array, signs: Array) -> Iterator[tuple[Array, Array]]:
+        """Yields flat pieces, each with its signs. Entry i of a piece goes to the sum i % size."""
+        values = math.prod(array.shape)
         width = values // array.shape[0]
         for start, shift in zip(range(0, values, self.piece), self.shifts(values), strict=True):
             length = min(self.piece, values - start)
-            own = signs[shift : shift + length]
-            own = ops.cast(own, 64) if ops.itemsize(array) == 8 else own
             # To flatten the whole array might copy it.
             first, skipped = divmod(start, width)
-            flat = xp.reshape(array[first : -(-(start + length) // width)], (-1,))
-            signed = as_float(ops, flat[skipped : skipped + length]) * own
-            if missing := -length % self.size:
-                zeros = ops.cast(signs[:missing] * 0, 8 * ops.itemsize(signed))
-                signed = xp.concatenate([signed, zeros], axis=0)
+            flat = ops.xp.reshape(array[first : -(-(start + length) // width)], (-1,))
+            yield flat[skipped : skipped + length], signs[shift : shift + length]
+
+    def _signed(self, ops: Ops, array: Array, signs: Array) -> Iterator[Array]:
+        """Yields each piece times its signs, in rows of `size`."""
+        xp, bits = ops.xp, max(8 * ops.itemsize(array), 32)
+        for piece, own in self.pieces(ops, array, signs):
+            signed = ops.cast(piece, bits) * ops.cast(own, bits)
+            if missing := -piece.shape[0] % self.size:
+                signed = xp.concatenate([signed, ops.cast(signs[:missing] * 0, bits)], axis=0)
             yield xp.reshape(signed, (-1, self.size))
 
 
