@@ -16,10 +16,11 @@ HOST = None
 LEAST = 64_000_000
 SHARE_OF_PEAK = 0.05
 _UNLIMITED = 1 << 60
+_OWN_GROUP, _GROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 
 # The budget is shared out among all that can be alive at one time.
 WINDOW = 0.55
-"""A gradient window's sums and copies. Before that, the weights of step 0 take half of it."""
+"""A gradient window's sums and copies. The weights of step 0 may take half as much."""
 EXAMPLES = 0.2
 """The probe's examples, and what is kept of the loss's arguments or of a validation pass."""
 TEMPORARIES = 0.25
@@ -100,12 +101,21 @@ def host_usage() -> Usage:
     for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free.append(limit - own.get(field, 0))
-    with contextlib.suppress(OSError, ValueError):  # A container may have no limit.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        taken = _fields("/sys/fs/cgroup/memory.stat", 1)
-        free.append(limit - taken.get("anon", 0) - taken.get("shmem", 0))
-    peak = own.get("VmHWM", in_use)
-    return Usage(in_use, peak, min(free) + in_use - peak)
+    least, peak = min([*free, *_free_in_control_groups()]), own.get("VmHWM", in_use)
+    # A peak that no longer fits was not training's. It may have come from loading the data.
+    peak = peak if peak - in_use < least else in_use
+    return Usage(in_use, peak, least + in_use - peak)
+
+
+def _free_in_control_groups() -> Iterator[int]:
+    """A container or a cluster's scheduler may limit our group, or any group above it."""
+    with contextlib.suppress(OSError):
+        for name in re.findall(r"^0::/(.*)", Path(_OWN_GROUP).read_text(), re.MULTILINE):
+            for group in (Path(_GROUPS, each) for each in (name, *Path(name).parents)):
+                with contextlib.suppress(OSError, ValueError):  # Most have no limit.
+                    limit = int((group / "memory.max").read_text())
+                    taken = _fields(str(group / "memory.stat"), 1)
+                    yield limit - taken.get("anon", 0) - taken.get("shmem", 0)
 
 
 def _fields(path: str, unit: int) -> dict[str, int]:

@@ -36,10 +36,12 @@ class TorchOps:
         if device.type != "cuda":
             return Usage()
         cuda = torch.cuda
-        # What the allocator holds is training's, also between two steps.
-        free = cuda.mem_get_info(device)[0] + cuda.memory_reserved(device)
-        free -= cuda.max_memory_reserved(device)
-        return Usage(cuda.memory_allocated(device), cuda.max_memory_allocated(device), free)
+        ours = cuda.mem_get_info(device)[0] + cuda.memory_reserved(device)
+        peak = cuda.max_memory_allocated(device)
+        # The allocator's cache may have grown to fill the device. It gives that back when it must,
+        # but some is lost between blocks, so only a quarter counts.
+        free = max(ours - cuda.max_memory_reserved(device), (ours - peak) // 4)
+        return Usage(cuda.memory_allocated(device), peak, free)
 
     def itemsize(self, array: torch.Tensor) -> int:
         return int(array.itemsize)
