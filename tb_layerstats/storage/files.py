@@ -89,6 +89,9 @@ def open_binary(path: str, mode: str = "rb") -> BinaryIO:
 
 
 def read(path: str) -> bytes:
+    if not is_remote(path):  # Each write of the logs reads a file, and fsspec takes 0.1 ms more.
+        with open(path, "rb") as file:
+            return file.read()
     system, name = locate(path)
     return system.cat_file(name)
 

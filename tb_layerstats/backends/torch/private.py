@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -207,9 +207,9 @@ def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     """The L2 norm of each tensor, in at least 32 bits. On a GPU they take one kernel."""
     wider = torch.float32 if tensors[0].itemsize < 4 else None
     # On a CPU `_foreach_norm` adds in one run, which is slow and errs by 5e-4 at 8 million values.
-    are_long = [each.numel() > _SHORT for each in tensors] if tensors[0].is_cpu else []
-    if not any(are_long):
+    if not tensors[0].is_cpu or max(map(torch.Tensor.numel, tensors)) <= _SHORT:
         return torch.stack(torch._foreach_norm(tensors, 2, dtype=wider))
+    are_long = [each.numel() > _SHORT for each in tensors]
     short = [each for each, is_long in zip(tensors, are_long, strict=True) if not is_long]
     found = iter(torch._foreach_norm(short, 2, dtype=wider) if short else ())
     pairs = zip(tensors, are_long, strict=True)
@@ -229,6 +229,11 @@ def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
     """Copies the tensors into one vector, without a call from Python for each."""
     flat = torch._C._nn.flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat
+
+
+def unflattened(flat: torch.Tensor, likes: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Undoes `flattened` with views."""
+    return torch._C._nn.unflatten_dense_tensors(flat, likes)
 
 
 def copy_each(

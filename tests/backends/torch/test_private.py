@@ -45,6 +45,12 @@ def test_the_backward_pass_and_versions():
     assert seen == [True, [3, 3]] and not private.in_backward()
     before = private.version_of(weight.grad)
     assert private.version_of(weight.grad.zero_()) == before + 1
+    with torch.inference_mode():
+        uncounted = torch.ones(1)
+    assert private.versions_of([weight.grad, uncounted]) == [before + 1, 0]
+    with torch.enable_grad():
+        private.set_grad_enabled(False)
+        assert not (2 * weight).requires_grad
 
 
 def test_the_scaler():
@@ -74,6 +80,10 @@ def test_transforms_and_the_tables_of_a_hook():
     seen, module = [], nn.Identity()
     torch.vmap(lambda x: seen.append(private.in_trace()) or x)(torch.ones(1))
     assert seen == [True] and not private.in_trace()
+    torch.jit.trace(
+        lambda x: seen.append(private.in_trace()) or x, torch.ones(1), check_trace=False
+    )
+    assert seen == [True, True]
     handle = module.register_forward_hook(print, with_kwargs=True)
     assert sum(handle.id in table for table in private.tables_of(handle)) == 2
 
@@ -84,6 +94,8 @@ def test_operations_on_many_tensors():
     private.copy_each(targets, sources, torch.tensor(2.0))
     private.add_each(targets, targets)
     assert private.flattened(targets).tolist() == [6, 6, 8]
+    parts = private.unflattened(torch.arange(3), targets)
+    assert [part.tolist() for part in parts] == [[0, 1], [[2]]]
     assert private.flattened(targets[:1]).data_ptr() != targets[0].data_ptr()
 
 

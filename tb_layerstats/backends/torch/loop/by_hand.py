@@ -12,6 +12,7 @@ from tb_layerstats.backends.torch.loop.optimizers import keys_of
 from tb_layerstats.backends.torch.model.hooks import on_gradient
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.tensors import nested
+from tb_layerstats.backends.torch.tensors.norms import norms_of
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
 
 _PATIENCE = 4
@@ -105,8 +106,8 @@ class HandUpdates(Listener):
 
     def _sampled(self) -> Transfer:
         """The norms show a change in rows that the sample lacks, as in an embedding."""
-        parts = [private.local_part(each) for each in self._parameters]
-        return sample_of([*self._parameters, *map(torch.linalg.vector_norm, parts)])
+        norms = norms_of({id(each): each for each in self._parameters}, None)
+        return Transfer([*_some_values(self._parameters), *(each.values for each in norms)])
 
     def _update(self, is_past: bool = False) -> Update:
         return Update(self._optimizer, self._parameters, False, is_step=True, is_past=is_past)
@@ -123,8 +124,12 @@ def _is_held(parameters: list[torch.Tensor]) -> bool:
 
 def sample_of(parameters: list[torch.Tensor]) -> Transfer:
     """A few values of each parameter."""
+    return Transfer(_some_values(parameters))
+
+
+def _some_values(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
     flats = (private.local_part(each).reshape(-1) for each in parameters)
-    return Transfer([flat[:: len(flat) // 16 | 1] for flat in flats])
+    return [flat[:: flat.numel() // 16 | 1] for flat in flats]
 
 
 def values_of(sample: Transfer) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop import bundles
 from tb_layerstats.backends.torch.tensors.memory import as_float, start_copy_to_host, widest
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.memory import HOST, WINDOW, Memory
@@ -48,14 +49,17 @@ class Copier:
         self._plans: dict[Hashable, Plan] = {}
         self._sketchers: dict[int, Sketcher] = {}
         self.exact: set[int] = set()
+        is_roomy = True
         for device, sizes in self._sizes.items():
             budget = memory.budget(HOST if self.parks else device, WINDOW) // len(self._sizes)
             plan = self._plans[device] = variable_sketch.plan(sizes, budget)
             sketcher = Sketcher.of(plan.size, 0 if device is HOST else max(sizes.values()) // 4)
             self._sketchers |= dict.fromkeys(plan.sketched, sketcher)
             self.exact |= plan.exact
+            is_roomy &= 2 * plan.bytes <= budget  # For when bundles have to be taken apart.
         self._signs: dict[tuple[Sketcher, torch.device], torch.Tensor] = {}
         self.is_exact = len(self.exact) == len(parameters)
+        self.bundles = self.is_exact and is_roomy and bundles.suits(parameters)
 
     def is_sketched(self, key: int) -> bool:
         return key in self._sketchers

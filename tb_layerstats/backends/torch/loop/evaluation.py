@@ -18,6 +18,8 @@ from tb_layerstats.task.data import DataSample
 _VALUES = 256
 """An example is known by this many of its values."""
 _MOST_EXAMPLES, _MOST_BATCHES = 1 << 14, 128
+_MOST_WAITING = 1 << 15
+"""Small batches are copied, and summed together once they have this many values."""
 _MOST_SETS = 3
 _FEWEST_SHARED = 4
 """Fewer common examples, or a smaller factor between two shares, may be chance."""
@@ -28,22 +30,39 @@ class Fingerprints:
 
     def __init__(self, most_batches: int = _MOST_BATCHES) -> None:
         self._least_size = _MOST_EXAMPLES // most_batches
+        self._waiting: list[torch.Tensor] = []
+        self._waiting_values = 0
         self._batches: list[torch.Tensor] = []
         self._count = self._taken = self._offered = 0
         self._known = np.empty(0, np.int64)
 
-    def add(self, inputs: torch.Tensor | None) -> None:
+    def add(self, inputs: torch.Tensor | None, *others: "Fingerprints") -> None:
+        """The `others` get the same examples, which are read only once."""
         if inputs is None or not inputs.numel():
             return
-        self._offered += len(inputs)
-        if self._count >= _MOST_EXAMPLES:
-            return
-        rows = inputs.detach()[:_MOST_EXAMPLES].reshape(min(len(inputs), _MOST_EXAMPLES), -1)
-        # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
-        bits = rows[:, :: rows.shape[1] // _VALUES + 1].float().contiguous().view(torch.int32)
-        self._batches.append(bits.cumsum(1).sum(1))
-        self._count += max(len(rows), self._least_size)
-        self._taken += len(rows)
+        size, rows = inputs.shape[0], None
+        for each in self, *others:
+            each._offered += size
+            if each._count < _MOST_EXAMPLES:
+                each._take(rows := _known_values(inputs) if rows is None else rows)
+
+    def _take(self, rows: torch.Tensor) -> None:
+        if self._waiting and _kind(rows) != _kind(self._waiting[0]):
+            self._sum()
+        self._waiting.append(rows)
+        self._waiting_values += rows.numel()
+        self._count += max(rows.shape[0], self._least_size)
+        self._taken += rows.shape[0]
+        if self._waiting_values >= _MOST_WAITING or self._count >= _MOST_EXAMPLES:
+            self._sum()
+
+    def _sum(self) -> None:
+        if waiting := self._waiting:
+            self._waiting, self._waiting_values = [], 0
+            rows = torch.cat(waiting) if len(waiting) > 1 else waiting[0]
+            # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
+            bits = rows.reshape(rows.shape[0], -1).contiguous().view(torch.int32)
+            self._batches.append(bits.cumsum(1).sum(1))
 
     def mostly_shared_with(self, other: "Fingerprints") -> bool:
         return self._shared(other) > min(len(self._values()), len(other._values())) / 2
@@ -63,10 +82,25 @@ class Fingerprints:
         return len(np.intersect1d(self._values(), other._values(), assume_unique=True))
 
     def _values(self) -> np.ndarray:
+        self._sum()
         if self._batches:
             batches, self._batches = self._batches, []
             self._known = np.unique(np.concatenate([self._known, *Transfer(batches).result()]))
         return self._known
+
+
+def _known_values(inputs: torch.Tensor) -> torch.Tensor:
+    """A copy of those by which the first examples are known."""
+    rows, size = inputs.detach() if inputs.requires_grad else inputs, inputs.shape[0]
+    if size > _MOST_EXAMPLES:
+        rows, size = rows[:_MOST_EXAMPLES], _MOST_EXAMPLES
+    if (width := rows.numel() // size) >= _VALUES:
+        rows = rows.reshape(size, width)[:, :: width // _VALUES + 1]
+    return rows.to(torch.float32, copy=True)
+
+
+def _kind(rows: torch.Tensor) -> tuple[object, ...]:
+    return rows.shape[1:], rows.device
 
 
 class EvaluationPass:
@@ -98,8 +132,9 @@ class EvaluationPass:
     def add_inputs(self, inputs: torch.Tensor | None) -> None:
         if len(self._first) <= _MOST_SETS:
             self._first.append(Fingerprints())
-            self._first[-1].add(inputs)
-        self.examples.add(inputs)
+            self.examples.add(inputs, self._first[-1])
+        else:
+            self.examples.add(inputs)
         if self.sample and inputs is not None:
             self.sample.add_inputs([inputs])
 

@@ -1,5 +1,6 @@
 """Turns a call of one of PyTorch's loss functions into the call of a module that does the same."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -35,11 +36,19 @@ def as_module_call(name: str, arguments: Sequence) -> tuple[nn.Module, list[torc
     # A binary loss's weights belong to one batch's examples, and say nothing of others.
     if name.startswith("binary") and settings.pop("weight", None) is not None:
         settings["reduction"] = "none"
-    return kind(**settings), [*map(_unexpanded, arguments[:2])]
+    # The study may change the reduction of one that does not reduce, so that is not shared.
+    is_shared = settings["reduction"] != "none" and not any(map(torch.is_tensor, settings.values()))
+    module = _shared(kind, **settings) if is_shared else kind(**settings)
+    return module, [*map(_unexpanded, arguments[:2])]
+
+
+@functools.lru_cache(maxsize=32)
+def _shared(kind: Callable[..., nn.Module], **settings: object) -> nn.Module:
+    return kind(**settings)
 
 
 def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout != torch.strided or tensor.is_nested or all(tensor.stride()):
         return tensor
     while tensor.ndim > 1 and len(tensor) > 1 and not tensor.stride(0):
         tensor = tensor[0]

@@ -39,7 +39,7 @@ class Start(Listener):
         self._state = dataclasses.replace(state, fingerprint=fingerprint(network))
         self._is_built, self._is_sharded = network.is_built(), network.is_sharded()
         self._has_called = self._is_settled = self._has_stepped = False
-        self.has_trained = self._has_passed = False
+        self.has_trained = False
 
     def begin(self) -> None:
         counted = steps_of(self._updates.leader)
@@ -80,8 +80,8 @@ class Start(Listener):
 
     def on_pass(self, backward: BackwardPass) -> None:
         """A loop without an optimizer gives no later sign before its first update."""
-        if backward.reached and not self._has_passed:
-            self._has_passed = True
+        if backward.reached:
+            self.ignore(Listener.on_pass)
             self._training.on_first_batch()
 
     def on_step_end(self, count: int, losses: object) -> None:

@@ -8,12 +8,16 @@ import torch
 
 from tb_layerstats.backends import window
 from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch.loop.bundles import Bundle
 from tb_layerstats.backends.torch.loop.copies import Kept, Last, Weight, moved
 from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
 from tb_layerstats.backends.torch.tensors.norms import Norms
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
 from tb_layerstats.stats.gradients import GradientSums
+
+_MOST_BUNDLED = 64
+"""Steps. Each holds its norms on the device."""
 
 
 class Gradient(NamedTuple):
@@ -24,6 +28,11 @@ class Gradient(NamedTuple):
     """Whether `kept` is a copy, and not a sketch. A parameter that is left out has neither."""
     kept: Kept | None
     last: Last | None
+
+
+def gradients_in(bundle: Bundle) -> dict[int, Gradient]:
+    parts = bundle.split(bundle.values).items()
+    return {key: Gradient(bundle.norms, True, Kept(values), None) for key, values in parts}
 
 
 class _Latest(NamedTuple):
@@ -46,9 +55,39 @@ class WindowSums:
         self._latest: dict[int, _Latest] = {}
         self._parked: dict[int, list[tuple[torch.Tensor, torch.Tensor | None]]] = {}
         """The terms that wait on the host, each with its `counts`."""
+        self._bundle: Bundle | None = None
+        """The latest update's. It has yet to be added."""
+        self._bundled_total: torch.Tensor | None = None
+        self._bundled_norms: list[Norms] = []
+        """The updates before it, which had gradients for the same parameters."""
+
+    @property
+    def takes_bundles(self) -> bool:
+        """Once steps differ, the views of each bundle could keep all of it alive."""
+        return not self._latest
+
+    def expect(self, bundle: Bundle) -> None:
+        """Its update is about to be made, so the weights before the last one are not needed."""
+        if self._bundle and self._bundle.norms.keys == bundle.norms.keys:
+            self._bundle.before = None
+        else:
+            self.spares(bundle.parameters)
+
+    def add_bundle(self, bundle: Bundle) -> None:
+        last = self._bundle
+        if last is None or last.norms.keys != bundle.norms.keys:
+            self._add_bundled()
+        else:
+            if len(self._bundled_norms) == _MOST_BUNDLED:
+                self._add_bundled_norms({})
+            total = self._bundled_total
+            self._bundled_total = last.values if total is None else total.add_(last.values)
+            self._bundled_norms.append(last.norms)
+        self._bundle, bundle.versions = bundle, private.versions_of(bundle.parameters)
 
     def spares(self, parameters: Sequence[torch.Tensor]) -> dict[int, Weight | None]:
         """Gives up the copies of these weights, since another update is about to be made."""
+        self._add_bundled()
         known = {key: self._latest[key] for key in map(id, parameters) if key in self._latest}
         self._latest |= {key: each._replace(before=None) for key, each in known.items()}
         return {key: each.before for key, each in known.items()}
@@ -58,14 +97,17 @@ class WindowSums:
         used: Sequence[tuple[torch.Tensor, Gradient]],
         befores: Mapping[int, Weight],
         counts: torch.Tensor | None,
+        versions: Sequence[int] = (),
     ) -> None:
+        """`versions` are the parameters' counters after the update, unless that has just ended."""
+        self._add_bundled()
         by_norms: dict[Norms, dict[int, Gradient]] = {}
-        for parameter, gradient in used:
+        versions = versions or private.versions_of([parameter for parameter, _ in used])
+        for (parameter, gradient), version in zip(used, versions, strict=True):
             by_norms.setdefault(gradient.norms, {})[key := id(parameter)] = gradient
             before, made = befores.get(key), counts
             if counts is not None and (earlier := self._latest.get(key)):
                 before, made = _either(counts, before, earlier)
-            version = private.version_of(parameter)
             self._latest[key] = _Latest(
                 parameter, version, gradient.is_whole, gradient.last, before, made
             )
@@ -73,11 +115,28 @@ class WindowSums:
             self._add(norms, gradients, None if counts is None else counts.to(norms.values.device))
 
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
+        self._add_bundled()
         whole, sketches = self._whole.collect(), self._sketches.collect()
         return {
             key: functools.partial(self._completed, key, fetch, sketches.get(key))
             for key, fetch in whole.items()
         }
+
+    def _add_bundled(self) -> None:
+        if not (last := self._bundle):
+            return
+        totals = last.split(self._bundled_total)
+        self._bundle = self._bundled_total = None
+        self._add_bundled_norms({(key,): each for key, each in totals.items()})
+        used = list(zip(last.parameters, gradients_in(last).values(), strict=True))
+        self.add(used, last.split(last.before), None, last.versions)
+
+    def _add_bundled_norms(self, totals: window.Arrays) -> None:
+        """Each counts as an update, and the first brings the `totals` along."""
+        earlier, self._bundled_norms = self._bundled_norms, []
+        for norms in earlier:
+            self._whole.add(window.Update(norms.keys, norms.squares(), totals, keeps_last=False))
+            totals = {}
 
     def _add(
         self, norms: Norms, gradients: dict[int, Gradient], counts: torch.Tensor | None

@@ -42,6 +42,9 @@ class TorchTap(Listener):
         """For each optimizer, its groups' parameters and their rates at its last update."""
         self._names: set[str] = set()
         self._states = OptimizerStates()
+        self._noted: tuple[int, int] | None = None
+        """The id of the optimizer that `_states` has seen last, and how many parameters it had."""
+        self._has_stepped = False
         self._unreached: set[int] = set()
         self._trained: set[int] = set()
 
@@ -55,6 +58,8 @@ class TorchTap(Listener):
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
         self._window.set_mode(mode, restart)
+        self._noted = None
+        self.ignore(Listener.before_update, when=False)
         self.events.send(Listener.on_mode, mode)
         return True
 
@@ -97,8 +102,18 @@ class TorchTap(Listener):
 
     def before_update(self, update: Update) -> None:
         self._on_sight(False)
-        if self.mode != Mode.CLOSED:
+        if self.mode == Mode.CLOSED:
+            self.ignore(Listener.before_update, when=self._has_stepped)
+        elif self._noted != (seen := (id(update.optimizer), len(update.parameters))):
+            self._noted = seen
             self._states.note(update.optimizer)
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._noted = None  # It may have the id of one that was dropped.
+
+    def on_step_end(self, count: int, losses: object) -> None:
+        self._has_stepped = True
+        self.ignore(Listener.on_backward, Listener.on_step_end)
 
     def on_update(self, update: Update) -> None:
         """A scheduler may have changed the rates by the time of the measurement."""
@@ -113,7 +128,7 @@ class TorchTap(Listener):
             if (rate := group.get("lr")) is not None
         ]
         self._trained.update(update.used)
-        for parameter in update.parameters:
+        for parameter in update.parameters if len(update.used) < len(update.parameters) else ():
             if parameter.grad is not None:
                 self._trained.add(id(parameter))
             elif parameter.requires_grad:

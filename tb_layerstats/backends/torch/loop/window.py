@@ -6,10 +6,11 @@ import torch
 
 from tb_layerstats.backends.torch.loop import copies, notes
 from tb_layerstats.backends.torch.loop.backward import BackwardPasses
+from tb_layerstats.backends.torch.loop.bundles import Bundle
 from tb_layerstats.backends.torch.loop.copies import Copier, Weight
 from tb_layerstats.backends.torch.loop.events import GradientSet, Listener, Update
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
-from tb_layerstats.backends.torch.loop.sums import Gradient, WindowSums
+from tb_layerstats.backends.torch.loop.sums import Gradient, WindowSums, gradients_in
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchWeight
 from tb_layerstats.backends.torch.tensors.norms import Norms
@@ -20,6 +21,7 @@ from tb_layerstats.stats.gradients import GradientSums
 _SMALL = 1 << 16
 """A table with sparse gradients is copied only up to this size, unless the step is known to be
 the window's last."""
+_EVENTS = Listener.on_gradients, Listener.before_update, Listener.on_update
 
 
 class WindowListener(Listener):
@@ -47,6 +49,8 @@ class WindowListener(Listener):
         self._sums = WindowSums()
         self._unused: dict[int, Gradient] = {}
         """What is kept of each gradient that no update has used yet."""
+        self._bundle: Bundle | None = None
+        """It stands for the latest of those, for as long as they are treated alike."""
         self._under_way: dict[int, Weight] = {}
         """The weights before the update that has not returned yet."""
         self._has_updated = False
@@ -59,6 +63,7 @@ class WindowListener(Listener):
         if opens or mode == Mode.CLOSED:
             self._restart()
         if opens:
+            self.ignore(*_EVENTS, when=False)
             self._backward.find_parameters()
 
     def collect(self) -> dict[int, Callable[[], GradientSums]]:
@@ -73,6 +78,10 @@ class WindowListener(Listener):
         self._idle = self._selected.keys() - self._learners
 
     def on_gradients(self, gradients: GradientSet) -> None:
+        bundle = self._bundle
+        if bundle and not bundle.is_due and bundle.norms.keys == tuple(gradients.grads):
+            self._bundle = bundle = None
+        self._unbundle()
         for key in gradients.grads if self._unused else ():
             self._unused.pop(key, None)
         if self._has_failed or (self.mode == Mode.CLOSED and self._has_updated):
@@ -89,23 +98,33 @@ class WindowListener(Listener):
 
     def before_update(self, update: Update) -> None:
         self._has_updated, self._under_way = True, {}
+        if bundle := self._bundle:
+            bundle.is_due, bundle.before = False, None
         if self.mode == Mode.CLOSED or self._backward.is_withheld or self._has_failed:
             return
         self.optimizers.add(update.author)
         if update.is_past:
             return
+        # A scaler may skip a window's last steps, so then the weights before every step are kept.
+        keeps_weights = self.mode >= Mode.KEEP or self._roots.may_skip or len(self.optimizers) > 1
+        is_certain = not (update.has_closure or hasattr(update.optimizer, "found_inf"))
+        if bundle and is_certain and _uses_just(update, bundle):
+            bundle.is_due = True
+            if keeps_weights:
+                self._sums.expect(bundle)
+                bundle.keep_weights()
+            return
+        self._unbundle()
         if not update.has_closure:
             # The window may have opened since the backward pass, as it does for a second optimizer.
             missed = (p for p in update.parameters if id(p) not in self._unused)
             if late := {id(p): p.grad for p in missed if self._backward.is_untouched(p)}:
                 with torch.no_grad():
                     self.on_gradients(GradientSet(late, None))
-        # A scaler may skip a window's last steps, so then the weights before every step are kept.
-        if self.mode >= Mode.KEEP or self._roots.may_skip or len(self.optimizers) > 1:
+        if keeps_weights:
             learning = [p for p in update.parameters if p.requires_grad or p.grad is not None]
             copier = self._copier_for({id(p): p for p in learning})
             wanted = [p for p in learning if self._is_wanted(copier, p)]
-            is_certain = not (update.has_closure or hasattr(update.optimizer, "found_inf"))
             try:
                 self._under_way = copier.weights(
                     wanted, self._sums.spares(wanted) if is_certain else {}
@@ -115,33 +134,49 @@ class WindowListener(Listener):
                     copier.free_signs()
 
     def on_update(self, update: Update) -> None:
+        bundle = self._bundle
+        is_used = bundle and bundle.is_due and len(update.used) == len(bundle.parameters)
+        if bundle and is_used and self.mode != Mode.CLOSED:
+            self._bundle = None
+            return self._add(self._sums.add_bundle, bundle)
+        self._unbundle()
         before, self._under_way = self._under_way, {}
         waiting = update.parameters if self._unused else ()
         kept = [(p, self._unused.pop(id(p))) for p in waiting if id(p) in self._unused]
         if self.mode == Mode.CLOSED:
             self._unused, self._copier = {}, None
-            return
+            return self.ignore(*_EVENTS)
         # A fused optimizer is called even for a step that the scaler skips.
         overflow = getattr(update.optimizer, "found_inf", None)
         counts = overflow.reshape(()) == 0 if isinstance(overflow, torch.Tensor) else None
         if counts is None or not counts.is_cpu or counts:
-            try:
-                with torch.no_grad():
-                    used = [(p, each) for p, each in kept if id(p) in update.used]
-                    self._sums.add(
-                        used, before, None if counts is None or counts.is_cpu else counts
-                    )
-            except Exception:
-                self._restart()  # Half of a step would spoil the sums.
-                raise
+            used = [(p, each) for p, each in kept if id(p) in update.used]
+            with torch.no_grad():
+                flag = None if counts is None or counts.is_cpu else counts
+                self._add(self._sums.add, used, before, flag)
+        return None
 
     def free(self) -> None:
-        self._unused, self._under_way = {}, {}
+        self._unused, self._under_way, self._bundle = {}, {}, None
         self._restart()
+
+    def _add(self, add: Callable[..., None], *arguments: object) -> None:
+        try:
+            add(*arguments)
+        except Exception:
+            self._restart()  # Half of a step would spoil the sums.
+            raise
+
+    def _unbundle(self) -> None:
+        if bundle := self._bundle:
+            self._bundle = None
+            self._unused |= gradients_in(bundle)
+            self._under_way |= bundle.split(bundle.before)
 
     def _restart(self) -> None:
         self._sums, self.optimizers = WindowSums(), set()
-        if not self._unused:  # Otherwise the next window goes on in the form of what waits for it.
+        # Otherwise the next window goes on in the form of what waits for it.
+        if not (self._unused or self._bundle):
             self._copier = None
 
     def _give_up(self) -> None:
@@ -167,6 +202,10 @@ class WindowListener(Listener):
         return copier
 
     def _keep(self, copier: Copier, grads: Mapping[int, torch.Tensor], norms: Norms) -> None:
+        may_bundle = copier.bundles and not copier.parks and self._sums.takes_bundles
+        if may_bundle and norms.is_plain and copier.exact.issuperset(grads):
+            self._bundle = Bundle([*grads.values()], norms, [self._selected[key] for key in grads])
+            return
         scale = norms.scale_on_device()
         selected = {key: grads[key] for key in norms.keys if key in self._selected}
         whole, lasts = copier.gradients(selected, scale), {}
@@ -185,3 +224,7 @@ class WindowListener(Listener):
             return id(parameter) in copier.exact or copier.is_sketched(id(parameter))
         is_sparse = parameter.grad is not None and parameter.grad.is_sparse
         return id(parameter) in copier.exact and not (is_sparse and parameter.numel() > _SMALL)
+
+
+def _uses_just(update: Update, bundle: Bundle) -> bool:
+    return {id(p) for p in update.parameters if p.grad is not None} == set(bundle.norms.keys)

@@ -34,6 +34,8 @@ class TorchTask:
         self._network, self._describe_loop = network, describe_loop
         self._first: list[_Pair] = []
         self._recent: deque[_Pair] = deque(maxlen=_MOST_CALLS)
+        self._sizes: deque[tuple[int, int]] = deque(maxlen=_MOST_CALLS)
+        """The rows and the values of each of those."""
         self._moving: list[nn.Module] = []
         self._loss: nn.Module = nn.Identity()
         self._activation, self._is_swapped = "", False
@@ -67,7 +69,8 @@ class TorchTask:
                 self._moving = [
                     m for m in modules if getattr(m, "track_running_stats", 0) and m.training
                 ]
-            self._recent.append((outputs, targets[: len(outputs)]))
+            self._recent.append((outputs, targets[: outputs.shape[0]]))
+            self._sizes.append((outputs.shape[0], outputs.numel()))
             self._first = self._first or [self._recent[-1]]
             self._forget_surplus()
         return True
@@ -78,6 +81,7 @@ class TorchTask:
         pairs = list(self._recent) if step else self._first
         if step:
             self._recent.clear()
+            self._sizes.clear()
         if not pairs:
             return
         if self._activation in ("softmax", "log_softmax") and _has_channels_first(*pairs[0]):
@@ -132,13 +136,11 @@ class TorchTask:
         return not is_recurrent or any(getattr(m, "padding_idx", None) is not None for m in modules)
 
     def _forget_surplus(self) -> None:
-        rows = values = 0
-        for count, (outputs, _) in enumerate(reversed(self._recent), 1):
-            rows, values = rows + outputs.shape[0], values + outputs.numel()
-            if rows >= EXAMPLES or values >= MOST_VALUES:
-                for _ in range(len(self._recent) - count):
-                    self._recent.popleft()
-                return
+        sizes = self._sizes
+        rows, values = map(sum, zip(*sizes, strict=True))
+        while rows - sizes[0][0] >= EXAMPLES or values - sizes[0][1] >= MOST_VALUES:
+            rows, values = rows - sizes[0][0], values - sizes[0][1]
+            del sizes[0], self._recent[0]
 
 
 def _has_channels_first(outputs: torch.Tensor, targets: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The norms of a backward pass's gradients, which the trace and the window share."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import torch
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors.memory import widest
+
+_KIND = operator.attrgetter("__class__", "layout", "device", "dtype")
 
 
 @dataclass(eq=False)
@@ -18,6 +21,8 @@ class Norms:
     values: torch.Tensor
     scale: torch.Tensor | None
     """The loss scale, which is still in the values."""
+    is_plain: bool = False
+    """These are all of the gradients, and they are ordinary dense tensors of real numbers."""
 
     def scale_on_device(self) -> torch.Tensor | None:
         if (scale := self.scale) is None:
@@ -31,6 +36,11 @@ class Norms:
 
 
 def norms_of(grads: Mapping[int, torch.Tensor], scale: torch.Tensor | None) -> list[Norms]:
+    scale = None if scale is None else scale.clone()  # The scaler changes it in place.
+    if len(kinds := set(map(_KIND, grads.values()))) == 1:
+        kind, layout, _, dtype = kinds.pop()
+        if kind is torch.Tensor and layout == torch.strided and not dtype.is_complex:
+            return [Norms(tuple(grads), private.norms([*grads.values()]), scale, is_plain=True)]
     groups: dict[tuple, tuple[list[int], list[torch.Tensor]]] = {}
     for key, grad in grads.items():
         values = grad
@@ -40,6 +50,4 @@ def norms_of(grads: Mapping[int, torch.Tensor], scale: torch.Tensor | None) -> l
         keys, members = groups.setdefault((values.device, values.dtype), ([], []))
         keys.append(key)
         members.append(values)
-    if groups and scale is not None:
-        scale = scale.clone()  # The scaler changes it in place.
     return [Norms(tuple(keys), private.norms(members), scale) for keys, members in groups.values()]
