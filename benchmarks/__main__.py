@@ -11,6 +11,7 @@ NAMES = [
     "depth",
     "pytorch.training",
     "pytorch.parts",
+    "pytorch.sweep",
     "pytorch.gpu",
     "short_fits",
     "logs",
