@@ -11,6 +11,7 @@ from tb_layerstats.stats.moments import Moments
 from tb_layerstats.stats.threads import in_parts
 
 BUCKETS = 30
+MOST_CELLS = 40
 _ROUNDING = 2.0**-21  # This is more than three roundings of float32.
 
 
@@ -79,8 +80,6 @@ class GridHistogram:
     are exact; there are 20 to 40 buckets instead of 30.
     """
 
-    _MOST = 40
-
     def __init__(self) -> None:
         self._low, self._high = math.inf, -math.inf
         self._exponent = -1000
@@ -113,10 +112,21 @@ class GridHistogram:
             self._cover(low, high, exponent)
             self._add_cells(exponent, enumerate(counts.tolist(), first))
 
-    def merge(self, other: "GridHistogram") -> None:
-        if other._counts:
-            self._cover(other._low, other._high, other._exponent)
-            self._add_cells(other._exponent, other._counts.items())
+    def cells(self) -> tuple[int, int, list[int]]:
+        """The exponent, the first cell, and the counts of `MOST_CELLS` cells from there."""
+        first = min(self._counts, default=0)
+        return self._exponent, first, [self._counts.get(first + i, 0) for i in range(MOST_CELLS)]
+
+    def add_grids(
+        self, low: float, high: float, exponents: np.ndarray, firsts: np.ndarray, counts: np.ndarray
+    ) -> None:
+        """Takes the `cells` of other grids, whose values all lie in that range."""
+        self._cover(low, high, int(exponents.max()))
+        grids, places = np.nonzero(counts)
+        cells = (firsts[grids] + places) >> np.minimum(self._exponent - exponents[grids], 63)
+        first = int(cells.min())
+        sums = np.bincount(cells - first, counts[grids, places]).astype(int)
+        self._add_cells(self._exponent, enumerate(sums.tolist(), first))
 
     def buckets(self) -> np.ndarray:
         if self._low >= self._high:
@@ -149,7 +159,7 @@ class GridHistogram:
             self._exponent = max(self._exponent, math.frexp(largest)[1] - 52)
         if 0 < (span := self._high - self._low) < math.inf:  # This only shortens the search.
             self._exponent = max(self._exponent, math.frexp(span)[1] - 7)
-        while self._cell(self._high) - self._cell(self._low) >= self._MOST:
+        while self._cell(self._high) - self._cell(self._low) >= MOST_CELLS:
             self._exponent += 1
         if self._exponent != before:
             finer, self._counts = self._counts, {}

@@ -117,9 +117,9 @@ class Reducer:
         if self._is_for_numpy(value):
             return lambda: reduce_weight(self.to_numpy(value), unit_axis, is_matrix)
         if isinstance(value, ReducedShards):
-            return functools.partial(value.part.reduced, unit_axis)
+            return value.part.reduced
         fetch = requests.weight(self.queue, value, unit_axis, is_matrix, "even")
-        return lambda: fetch().reduced(unit_axis)
+        return lambda: fetch().reduced()
 
     def gradient(self, sums: GradientSums, weight: Array) -> Callable[[], ReducedGradient]:
         if isinstance(sums.total, ReducedShards):

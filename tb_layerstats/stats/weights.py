@@ -29,7 +29,7 @@ class ReducedWeight:
     """Σ ‖row‖, in which an entry that is not finite counts as zero."""
     row_deviations: float
     """Σ ‖row − its mean‖²."""
-    zero_slices: int
+    zero_slices: float
     """The slices along the first axis of `units_last` that are all zero."""
     top_singular_value: float = math.nan
     """It is found only for a matrix that `has_spectrum`."""

@@ -5,7 +5,7 @@ The pieces of a large tensor merge in the same way as the shards of a sharded on
 
 import math
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -81,19 +81,21 @@ class ValueSums:
             exponent, first = 1 - math.frexp(number["density"])[1], int(number["cell"])
             self.grid.add_finer(low, high, exponent, first, sums["cells"].ravel()[:-1])
 
-    @classmethod
-    def joined(cls, parts: "list[ValueSums]") -> "ValueSums":
-        whole = cls(absolute=sum(part.absolute for part in parts))
-        for part in parts:
-            whole.moments.merge(part.moments)
-            whole.grid.merge(part.grid)
-        return whole
-
     def histogram(self) -> np.ndarray:
         if self.counts is None:
             return self.grid.buckets()
         low, high = self.moments.low, self.moments.high
         return even_buckets(low, high, self.counts if low < high else self.counts[::-1])
+
+
+class RowTotals(NamedTuple):
+    """See `ReducedWeight`."""
+
+    rows: int
+    units: int
+    norms: float
+    deviations: float
+    zero_slices: float
 
 
 @dataclass
@@ -119,9 +121,7 @@ class RowSums:
         return cls(axis, shape[axis], (origin + shift) * unit, deviations, fetched["rows.used"])
 
     @classmethod
-    def joined(cls, parts: "list[RowSums]", along: int) -> "RowSums | None":
-        if not parts:
-            return None
+    def joined(cls, parts: "list[RowSums]", along: int) -> "RowSums":
         axis = parts[0].axis
         means, deviations, used = (
             np.concatenate([getattr(part, name) for part in parts], along)
@@ -131,6 +131,12 @@ class RowSums:
             return cls(axis, parts[0].units, means, deviations, used)
         units = np.concatenate([np.full(part.mean.shape, part.units) for part in parts], axis)
         return cls(axis, sum(part.units for part in parts), means, deviations, used)._pooled(units)
+
+    def totals(self) -> RowTotals:
+        norms = np.sqrt(self.deviations + self.units * self.mean**2)
+        sums = float(norms.sum()), float(self.deviations.sum())
+        zeros = count_zero_slices(units_last(self.used, self.axis))
+        return RowTotals(norms.size, self.units, *sums, zeros)
 
     def _pooled(self, units: np.ndarray) -> "RowSums":
         """Joins rows that come in parts along their axis. `units` holds each part's length."""
@@ -146,7 +152,7 @@ class WeightPart:
     """The sums of a variable, or of one shard of it."""
 
     values: ValueSums = field(default_factory=ValueSums)
-    rows: RowSums | None = None
+    rows: RowSums | RowTotals | None = None
     """It is None for a vector, and for an empty shard."""
     zeros: int = 0
     """The entries of a vector that are zero."""
@@ -170,23 +176,12 @@ class WeightPart:
         part.spectral_norm = math.sqrt(square) / fetched["values.factor"].flat[0].item()
         return part
 
-    @classmethod
-    def joined(cls, parts: "list[WeightPart]", along: int) -> "WeightPart":
-        rows = RowSums.joined([part.rows for part in parts if part.rows], along)
-        return cls(ValueSums.joined([p.values for p in parts]), rows, sum(p.zeros for p in parts))
-
-    def reduced(self, unit_axis: int) -> ReducedWeight:
+    def reduced(self) -> ReducedWeight:
         values, rows, moments = self.values, self.rows, self.values.moments
         if rows is None:
-            return ReducedWeight(
-                moments, values.histogram, moments.finite, 1, values.absolute, 0, self.zeros
-            )
-        norms = np.sqrt(rows.deviations + rows.units * rows.mean**2)
-        sums = float(norms.sum()), float(rows.deviations.sum())
-        zeros = count_zero_slices(units_last(rows.used, unit_axis))
-        return ReducedWeight(
-            moments, values.histogram, norms.size, rows.units, *sums, zeros, self.spectral_norm
-        )
+            rows = RowTotals(moments.finite, 1, values.absolute, 0, self.zeros)
+        totals = rows.totals() if isinstance(rows, RowSums) else rows
+        return ReducedWeight(moments, values.histogram, *totals, self.spectral_norm)
 
 
 @dataclass
@@ -209,15 +204,6 @@ class GradientPart:
         update.setdefault("size", math.nan)
         total, last = (ValueSums.of(fetched, name, size) for name in ("total", "last"))
         return cls(fetched["total.low"].dtype, total, last, UpdateSums(**update))
-
-    @classmethod
-    def joined(cls, parts: "list[GradientPart]") -> "GradientPart":
-        update = UpdateSums._make(map(sum, zip(*(part.update for part in parts), strict=True)))
-        total = ValueSums.joined([part.total for part in parts])
-        lasts = [part.last for part in parts if part.total.moments.size]
-        last = ValueSums.joined(lasts if all(each.moments.size for each in lasts) else [])
-        is_whole, doubt = all(part.is_whole for part in parts), sum(part.doubt for part in parts)
-        return cls(parts[0].dtype, total, last, update, is_whole, doubt)
 
     def reduced(self, window: GradientSums) -> ReducedGradient:
         total, last = self.total.moments, self.last

@@ -7,8 +7,8 @@ import torch
 from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.stats import catalog
 from tb_layerstats.stats.activations import ReducedActivation
-from tb_layerstats.stats.device import activations, kernels, requests, variables
-from tb_layerstats.stats.device.parts import ReducedShards, WeightPart
+from tb_layerstats.stats.device import activations, kernels, requests, shards, variables
+from tb_layerstats.stats.device.sharded_rows import Layout
 from tb_layerstats.stats.gradients import AdamState, GradientSums, reduce_gradient
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.stats.weights import reduce_weight
@@ -72,6 +72,46 @@ def assert_alike(ours, reference, *kinds):
     assert catalog.evaluate(ours, *kinds) == pytest.approx(expected, 2e-5, 0, nan_ok=True)
 
 
+def in_shards(reducer, tensor, axis, along, ranks):
+    layouts, packed = [Layout(tensor.shape, axis, along)], []
+    pieces = tensor.tensor_split(ranks, along)
+    asked = [requests.weight(reducer.queue, each, axis, False, "grid") for each in pieces]
+    for position, (piece, part) in enumerate(zip(pieces, asked, strict=True)):
+        table = shards.ShardTable(layouts, [(position, piece.numel())])
+        table.set_weight(0, part())
+        packed.append(table.pack())
+    [whole] = shards.join(layouts, [*packed[::-1], packed[0]])  # The last is a replica.
+    return whole.weight.reduced()
+
+
+OF_ROWS = {"average_norm", "unit_spread", "zero_rows"}
+WIDE = {
+    "plain": (lambda w: w, set()),
+    "zeros": (torch.zeros_like, set()),
+    "equal units": (lambda w: w[:1].expand(w.shape), {"average_norm"}),
+    "nearly equal units": (lambda w: 1 + w / 1000, {"unit_spread"}),
+    "unused inputs": (lambda w: w * (torch.arange(300, device=DEVICE) % 299 > 0), set()),
+    "one large column": (lambda w: w * (1 + 30 * (w[:1] == w[0, 7])), {"average_norm"}),
+    "pruned": (lambda w: w * (w > 2), {"zero_rows", "unit_spread", "average_norm"}),
+    "tiny": (lambda w: w.double() * 1e-60, {"unit_spread"}),
+}
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_the_rows_of_a_wide_sharded_matrix_are_within_two_percent_or_absent(
+    name, reducer, monkeypatch
+):
+    monkeypatch.setattr(shards, "MOST_BYTES", 0)
+    change, absent = WIDE[name]
+    tensor = change(drawn(1024, 300))
+    found = catalog.evaluate(in_shards(reducer, tensor, 0, 0, 32), "weight")
+    expected = catalog.evaluate(reduce_weight(to_numpy(tensor), 0, False), "weight")
+    assert {each for each in OF_ROWS if np.isnan(found[each])} == absent
+    for each in expected.keys() - absent:
+        tolerance = 0.02 if each in OF_ROWS else 1e-4
+        assert found[each] == pytest.approx(expected[each], tolerance, 0, nan_ok=True), each
+
+
 @pytest.mark.parametrize("block", [16, 1024])
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_weights_whole_and_in_shards(axis, block, reducer, monkeypatch):
@@ -83,13 +123,7 @@ def test_weights_whole_and_in_shards(axis, block, reducer, monkeypatch):
         assert_alike(ours, reference, "weight", *["matrix"] * (tensor.ndim > 1))
         np.testing.assert_allclose(ours.histogram(), reference.histogram(), err_msg=name)
         for along in range(min(tensor.ndim, 2)):
-            shards = [
-                requests.weight(reducer.queue, each, axes[name], False, "grid")()
-                for each in tensor.tensor_split(3, along)
-            ]
-            joined = reducer.weight(
-                ReducedShards(WeightPart.joined(shards, along)), axes[name], False
-            )()
+            joined = in_shards(reducer, tensor, axes[name], along, 3)
             assert_alike(joined, reference, "weight")
             buckets, values = joined.histogram(), to_numpy(tensor[tensor.isfinite()]).astype(float)
             if len(set(values)) > 1:

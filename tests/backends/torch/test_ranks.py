@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import tb_layerstats as ls
+from tb_layerstats.core import variables
 from tests.backends.torch import loops
 from tests.backends.torch.programs import ranks
 from tests.support import Table, start_python, summaries, traced
@@ -60,6 +62,35 @@ def test_shards_give_the_numbers_of_one_process(folder):
     assert said(folder, "fsdp") == said(folder, "fsdp", 1) == []
     for tag in ("weights/0/weight", "gradients/0/weight"):
         assert summaries(folder / "fsdp")[".", tag][-1][1][:, 2].sum() == 6 * 7
+
+
+@pytest.mark.parametrize("name", ranks.BUDGETS)
+def test_shards_need_no_room_for_copies_on_any_rank(folder, name):
+    model, table = ranks.wide(), Table(folder / name)
+    truth, optimizer = loops.Truth(model), torch.optim.SGD(model.parameters(), 0.05)
+    first = model[2].weight.double().norm().item()
+    assert table[0, "2", "weight", "weight_norm"] == pytest.approx(first, rel=1e-5)
+    for x, y in loops.batches():
+        optimizer.zero_grad()
+        heard = model[:3](x.chunk(2)[0]).std(correction=0).item()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        truth.note()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    found = {key[3]: table[key] for key in table.cells if key[:3] == (loops.STEPS, "2", "weight")}
+    assert found["grad_std"] == pytest.approx(truth.gradients["2.weight"][-1].std(), rel=1e-4)
+    assert table[loops.STEPS, "2", "output", "activation_std"] == pytest.approx(heard, rel=1e-4)
+    assert found["grad_sketched"] and said(folder, name) == said(folder, name, 1) == []
+    assert (variables.NO_ROOM in notes(folder, name)) == (name == "one has no room")
+    if name == "one has no room":
+        assert not found.keys() & {"grad_mean_norm", "grad_snr", "update_ratio"}
+    else:
+        truth.check(table, loops.STEPS, rel=0.02)
+
+
+def test_under_ddp_only_the_first_rank_keeps_anything(folder):
+    first, second = (said(folder, "peaks", rank) for rank in (0, 1))
+    assert second[1] - second[0] < 10_000 < first[1] - first[0]
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp"])

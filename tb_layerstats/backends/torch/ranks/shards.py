@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +16,12 @@ from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Gradients
+from tb_layerstats.core.variables import NO_ROOM
 from tb_layerstats.faults import Faults
 from tb_layerstats.stats.device import requests
-from tb_layerstats.stats.device.parts import GradientPart, ReducedShards, WeightPart
+from tb_layerstats.stats.device.parts import GradientPart, ReducedShards
+from tb_layerstats.stats.device.sharded_rows import Layout
+from tb_layerstats.stats.device.shards import Packed, ShardTable, Whole, join
 from tb_layerstats.stats.gradients import GradientSums
 from tb_layerstats.storage.record import Moment
 from tb_layerstats.task.study import PART, TaskStudy
@@ -33,17 +35,10 @@ _INCOMPLETE = (
 _NO_SPECTRUM = (
     "spectral_norm and stable_rank are absent for sharded weights, as they need the whole matrix."
 )
-
-
-class _Shard(NamedTuple):
-    """One rank's part of one parameter."""
-
-    position: int
-    size: int
-    weight: WeightPart | None
-    sums: GradientSums | None
-    """The count and the norms only, without tensors."""
-    gradient: GradientPart | None
+_WIDE = (
+    "average_norm, unit_spread and zero_rows of the wider sharded matrices are within 2% or "
+    "absent, as exact ones would need numbers for every column from every rank."
+)
 
 
 class RankInstrument(Instrument[TorchNetwork]):
@@ -53,7 +48,7 @@ class RankInstrument(Instrument[TorchNetwork]):
         self, network: TorchNetwork, options: Options, faults: Faults, ranks: Ranks
     ) -> None:
         super().__init__(network, options, faults)
-        self._ranks = ranks
+        self._ranks, self._shards = ranks, _OwnShards(network, faults)
 
     def measure(
         self,
@@ -85,17 +80,25 @@ class RankInstrument(Instrument[TorchNetwork]):
             return super().measure(moment, gradients, values, summaries)
         wanted = (w for w in weights if not w.is_sharded and (values is None or w.key in values))
         values = {weight.key: weight.read(values) for weight in wanted}
-        if found is None:  # The global norm would lack something too.
+        notes = list(gradients.notes)
+        sums = {} if found is None else dict(gradients.sums)  # The global norm needs them all.
+        if found is None:
             self.faults.warn(_INCOMPLETE)
-            gradients = dataclasses.replace(
-                gradients, sums={}, notes=[*gradients.notes, _INCOMPLETE]
-            )
+            notes.append(_INCOMPLETE)
         else:
-            gradients = dataclasses.replace(
-                gradients, sums=dict(gradients.sums), notes=[*gradients.notes, _NO_SPECTRUM]
-            )
-            for weight, shards in zip(sharded, found, strict=True):
-                _join(weight, shards, values, gradients)
+            notes += [_NO_SPECTRUM, *[_WIDE] * (not self._shards.table.is_exact)]
+        for weight, (part, window, gradient) in zip(sharded, found or (), strict=False):
+            sums.pop(weight.key, None)
+            if part:
+                values[weight.key] = ReducedShards(part)
+            if window:
+                total = ReducedShards(gradient) if gradient else window.total
+                sums[weight.key] = functools.partial(dataclasses.replace, window, total=total)
+                is_lost = (
+                    gradient and not gradient.is_whole and math.isnan(gradient.total.moments.norm)
+                )
+                notes += [NO_ROOM] if is_lost and math.isfinite(window.last_norm) else []
+        gradients = dataclasses.replace(gradients, sums=sums, notes=notes)
         return super().measure(moment, gradients, values, summaries)
 
     def _exchange(
@@ -104,76 +107,89 @@ class RankInstrument(Instrument[TorchNetwork]):
         weights: list[TorchWeight],
         gradients: Gradients,
         values: WeightValues | None,
-    ) -> list[list[_Shard]] | None:
-        """Each weight's shards in order, or None if one is missing."""
+    ) -> list[Whole] | None:
+        """Each weight's sums over all ranks, or None if a shard is missing."""
         ranks = self._ranks if self._ranks.is_connected else None
-        own, topic = None, ("shards", step)
-        if ranks and not ranks.all_are_watching and step:
+        own, topic, reducer = None, ("shards", step), self.network.reducer
+        if ranks and step and not ranks.all_watch():
             return None
-        queue = contextlib.closing(self.network.reducer.queue)
-        with self.faults.guard("reducing this rank's shards"), np.errstate(all="ignore"), queue:
-            asked = [self._shard(weight, gradients, values) for weight in weights]
-            own = [fetch() for fetch in asked]
-        if ranks and ranks.rank:
-            ranks.send(topic, own)  # None tells the first rank not to wait.
-            return None
-        everyone = [own, *((ranks.receive(topic, SECONDS) or [None]) if ranks else [])]
-        if any(each is None for each in everyone):
-            return None
-        with contextlib.suppress(ValueError):
-            return [_in_order(*each) for each in zip(weights, *everyone, strict=True)]
+        with np.errstate(all="ignore"), reducer.memory.measuring():
+            with (
+                self.faults.guard("reducing this rank's shards"),
+                contextlib.closing(reducer.queue),
+            ):
+                own = self._shards.reduce(weights, gradients, values)
+            if ranks and ranks.rank:
+                ranks.send(topic, own)  # None tells the first rank not to wait.
+                return None
+            everyone = [own, *((ranks.receive(topic, SECONDS) or [None]) if ranks else [])]
+            if all(everyone):
+                with contextlib.suppress(ValueError):
+                    return list(join(self._shards.table.layouts, everyone))
         return None
 
-    def _shard(
-        self, weight: TorchWeight, gradients: Gradients, values: WeightValues | None
-    ) -> Callable[[], _Shard]:
-        tensor, queue = weight.tensor, self.network.reducer.queue
-        coordinate = tensor.device_mesh.get_coordinate()[split_of(tensor)[0]]
-        part = sums = gradient = None
-        selected = self.network.selection.selects(weight.layer, weight.name)
-        if selected and (values is None or weight.key in values):
-            part = requests.weight(
-                queue, weight.read(values), weight.describe().unit_axis, False, "grid"
+
+class _OwnShards:
+    """Reduces this rank's shards. A frozen one is reduced again only if it has changed."""
+
+    def __init__(self, network: TorchNetwork, faults: Faults) -> None:
+        self._network, self._reducer, self._faults = network, network.reducer, faults
+        self._keys: list[int] = []
+        self._checksums: dict[int, bytes | None] = {}
+
+    def reduce(
+        self, weights: list[TorchWeight], gradients: Gradients, values: WeightValues | None
+    ) -> Packed:
+        if (keys := [weight.key for weight in weights]) != self._keys:
+            self.table = ShardTable([*map(_layout, weights)], [*map(_place, weights)])
+            self._keys, self._checksums = keys, {}
+        selects, reducer = self._network.selection.selects, self._reducer
+        arrays = {
+            at: weight.read(values)
+            for at, weight in enumerate(weights)
+            if selects(weight.layer, weight.name) and (values is None or weight.key in values)
+        }
+        frozen = (
+            at for at in arrays if not weights[at].tensor.requires_grad and arrays[at].numel()
+        )
+        asked = {at: reducer.checksum(arrays[at]) for at in frozen}
+        known, self._checksums = self._checksums, {}
+        checksums = {at: fetch() for at, fetch in asked.items()}
+        changed = (at for at in arrays if not checksums.get(at) or checksums[at] != known.get(at))
+        parts = {
+            at: requests.weight(
+                reducer.queue, arrays[at], self.table.layouts[at].unit_axis, False, "grid"
             )
-        found = (
-            gradients.fetch(weight.key, selected, self.faults)
-            if weight.key in gradients.sums
-            else None
-        )
-        if found and found.count:
-            sums = found
-            gradient = (
-                self.network.reducer.gradient_part(sums, weight.read(), "grid") if part else None
-            )
-            sums = GradientSums(sums.count, None, sums.squares, sums.last_norm)
-        size = weight.read().numel()
-        return lambda: _Shard(
-            coordinate, size, part() if part else None, sums, gradient() if gradient else None
-        )
+            for at in changed
+        }
+        windows = [
+            self._window(weight, gradients, at in arrays) for at, weight in enumerate(weights)
+        ]
+        for at, (sums, gradient) in enumerate(windows):
+            if at in parts or at not in arrays:
+                self.table.set_weight(at, parts.pop(at)() if at in parts else None)
+            self.table.set_gradient(at, sums, gradient() if gradient else None)
+        self._checksums = checksums
+        return self.table.pack()
+
+    def _window(
+        self, weight: TorchWeight, gradients: Gradients, is_selected: bool
+    ) -> tuple[GradientSums | None, Callable[[], GradientPart] | None]:
+        """A variable that is left out still counts in the global norm."""
+        if weight.key not in gradients.sums:
+            return None, None
+        sums = gradients.fetch(weight.key, is_selected, self._faults)
+        if not (sums.count and is_selected):
+            return sums, None
+        return sums, self._reducer.gradient_part(sums, weight.read(), "grid")
 
 
-def _in_order(weight: TorchWeight, *shards: _Shard) -> list[_Shard]:
-    """Replicas send the same shards. Raises ValueError unless these make up the whole."""
-    distinct = [shard for _, shard in sorted({each.position: each for each in shards}.items())]
-    kinds = {(s.weight is None, s.sums and s.sums.count) for s in distinct}
-    if len(kinds) > 1 or sum(shard.size for shard in distinct) != weight.tensor.numel():
-        raise ValueError(f"The shards of {weight.layer}/{weight.name} do not fit together.")
-    return distinct
+def _layout(weight: TorchWeight) -> Layout:
+    tensor = weight.describe()
+    return Layout(tensor.shape, tensor.unit_axis, split_of(weight.tensor)[1])
 
 
-def _join(
-    weight: TorchWeight, shards: list[_Shard], values: WeightValues, gradients: Gradients
-) -> None:
-    if parts := [shard.weight for shard in shards if shard.weight]:
-        values[weight.key] = ReducedShards(WeightPart.joined(parts, split_of(weight.tensor)[1]))
-    if sums := [shard.sums for shard in shards if shard.sums]:
-        reduced = [shard.gradient for shard in shards if shard.gradient]
-        whole = ReducedShards(GradientPart.joined(reduced)) if reduced else np.empty(0)
-        gradients.sums[weight.key] = functools.partial(
-            GradientSums,
-            sums[0].count,
-            whole,
-            sum(each.squares for each in sums),
-            math.hypot(*(each.last_norm for each in sums)),
-            whole,
-        )
+def _place(weight: TorchWeight) -> tuple[int, int]:
+    """The position of this rank's shard among the others, and its size."""
+    coordinates = weight.tensor.device_mesh.get_coordinate()
+    return coordinates[split_of(weight.tensor)[0]], weight.read().numel()

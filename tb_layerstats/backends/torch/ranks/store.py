@@ -79,7 +79,10 @@ class Ranks:
 
     def check_all_watch(self) -> None:
         """Call it after the first step, which has had to wait for every rank."""
-        self.all_are_watching = self.is_connected and self._mailboxes.all_are_open()
+        self.all_are_watching = self.is_connected and self.all_watch()
+
+    def all_watch(self) -> bool:
+        return self._mailboxes.all_are_open()
 
     def send(self, topic: Topic, value: object) -> None:
         self._mailboxes.send((topic, value))
@@ -88,10 +91,13 @@ class Ranks:
         """Each other rank's value, or None unless all of them have sent one."""
         self.collect(topic, seconds)
         values = []
-        for held in (self._held[topic[0], each] for each in self._others):
+        for each in self._others:
+            held = self._held[topic[0], each]
             while held and held[0][0] < topic:
                 held.popleft()
             values += [held.popleft()[1]] if held and held[0][0] == topic else []
+            if not held:  # The same topic may come again.
+                self._latest.pop((topic[0], each), None)
         return values if len(values) == len(self._others) else None
 
     def collect(self, topic: Topic, seconds: float) -> None:
@@ -106,7 +112,7 @@ class Ranks:
                     self._held[sent[0], sender].append((sent, value))
             behind = [each for each in self._others if self._latest.get((kind, each), ()) < topic]
             is_patient = seconds and self._timeouts[kind] < _MOST_TIMEOUTS
-            if not (behind and is_patient and self._mailboxes.all_are_open()):
+            if not (behind and is_patient and self.all_watch()):
                 return
             if not self._mailboxes.wait_for(behind, end - time.monotonic()):
                 self._timeouts[kind] += 1

@@ -18,9 +18,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import tb_layerstats as ls
+from tb_layerstats import memory
 from tb_layerstats.backends.torch.ranks import shards
-from tests.backends.torch.loops import Unwatched, batches, seeded
+from tests.backends.torch.allocations import Allocations
+from tests.backends.torch.loops import STEPS, Unwatched, batches, seeded, train
 from tests.support import our_warnings
+
+ROOMY, TIGHT, NONE = 10**9, 9_000_000, 1_000_000
+BUDGETS = {
+    "both sketch": (TIGHT, TIGHT),
+    "one sketches": (ROOMY, TIGHT),
+    "one has no room": (TIGHT, NONE),
+}
 
 
 def make():
@@ -96,6 +105,40 @@ def joined(log_dir, rank):
     Path(f"{log_dir}-{rank}.json").write_text(json.dumps(losses))
 
 
+def wide():
+    return seeded(
+        lambda: nn.Sequential(
+            nn.Linear(6, 600), nn.Tanh(), nn.Linear(600, 1000), nn.Tanh(), nn.Linear(1000, 3)
+        )
+    )
+
+
+def budgeted(log_dir, rank, budget):
+    """The loop clips, and the model's second matrix is too large for a small budget."""
+    model = shard(wide())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with (
+        mock.patch.multiple(memory, LEAST=budget, SHARE_OF_PEAK=0),
+        ls.watch(model, log_dir, schedule=ls.schedule.steps(STEPS)),
+    ):
+        for x, y in batches():
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x.chunk(2)[rank]), y.chunk(2)[rank]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+
+
+def peak_under_ddp(watch, log_dir):
+    """The most bytes that the tensors made during training take."""
+    model = nn.parallel.DistributedDataParallel(wide())
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    with Allocations() as made:
+        recorder = watch(model, log_dir, schedule=ls.schedule.steps(2))
+        train(model, optimizer, nn.CrossEntropyLoss(), batches())
+        recorder.close()
+    return made.peak
+
+
 def apart(model):
     """No gradients are averaged at all."""
     return model
@@ -148,6 +191,10 @@ def main(rank, folder):
         with our_warnings() as said[name]:
             spiky(wrap, folder / name, rank)
     gc.freeze()
+    for name, budgets in BUDGETS.items():
+        with our_warnings() as said[name]:
+            budgeted(folder / name, rank, budgets[rank])
+    said["peaks"] = [peak_under_ddp(watch, folder / "peak") for watch in (Unwatched, ls.watch)]
     with our_warnings() as said["join"]:
         joined(folder / "join", rank)
     for name, (wrap, watch, fault) in scenarios.items():
