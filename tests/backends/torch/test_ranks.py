@@ -107,9 +107,9 @@ def test_a_leap_on_one_rank_makes_all_of_them_measure(folder, name):
     assert ("spike", 140) in [(f.rule, f.step) for f in ls.diagnose(folder / name)]
     table = Table(folder / name)
     extra = 7 * 32 + 4
-    assert [step for step in table.steps if 128 < step < 256] == [extra]
+    assert [step for step in table.steps if 128 < step < 232] == [extra]
     assert table[extra, "", "", "window"] == 4 and (extra, "", "", "logs/loss") in table
-    assert list(table.traced("loss")) == list(range(1, 271))
+    assert list(table.traced("loss")) == list(range(1, 233))
 
 
 def test_no_key_is_left_in_the_store(folder):

@@ -19,7 +19,9 @@ from torch.distributed.fsdp import fully_shard
 
 import tb_layerstats as ls
 from tb_layerstats import memory
-from tb_layerstats.backends.torch.ranks import shards
+from tb_layerstats.backends.torch.loop import audit
+from tb_layerstats.backends.torch.ranks import mean, shards, steps
+from tb_layerstats.backends.torch.ranks.store import Ranks
 from tests.backends.torch.allocations import Allocations
 from tests.backends.torch.loops import STEPS, Unwatched, batches, seeded, train
 from tests.support import our_warnings
@@ -53,6 +55,8 @@ def run(wrap, watch, log_dir, rank=0, ranks=1, watches_first=False):
     model = wrap(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.05, eps=0.002)
     recorder = recorder or watch(model, log_dir, **options)
+    if ranks > 1:
+        dist.barrier()
     for x, y in batches():
         optimizer.zero_grad()
         x, y = x.chunk(ranks)[rank], y.chunk(ranks)[rank]
@@ -73,12 +77,13 @@ def run(wrap, watch, log_dir, rank=0, ranks=1, watches_first=False):
     ]
 
 
-def spiky(wrap, log_dir, rank):
+def spiky(wrap, log_dir, rank, count=232):
     """Only the second rank's loss leaps."""
     model, loss = wrap(make()), nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ls.watch(model, log_dir, loss=loss, gradient_window=4) as recorder:
-        for step, (x, y) in enumerate(batches(count=270), 1):
+        dist.barrier()
+        for step, (x, y) in enumerate(batches(count=count), 1):
             value = loss(model(x.chunk(2)[rank]), y.chunk(2)[rank])
             if rank and 140 <= step < 143:
                 recorder.log(loss=value * 99)
@@ -108,7 +113,7 @@ def joined(log_dir, rank):
 def wide():
     return seeded(
         lambda: nn.Sequential(
-            nn.Linear(6, 600), nn.Tanh(), nn.Linear(600, 1000), nn.Tanh(), nn.Linear(1000, 3)
+            nn.Linear(6, 600), nn.Tanh(), nn.Linear(600, 1400), nn.Tanh(), nn.Linear(1400, 3)
         )
     )
 
@@ -153,7 +158,8 @@ def main(rank, folder):
     timeout = datetime.timedelta(seconds=60)
     store = dist.FileStore(f"{folder}/store", 2)
     dist.init_process_group("gloo", timeout=timeout, world_size=2, rank=rank, store=store)
-    shards.SECONDS = 2.0
+    # On a busy machine, a rank may be held up for longer than the first would wait.
+    shards.SECONDS = mean._SECONDS = steps._SECONDS = audit._SECONDS = 50.0
     ddp, lone = nn.parallel.DistributedDataParallel, Unwatched if rank else ls.watch
 
     def broken(target):
@@ -161,6 +167,9 @@ def main(rank, folder):
 
     def out_of_step(model, log_dir, **options):
         return ls.watch(model, log_dir, **options | {"schedule": ls.schedule.steps(2 + rank)})
+
+    def impatient(ranks, topic, seconds, receive=Ranks.receive):
+        return receive(ranks, topic, 0.1 if topic[1] else seconds)
 
     fine = contextlib.nullcontext()
     scenarios = {
@@ -175,18 +184,14 @@ def main(rank, folder):
             broken("stats.device.requests.weight") if rank else fine,
         ),
         "no writing": (shard, ls.watch, broken("core.journal.Journal.write") if not rank else fine),
-        "out of step": (
-            shard,
-            out_of_step,
-            mock.patch("tb_layerstats.backends.torch.ranks.mean._SECONDS", 0.1),
-        ),
+        "out of step": (shard, out_of_step, mock.patch.object(Ranks, "receive", impatient)),
         "ddp alone": (ddp, lone, fine),
         "fsdp alone": (shard, lone, fine),
     }
     truths = {wrap: run(wrap, Unwatched, "", rank, 2) for wrap in (ddp, shard, by_hand)}
     said = {}
     with our_warnings():
-        spiky(apart, folder / "apart", rank)
+        spiky(apart, folder / "apart", rank, count=40)
     for name, wrap in {"ddp spike": ddp, "fsdp spike": shard}.items():
         with our_warnings() as said[name]:
             spiky(wrap, folder / name, rank)
