@@ -88,11 +88,7 @@ class Examples(abc.ABC):
         """Counts in as many of a batch's examples as there is room for, and returns that number."""
         self.batch_size = self.batch_size or offered
         each = max(size_in_bytes / max(offered, 1), 1)
-        if self._bytes + size_in_bytes > self._most_bytes:  # The budget grows with training's peak.
-            self._most_bytes = most_bytes(self.memory)
-        room = (
-            (self._most_bytes - self._bytes) // each if self.size else room_for(each, self.memory)
-        )
+        room = self._room(size_in_bytes) // each if self.size else room_for(each, self.memory)
         count = max(min(offered, self._wanted - self.size, int(room)), 0)
         self.size += count
         self._bytes += int(each * count)
@@ -100,11 +96,21 @@ class Examples(abc.ABC):
             self.close()
         return count
 
+    def has_room_for(self, size_in_bytes: int) -> bool:
+        """For a batch that cannot be divided. If it does not fit, no more examples are taken."""
+        if not (fits := size_in_bytes <= self._room(size_in_bytes)) and self.size:
+            self.close()
+        return fits
+
     def admit_targets(self, size_in_bytes: int) -> bool:
         """For targets that come after their batch. Returns False if they are too large to keep."""
-        if size_in_bytes > max(self._most_bytes, 1) and size_in_bytes > most_bytes(
-            self.memory, True
-        ):
-            return False
-        self._bytes += size_in_bytes
-        return True
+        fits = size_in_bytes <= self._most_bytes or size_in_bytes <= most_bytes(self.memory, True)
+        self._bytes += size_in_bytes * fits
+        return fits
+
+    def _room(self, needed: int) -> int:
+        if not self.size:
+            return most_bytes(self.memory, is_first_batch=True)
+        if self._bytes + needed > self._most_bytes:  # The budget grows with training's peak.
+            self._most_bytes = most_bytes(self.memory)
+        return self._most_bytes - self._bytes

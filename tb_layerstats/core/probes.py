@@ -42,6 +42,8 @@ class ProbeSet:
         """By the step whose measurement they belong to."""
         self._latest_heard: list[Output] = []
         self._has_given_data = self._is_provisional = False
+        self.memory = None if options.sizes_the_probe else network.reducer.memory
+        """The budget to which the examples keep, unless they are exempt."""
         self._network, self._options = network, options
         self._probes: dict[str, Probe] = {}
         self._statistics: dict[str, ProbeStatistics] = {}
@@ -68,7 +70,8 @@ class ProbeSet:
         keyed = several and isinstance(data, Mapping) and data and set(data) <= names
         parts = data if keyed and isinstance(data, Mapping) else {"": data}
         size, self._has_given_data = self._options.most_examples, True
-        self.examples = {k: self._network.read_examples(v, size) for k, v in parts.items()}
+        read = self._network.read_examples
+        self.examples = {name: read(part, size, self.memory) for name, part in parts.items()}
         for examples in self.examples.values():
             examples.batch_size = batch_size or examples.batch_size
 

@@ -12,6 +12,7 @@ from tb_layerstats.core.model import Node, Weight, WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Gradients
 from tb_layerstats.faults import Faults
+from tb_layerstats.memory import Memory
 from tb_layerstats.selection import Selection
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.reducer import Reducer
@@ -124,7 +125,7 @@ class Network(Protocol):
     def obstacle_to_probing(self) -> str:
         """Why it cannot run examples at all, as a clause; empty if it can."""
 
-    def read_examples(self, data: object, wanted: int) -> Examples: ...
+    def read_examples(self, data: object, wanted: int, memory: Memory | None) -> Examples: ...
 
     def probe_roots(self) -> Sequence[Node]:
         """The models that can be run on examples. A parent's probe covers its children."""

@@ -15,6 +15,8 @@ _FEWEST_BATCHES, _MOST_BATCHES = 8, 64
 _VALUES = 1 << 14
 """About this many values of each array in a batch are looked at."""
 _MOST_CLASSES = 64
+TargetsPart = tuple[int, Array]
+"""The number of examples in a batch, and some of their targets."""
 
 
 class DataSample:
@@ -46,9 +48,18 @@ class DataSample:
             self._summary = None
 
     def add_targets(self, array: Array) -> None:
-        if self.wants_targets and len(array.shape) and math.prod(array.shape):
-            self._target_sizes.append(len(array))
-            self._targets.append(self._copy(_part_of(array, keeps_rows=True)))
+        self.add_part_of_targets(self.part_of_targets(array))
+
+    def part_of_targets(self, array: Array) -> TargetsPart | None:
+        """Copies what it would keep of a batch that may yet turn out not to count."""
+        if not (self.wants_targets and len(array.shape) and math.prod(array.shape)):
+            return None
+        return len(array), self._copy(_part_of(array, keeps_rows=True))
+
+    def add_part_of_targets(self, part: TargetsPart | None) -> None:
+        if part and self.wants_targets:
+            self._target_sizes.append(part[0])
+            self._targets.append(part[1])
             self._summary = None
 
     def close(self, is_whole: bool) -> None:
@@ -95,7 +106,7 @@ def _part_of(array: Array, keeps_rows: bool = False) -> Array:
     """Whole examples if they are small, so that no feature is passed over."""
     each = math.prod(array.shape[1:])
     if each <= _VALUES // 8:
-        return array[: max(_VALUES // each, len(array) * (keeps_rows and each <= _MOST_CLASSES))]
+        return array[: _VALUES * (4 if keeps_rows and each <= _MOST_CLASSES else 1) // each]
     return array.reshape(-1)[:: len(array) * each // _VALUES * 6 + 1].reshape(1, 1, -1)
 
 

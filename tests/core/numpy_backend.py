@@ -111,8 +111,8 @@ class Node:
 
 
 class ArrayExamples(Examples):
-    def __init__(self, data, wanted):
-        super().__init__(wanted)
+    def __init__(self, data, wanted, memory):
+        super().__init__(wanted, memory)
         count = self.admit(len(data[0]), data[0].nbytes)
         self.x, self.y = (array[:count] for array in data)
 

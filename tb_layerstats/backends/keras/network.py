@@ -16,6 +16,7 @@ from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Probe, Snapshots, Writer
 from tb_layerstats.core.tap import LoopTap
 from tb_layerstats.faults import Faults
+from tb_layerstats.memory import Memory
 from tb_layerstats.selection import Selection
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
 
@@ -40,9 +41,9 @@ class KerasNetwork(ModelTree):
     def obstacle_to_probing(self) -> str:
         return primitives().obstacle()
 
-    def read_examples(self, data: object, wanted: int) -> TensorExamples:
+    def read_examples(self, data: object, wanted: int, memory: Memory | None) -> TensorExamples:
         inputs = getattr(self.models.get(""), "inputs", None) or ()
-        return TensorExamples.read(data, wanted, len(inputs))
+        return TensorExamples.read(data, wanted, len(inputs), memory)
 
     def probe_roots(self) -> list[KerasNode]:
         """A model with no `call`, such as a GAN, stands for the models inside it."""

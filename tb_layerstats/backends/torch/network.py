@@ -11,6 +11,7 @@ from tb_layerstats.backends.torch.probe.task import TorchTask
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import CannotProbe, Writer
 from tb_layerstats.faults import Faults
+from tb_layerstats.memory import Memory
 from tb_layerstats.storage.event_writer import EventWriter
 
 NO_SNAPSHOTS = (
@@ -24,8 +25,8 @@ class TorchNetwork(ModuleTree):
 
     framework = "torch"
 
-    def read_examples(self, data: object, wanted: int) -> CallExamples:
-        return CallExamples.read(data, wanted, [node.module for node in self.nodes()])
+    def read_examples(self, data: object, wanted: int, memory: Memory | None) -> CallExamples:
+        return CallExamples.read(data, wanted, memory, [node.module for node in self.nodes()])
 
     def probe(
         self, root: TorchNode, examples: CallExamples, options: Options

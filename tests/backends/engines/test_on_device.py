@@ -141,7 +141,7 @@ def test_arrays_of_any_type_come_back_as_they_were(reducer, monkeypatch):
 def test_a_wide_output_calls_the_host_only_on_a_cpu(is_on_device):
     network = keras_network(stack(layers.Dense(2000)))
     with reduced_on_the_device(is_on_device):
-        probe = network.probe(network.nodes()[0], network.read_examples(X, 8), Options())
+        probe = network.probe(network.nodes()[0], network.read_examples(X, 8, None), Options())
     kinds = {op.type for op in probe._function.trace.graph.get_operations()}
     assert any("PyFunc" in kind for kind in kinds) != is_on_device
 

@@ -15,6 +15,7 @@ from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.tf_interop import is_tensorflows, tensorflow
 from tb_layerstats.backends.randomness import kept_random_states
 from tb_layerstats.core.examples import Examples, room_for
+from tb_layerstats.memory import Memory
 from tb_layerstats.task.data import DataSample
 
 
@@ -40,8 +41,8 @@ class Batch(NamedTuple):
 
 
 class TensorExamples(Examples):
-    def __init__(self, wanted: int) -> None:
-        super().__init__(wanted)
+    def __init__(self, wanted: int, memory: Memory | None = None) -> None:
+        super().__init__(wanted, memory)
         self.batches: list[Batch] = []
         """The batches as they were given. The last one may hold more examples than were wanted."""
         self.in_tuple = False
@@ -60,9 +61,11 @@ class TensorExamples(Examples):
         return examples
 
     @classmethod
-    def read(cls, data: Nest, wanted: int, inputs: int = 1) -> "TensorExamples":
+    def read(
+        cls, data: Nest, wanted: int, inputs: int = 1, memory: Memory | None = None
+    ) -> "TensorExamples":
         """Takes examples from anything that `fit()` takes, for a model with that many `inputs`."""
-        examples = cls(wanted)
+        examples = cls(wanted, memory)
         examples.is_given = True
         if is_stream(data):
             with kept_random_states(), primitives().own_random_streams():
@@ -72,7 +75,7 @@ class TensorExamples(Examples):
                     if examples.is_full:
                         break
         else:
-            examples.add(_sample(data, wanted, inputs))
+            examples.add(_sample(data, wanted, inputs, memory))
             examples.batch_size = 0
         if not examples.size:
             raise ValueError("data= holds no examples. Pass some, or leave data= out.")
@@ -92,7 +95,7 @@ class TensorExamples(Examples):
         if count := self.admit(batch.size, size_in_bytes):
             self.in_tuple = isinstance(data, tuple) and len(data) == 1
             # Some models take no part of a batch, so all of it is kept where there is room.
-            if batch.has_rows and room_for(size_in_bytes / batch.size) < batch.size:
+            if batch.has_rows and room_for(size_in_bytes / batch.size, self.memory) < batch.size:
                 batch = batch.take(0, count)
             # It is copied, because a generator may fill the same buffer again.
             self.batches.append(
@@ -216,7 +219,7 @@ def _is_dataset(data: object) -> bool:
     return is_tensorflows(data, "data.Dataset")
 
 
-def _sample(data: Nest, wanted: int, inputs: int) -> Nest:
+def _sample(data: Nest, wanted: int, inputs: int, memory: Memory | None) -> Nest:
     """A fixed random subset of arrays, since their first rows may all be of one class."""
     parts, found = data, leaves(data)
     if not found or not all(len(getattr(leaf, "shape", ())) for leaf in found):
@@ -230,7 +233,7 @@ def _sample(data: Nest, wanted: int, inputs: int) -> Nest:
     if len(sizes) > 1:
         raise ValueError(f"The arrays in data= must be equally long. Received lengths {sizes}.")
     first = map_leaves(lambda leaf: arrays.rows_of(leaf, np.arange(sizes[0])[:1]), parts)
-    count = min(sizes[0], wanted, room_for(arrays.size_in_bytes(first)))
+    count = min(sizes[0], wanted, room_for(arrays.size_in_bytes(first), memory))
     rows = np.sort(np.random.default_rng(0).choice(sizes[0], count, replace=False))
     return map_leaves(lambda leaf: arrays.rows_of(leaf, rows), parts)
 

@@ -46,7 +46,11 @@ class Capture(Listener):
             try:
                 if not count:  # What can be known now leaves time to listen to the first step.
                     check_for_shadow(node.module)
-                call = Call.copied(args, kwargs)
+                if not examples.has_room_for((call := Call.of(args, kwargs)).nbytes):
+                    if count:
+                        return
+                    raise CannotProbe("there is no room in memory to copy a batch of its inputs")
+                call = call.copied()
                 examples.senders.update(call.devices or ())
                 if (
                     wrapper := this_thread.wrapper
@@ -123,7 +127,8 @@ class Capture(Listener):
                 del self._nodes[name], self._examples[name], self._probes.examples[name]
                 self._tree.called.discard(name)
         self._nodes[node.name] = node
-        self._examples[node.name] = self._probes.examples[node.name] = CallExamples(self._wanted)
+        examples = CallExamples(self._wanted, self._probes.memory)
+        self._examples[node.name] = self._probes.examples[node.name] = examples
         self._tree.called.add(node.name)
 
     def _pair(self, loss: nn.Module, scores: torch.Tensor, targets: torch.Tensor) -> None:
@@ -140,7 +145,7 @@ class Capture(Listener):
             # Scored against two targets, as under mixup, an example has no one label.
             call.targets.clear()
             self._finished = [pair for pair in self._finished if pair[0] is not call]
-        else:
+        elif all(each.admit_targets(targets.nbytes) for each in self._examples.values()):
             call.targets.append(target._replace(values=start_copy_to_host(target.values)))
             for examples in self._examples.values():
                 examples.senders.add(targets.device)

@@ -152,4 +152,6 @@ class EvaluationPass:
             axis = 1 if by_class else getattr(self._head, "class_axis", None)
             # The loss may have been given a flattened view.
             axis = None if axis is None or scores.ndim == 1 else min(axis, scores.ndim - 1)
-            self.curves.add([(self._head, heads.scored(self._reducer, scores, targets, axis)())])
+            for fetch in heads.scored(self._reducer, scores, targets, axis):
+                if self.curves.wants(self._head):
+                    self.curves.add([(self._head, fetch())])

@@ -9,9 +9,10 @@ from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, Los
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.graph import LossCall
-from tb_layerstats.backends.torch.probe.task import TorchTask, kept_call
+from tb_layerstats.backends.torch.probe.task import TorchTask
 from tb_layerstats.core.tap import Mode, Tap
-from tb_layerstats.task.study import PART, TaskStudy
+from tb_layerstats.task.data import TargetsPart
+from tb_layerstats.task.study import MOST_VALUES, PART, TaskStudy
 
 _MOST_WAITING = 16
 
@@ -25,7 +26,7 @@ class TrainingBatches(Listener):
         self._task = TorchTask(tree, audit.describe)
         self.study = TaskStudy(self._task)
         self._tree, self._tap, self._calls, self._sample = tree, tap, calls, self.study.training
-        self._waiting: dict[LossResult, LossCall] = {}
+        self._waiting: dict[LossResult, tuple[LossCall, TargetsPart | None]] = {}
 
     @property
     def wants_calls(self) -> bool:
@@ -39,18 +40,20 @@ class TrainingBatches(Listener):
     def on_loss_call(
         self, loss: nn.Module, arguments: list[torch.Tensor], result: LossResult
     ) -> None:
-        if self.wants_calls and (call := kept_call(loss, arguments)):
-            self._waiting[result] = call
-            if len(self._waiting) > _MOST_WAITING:
+        if self.wants_calls and (call := self._task.keeper.loss_call(loss, arguments)):
+            targets = arguments[0 if call.is_swapped else 1]
+            self._waiting[result] = call, self._sample.part_of_targets(targets)
+            values = sum(each.outputs.numel() for each, _ in self._waiting.values())
+            if len(self._waiting) > _MOST_WAITING or values > MOST_VALUES:
                 del self._waiting[next(iter(self._waiting))]
 
     def on_pass(self, backward: BackwardPass) -> None:
-        for result, call in list(self._waiting.items()):
+        for result, (call, targets) in list(self._waiting.items()):
             if result in backward.results and self._waiting.pop(result) and backward.reached:
                 if backward.is_one_call and result.value.ndim:
                     call.loss.reduction = "mean"  # The loop has only taken the mean itself.
                 if self._task.take(call, keeps=self._tap.mode != Mode.CLOSED):
-                    self._sample.add_targets(call.targets)
+                    self._sample.add_part_of_targets(targets)
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._waiting.clear()

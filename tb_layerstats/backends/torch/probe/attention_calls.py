@@ -36,8 +36,8 @@ class _Scores(NamedTuple):
 
 
 class AttentionCalls:
-    def __init__(self, is_wanted: Callable[[str], bool]) -> None:
-        self._is_wanted = is_wanted
+    def __init__(self, is_wanted: Callable[[str], bool], room: int) -> None:
+        self._is_wanted, self._room = is_wanted, room
         self._followed = WeakIdKeyDictionary()
         self._found: dict[str, list[torch.Tensor | str]] = {}
 
@@ -74,7 +74,7 @@ class AttentionCalls:
         """Returns what is known of the call's result, if that holds scores."""
         if name in _FUSED:
             if self._is_wanted(layer):
-                self._found.setdefault(layer, []).append(_FUSED[name](*args, **kwargs))
+                self._found.setdefault(layer, []).append(_FUSED[name](self._room, *args, **kwargs))
         elif name in _PRODUCTS:
             return _product(layer, name, args, kwargs) if self._is_wanted(layer) else None
         elif operands := list(filter(self._holds_scores, args)):
@@ -98,7 +98,7 @@ class AttentionCalls:
         layer, plain, _ = scores = self._followed[tensor]
         if name == "softmax":
             if (args[1] if len(args) > 1 else kwargs.get("dim")) in (-1, tensor.ndim - 1):
-                sums = attention.of_softmax(tensor if plain is None else plain, tensor)
+                sums = attention.of_softmax(self._room, tensor if plain is None else plain, tensor)
                 self._found.setdefault(layer, []).append(sums)
             return None
         if name in _MOVES:

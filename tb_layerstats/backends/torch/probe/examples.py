@@ -19,8 +19,8 @@ from tb_layerstats.backends.torch.model.random_streams import own_random_streams
 from tb_layerstats.backends.torch.probe.objects import HeldObject, Template, held, restored
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host, wait_for
-from tb_layerstats.core.examples import MAX_BYTES, Examples, room_for
-from tb_layerstats.core.protocols import CannotProbe
+from tb_layerstats.core.examples import Examples, room_for
+from tb_layerstats.memory import Memory
 from tb_layerstats.task.data import DataSample
 
 BATCH_SIZE = 32
@@ -51,8 +51,11 @@ class Call:
     """Among how many devices `DataParallel` has divided it, and along which axis."""
 
     @classmethod
-    def copied(cls, args: tuple, kwargs: Mapping[str, object]) -> "Call":
-        """Raises `CannotProbe` for arguments that cannot be kept as they are."""
+    def of(cls, args: tuple, kwargs: Mapping[str, object]) -> "Call":
+        """It holds training's own tensors. Raises `CannotProbe` for what cannot be copied."""
+        return cls(nested.mapped(held, (args, dict(kwargs))))
+
+    def copied(self) -> "Call":
         devices: list[torch.device] = []
 
         def copied(leaf: object) -> object:
@@ -61,15 +64,12 @@ class Call:
                 return start_copy_to_host(leaf)
             return leaf
 
-        inputs = nested.mapped(held, (args, dict(kwargs)))
-        if cls(inputs).nbytes > MAX_BYTES:
-            raise CannotProbe(f"a batch of its inputs takes over {MAX_BYTES // 10**6} MB")
-        inputs = nested.mapped(copied, inputs)
-        return cls(inputs, _labels_in(inputs), devices, autocast_state(devices))
+        inputs = nested.mapped(copied, self.inputs)
+        return Call(inputs, _labels_in(inputs), devices, autocast_state(devices))
 
     @property
     def nbytes(self) -> int:
-        tensors = nested.tensors(self.inputs)
+        tensors = (*nested.tensors(self.inputs), *(target.values for target in self.targets))
         return sum(t.nbytes for t in tensors if t.layout == torch.strided)
 
     def size(self, axis: int = 0) -> int:
@@ -89,7 +89,7 @@ class Call:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
             own = batch_axis(leaf.shape, size, 0)
-            return leaf if own is None else leaf.index_select(own, index)
+            return leaf if own is None else leaf.index_select(own, index.to(leaf.device))
 
         targets = [target._replace(values=taken(target.values)) for target in self.targets]
         return dataclasses.replace(self, inputs=nested.mapped(taken, self.inputs), targets=targets)
@@ -143,29 +143,33 @@ def autocast_state(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
 class CallExamples(Examples):
     """Batches are kept whole. Only a set of examples from `data=` is ever divided."""
 
-    def __init__(self, wanted: int) -> None:
-        super().__init__(wanted)
+    def __init__(self, wanted: int, memory: Memory | None) -> None:
+        super().__init__(wanted, memory)
         self.wanted = wanted
         self.calls: list[Call] = []
         self.is_set = False
         """Its one call holds examples along the first axis, which do not refer to each other."""
         self.senders: set[torch.device] = set()
         """The devices from which copies may still be on their way."""
+        self.trials: dict[str, Any] = {}
+        """What each model's first probe has found out, for one that is made with more examples."""
 
     @classmethod
-    def read(cls, data: object, wanted: int, modules: list[nn.Module]) -> "CallExamples":
+    def read(
+        cls, data: object, wanted: int, memory: Memory | None, modules: list[nn.Module]
+    ) -> "CallExamples":
         """Takes them from `data=`, and leaves every random generator as it was."""
-        examples = cls(wanted)
+        examples = cls(wanted, memory)
         if _is_batch(data):
             call = _as_call(data)
             examples.is_set = _is_set(call, modules)
-            examples.add(sampled(call, wanted) if examples.is_set else call)
+            examples.add(_on_host(sampled(call, wanted, memory) if examples.is_set else call))
             examples.batch_size = 0
         elif isinstance(data, Iterable | Dataset) and not isinstance(data, str | bytes):
             with kept_random_states(fork_torch=False), own_random_streams():
                 # The bound is for a stream of empty batches.
                 for batch in itertools.islice(_batches(data, wanted), wanted + 1000):
-                    examples.add(_as_call(batch))
+                    examples.add(_on_host(_as_call(batch)))
                     if examples.is_full:
                         break
             examples.batch_size *= not isinstance(data, Dataset)
@@ -181,7 +185,9 @@ class CallExamples(Examples):
             sample.add_inputs(nested.tensors(call.inputs)[:1])
 
     def add(self, call: Call) -> None:
-        if self.admit(call.size(), call.nbytes):
+        if (not self.calls or self.has_room_for(call.nbytes)) and self.admit(
+            call.size(), call.nbytes
+        ):
             self.calls.append(call)
 
     def wait(self) -> None:
@@ -224,12 +230,13 @@ def _may_refer_to_rows(tensor: torch.Tensor, rows: int) -> bool:
 
 
 def _as_call(batch: Any) -> Call:
+    """It may share the batch's memory."""
     x, y = batch, None
     if isinstance(batch, list | tuple) and not isinstance(batch, PackedSequence):
         if not 0 < len(batch) <= 2:
             raise _unusable(batch)
         x, y = (*batch, None)[:2]
-    x, y = (nested.mapped(_on_host, nested.mapped(_held, part)) for part in (x, y))
+    x, y = (nested.mapped(_as_tensor, nested.mapped(_held, part)) for part in (x, y))
     spread = isinstance(x, list | tuple) and not isinstance(x, PackedSequence)
     inputs = ((), dict(x)) if isinstance(x, Mapping) else (tuple(x) if spread else (x,), {})
     if not any(tensor.ndim for tensor in nested.tensors(inputs)):
@@ -254,16 +261,25 @@ def _held(leaf: object) -> object:
     return leaf if isinstance(leaf, np.ndarray) else held(leaf)
 
 
-def _on_host(leaf: object) -> object:
-    if isinstance(leaf, np.ndarray):
-        return torch.tensor(leaf, dtype=torch.get_default_dtype() if leaf.dtype == float else None)
-    return leaf.detach().to(HOST, copy=True) if isinstance(leaf, torch.Tensor) else leaf
+def _as_tensor(leaf: object) -> object:
+    if not isinstance(leaf, np.ndarray):
+        return leaf.detach() if isinstance(leaf, torch.Tensor) else leaf
+    convert = torch.as_tensor if leaf.flags.writeable else torch.tensor
+    return convert(leaf, dtype=torch.get_default_dtype() if leaf.dtype == float else None)
 
 
-def sampled(call: Call, wanted: int) -> Call:
+def _on_host(call: Call) -> Call:
+    def copied(leaf: object) -> object:
+        return leaf.to(HOST, copy=True) if isinstance(leaf, torch.Tensor) else leaf
+
+    targets = [target._replace(values=copied(target.values)) for target in call.targets]
+    return Call(nested.mapped(copied, call.inputs), targets)
+
+
+def sampled(call: Call, wanted: int, memory: Memory | None) -> Call:
     """A fixed random subset, since the first rows may all be of one class."""
     size = call.size()
-    count = min(size, wanted, room_for(call.nbytes / max(size, 1)))
+    count = min(size, wanted, room_for(call.nbytes / max(size, 1), memory))
     return call if count == size else call.take(sorted(_rows(size, count)))
 
 

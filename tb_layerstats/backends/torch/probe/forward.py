@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
@@ -16,7 +16,6 @@ from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
-from tb_layerstats.backends.torch.probe.axes import find_axes
 from tb_layerstats.backends.torch.probe.backlog import Backlog
 from tb_layerstats.backends.torch.probe.backward import FixedBackward
 from tb_layerstats.backends.torch.probe.calls import Arrange, ForwardPass
@@ -28,22 +27,27 @@ from tb_layerstats.backends.torch.probe.examples import (
     sampled,
 )
 from tb_layerstats.backends.torch.probe.joining import can_join, joined
+from tb_layerstats.backends.torch.probe.trial import Trial, try_out
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
-from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Head, Output
-from tb_layerstats.core.examples import default_size
+from tb_layerstats.core.examples import default_size, most_bytes
 from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
+from tb_layerstats.core.probes import NO_ROOM
 from tb_layerstats.core.protocols import CannotProbe, Consumer
+from tb_layerstats.memory import LEAST
+from tb_layerstats.stats.slicing import power_of_two_within
 from tb_layerstats.task.study import Scored
 
-_DEVICE_CHUNK_BYTES = 128 << 20
-"""On an accelerator, starting each operation costs more than its work, unless chunks are large."""
-_MOST_SCORES = 1 << 24
+_CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 4 << 20, 128 << 20
+"""The largest output of a chunk. An accelerator's operations are slow to start on small ones."""
+_CHUNKS_ALIVE = 3
+_MOST_SCORES = 1 << 21
 """At most this many scores are held back until the shadow is gone."""
 _TINY = 4096
+_Fetch = Callable[[], Scored]
 
 
 class ShadowProbe:
@@ -56,21 +60,21 @@ class ShadowProbe:
         self, network: ModuleTree, root: TorchNode, examples: CallExamples, options: Options
     ) -> None:
         self.root, self.examples, self.network = root, examples, network
-        self.outputs: list[Output] = []
-        self.heads: list[heads.TorchHead] = []
-        self.chunk_bytes = CHUNK_BYTES
         self._nodes = [node for node in network.nodes() if node.is_within(root)]
-        self._largest = 1
-        self._joins = False
-        self._most, self._is_set = examples.wanted, examples.is_set
+        self._most = examples.wanted
         self._calls = [share for call in examples.calls for share in call.shares()]
+        self._is_exempt, self._joined_size = options.sizes_the_probe, 0
+        """Calls are joined up to this many examples."""
         examples.wait()
-        sample = self._find_axes()
-        with self.shadow() as shadow:
-            self._describe(shadow, sample, options)
+        if root.name not in examples.trials:
+            examples.trials[root.name] = self._try_out()
+        trial, self._is_set = examples.trials[root.name]
+        self.outputs: list[Output] = trial.outputs
+        self._axes, self._largest = trial.axes, trial.largest
+        self._describe(trial, options)
         # A model that cannot take more examples than it trains on is given no more.
-        with contextlib.suppress(Exception), self.shadow() as shadow:
-            self._joins = self._can_join(shadow)
+        with contextlib.suppress(Exception):
+            self._joined_size = size if self._can_join(size := self._chunk_size()) else 0
 
     @property
     def size(self) -> int:
@@ -93,7 +97,7 @@ class ShadowProbe:
         """
         parts, left = self.parts(), self._most
         axis = self._axes.of_inputs
-        for chunk in joined(parts, self._chunk_size(), axis) if self._joins else parts:
+        for chunk in joined(parts, self._joined_size, axis) if self._joined_size else parts:
             yield chunk, min(self.size_of(chunk), left)
             left -= self.size_of(chunk)
 
@@ -127,19 +131,22 @@ class ShadowProbe:
     def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
         if obstacle := self.network.obstacle_to_probing():  # It may have been sharded since.
             raise CannotProbe(obstacle)
-        chunks = self.chunks()
-        while True:
-            scores, held = [], 0
+        self._check_room()
+        chunks, is_over = self.chunks(), False
+        while not is_over:
+            scores: list[list[_Fetch]] = []
+            held = 0
             with self.shadow(values) as shadow:
                 while held < _MOST_SCORES and (pair := next(chunks, None)):
                     result = nested.tensors(self._run_chunk(shadow, *pair, consume))
-                    scores.append(self._scored(*pair, result))
+                    scores += self._scored(*pair, result)
                     held += sum(result[head.index].numel() for head in self.heads)
                     del result
+            is_over = (pair := next(chunks, None)) is None
+            chunks = itertools.chain([pair] if pair else [], chunks)
             # The shadow is gone whenever the caller's code runs.
-            yield from ([fetch() for fetch in each] for each in scores)
-            if held < _MOST_SCORES:
-                return
+            while scores:
+                yield [fetch() for fetch in scores.pop(0)]
 
     def targets(self, head: Head | None) -> list[object]:
         index = head.target_index if isinstance(head, heads.TorchHead) else 0
@@ -163,23 +170,43 @@ class ShadowProbe:
 
         return FixedBackward(self.root.module, self.call, batches, size)
 
-    def scores_of(self, shadow: Shadow, chunk: Call) -> list[Scored]:
+    def scores_of(self, shadow: Shadow, chunk: Call) -> Iterator[list[Scored]]:
         results = nested.tensors(self.call(shadow, chunk))
-        return [fetch() for fetch in self._scored(chunk, self.size_of(chunk), results)]
+        for fetches in self._scored(chunk, self.size_of(chunk), results):
+            yield [fetch() for fetch in fetches]
 
     @property
     def _device(self) -> torch.device:
         parameter = next(self.root.module.parameters(), None)
         return HOST if parameter is None else parameter.device
 
-    def _chunk_size(self) -> int:
-        if self._device == HOST:
-            # A module may make tensors that are far larger than any output.
-            most = 256 if self._largest > _TINY else 1024
-            return min(max(self.chunk_bytes // self._largest, 1), most)
-        return max(_DEVICE_CHUNK_BYTES // self._largest, 1)
+    @property
+    def _place(self) -> Hashable:
+        """What the memory budget calls the device."""
+        return self.network.reducer.device_of(next(self.root.module.parameters(), np.empty(0)))
 
-    def _can_join(self, shadow: Shadow) -> bool:
+    def _room(self) -> int:
+        return self.network.reducer.memory.room(self._place)
+
+    def _check_room(self) -> None:
+        """Memory that the host's allocator has kept does not show as room, but is used again."""
+        memory, place = self.network.reducer.memory, self._place
+        is_known = memory.has_updated or self._calls[0].devices is not None
+        if is_known and not self._is_exempt and (place or memory.budget(place) < LEAST):
+            examples = 1 if self._is_set else max(map(self.size_of, self.parts()))
+            if examples * self._largest > self._room():
+                raise CannotProbe(NO_ROOM)
+
+    def _chunk_size(self, largest: int = 0) -> int:
+        """For examples that take that many bytes in their largest output."""
+        largest, room = largest or self._largest, self._room()
+        if self._device != HOST:
+            return max(min(power_of_two_within(room / 8), _DEVICE_CHUNK_BYTES) // largest, 1)
+        size = min(power_of_two_within(room / _CHUNKS_ALIVE), _CHUNK_BYTES) // largest
+        # A module may make tensors that are far larger than any output.
+        return min(max(size, 1), 256 if largest > _TINY else 1024)
+
+    def _can_join(self, most: int) -> bool:
         def first_example(chunk: Call) -> list[torch.Tensor]:
             found: list[torch.Tensor] = []
             self._pass(shadow, chunk, lambda _, tensor: found.append(tensor[0].detach().clone()))
@@ -192,8 +219,10 @@ class ShadowProbe:
         tensors = itertools.chain(self.root.module.parameters(), self.root.module.buffers())
         if self._is_set or not all(tensor.is_cpu for tensor in tensors):
             return False
-        most, axis = self._chunk_size(), self._axes.of_inputs
-        return can_join(self.parts(), most, axis, results, first_example)
+        if len(parts := list(self.parts())) < 2:
+            return False
+        with self.shadow() as shadow:
+            return can_join(parts, most, self._axes.of_inputs, results, first_example)
 
     def _run_chunk(self, shadow: Shadow, chunk: Call, count: int, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), dict(self._wanted)
@@ -205,8 +234,9 @@ class ShadowProbe:
                 rows = len(tensor) if len(tensor) % size else len(tensor) // size * count
                 backlog.add(known, tensor.detach()[:rows])
 
-        backlog = Backlog(lambda output, tensor: consume(output, tensor, count))
-        attention = AttentionCalls(lambda layer: self.network.selection.selects(layer, "output"))
+        room, selects = self._room(), self.network.selection.selects
+        backlog = Backlog(lambda output, tensor: consume(output, tensor, count), room)
+        attention = AttentionCalls(lambda layer: selects(layer, "output"), room)
         _, result = self._pass(shadow, chunk, hand_over, attention)
         backlog.finish()
         for skipped in waiting.values():  # This says that it has no value for these examples.
@@ -214,9 +244,9 @@ class ShadowProbe:
             consume(skipped, empty, count)
         return result
 
-    def _scored(
-        self, chunk: Call, count: int, results: list[torch.Tensor]
-    ) -> list[Callable[[], Scored]]:
+    def _scored(self, chunk: Call, count: int, results: list[torch.Tensor]) -> list[list[_Fetch]]:
+        """Each entry has a piece of each head's scores, which is empty where a head has fewer."""
+
         def cut(tensor: torch.Tensor, class_axis: int | None) -> torch.Tensor:
             shape = [0 if at == class_axis else n for at, n in enumerate(tensor.shape)]
             axis = batch_axis(tuple(shape), self.size_of(chunk), self._axes.of_inputs)
@@ -228,7 +258,8 @@ class ShadowProbe:
             targets = cut(targets, head.class_axis if targets.ndim == scores.ndim else None)
             scores = cut(scores, head.class_axis)
             found.append(heads.scored(self.network.reducer, scores, targets, head.class_axis))
-        return found
+        nothing = functools.partial(Scored, np.empty(0), np.empty(0), None)
+        return [list(each) for each in itertools.zip_longest(*found, fillvalue=nothing)]
 
     @functools.cached_property
     def _wanted(self) -> dict[Key, Output]:
@@ -248,40 +279,36 @@ class ShadowProbe:
         with forward.following(shadow):
             return forward, self.call(shadow, chunk)
 
-    def _find_axes(self) -> Call:
-        """Returns the call that it has tried."""
+    def _try_out(self) -> tuple[Trial, bool]:
+        """Also returns whether the examples can be divided as a set."""
 
-        def run(call: Call, arrange: Arrange) -> ForwardPass:
-            forward = ForwardPass(self._nodes, arrange, lambda *_: None)
+        def run(
+            call: Call, arrange: Arrange, on_output: Callable[[Output, torch.Tensor], None]
+        ) -> tuple[ForwardPass, object]:
+            forward = ForwardPass(self._nodes, arrange, on_output)
             with self.shadow() as shadow, forward.following(shadow):
-                self.call(shadow, call)
-            return forward
+                return forward, self.call(shadow, call)
 
-        whole = self._calls[0]
-        is_time_first = any(conventions.is_sequence_first(node.module) for node in self._nodes)
-        if self._is_set and whole.size() > BATCH_SIZE:
+        whole, is_set, count = self._calls[0], self.examples.is_set, BATCH_SIZE
+        if is_set and whole.size() > 2:
             with contextlib.suppress(Exception):  # The model may take no other number of examples.
-                self._axes = find_axes(part := whole.take(range(BATCH_SIZE)), run, False)
-                return part
-            self._is_set = False
-        self._axes = find_axes(whole, run, is_time_first and not self._is_set)
-        return whole
+                two = try_out(whole.take(range(2)), run, False)
+                if (count := min(self._chunk_size(two.largest), BATCH_SIZE)) <= 2:
+                    return two, True
+        if is_set and whole.size() > count:
+            with contextlib.suppress(Exception):
+                return try_out(whole.take(range(count)), run, False), True
+            is_set = False
+        is_time_first = any(conventions.is_sequence_first(node.module) for node in self._nodes)
+        return try_out(whole, run, is_time_first and not is_set), is_set
 
-    def _describe(self, shadow: Shadow, sample: Call, options: Options) -> None:
-        sizes: dict[Key, int] = {}
-
-        def note(output: Output, tensor: torch.Tensor) -> None:
-            sizes[output.key] = 4 * tensor.numel() // self.size_of(sample)
-
-        forward, result = self._pass(shadow, sample, note)
-        self.outputs = forward.log.outputs
-        self._largest = max([1, *sizes.values()])
-        results = [(tensor, forward.output_of(tensor)) for tensor in nested.tensors(result)]
+    def _describe(self, trial: Trial, options: Options) -> None:
+        results, sample = trial.results, trial.call
         targets = self._common_targets(sample)
         self.heads = heads.find(results, targets, self.network.scored_by, options.task)
         if options.probe_size is None:
-            widths = [sizes[o.key] // 4 for o in self.outputs if o.same_as == o.key]
-            self._limit(widths, heads.classes(self.heads, [each for each, _ in results], targets))
+            classes = heads.classes(self.heads, [each for each, _ in results], targets)
+            self._limit(trial.widths, classes)
         # What a single layer returns to its parent is no output of the model.
         is_model = self.root.parent is None or len(self._nodes) > 1
         for output in [o for _, o in results if o and is_model] + [h.output for h in self.heads]:
@@ -292,7 +319,9 @@ class ShadowProbe:
         batch_size = self.size_of(first) if examples.batch_size else 0
         self._most = min(self._most, default_size(widths, batch_size, classes))
         if self._is_set:
-            self._calls = [sampled(first, self._most)]
+            self._calls = [sampled(first, self._most, examples.memory)]
+            if len(self.network.probe_roots()) == 1 and first.nbytes > most_bytes(examples.memory):
+                examples.calls = self._calls
 
     def _common_targets(self, sample: Call) -> list:
         """The sample's targets, provided that every call has targets of the same kind."""

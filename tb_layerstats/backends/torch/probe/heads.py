@@ -1,5 +1,7 @@
 """Pairs a model's outputs with their targets, and reads each one's task from the loss."""
 
+import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,16 +11,19 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.probe.examples import Target
-from tb_layerstats.backends.torch.tensors.ops import TorchOps
+from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.stats.precision_recall import MAX_CLASSES
 from tb_layerstats.stats.reducer import Reducer
-from tb_layerstats.task.study import Scored
+from tb_layerstats.stats.slicing import Index, slices
+from tb_layerstats.task.study import MOST_VALUES, Scored
 
 CATEGORICAL = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 """These take the classes on axis 1."""
 _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.MultiLabelSoftMarginLoss)
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
+_MOST_FETCHED = 1 << 24
+"""Of a batch with more scores on an accelerator, evenly spaced positions go to the host."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,29 @@ class TorchHead(Head):
 
 def scored(
     reducer: Reducer, scores: torch.Tensor, targets: torch.Tensor, class_axis: int | None
-) -> Callable[[], Scored]:
-    """Returns a function that fetches a copy, along with all that the reducer has queued."""
+) -> list[Callable[[], Scored]]:
+    """Returns functions that each fetch a copy of a piece of bounded size.
+
+    A small batch is one piece. It is copied at once, and comes with the reducer's next transfer.
+    """
     if class_axis is not None:
         targets = targets.movedim(class_axis, -1) if targets.shape == scores.shape else targets
         scores = scores.movedim(class_axis, -1)
-    fetches = [reducer.read(TorchOps.kept(each)) for each in (targets, scores)]
-    return lambda: Scored(fetches[0](), fetches[1](), None)
+    positions = scores.shape[: max(scores.ndim - 1, 1)]
+    if scores.numel() <= MOST_VALUES or targets.shape[: len(positions)] != positions:
+        fetches = [reducer.read(TorchOps.kept(each)) for each in (targets, scores)]
+        return [lambda: Scored(fetches[0](), fetches[1](), None)]
+    stride = 1 if scores.is_cpu else math.ceil(scores.numel() / _MOST_FETCHED) | 1
+
+    def fetch(number: int, index: Index) -> Scored:
+        pair = [each.detach()[index] for each in (targets, scores)]
+        if stride > 1:
+            rows = [each.flatten(0, len(positions) - 1) for each in pair]
+            pair = [each[-number * len(each) % stride :: stride] for each in rows]
+        return Scored(to_numpy(TorchOps.kept(pair[0])), to_numpy(TorchOps.kept(pair[1])), None)
+
+    pieces = slices(scores.shape, MOST_VALUES, scores.ndim - len(positions))
+    return [functools.partial(fetch, *each) for each in enumerate(pieces)]
 
 
 def takes_targets(loss: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from tb_layerstats.backends.torch.model.shadow import shadow_of
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.forward import ShadowProbe
-from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.probe.graph import LossCall
+from tb_layerstats.backends.torch.probe.keeping import Keeper, has_classes_first
 from tb_layerstats.backends.torch.tensors.memory import HOST
-from tb_layerstats.backends.torch.tensors.nested import is_plain
 from tb_layerstats.backends.torch.tensors.ops import to_numpy
 from tb_layerstats.core.protocols import CannotProbe
 from tb_layerstats.task.data import EXAMPLES
@@ -32,6 +32,7 @@ class TorchTask:
         self, network: ModuleTree, describe_loop: Callable[[int], Loop] | None = None
     ) -> None:
         self._network, self._describe_loop = network, describe_loop
+        self.keeper = Keeper(network.reducer.memory)
         self._first: list[_Pair] = []
         self._recent: deque[_Pair] = deque(maxlen=_MOST_CALLS)
         self._sizes: deque[tuple[int, int]] = deque(maxlen=_MOST_CALLS)
@@ -42,20 +43,18 @@ class TorchTask:
         self._class_axis: int | None = None
 
     def read(self, tensor: torch.Tensor) -> np.ndarray:
+        self.keeper.wait()
         return to_numpy(tensor)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().clone()
+        return self.keeper.copy(tensor)
 
     def take(self, call: LossCall, keeps: bool) -> bool:
-        """Takes what `kept_call` gave. Returns False if the call is not of the first one's kind."""
+        """Takes what the keeper gave. Returns False if the call is not of the first one's kind."""
         loss, outputs, targets = call[:3]
         if not self._first:
             self._loss, self._activation, self._is_swapped = loss, call.activation, call.is_swapped
-            by_class = isinstance(loss, heads.CATEGORICAL) or (
-                outputs.ndim > 2 and targets.shape == outputs.shape[:1] + outputs.shape[2:]
-            )
-            self._class_axis = 1 if by_class and outputs.ndim > 1 else None
+            self._class_axis = 1 if has_classes_first(loss, outputs, targets) else None
         elif type(loss) is not type(self._loss) or (outputs.ndim, targets.ndim) != (
             self._first[0][0].ndim,
             self._first[0][1].ndim,
@@ -69,8 +68,8 @@ class TorchTask:
                 self._moving = [
                     m for m in modules if getattr(m, "track_running_stats", 0) and m.training
                 ]
-            self._recent.append((outputs, targets[: outputs.shape[0]]))
-            self._sizes.append((outputs.shape[0], outputs.numel()))
+            self._recent.append((outputs, targets))
+            self._sizes.append((outputs.shape[0], max(outputs.numel(), targets.numel())))
             self._first = self._first or [self._recent[-1]]
             self._forget_surplus()
         return True
@@ -84,10 +83,11 @@ class TorchTask:
             self._sizes.clear()
         if not pairs:
             return
+        self.keeper.wait()
         if self._activation in ("softmax", "log_softmax") and _has_channels_first(*pairs[0]):
             self._class_axis = 1
         asked = [heads.scored(self._network.reducer, *pair, self._class_axis) for pair in pairs]
-        batches = [fetch() for fetch in asked]
+        batches = [fetch() for pieces in asked for fetch in pieces]
         loss = self._loss
         outputs = [each for each in (probe.outputs if probe else ()) if each.is_output]
         layer = outputs[0].layer.name if len(outputs) == 1 else ""
@@ -115,13 +115,13 @@ class TorchTask:
 
     def in_training_mode(self, probe: ShadowProbe) -> Iterator[list[Scored]]:
         """Only the layers with running statistics change their mode."""
-        batches = []
+        batches: list[list[Scored]] = []
         # `SyncBatchNorm` in training mode calls a collective, which a shadow refuses.
         with contextlib.suppress(CannotProbe), probe.shadow() as shadow:
             for module in self._moving:
                 vars(shadow.copy(module))["training"] = True
-            for chunk in probe.parts():
-                batches.append(probe.scores_of(shadow, chunk))
+            for batch in (each for part in probe.parts() for each in probe.scores_of(shadow, part)):
+                batches.append(batch)
                 if sum(each[0].scores.size for each in batches) >= MOST_VALUES:
                     break
         return iter(batches)
@@ -148,17 +148,3 @@ def _has_channels_first(outputs: torch.Tensor, targets: torch.Tensor) -> bool:
     if outputs.ndim < 3 or outputs.shape != targets.shape:
         return False
     return bool(np.allclose(to_numpy(targets).sum(axis=1), 1, atol=0.02))
-
-
-def kept_call(loss: nn.Module, arguments: Sequence[torch.Tensor]) -> LossCall | None:
-    """A copy of the targets and of the first outputs, for a call that has one tensor of each."""
-    learning = [each.requires_grad for each in arguments]
-    if learning not in ([True, False], [False, True]) or not heads.takes_targets(loss):
-        return None
-    outputs, targets = arguments[:: 1 if learning[0] else -1]
-    if not all(is_plain(each) and each.ndim for each in arguments) or len(outputs) != len(targets):
-        return None
-    rows = max(MOST_VALUES // 4 // max(outputs.shape[1:].numel(), 1), 1)
-    is_small = targets.numel() <= MOST_VALUES
-    copies = outputs.detach()[:rows].clone(), targets[: None if is_small else rows].clone()
-    return LossCall(loss, *copies, last_activation(outputs.grad_fn), learning[1])
