@@ -25,6 +25,7 @@ from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN, single_labels
 from tb_layerstats.storage.record import RUN, Tensor
 from tb_layerstats.task.study import MOST_VALUES, Scored
+from tb_layerstats.words import listed
 
 CHUNK_BYTES = 8 << 20
 """The size of the largest output for one chunk of examples."""
@@ -54,9 +55,10 @@ class ProbeStatistics:
         curves = CurveCollector(self.network.reducer.memory, self.probe.targets)
         selects = self.network.selection.selects
         done: set[Key] = set()
+        left_out: set[Key] = set()
         is_repeat = False
         while True:
-            this_pass = _Pass(self, done)
+            this_pass = _Pass(self, done | left_out)
             for batches in self.probe.run(this_pass.consume, values):
                 if not is_repeat and is_first:
                     _keep_scores(out, batches)
@@ -68,9 +70,11 @@ class ProbeStatistics:
                 self._add_attention(out, this_pass)
             this_pass.finish()
             done |= this_pass.reducers.keys()
+            left_out |= this_pass.left_out
             self._add_all(out, jobs, this_pass.reducers)
             if not (is_repeat := bool(this_pass.waiting)):
                 break
+        note_lack_of_room(out, [o.layer.name for o in self._selected() if o.same_as in left_out])
         about = {"probe_size": float(self.size)}
         if self.labels is not None:
             about["label_entropy"] = entropy(self.labels[self.labels != UNKNOWN])
@@ -164,6 +168,8 @@ class _Pass:
     def __init__(self, owner: ProbeStatistics, done: set[Key]) -> None:
         self.reducers: dict[Key, ReducedActivation] = {}
         self.waiting: set[Key] = set()
+        self.left_out: set[Key] = set()
+        """These have no room even by themselves."""
         self.attention: dict[Key, list[Callable[[], np.ndarray]]] = {}
         self.attention_fault = ""
         self._owner, self._done = owner, done
@@ -180,10 +186,9 @@ class _Pass:
         with self._lock:
             if output.is_attention:
                 return self._add_attention(output, value)
-            if key in self._done or key in self.waiting:
+            if key in self._done or key in self.waiting or key in self.left_out:
                 return
             if key not in self.reducers and not self._begin(output, value, examples):
-                self.waiting.add(key)
                 return
             self._examples[key] += examples
         (reducer := self.reducers[key]).add(value, examples)
@@ -207,11 +212,15 @@ class _Pass:
         if examples < owner.size:
             needs[self._reducer.device_of(value)] += ReducedActivation.memory_between_batches(width)
         if self.reducers and any(self._held[at] + needs[at] > self._room(at) for at in needs):
+            self.waiting.add(key)
             return False
         self._held.update(needs)
         settings = RANGES.get(output.activation), output.unit_axis, key in owner.extreme
-        self.reducers[key] = self._reducer.activation(value, whole, *settings)
-        return True
+        try:
+            self.reducers[key] = self._reducer.activation(value, whole, *settings)
+        except MemoryError:
+            self.left_out.add(key)
+        return key in self.reducers
 
     def finish(self) -> None:
         for key in [key for key, reducer in self.reducers.items() if not reducer.finish()]:
@@ -230,6 +239,11 @@ def statistics_of(output: Output, reducer: ReducedActivation) -> dict[str, float
     if not output.layer.activation:  # It only passes on another layer's bounded values.
         statistics.pop("saturated_fraction", None)
     return statistics
+
+
+def note_lack_of_room(out: Measurement, layers: list[str]) -> None:
+    if layers:
+        out.note(f"There was no room in memory to reduce the activations of {listed(layers)}.")
 
 
 def _keep_scores(out: Measurement, batches: list[Scored]) -> None:

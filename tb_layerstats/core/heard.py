@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from tb_layerstats.core.activations import statistics_of
+from tb_layerstats.core.activations import note_lack_of_room, statistics_of
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Key
@@ -14,7 +14,6 @@ from tb_layerstats.stats.activations import RANGES, ReducedActivation
 from tb_layerstats.stats.device.activations import MOST_WAITING
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import FROM_TRAINING, RUN
-from tb_layerstats.words import listed
 
 
 class HeardPass:
@@ -63,8 +62,7 @@ class HeardPass:
                 out.add(tensor := output.describe(), statistics_of(output, reduced))
                 if out.wants_summaries:
                     out.add_histogram("activation", tensor, reduced.histogram())
-        if self._left_out:
-            out.note(f"There was no memory to reduce the activations of {listed(self._left_out)}.")
+        note_lack_of_room(out, self._left_out)
         if finished:
             out.add(RUN, {"probe_size": self.size or math.nan})
             out.moment = dataclasses.replace(out.moment, activation_source=FROM_TRAINING)

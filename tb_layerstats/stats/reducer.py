@@ -168,7 +168,7 @@ class Reducer:
         seen can no longer be freed in the way that FSDP frees it.
         """
         if (device := self.device_of(like)) is not HOST:
-            piece = piece_size(like, self.memory.room(device))
+            piece = 0 if whole else piece_size(like, self.itemsize(like), self.memory.room(device))
             settings = bounds, unit_axis, is_extreme, piece, not is_trainings
             return DeviceActivation(self.queue, whole, *settings)
         ops, copies = self._ops_for(like), is_trainings or self.itemsize(like) < 4

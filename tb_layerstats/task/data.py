@@ -87,13 +87,14 @@ def values_of(
 ) -> Values:
     """Rounds, but across none of the `limits`. The arrays hold each example `copies` times."""
     flat = np.concatenate([np.empty(0), *map(np.ravel, arrays)], dtype=np.float64)
-    if not len(finite := flat[np.isfinite(flat)]):
+    is_finite = np.isfinite(flat)
+    if not len(finite := flat if is_finite.all() else flat[is_finite]):
         return Values(nonfinite=len(flat))
 
     def end(value: float) -> float:
         """A label or a pixel's level stays exact if many examples have it."""
-        having = sum((each == value).reshape(len(each), -1).any(axis=1).sum() for each in arrays)
-        is_common = value % 1 == 0 and abs(value) < 1000 and having >= copies * privacy.FEWEST
+        having = ((each == value).reshape(len(each), -1).any(axis=1).sum() for each in arrays)
+        is_common = value % 1 == 0 and abs(value) < 1000 and sum(having) >= copies * privacy.FEWEST
         return value if is_common else privacy.rounded(value, *limits)
 
     low, high, mean, std = (float(each(finite)) for each in (np.min, np.max, np.mean, np.std))

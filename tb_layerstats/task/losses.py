@@ -96,9 +96,9 @@ def broadcasts(loss: Loss, outputs: np.ndarray, targets: np.ndarray, expects: st
 
 def activation_of(outputs: np.ndarray, declared: str) -> str:
     """It is "softmax_elsewhere" for a softmax along another axis than that of the classes."""
-    rows = outputs.reshape(-1, units(outputs)).astype(np.float64)
-    is_softmax = bool(np.allclose(rows.sum(axis=1), 1, atol=0.02) and rows.min() >= 0)
-    is_log = bool(np.allclose(np.exp(rows).sum(axis=1), 1, atol=0.02))
+    rows = outputs.reshape(-1, units(outputs))
+    is_softmax = bool(rows.min() >= 0 and _add_up_to_one(rows))
+    is_log = bool(rows.max() < 1 and _add_up_to_one(np.exp(rows)))
     if declared in ("softmax", "log_softmax"):
         is_right = is_softmax or is_log or not np.isfinite(rows.max(axis=1)).all()
         return declared if is_right else "softmax_elsewhere"
@@ -131,10 +131,12 @@ def constant_loss(loss: Loss, outputs: np.ndarray, targets: np.ndarray, expects:
         "softmax_logits": [np.log(share)],
     }.get(expects, [])
     # A mask rules classes out before any training, so the baseline has that help too.
-    mask = np.where(np.isneginf(outputs) & (expects in CATEGORICAL), -np.inf, 0)
+    mask = np.zeros_like(outputs)
+    if expects in CATEGORICAL:
+        mask[np.isneginf(outputs)] = -np.inf
     if expects == "log_probabilities":
         mask = mask - np.log(np.exp(mask + answers[0]).sum(axis=-1, keepdims=True))
-    tried = [loss((mask + each).astype(outputs.dtype), targets) for each in answers]
+    tried = [loss(np.add(mask, each, dtype=outputs.dtype), targets) for each in answers]
     return float(np.fmin.reduce(tried, initial=np.nan))
 
 
@@ -147,6 +149,10 @@ def reachable_loss(loss: Loss, outputs: np.ndarray, targets: np.ndarray, gives: 
         rows = best.reshape(-1, units(best)) + 1e-6
         best = (rows / rows.sum(axis=1, keepdims=True)).reshape(best.shape)
     return loss(best.astype(outputs.dtype), targets)
+
+
+def _add_up_to_one(rows: np.ndarray) -> bool:
+    return np.allclose(rows.sum(axis=1, dtype=np.float64), 1, atol=0.02)
 
 
 def _close(one: float, other: float) -> bool:

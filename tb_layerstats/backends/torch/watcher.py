@@ -27,7 +27,7 @@ from tb_layerstats.backends.torch.loop.numerics import NumericsCheck
 from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.loop.rollouts import Rollouts
-from tb_layerstats.backends.torch.loop.start import Checkpoints, Start
+from tb_layerstats.backends.torch.loop.start import Checkpoints, FirstPass, Start
 from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.tap import TorchTap
 from tb_layerstats.backends.torch.loop.trace import TraceListener
@@ -182,6 +182,7 @@ class Watcher(Recording):
             Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),
+            FirstPass(training),
             Checkpoints(training),
             self._counter,
         )

@@ -19,16 +19,16 @@ from tb_layerstats.stats.slicing import power_of_two_within
 LARGEST_PIECE = 1 << 23
 """With this many values, the operations take longer to run than to start."""
 _SMALL = 1 << 12
-_BYTES_A_VALUE = 48
-"""What a kernel's temporary arrays take at most, for each value of its piece."""
+_TEMPORARY_ARRAYS = 9
+"""A kernel holds at most this many arrays of its piece's size."""
 MOST_WAITING = 1024
 """The results that may wait for a transfer. An allocator rounds each small array up."""
 
 
-def piece_size(like: Array, room: int) -> int:
+def piece_size(like: Array, itemsize: int, room: int) -> int:
     """Raises `MemoryError` if not even the smallest piece of such an array has room."""
     size, width = math.prod(like.shape), math.prod(like.shape[1:])
-    fitting = room // _BYTES_A_VALUE
+    fitting = room // (_TEMPORARY_ARRAYS * max(itemsize, 4))
     if fitting < min(max(min(width, WIDEST + 1), _SMALL), size):
         raise MemoryError("the device has no room to reduce an output")
     return min(max(power_of_two_within(fitting), _SMALL), LARGEST_PIECE)

@@ -43,6 +43,8 @@ class LossResult:
 
     value: torch.Tensor
     """A copy, without its graph."""
+    is_exact: bool = True
+    """Of a result that is too large to keep, each entry of `value` is the mean."""
     weights: torch.Tensor | None = None
     """The gradient that a backward pass has sent into it, once one has."""
     has_gradient: bool = False

@@ -14,6 +14,7 @@ from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.graph import sources_of
 from tb_layerstats.backends.torch.tensors import nested
+from tb_layerstats.task.study import MOST_VALUES
 
 _LEARNING_PASSES = 8
 """The first passes show which loss training uses, and so which calls are validation's."""
@@ -140,7 +141,11 @@ class LossCalls(Listener):
     def _send(
         self, loss: nn.Module | None, arguments: list[torch.Tensor], value: torch.Tensor
     ) -> None:
-        result = LossResult(value.detach().clone())
+        if value.numel() <= MOST_VALUES:
+            result = LossResult(value.detach().clone())
+        else:
+            mean = value.detach().mean(dtype=torch.float32)
+            result = LossResult(mean.expand(value.shape), is_exact=False)
         if value.requires_grad:
             on_gradient(value, self._roots.pass_through, result)
         if loss is None or self._is_evaluation(value):

@@ -98,7 +98,8 @@ class StepLoss(Listener):
     def _loss_of(self, passes: Passes) -> Number | None:
         if not passes:
             return None
-        if self._prefers_calls and all(len(each.results) == 1 for each in passes):
+        calls = (len(each.results) == 1 and each.results[0].is_exact for each in passes)
+        if self._prefers_calls and all(calls):
             return Number(_weighted_mean(passes))
         losses = [each.loss for each in passes if each.loss is not None]
         if self._trust.may_be_scaled or len(losses) < len(passes):

@@ -64,7 +64,7 @@ class BackwardRoots(Listener):
         """A hook for the result of a loss. `autograd.grad` calls it too, which is no pass."""
         result.has_gradient = True
         if gradient is not None and self._present is not self._unseen:
-            result.weights = gradient.detach()
+            result.weights = gradient.detach() if result.is_exact else None
             self._present.found.results.append(result)
 
     def on_scale(self, scaler: torch.amp.GradScaler, scaled: object) -> None:

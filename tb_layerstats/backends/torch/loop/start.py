@@ -78,17 +78,28 @@ class Start(Listener):
         self.has_trained = True
         self.ignore(Listener.on_backward)
 
-    def on_pass(self, backward: BackwardPass) -> None:
-        """A loop without an optimizer gives no later sign before its first update."""
-        if backward.reached:
-            self.ignore(Listener.on_pass)
-            self._training.on_first_batch()
-
     def on_step_end(self, count: int, losses: object) -> None:
         self._has_called = self._is_settled = self._has_stepped = True
         self.ignore(
             Listener.on_call, Listener.on_result, Listener.before_update, Listener.on_step_end
         )
+
+
+class FirstPass(Listener):
+    """A loop without an optimizer gives no later sign before its first update.
+
+    It hears after the study of the task, which takes the first call of the loss from this pass.
+    """
+
+    part = "measuring the start"
+
+    def __init__(self, training: TrainingRun) -> None:
+        self._training = training
+
+    def on_pass(self, backward: BackwardPass) -> None:
+        if backward.reached:
+            self.leave()
+            self._training.on_first_batch()
 
 
 class Checkpoints(Listener):

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -98,7 +99,7 @@ def _recomputed(
     most: int,
 ) -> Iterator[torch.Tensor]:
     """A mask is true where a query may look, or else is added to the scores."""
-    heads = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2])
+    heads = np.broadcast_shapes(query.shape[:-2], key.shape[:-2])
     queries, (keys, width) = query.shape[-2], key.shape[-2:]
     # A head takes a copy of its keys, and its scores for enough queries to multiply quickly.
     for index in slices(heads, max(most // max(keys * max(width, min(queries, 64)), 1), 1)):
