@@ -139,9 +139,11 @@ class ShadowProbe:
             with self.shadow(values) as shadow:
                 while held < _MOST_SCORES and (pair := next(chunks, None)):
                     result = nested.tensors(self._run_chunk(shadow, *pair, consume))
-                    scores += self._scored(*pair, result)
+                    pieces = self._scored(*pair, result)
                     held += sum(result[head.index].numel() for head in self.heads)
-                    del result
+                    held += _MOST_SCORES * (len(pieces) > 1)  # Pieces keep the result alive.
+                    scores += pieces
+                    del result, pieces
             is_over = (pair := next(chunks, None)) is None
             chunks = itertools.chain([pair] if pair else [], chunks)
             # The shadow is gone whenever the caller's code runs.

@@ -15,13 +15,14 @@ from tb_layerstats.backends.torch.tensors.ops import TorchOps, to_numpy
 from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.stats.precision_recall import MAX_CLASSES
 from tb_layerstats.stats.reducer import Reducer
-from tb_layerstats.stats.slicing import Index, slices
+from tb_layerstats.stats.slicing import Index, power_of_two_within, slices
 from tb_layerstats.task.study import MOST_VALUES, Scored
 
 CATEGORICAL = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
 """These take the classes on axis 1."""
 _BINARY = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.MultiLabelSoftMarginLoss)
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss, nn.PoissonNLLLoss)
+_FEW = 1 << 12
 _MOST_FETCHED = 1 << 24
 """Of a batch with more scores on an accelerator, evenly spaced positions go to the host."""
 
@@ -46,7 +47,10 @@ def scored(
         targets = targets.movedim(class_axis, -1) if targets.shape == scores.shape else targets
         scores = scores.movedim(class_axis, -1)
     positions = scores.shape[: max(scores.ndim - 1, 1)]
-    if scores.numel() <= MOST_VALUES or targets.shape[: len(positions)] != positions:
+    most = MOST_VALUES
+    if not scores.is_cpu and scores.numel() > _FEW:  # A transfer makes several copies.
+        most = min(max(power_of_two_within(reducer.memory.room(scores.device) / 32), _FEW), most)
+    if scores.numel() <= most or targets.shape[: len(positions)] != positions:
         fetches = [reducer.read(TorchOps.kept(each)) for each in (targets, scores)]
         return [lambda: Scored(fetches[0](), fetches[1](), None)]
     stride = 1 if scores.is_cpu else math.ceil(scores.numel() / _MOST_FETCHED) | 1
@@ -58,7 +62,7 @@ def scored(
             pair = [each[-number * len(each) % stride :: stride] for each in rows]
         return Scored(to_numpy(TorchOps.kept(pair[0])), to_numpy(TorchOps.kept(pair[1])), None)
 
-    pieces = slices(scores.shape, MOST_VALUES, scores.ndim - len(positions))
+    pieces = slices(scores.shape, most, scores.ndim - len(positions))
     return [functools.partial(fetch, *each) for each in enumerate(pieces)]
 
 
