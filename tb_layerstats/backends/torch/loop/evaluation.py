@@ -20,6 +20,7 @@ _VALUES = 256
 _MOST_EXAMPLES, _MOST_BATCHES = 1 << 14, 128
 _MOST_WAITING = 1 << 15
 """Small batches are copied, and summed together once they have this many values."""
+_ROWS_AT_ONCE = 1024
 _MOST_SETS = 3
 _FEWEST_SHARED = 4
 """Fewer common examples, or a smaller factor between two shares, may be chance."""
@@ -62,7 +63,7 @@ class Fingerprints:
             rows = torch.cat(waiting) if len(waiting) > 1 else waiting[0]
             # Sums of whole numbers do not depend on the size of the batch, as those of floats do.
             bits = rows.reshape(rows.shape[0], -1).contiguous().view(torch.int32)
-            self._batches.append(bits.cumsum(1).sum(1))
+            self._batches += [part.cumsum(1).sum(1) for part in bits.split(_ROWS_AT_ONCE)]
 
     def mostly_shared_with(self, other: "Fingerprints") -> bool:
         return self._shared(other) > min(len(self._values()), len(other._values())) / 2
