@@ -95,9 +95,9 @@ def host_usage() -> Usage:
         return Usage()
     import resource
 
-    own = _fields("/proc/self/status", 1024)
+    own = _fields("/proc/self/status", r"Vm\w+", 1024)
     in_use = own.get("VmRSS", 0)
-    free = [_fields("/proc/meminfo", 1024).get("MemAvailable", _UNLIMITED)]
+    free = [_fields("/proc/meminfo", "MemAvailable", 1024).get("MemAvailable", _UNLIMITED)]
     for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free.append(limit - own.get(field, 0))
@@ -114,12 +114,12 @@ def _free_in_control_groups() -> Iterator[int]:
             for group in (Path(_GROUPS, each) for each in (name, *Path(name).parents)):
                 with contextlib.suppress(OSError, ValueError):  # Most have no limit.
                     limit = int((group / "memory.max").read_text())
-                    taken = _fields(str(group / "memory.stat"), 1)
+                    taken = _fields(str(group / "memory.stat"), "anon|shmem", 1)
                     yield limit - taken.get("anon", 0) - taken.get("shmem", 0)
 
 
-def _fields(path: str, unit: int) -> dict[str, int]:
-    with contextlib.suppress(OSError):
-        found = re.findall(rb"^(\w+):?\s+(\d+)", Path(path).read_bytes(), re.MULTILINE)
-        return {name.decode(): int(value) * unit for name, value in found}
+def _fields(path: str, names: str, unit: int) -> dict[str, int]:
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        found = re.findall(rf"\n({names}):?\s+(\d+)", "\n" + file.read().decode("latin-1"))
+        return {name: int(value) * unit for name, value in found}
     return {}

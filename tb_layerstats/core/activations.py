@@ -207,10 +207,10 @@ class _Pass:
         words = max(self._reducer.itemsize(value) // 4, 1)  # A float64 counts twice.
         width = math.prod(value.shape) * words // examples
         whole = owner.keeps_whole(width)
-        needs: collections.Counter[Hashable] = collections.Counter()
-        needs[HOST] = ReducedActivation.memory(whole, width, owner.size)
+        needs: dict[Hashable, int] = {HOST: ReducedActivation.memory(whole, width, owner.size)}
         if examples < owner.size:
-            needs[self._reducer.device_of(value)] += ReducedActivation.memory_between_batches(width)
+            at = self._reducer.device_of(value)
+            needs[at] = needs.get(at, 0) + ReducedActivation.memory_between_batches(width)
         if self.reducers and any(self._held[at] + needs[at] > self._room(at) for at in needs):
             self.waiting.add(key)
             return False

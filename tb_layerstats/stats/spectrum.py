@@ -46,10 +46,10 @@ def spectral_norm(value: np.ndarray, unit_axis: int, largest: float) -> float:
 
     with one_blas_thread():
         if columns > GRAM:
-            return scale * math.sqrt(_lanczos(multiply, columns))
+            return scale * math.sqrt(_lanczos(multiply, columns, 4))
         gram = np.sum(in_parts(lambda part: part.T @ part, tall), axis=0)
         if columns > _EXACT:
-            return scale * math.sqrt(_lanczos(lambda v: gram @ v.astype(gram.dtype), columns))
+            return scale * math.sqrt(_lanczos(lambda v: gram @ v.astype(gram.dtype), columns, 12))
         return scale * math.sqrt(np.linalg.eigvalsh(gram.astype(np.float64))[-1])
 
 
@@ -70,13 +70,13 @@ def lanczos_steps(
         previous, vector = length * vector, following / length
 
 
-def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
-    """Returns σ₁², as soon as it has converged."""
+def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int, every: int) -> float:
+    """Returns σ₁² once it has converged. Looking at that takes as long as a few small steps."""
     tridiagonal = np.zeros((MOST_STEPS + 1, MOST_STEPS + 1))
     for step, (along, length) in enumerate(lanczos_steps(np.dot, multiply, first_vector(size)), 1):
         tridiagonal[step - 1, step - 1], tridiagonal[step, step - 1] = along, length
         is_spent = length <= 1e-7 * along
-        if is_spent or (step >= 8 and step % 4 == 0):
+        if is_spent or step == MOST_STEPS or (step >= 8 and step % every == 0):
             values, vectors = np.linalg.eigh(tridiagonal[:step, :step])
             if is_spent or length * abs(vectors[-1, -1]) < 1e-4 * values[-1]:
                 break

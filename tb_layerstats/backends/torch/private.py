@@ -31,7 +31,6 @@ SCRIPTING = {"torch.jit._recursive": "create_script_module", EXPORT: "_export_to
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 REPLICAS_CALL = import_module("torch.nn.parallel.data_parallel"), "parallel_apply"
 """Where `DataParallel`, its subclasses and the function `data_parallel` run the replicas."""
-DispatchMode: TypeAlias = TorchDispatchMode
 Operator: TypeAlias = torch._ops.OpOverload
 HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
 BUFFERS = "_buffers"
@@ -39,6 +38,15 @@ MEMBER_TABLES = ("_parameters", BUFFERS, "_modules")
 MODULE_CALL = "_call_impl"
 """The method of `nn.Module` through which every call goes, and which runs the hooks."""
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode for use inside `run_uncompiled`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Else each operation would turn the compiler off, which takes longer than a small one."""
+        return False
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
@@ -374,7 +382,9 @@ def as_kind_of(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def own_state(module: nn.Module) -> dict[str, Any]:
     """Its attributes, without the compiled call that `module.compile()` leaves."""
-    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+    state = dict(vars(module))
+    state.pop("_compiled_call_impl", None)
+    return state
 
 
 def compiled_from(function: Callable[..., object]) -> object | None:

@@ -8,6 +8,7 @@ from torch import nn
 import tb_layerstats as ls
 from tb_layerstats.task import summary
 from tests.backends.torch import loops
+from tests.support import Table
 
 SIZES = []
 
@@ -60,6 +61,25 @@ def test_calls_are_joined_only_where_the_outputs_stay_the_same(case, tmp_path):
     outputs = np.concatenate([loops.flat(call(model, step)) for step in range(loops.STEPS)])
     loops.assert_moments(table, loops.STEPS, "last", outputs)
     assert table[loops.STEPS, "", "", "label_entropy"] == pytest.approx(np.log2(3))
+
+
+@pytest.mark.parametrize(
+    ("middle", "examples_in_one"),
+    [(torch.tanh, 6), (lambda x: x.cumsum(0), 1), (lambda x: x.squeeze(0), 1)],
+    ids=["apart", "a sequence", "squeezed"],
+)
+def test_lone_examples_are_joined_too(middle, examples_in_one, tmp_path):
+    model, x = loops.seeded(lambda: Model(middle)), loops.batches()[0][0][:6]
+    model.last = nn.Sequential(nn.Tanh(), model.last)
+    nn.init.zeros_(model.last[1].weight)  # The results hide what happens inside.
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with ls.watch(model, tmp_path):
+        for example in x.split(1):
+            optimizer.zero_grad()
+            model(example, 2, shift=1).sum().backward()
+            optimizer.step()
+    assert SIZES[-1] == examples_in_one
+    loops.assert_moments(Table(tmp_path), 6, "first", loops.flat(model.first(x)))
 
 
 def test_the_loss_in_training_mode_is_that_of_trainings_own_batches(tmp_path):

@@ -33,6 +33,14 @@ def test_wrappers_and_buffers():
     assert private.has_forward(norm) and not private.has_forward(nn.ModuleList())
 
 
+def test_our_dispatch_modes_are_called_directly():
+    def dispatch(self, func, types, args=(), kwargs=None):
+        return func(*args)
+
+    mode = type("Mode", (private.DispatchMode,), {"__torch_dispatch__": dispatch})
+    assert mode.__torch_dispatch__ is dispatch
+
+
 def test_the_backward_pass_and_versions():
     weight, seen = torch.ones(2, requires_grad=True), []
 

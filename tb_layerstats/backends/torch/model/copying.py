@@ -107,6 +107,8 @@ class Copier(abc.ABC):
     def _container(self, value: Any) -> object:
         """Lists, tuples, sets, dicts and deques, also of the user's own classes."""
         kind: Any = type(value)
+        if kind in (set, list, dict) and not value:  # Every module has one.
+            return kind()
         base: Any = next(b for b in (*_TABLES, *_ROWS) if issubclass(kind, b))
         if base.__len__(value) > _MOST_VALUES:
             return self._left_out(value)

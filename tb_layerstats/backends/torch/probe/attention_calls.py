@@ -74,7 +74,9 @@ class AttentionCalls:
         """Returns what is known of the call's result, if that holds scores."""
         if name in _FUSED:
             if self._is_wanted(layer):
-                self._found.setdefault(layer, []).append(_FUSED[name](self._room, *args, **kwargs))
+                with private.without_dispatch_modes("tb_layerstats."):
+                    sums = _FUSED[name](self._room, *args, **kwargs)
+                self._found.setdefault(layer, []).append(sums)
         elif name in _PRODUCTS:
             return _product(layer, name, args, kwargs) if self._is_wanted(layer) else None
         elif operands := list(filter(self._holds_scores, args)):

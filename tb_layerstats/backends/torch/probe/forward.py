@@ -26,7 +26,7 @@ from tb_layerstats.backends.torch.probe.examples import (
     batch_axis,
     sampled,
 )
-from tb_layerstats.backends.torch.probe.joining import can_join, joined
+from tb_layerstats.backends.torch.probe.joining import joined, plan_joining
 from tb_layerstats.backends.torch.probe.trial import Trial, try_out
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST
@@ -63,8 +63,9 @@ class ShadowProbe:
         self._nodes = [node for node in network.nodes() if node.is_within(root)]
         self._most = examples.wanted
         self._calls = [share for call in examples.calls for share in call.shares()]
-        self._is_exempt, self._joined_size = options.sizes_the_probe, 0
-        """Calls are joined up to this many examples."""
+        self._is_exempt = options.sizes_the_probe
+        self._joined: list[int] = []
+        """How many calls each chunk has, if any are joined."""
         examples.wait()
         if root.name not in examples.trials:
             examples.trials[root.name] = self._try_out()
@@ -74,7 +75,7 @@ class ShadowProbe:
         self._describe(trial, options)
         # A model that cannot take more examples than it trains on is given no more.
         with contextlib.suppress(Exception):
-            self._joined_size = size if self._can_join(size := self._chunk_size()) else 0
+            self._joined = self._plan_joining()
 
     @property
     def size(self) -> int:
@@ -97,14 +98,14 @@ class ShadowProbe:
         """
         parts, left = self.parts(), self._most
         axis = self._axes.of_inputs
-        for chunk in joined(parts, self._joined_size, axis) if self._joined_size else parts:
+        for chunk in joined(parts, self._joined, axis) if self._joined else parts:
             yield chunk, min(self.size_of(chunk), left)
             left -= self.size_of(chunk)
 
     def parts(self, most: int = 0) -> Iterator[Call]:
         """The batches as they were given. A set is divided into parts of `most` examples."""
         self.examples.wait()
-        most, left = most or self._chunk_size(), self._most
+        most, left = most or (self._chunk_size() if self._is_set else 0), self._most
         for call in self._calls:
             size = self.size_of(call)
             if self._is_set and size > most:
@@ -208,11 +209,14 @@ class ShadowProbe:
         # A module may make tensors that are far larger than any output.
         return min(max(size, 1), 256 if largest > _TINY else 1024)
 
-    def _can_join(self, most: int) -> bool:
-        def first_example(chunk: Call) -> list[torch.Tensor]:
+    def _plan_joining(self) -> list[int]:
+        def look(chunk: Call, rows: list[int]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
             found: list[torch.Tensor] = []
-            self._pass(shadow, chunk, lambda _, tensor: found.append(tensor[0].detach().clone()))
-            return found
+
+            def keep(_: Output, tensor: torch.Tensor) -> None:
+                found.extend(tensor[row].detach().clone() for row in rows)
+
+            return nested.tensors(self._pass(shadow, chunk, keep)[1]), found
 
         def results(chunk: Call) -> list[torch.Tensor]:
             return nested.tensors(self.call(shadow, chunk))
@@ -220,11 +224,12 @@ class ShadowProbe:
         # On a GPU, an index that a larger batch puts out of range would end training too.
         tensors = itertools.chain(self.root.module.parameters(), self.root.module.buffers())
         if self._is_set or not all(tensor.is_cpu for tensor in tensors):
-            return False
+            return []
         if len(parts := list(self.parts())) < 2:
-            return False
+            return []
+        most, axis = self._chunk_size(), self._axes.of_inputs
         with self.shadow() as shadow:
-            return can_join(parts, most, self._axes.of_inputs, results, first_example)
+            return plan_joining(parts, most, axis, results, look)
 
     def _run_chunk(self, shadow: Shadow, chunk: Call, count: int, consume: Consumer) -> object:
         size, waiting = self.size_of(chunk), dict(self._wanted)

@@ -1,46 +1,69 @@
 """Joins calls of a model into fewer, since each costs some time for every module."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.probe.examples import Call, batch_axis
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.transfer import numbers
 
-_Run = Callable[[Call], list[torch.Tensor]]
+_Tensors = list[torch.Tensor]
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
-def joined(calls: Iterable[Call], most: int, axis: int) -> Iterator[Call]:
-    """The same examples in the same order. Neighbours that are alike become one, up to `most`."""
-    return (_join(group, axis) for group in _groups(calls, most, axis))
+def joined(calls: Iterable[Call], counts: list[int], axis: int) -> Iterator[Call]:
+    """The same examples in the same order, with that many neighbours in each call."""
+    calls = iter(calls)
+    return (_join(list(itertools.islice(calls, count)), axis) for count in counts)
 
 
-def can_join(calls: Iterable[Call], most: int, axis: int, run: _Run, first_example: _Run) -> bool:
-    """Calls cannot be joined if an example's outputs depend on the others in its batch.
+def plan_joining(
+    calls: Iterable[Call],
+    most: int,
+    axis: int,
+    run: Callable[[Call], _Tensors],
+    look: Callable[[Call, list[int]], tuple[_Tensors, _Tensors]],
+) -> list[int]:
+    """Gives the `counts` for calls of up to `most` examples, or none if they cannot be joined.
 
-    `run` gives a call's results. Those may hide it, as when the last layer starts at zero, so
-    `first_example` gives all outputs of one example.
+    That is so if an example's outputs depend on the others in its batch. `run` gives a call's
+    results. Those may hide it, as when the last layer starts at zero, so `look` also gives some
+    rows of every output.
     """
-    has_joined = False
+    counts, has_joined = [], False
     for group in _groups(calls, most, axis):
+        counts.append(len(group))
         if len(group) == 1:
             continue
-        first, whole = group[0], _join(group, axis)
-        pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        if not has_joined:
-            pairs += zip(first_example(first), first_example(whole), strict=True)
-        for together, *parts in zip(run(whole), *map(run, group), strict=True):
-            if (own := batch_axis(parts[0].shape, first.size(axis), axis)) is not None:
-                pairs.append((torch.cat(parts, own), together))
-        if not _differ_by_rounding(pairs, bool(first.autocast)):
-            return False
+        first, whole, size = group[0], _join(group, axis), group[0].size(axis)
+        pairs: _Pairs = []
+        if has_joined:
+            results = [run(whole), run(first)]
+        else:
+            # Lone examples may be the steps of a sequence, whose first sees no other.
+            ends = [0] if size > 1 else [0, -1]
+            (of_whole, rows), (of_first, own) = look(whole, ends), look(first, [0])
+            pairs += zip(own, rows[:: len(ends)], strict=True)
+            if size == 1:
+                pairs += zip(look(group[-1], [-1])[1], rows[1::2], strict=True)
+            results = [of_whole, of_first]
+        for together, *parts in zip(*results, *map(run, group[1:]), strict=True):
+            if (along := batch_axis(parts[0].shape, size, axis)) is not None:
+                pairs.append((torch.cat(parts, along), together))
+            elif size == 1 and parts[0].shape != together.shape:  # Its axis was squeezed away.
+                return []
+        with private.without_function_modes(), private.without_dispatch_modes("tb_layerstats."):
+            if not _differ_by_rounding(pairs, bool(first.autocast)):
+                return []
         has_joined = True
-    return has_joined
+    return counts if has_joined else []
 
 
-def _differ_by_rounding(pairs: list[tuple[torch.Tensor, torch.Tensor]], is_narrow: bool) -> bool:
+def _differ_by_rounding(pairs: _Pairs, is_narrow: bool) -> bool:
     if any(one.shape != other.shape for one, other in pairs):
         return False
     tolerance = 0.03 if is_narrow or any(one.itemsize < 4 for one, _ in pairs) else 1e-3
@@ -78,9 +101,11 @@ def _outline(call: Call) -> object:
 
 
 def _are_alike(one: Call, other: Call, axis: int) -> bool:
-    """In a call of one example, an axis of length 1 need not be that of the examples."""
     size = one.size(axis)
-    if size < 2 or _outline(one) != _outline(other):
+    if not size or _outline(one) != _outline(other):
+        return False
+    # In a call of one example, an axis of length 1 need not be that of the examples.
+    if size == 1 and (axis or any(each.shape[:1] != (1,) for each in _tensors(one))):
         return False
     return all(
         mine.layout == torch.strided
