@@ -52,6 +52,11 @@ class Memory:
         """What we may hold while training runs."""
         return int(share * self._budget(device, self._usage(device)))
 
+    def half_of_free(self, device: Hashable) -> int:
+        """The limit on what the user has asked for, which the budget does not bind."""
+        is_known = device is HOST or self.has_updated
+        return self._usage(device).free_at_peak // 2 if is_known else 0
+
     def room(self, device: Hashable) -> int:
         """What we may take right now, if it is freed before training goes on.
 

@@ -77,7 +77,7 @@ class Recorder(Recording):
 
         network = keras_network(models, options.selection)
         instrument = Instrument(network, options, Faults())
-        self._tap = network.tap(options.check_numerics, options.trace)
+        self._tap = network.tap(options)
         if data is not None:
             instrument.probes.read(data, examples_a_step)
         self._losses: list[object] = []
@@ -86,8 +86,11 @@ class Recorder(Recording):
         self._training = TrainingRun(instrument, self._tap, study, self._writer, path)
         self._training.batch_size = examples_a_step
         self._training.on_train_begin(TrainingState(step))
-        if network.is_built() and not self._training.is_waiting:
-            self._training.measure_now()
+        self._tap.on_start = self._training.on_first_batch
+        if network.is_built():
+            self._training.on_first_batch(untouched=True)
+            if not self._training.is_waiting:
+                self._training.measure_now()
 
     def observe(self, gradients: object, variables: object, optimizer: object = None) -> None:
         """Call it before each `optimizer.apply`, eagerly or in a trace.

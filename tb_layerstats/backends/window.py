@@ -14,8 +14,6 @@ from tb_layerstats.core.model import Key
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.gradients import GradientSums
 
-COPIES = 6
-"""The copies of a variable: its sum, last gradient and earlier weight, each old and new."""
 _MOST_PENDING = 64
 _NOTHING = 0, 0.0, 0.0
 Arrays = dict[tuple[int, ...], Array]

@@ -28,8 +28,9 @@ class OwnStatistics:
     ) -> None:
         if not self.functions:
             return
-        variable = None if weight is None else self._read_only(weight)
-        observed = Observed(tensor.layer, tensor.name, self._read_only(value), kind, variable)
+        variable = None if weight is None else self._read_only(weight, is_live=True)
+        shown = self._read_only(value, is_live=kind == "weight")
+        observed = Observed(tensor.layer, tensor.name, shown, kind, variable)
         for name, function in self.functions.items():
             with faults.guard(f"the statistic {name!r}"):
                 if (result := function(observed)) is not None:
@@ -42,10 +43,13 @@ class OwnStatistics:
             owns = kind == "activation" or self._owners.setdefault(name, kind) == kind
             yield tensor, {name if owns else f"{name}/{kind}": value}
 
-    def _read_only(self, value: Array) -> np.ndarray:
-        """Converts types such as bfloat16 to float32, because few functions know them."""
+    def _read_only(self, value: Array, is_live: bool) -> np.ndarray:
+        """Converts types such as bfloat16 to float32, because few functions know them.
+
+        A function may keep the array, so memory that training goes on to change is copied.
+        """
         array = self._reducer.to_numpy(value)
         plain = array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
-        view = array.view() if plain else array.astype(np.float32)
+        view = array.astype(array.dtype if plain else np.float32, copy=is_live).view()
         view.flags.writeable = False
         return view

@@ -141,6 +141,9 @@ class LoopTap(Tap, Protocol):
     """The tap of a `Recorder`, to which the user's loop hands its gradients."""
 
     observed: bool
+    on_start: Callable[[bool], None] | None
+    """It is called once, when a model that was built late is about to be updated. The argument is
+    true if no forward pass has changed the model's state yet."""
 
     def observe(self, gradients: object, variables: object, optimizer: object) -> None: ...
 

@@ -208,15 +208,16 @@ class TrainingRun:
             self._record()
         return min(self._windows.prepare(), most) if self._is_chief else schedules.NEVER
 
-    def on_first_batch(self) -> None:
+    def on_first_batch(self, untouched: bool = False) -> None:
         """The probe has been offered the first batch, and no weight has been updated yet.
 
         Unless the weights of the start have been copied, they are measured now. It may come again.
+        If the model is `untouched` even by a forward pass, it is measured just as it is.
         """
         initial = self._initial
         if initial and not (initial.is_copied or initial.measurement) and self._is_at(initial):
             with self._instrument.probes.as_they_are():
-                initial.measurement = self._measure_initial(initial)
+                initial.measurement = self._measure_initial(initial, untouched)
 
     def uneventful_steps(self) -> int:
         """How many steps from here need no `on_steps_begin`, as no window or measurement is due."""
@@ -455,11 +456,16 @@ class TrainingRun:
             out = self._measure_initial(initial)
         if out:
             with self.faults.guard("measuring"):
-                self._journal.write(out, probes.examples, initial.values())
+                self._journal.write(
+                    out, probes.examples, initial.values() if initial.is_copied else None
+                )
 
-    def _measure_initial(self, initial: InitialWeights) -> Measurement | None:
+    def _measure_initial(
+        self, initial: InitialWeights, untouched: bool = False
+    ) -> Measurement | None:
         with self.faults.guard("measuring"), self._cost.measuring():
-            if values := initial.values():
+            values = None if untouched else initial.values()
+            if values or untouched:
                 out = self._instrument.measure(initial.moment, values=values)
                 self._instrument.study_task(out, self._study)
                 return out

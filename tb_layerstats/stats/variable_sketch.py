@@ -7,8 +7,8 @@ sums. The functions that take `ops` may be traced into a training step.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -68,9 +68,9 @@ class Sketcher(NamedTuple):
         sketch, squares = self._wide_sketch(ops, weight, signs)
         if gradient is None or ops.itemsize(weight) >= 4:
             return SketchedWeight(self, sketch, squares)
-        sampled = as_float(ops, _sample(ops, gradient))
+        sampled = as_float(ops, sample(ops, gradient))
         has_gradient = ops.xp.logical_and(is_finite(ops, sampled), sampled != 0)
-        return SketchedWeight(self, sketch, squares, ops.kept(_sample(ops, weight)), has_gradient)
+        return SketchedWeight(self, sketch, squares, ops.kept(sample(ops, weight)), has_gradient)
 
     def _wide_sketch(self, ops: Ops, array: Array, signs: Array) -> tuple[Array, Array]:
         """Also gives the squared norm. A small update needs 64 bits to show in a sketch."""
@@ -115,15 +115,31 @@ class SketchedWeight(NamedTuple):
     """Whether the update had a gradient for each of those."""
 
 
+class _NumPy:
+    """What the functions here need of `Ops`, for NumPy's arrays."""
+
+    xp = np
+    kept = staticmethod(np.copy)
+
+    def cast(self, array: np.ndarray, bits: int) -> np.ndarray:
+        return array.astype(f"float{bits}", copy=False)
+
+    def itemsize(self, array: np.ndarray) -> int:
+        return array.itemsize
+
+
+NUMPY = cast(Ops, _NumPy())
+
+
 def update(
     ops: Ops, signs: Array, weight: Array, *before: Array | None, sketcher: Sketcher
 ) -> Sums:
     """The kernel that compares a variable with the arrays of its `SketchedWeight`."""
-    xp, (sketch, squares, sample, has_gradient) = ops.xp, before
+    xp, (sketch, squares, sampled, has_gradient) = ops.xp, before
     step = sketcher._wide_sketch(ops, weight, signs)[0] - sketch
     sums = {"change": xp.sum(step * step), "size": squares}
-    if sample is not None:
-        lost = xp.logical_and(has_gradient, sample == _sample(ops, weight))
+    if sampled is not None:
+        lost = xp.logical_and(has_gradient, sampled == sample(ops, weight))
         sums |= {"lost": xp.sum(lost), "with_gradient": xp.sum(has_gradient)}
     return sums
 
@@ -154,11 +170,11 @@ class Plan(NamedTuple):
     """No variable is left with its norms alone."""
 
 
-def plan(sizes: Mapping[int, int], budget: int) -> Plan:
+def plan(sizes: Mapping[int, int], budget: int, choices: Sequence[int] = SIZES) -> Plan:
     """`sizes` holds the bytes of one copy of each variable, at 32 bits or more."""
     if (whole := COPIES * sum(sizes.values())) <= budget:
         return Plan(frozenset(sizes), frozenset(), SIZES[-1], whole)
-    for size in SIZES:
+    for size in choices:
         costs = {key: COPIES * min(each, 4 * size) for key, each in sizes.items()}
         table = 4 * (2 * _PIECES[0] + _SHIFTS) * any(each > 4 * size for each in sizes.values())
         if (needed := table + sum(costs.values())) <= budget:
@@ -179,7 +195,11 @@ def _plus(total: Array | None, term: Array) -> Array:
     return term if total is None else total + term
 
 
-def _sample(ops: Ops, array: Array) -> Array:
+def sample_size(values: int) -> int:
+    return -(-values // _stride(values))
+
+
+def sample(ops: Ops, array: Array) -> Array:
     return ops.xp.reshape(array, (-1,))[:: _stride(math.prod(array.shape))]
 
 

@@ -11,6 +11,7 @@ from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.train_step import TrainStepProbe
 from tb_layerstats.core.model import WeightValues
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import LoopTap
 
 Body = Callable[[Nest, WeightValues], Nest]
@@ -52,5 +53,5 @@ class Engine(NamedTuple):
     is_chief: Callable[[Weights], bool] = lambda _: primitives().process() == 0
     substituting: Callable[..., AbstractContextManager[object]] = _in_stateless_scope
     """Inside, a model's weights read as the values that were kept before training."""
-    loop_tap: Callable[[ModelTree, bool, bool], LoopTap] | None = None
-    """Makes the tap of a `Recorder`, given `check_numerics` and `trace`."""
+    loop_tap: Callable[[ModelTree, Options], LoopTap] | None = None
+    """Makes the tap of a `Recorder`."""

@@ -8,6 +8,7 @@ from tb_layerstats.backends.keras.engine import Engine
 from tb_layerstats.backends.keras.model.step_inputs import StepInputs
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
 from tb_layerstats.backends.keras.primitives import primitives
+from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
 from tb_layerstats.backends.keras.stock.choice import writing
@@ -31,6 +32,7 @@ class KerasNetwork(ModelTree):
         self.engine = engine
         self.step_inputs = StepInputs()
         """During `fit()`, it knows what the model's `train_step` gives to the layers."""
+        self._probes: dict[tuple[str, bool | None], ChunkedProbe] = {}
 
     def is_chief(self) -> bool:
         return self.engine.is_chief(self.weights())
@@ -54,6 +56,18 @@ class KerasNetwork(ModelTree):
         return found if self.step_inputs.are_custom is False else [*shells, *found]
 
     def probe(self, root: KerasNode, examples: TensorExamples, options: Options) -> Probe | None:
+        """One that has measured step 0 on the first batch is used again, which saves a trace."""
+        key = root.name, self.step_inputs.are_custom
+        probe = self._probes.pop(key, None)
+        if not (probe and probe.examples is examples and probe.take_up_new_examples()):
+            probe = self._new_probe(root, examples, options)
+        if probe and not examples.is_full:
+            self._probes[key] = probe
+        return probe
+
+    def _new_probe(
+        self, root: KerasNode, examples: TensorExamples, options: Options
+    ) -> ChunkedProbe | None:
         arguments = self, root, examples, options
         are_custom = root.parent is None and self.step_inputs.are_custom
         can_call = getattr(root.module, "built", True) and _is_callable(root.module)
@@ -72,13 +86,13 @@ class KerasNetwork(ModelTree):
             probe.plain, probe.heads = plain, plain.heads
         return probe
 
-    def tap(self, check_numerics: bool, trace: bool) -> LoopTap:
+    def tap(self, options: Options) -> LoopTap:
         if self.engine.loop_tap is None:
             raise RuntimeError(
                 "Recorder needs Keras's TensorFlow back end. Set KERAS_BACKEND=tensorflow, or use "
                 "the LayerStats callback, which also works on JAX and PyTorch."
             )
-        return self.engine.loop_tap(self, check_numerics, trace)
+        return self.engine.loop_tap(self, options)
 
     def task(self) -> KerasTask:
         return KerasTask(self, self.engine)

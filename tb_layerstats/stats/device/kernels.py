@@ -93,7 +93,7 @@ def power_sums(ops: Ops, rows: Array, finite: Array | None, span: Range, order: 
     count = rows.shape[1]
     if finite is not None:
         sums["count"] = xp.sum(finite, axis=1, keepdims=True)
-        rows, count = xp.where(finite, rows, 0.0), ops.cast(sums["count"], 32)
+        rows, count = xp.where(finite, rows, 0.0), ops.cast(sums["count"], 8 * ops.itemsize(rows))
     # The origin is clipped to the range, so that rounding cannot give a constant a spread.
     mean = xp.sum(rows, axis=1, keepdims=True) / count
     sums["origin"] = xp.minimum(xp.maximum(mean, low), high)

@@ -90,8 +90,11 @@ def sketched_update(
     queue: Queue, before: variable_sketch.SketchedWeight, weight: Array
 ) -> Callable[[], dict[str, float]]:
     sketcher, *arrays = before
-    signs = queue.constant(sketcher, sketcher.signs, weight)
     kernel, size = variable_sketch.update, math.prod(weight.shape)
+    if isinstance(weight, np.ndarray):
+        sums = kernel(variable_sketch.NUMPY, sketcher.signs(), weight, *arrays, sketcher=sketcher)
+        return lambda: variable_sketch.read_update(sums, size)
+    signs = queue.constant(sketcher, sketcher.signs, weight)
     result = queue.send(queue.ops.run(kernel, signs, weight, *arrays, sketcher=sketcher))
     return lambda: variable_sketch.read_update(result(), size)
 

@@ -377,19 +377,6 @@ def test_an_update_inside_a_branch_gets_a_note(tmp_path):
     assert Table(tmp_path).tensors("activation_mean") and not Table(tmp_path).tensors("grad_norm")
 
 
-@only_on("jax")
-@pytest.mark.long
-def test_a_device_without_room_gets_a_note(tmp_path, monkeypatch):
-    monkeypatch.setattr("tb_layerstats.backends.keras.engines.jax.tap._room", lambda: 1000)
-    with our_warnings() as said:
-        fit(known(), ls.LayerStats(tmp_path / "all"))
-    assert ["no room" in message for message in said] == [True]
-    assert not Table(tmp_path / "all").tensors("grad_norm")
-    with quiet():
-        fit(known(), ls.LayerStats(tmp_path / "few", include="out"))
-    assert Table(tmp_path / "few").layers("grad_norm") == ["out"]
-
-
 @only_on("torch")
 @pytest.mark.long
 def test_torch_compile_draws_the_same_numbers_and_gives_precision_recall(tmp_path):

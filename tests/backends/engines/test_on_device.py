@@ -156,7 +156,9 @@ def trained(*callbacks):
 
 @long_except_on("tensorflow")
 def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
-    callback = functools.partial(ls.LayerStats, write_graph=False, exclude="pool")
+    callback = functools.partial(
+        ls.LayerStats, write_graph=False, exclude="pool", gradient_window=4
+    )
     with reduced_on_the_device(False), quiet():
         model = trained(callback(tmp_path / "host"))
     transfers, fetch = [], primitives().ops.fetch
@@ -168,7 +170,7 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
 
     with reduced_on_the_device(True) as patch, quiet():
         patch.setattr(primitives().ops, "fetch", counted)
-        patch.setattr(Reducer, "_gradient_on_host", None)
+        patch.setattr(Reducer, "_in_numpy", None)
         other = trained(callback(tmp_path / "device"))
     assert_same_state(model, other, 0 if primitives().ops.device_of(ops.ones(1)) is None else 1e-5)
     expected = Table(tmp_path / "host").cells

@@ -88,15 +88,15 @@ def test_xla_auto_clustering(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("megabytes", "cause"), [(70, "weights"), (500, "activations")])
-def test_a_device_without_room_for_the_buffers(megabytes, cause, tmp_path):
+def test_a_device_without_room_for_copies_gets_sketches(megabytes, cause, tmp_path):
     plain, observed = (
         json.loads(run_python(PROGRAMS / "little_memory.py", folder, megabytes, cause))
         for folder in ("-", tmp_path)
     )
     assert observed["checksum"] == plain["checksum"]
-    assert ["no room" in message for message in observed["said"]] == [True]
+    assert observed["said"] == []
     assert observed["kept"] < 2e6
-    assert Table(tmp_path).tensors("weight_norm") and not Table(tmp_path).tensors("grad_norm")
+    assert len(Table(tmp_path).tensors("grad_sketched")) == 8
 
 
 def test_under_xla_the_buffers_are_freed_and_a_later_fit_still_runs(tmp_path):

@@ -72,3 +72,7 @@ def test_as_it_is_traced():
     inlined = tf.function(lambda x: private.as_it_is_traced(sign)(x), autograph=False)
     assert int(inlined(tf.constant(-2))) == -1
     assert not private.traces_of(sign)
+
+
+def test_memory_limit():
+    assert private.memory_limit(tf.ones(1).backing_device) > 1 << 20

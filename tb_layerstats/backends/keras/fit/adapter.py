@@ -68,6 +68,7 @@ class FitAdapter:
         tap = self._install_tap()
         tap.optimizer = self._optimizer
         self.training = TrainingRun(instrument, tap, self._study, writer, log_dir, traits, told)
+        tap.on_start = self.training.on_first_batch
         self.driver = self._driver(
             instrument, self.training, tap, self._study.training, self._length
         )
@@ -77,16 +78,19 @@ class FitAdapter:
 
     def start(self, data: object) -> None:
         """Raises for wrong arguments, while nothing has been trained."""
-        probes = self._instrument.probes
+        probes, options = self._instrument.probes, self._instrument.options
         if obstacle := self._network.obstacle_to_probing():
             self._faults.warn(f"gradients and activations are left out: {obstacle}.")
         elif not probes.examples:
             if data is None or self._is_needed_by_fit(data):
-                size = self._instrument.options.most_examples
-                self.driver.copying = probes.examples[""] = TensorExamples(size)
+                memory = None if options.sizes_the_probe else self._network.reducer.memory
+                examples = TensorExamples(options.most_examples, memory)
+                self.driver.copying = probes.examples[""] = examples
             else:
                 probes.read(data)
         self.training.on_train_begin(self._state)
+        if obstacle:  # No batch will be looked at.
+            self.driver.offer_start()
         self.earlier.training = weakref.ref(self.training)
         self.earlier.note(self.training.progress, self._optimizer)
 

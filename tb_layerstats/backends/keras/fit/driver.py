@@ -95,6 +95,13 @@ class TrainDriver:
         """See `LoopTraits.synchronise`."""
         return logs
 
+    def offer_start(self) -> None:
+        """Has step 0 measured, if that cannot wait. What the first trace has yet to show of a
+        model, the tap waits for."""
+        network = self._instrument.network
+        if network.is_built() and network.step_inputs.are_custom is not None:
+            self._training.on_first_batch(untouched=True)
+
     def _prepare(self) -> int:
         """Returns how many steps may run as one."""
         return self._training.on_steps_begin(is_observed=not self.paused)
@@ -120,7 +127,7 @@ class TrainDriver:
     def _sample_batches(self, batches: Iterable[Nest]) -> None:
         training, copying = self._training, self.copying
         for batch in batches:
-            if not training.batch_size:
+            if is_first := not training.batch_size:
                 self._on_first_batch(batch)
             if self._sample.wants_inputs:
                 with training.faults.guard(task.SAMPLING):
@@ -131,3 +138,5 @@ class TrainDriver:
                 except Exception as error:
                     training.faults.report("copying the probe's examples", error, "Pass data=")
                     copying.close()
+            if is_first:
+                self.offer_start()

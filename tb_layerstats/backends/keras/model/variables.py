@@ -1,5 +1,6 @@
 """Keras's and TensorFlow's variables, seen alike."""
 
+import contextlib
 import math
 
 import keras
@@ -57,9 +58,13 @@ def read(variable: Variable) -> np.ndarray:
 
 
 def read_in_place(variable: Variable) -> Tensor:
-    """As `read`, but on an accelerator the value stays there, as the engine's tensor."""
-    value = _tensor_of(variable)
-    return value if primitives().is_on_accelerator(value) else read(variable)
+    """It copies nothing if it can, and on an accelerator gives the engine's tensor."""
+    if primitives().is_on_accelerator(value := _tensor_of(variable)):
+        return value
+    if dtype_of(variable) in (np.float32, np.float64):
+        with contextlib.suppress(TypeError, RuntimeError):  # It may be on several devices.
+            return np.asarray(value)
+    return read(variable)
 
 
 def keep(variable: Variable) -> np.ndarray | None:

@@ -44,7 +44,7 @@ class KerasWeight:
         return keras_conventions.described_weight(tensor, self.kind)
 
     def read(self, values: WeightValues | None = None) -> Array:
-        return variables.read_in_place(self.variable) if values is None else self.on_host(values)
+        return variables.read_in_place(self.variable) if values is None else values[self.key]
 
     def on_host(self, values: WeightValues | None = None) -> np.ndarray:
         return variables.read(self.variable) if values is None else np.asarray(values[self.key])

@@ -45,7 +45,7 @@ class CompiledOps:
         raise NotImplementedError
 
     def usage(self, device: Any) -> Usage:
-        return Usage()
+        raise NotImplementedError
 
     def itemsize(self, array: Array) -> int:
         return self._spec(array).dtype.itemsize

@@ -12,6 +12,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.primitives.base import Nest, Primitives
 from tb_layerstats.backends.keras.primitives.compiled_ops import CompiledOps, Spec
+from tb_layerstats.memory import Usage
 
 _LANES = 256
 """A GPU's threads would queue for a counter that most values hit, so each has several."""
@@ -28,6 +29,15 @@ class JaxOps(CompiledOps):
         if not isinstance(array, jax.Array) or not array.is_fully_addressable:
             return None
         return frozenset(array.devices()) if is_accelerator(next(iter(array.devices()))) else None
+
+    def usage(self, device: frozenset[jax.Device]) -> Usage:
+        """The fullest of the devices counts. One that keeps no count gets the least budget."""
+        found = [Usage()]
+        for held in (each.memory_stats() or {} for each in device):
+            if "bytes_limit" in held:
+                peak = held["peak_bytes_in_use"]
+                found.append(Usage(held["bytes_in_use"], peak, held["bytes_limit"] - peak))
+        return min(found, key=lambda usage: usage.free_at_peak)
 
     def cast(self, array: jax.Array, bits: int) -> jax.Array:
         return array.astype(jax.dtypes.canonicalize_dtype(f"float{bits}"))

@@ -11,6 +11,8 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.primitives import numpy_names
 from tb_layerstats.backends.keras.primitives.base import Nest, Primitives
 from tb_layerstats.backends.keras.primitives.compiled_ops import CompiledOps, Spec
+from tb_layerstats.backends.keras.tf_interop.private import memory_limit
+from tb_layerstats.memory import Usage
 
 SCOPE = "layerstats"
 """It is in the name of every op and function that we add to training's traces."""
@@ -26,6 +28,10 @@ class TensorFlowOps(CompiledOps):
             return None
         device = getattr(array, "backing_device", array.device)
         return device if is_accelerator(device) else None
+
+    def usage(self, device: str) -> Usage:
+        held = tf.config.experimental.get_memory_info(device)
+        return Usage(held["current"], held["peak"], memory_limit(device) - held["peak"])
 
     def cast(self, array: tf.Tensor, bits: int) -> tf.Tensor:
         return tf.cast(array, f"float{bits}")

@@ -77,7 +77,7 @@ class ChunkedProbe:
         self._unselected: list[Tensor] = []
         """The size of each output of the latest chunk that is not selected."""
         self._bytes: dict[Key, int] = {}
-        self._nodes = network.nodes()
+        self._nodes, self._kinds = network.nodes(), examples.kinds()
         self._is_on_accelerator = _is_on_accelerator(self._nodes)
         with caught() as errors:
             for way in self._ways():
@@ -105,6 +105,12 @@ class ChunkedProbe:
     def wants_more(self) -> bool:
         size = self._chosen.size  # Choosing settles the default size.
         return size < (self.examples.default_sizes or {}).get(self.root.name, math.inf)
+
+    def take_up_new_examples(self) -> bool:
+        """Returns False if those that have come since it was made may need another way to run."""
+        for name in ("size", "_chosen"):
+            vars(self).pop(name, None)
+        return self._is_cut_freely and self._kinds == self.examples.kinds()
 
     def chunks(self) -> Iterator[Batch]:
         return self._chunks(self._chosen, self._chunk_size())

@@ -123,6 +123,10 @@ class TensorExamples(Examples):
             if pieces:
                 yield map_leaves(arrays.joined, *pieces)
 
+    def kinds(self) -> set[str]:
+        """The shapes of one example that there are."""
+        return {repr(_trailing_shapes(batch)) for batch in self.batches}
+
     def pick(self, count: int, among: int) -> list[int]:
         """Picks `count` indices: the first ones of training's, or some from all over `data=`."""
         if count >= among or not self.is_given:

@@ -39,6 +39,10 @@ class TrainStepProbe(ChunkedProbe):
         if self.plain:
             yield from self.plain.run(lambda *_: None, values, all_scores)
 
+    def take_up_new_examples(self) -> bool:
+        plain = self.plain
+        return super().take_up_new_examples() and (not plain or plain.take_up_new_examples())
+
     def _ways(self) -> list[Way]:
         """An eager step would repeat the side effects of its Python code at each measurement."""
         return [way for way in super()._ways() if way.engine != "eager"]

@@ -1,14 +1,16 @@
 """What the taps of all engines know of the variables and optimizers that they have seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import keras
 
 from tb_layerstats.backends.keras.model.variables import key_of, steps_of
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
-from tb_layerstats.backends.keras.primitives import Tensor, Variable
+from tb_layerstats.backends.keras.primitives import Tensor, Variable, primitives
 from tb_layerstats.backends.keras.private import unscaled
+from tb_layerstats.backends.keras.tap.budget import WindowBudget
 from tb_layerstats.backends.keras.tap.optimizers import OptimizerStates, present_rate
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.faults import Faults
 
@@ -18,13 +20,18 @@ class KerasTap:
 
     is_disabled = False
     """No step can be shown to it, so its window stays closed."""
+    _copies: int
+    """How many copies of a variable its exact window holds at a time."""
 
-    def __init__(self, network: ModelTree, check_numerics: bool) -> None:
-        self.network, self.check_numerics = network, check_numerics
+    def __init__(self, network: ModelTree, options: Options) -> None:
+        self.network, self.check_numerics = network, options.check_numerics
+        self.budget = WindowBudget(network, self._device_of, self._copies, bool(options.statistics))
         self.faults = Faults()
         self.mode = Mode.CLOSED
         self.optimizer: keras.Optimizer | None = None
         """The one that the model was compiled with, if any."""
+        self.on_start: Callable[[bool], None] | None = None
+        """See `core.tap.LoopTap`."""
         self._on_sight: Callable[[bool], None] | None = None
         self._optimizers: dict[int, keras.Optimizer] = {}
         """The optimizer of each variable that has had a gradient, by the variable's key."""
@@ -48,12 +55,21 @@ class KerasTap:
         optimizers = self._optimizers.values() if self._offered else [self.optimizer]
         return {type(unscaled(each)).__name__ for each in optimizers if each}
 
-    def _note_no_room(self, needed: int) -> None:
-        self.note(
-            f"Gradient statistics are absent: the device has no room for their "
-            f"{needed / 1e6:,.0f} MB of buffers. Choose fewer layers with "
-            "include= or exclude=, or lower the batch size."
-        )
+    def recorded(self) -> list[KerasWeight]:
+        """The variables whose gradients a window keeps."""
+        selects = self.network.selection.selects
+        weights = self.network.weights()
+        return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
+
+    def _device_of(self, weight: KerasWeight) -> Hashable:
+        raise NotImplementedError
+
+    def _has_to_wait(self, mode: Mode) -> bool:
+        """An accelerator has no room before the first update, so its first window opens after
+        that. If that very step is measured, it has only its norms."""
+        if self.network.reducer.memory.has_updated or mode in (Mode.CLOSED, Mode.LAST):
+            return False
+        return primitives().is_on_accelerator(keras.ops.zeros(()))
 
     def _without_sums(self, steps: int) -> Gradients:
         found = Gradients(steps, disconnected=self._offered - set(self._optimizers))

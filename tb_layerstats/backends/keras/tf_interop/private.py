@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 from tensorflow.python.ops import control_flow_util, resource_variable_ops, script_ops
 
 _Function: TypeAlias = tf.types.experimental.PolymorphicFunction
@@ -25,6 +28,23 @@ def resource_deleter(handle: tf.Tensor) -> object:
 def tracing_for_xla() -> bool:
     graph = tf.compat.v1.get_default_graph()
     return tf.inside_function() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def is_deterministic() -> bool:
+    """Whether `tf.config.experimental.enable_op_determinism` has been called."""
+    return bool(config.is_op_determinism_enabled())
+
+
+def memory_limit(device: str) -> int:
+    """The bytes that TensorFlow may take of the device with this full name."""
+    context.ensure_initialized()
+    devices = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        count = pywrap_tfe.TF_DeviceListCount(devices)
+        names = [pywrap_tfe.TF_DeviceListName(devices, at) for at in range(count)]
+        return int(pywrap_tf_session.TF_DeviceListMemoryBytes(devices, names.index(device)))
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(devices)
 
 
 def traces_of(function: _Function) -> list[tf.types.experimental.ConcreteFunction]:

@@ -14,6 +14,7 @@ from tb_layerstats.backends.keras.engines.jax.step_function import (
     State,
     StepFunction,
 )
+from tb_layerstats.backends.keras.engines.jax.tap import JaxTap
 from tb_layerstats.backends.keras.engines.shared.driver import BatchDriver
 from tb_layerstats.backends.keras.engines.shared.traced import refusal
 from tb_layerstats.backends.keras.primitives import Nest, primitives
@@ -22,6 +23,7 @@ from tb_layerstats.core.windows import PART
 
 
 class JaxDriver(BatchDriver):
+    _tap: JaxTap
     _state: State = ()
     _has_read_trace = False
 
@@ -68,7 +70,8 @@ class JaxDriver(BatchDriver):
         if is_traced and not self._has_read_trace:
             self._read_trace(function.trace(self._state, batch))
         try:
-            logs, state, updates, rows = function.run_in_detail(self._state, batch)
+            request = self._tap.request(self._state)
+            logs, state, updates, rows = function.run_in_detail(self._state, batch, request)
         except Exception as error:
             if not is_traced or any(array.is_deleted() for array in jax.tree.leaves(self._state)):
                 raise
@@ -76,7 +79,7 @@ class JaxDriver(BatchDriver):
         else:
             self._keep((logs, state))
             self._tap.note_steps(rows)
-            self._tap.take(updates)
+            self._tap.take_kept(updates)
             return logs
         self._tap.disable()
         return self._steps(function, Execution.of(batch))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tb_layerstats.backends.keras.engines.jax.bundles import bundled
+from tb_layerstats.backends.keras.engines.jax import sketches
 from tb_layerstats.backends.keras.engines.jax.driver import JaxDriver
 from tb_layerstats.backends.keras.engines.jax.step_function import (
     OUTDATED,
@@ -34,8 +34,8 @@ class TrainHook(Hook):
         result, _, rows = self.tap.watch(step, keeps=False, forward=False)
         return result, rows
 
-    def packed(self, detail: list[Update]) -> list[Update]:
-        return bundled(detail)
+    def packed(self, detail: list[Update], request: sketches.Request) -> list[sketches.Kept]:
+        return sketches.kept(detail, request)
 
 
 class TestHook(ScoreWatcher, Hook):

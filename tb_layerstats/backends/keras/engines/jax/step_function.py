@@ -38,8 +38,8 @@ class Hook:
         """Leaves the detail out, in an eager step. In a trace, the compiler drops it."""
         return step(), None
 
-    def packed(self, detail: Nest) -> Nest:
-        """The detail as it leaves a compiled step."""
+    def packed(self, detail: Nest, request: Nest) -> Nest:
+        """The part of the detail that leaves the step, by what `run_in_detail` was given."""
         return detail
 
 
@@ -67,9 +67,10 @@ class StepFunction:
             state, (logs, all_rows) = jax.lax.scan(lambda *pair: plain(*pair)[::-1], state, data)
             return (jax.tree.map(lambda each: each[-1], logs), all_rows), state
 
-        def detailed(state: State, data: Nest) -> Nest:
+        def detailed(state: State, arguments: tuple[Nest, Nest]) -> Nest:
+            data, request = arguments
             (logs, state), detail, rows = self._hooked(state, data, hook.calls_host)
-            return (logs, hook.packed(detail) if is_traced else detail, rows), state
+            return (logs, hook.packed(detail, request), rows), state
 
         self._hooked: jax.stages.Wrapped = (
             jax.jit(hooked, static_argnums=2) if is_traced else hooked
@@ -124,8 +125,10 @@ class StepFunction:
             all_rows.append(rows)
         return logs, state, all_rows
 
-    def run_in_detail(self, state: State, batch: Nest) -> tuple[Nest, State, Nest, Nest]:
-        (logs, detail, rows), state = self._detailed(state, iter([batch]))
+    def run_in_detail(
+        self, state: State, batch: Nest, request: Nest = None
+    ) -> tuple[Nest, State, Nest, Nest]:
+        (logs, detail, rows), state = self._detailed(state, iter([(batch, request)]))
         return logs, state, detail, rows
 
     def trace(self, state: State, batch: Nest) -> jax.stages.Traced:

@@ -6,12 +6,14 @@ its row of the trace, which the host passes to `note_steps`.
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import keras
 from keras import ops
 
 from tb_layerstats.backends.blame import SPOILT, first_fault
 from tb_layerstats.backends.keras.engines.shared.forward import HostListener
+from tb_layerstats.backends.keras.engines.shared.window import BudgetedWindow, Last
 from tb_layerstats.backends.keras.model.arrays import on_host, widened
 from tb_layerstats.backends.keras.model.intercept import Observer, model_calls, optimizer_updates
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
@@ -26,31 +28,42 @@ from tb_layerstats.backends.keras.tap.optimizers import (
 )
 from tb_layerstats.backends.keras.tap.step_loss import StepLoss
 from tb_layerstats.backends.steps import Part, Rows, RowSteps, Transfer
-from tb_layerstats.backends.window import GradientWindow, Update
+from tb_layerstats.backends.window import Arithmetic, Update
 from tb_layerstats.core import tracing
 from tb_layerstats.core.model import Key
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
 from tb_layerstats.faults import Faults
+
+Observed = tuple[Update, Update | None, dict[int, Last]]
+"""The arguments of `BudgetedWindow.add`."""
 
 
 class UpdateTap(KerasTap):
     """Implements `core.tap.Tap`."""
 
+    _copies = 6
+    """The sum, the last gradient and the earlier weight, each old and new."""
+    _arithmetic: Arithmetic
     _listener: type[HostListener]
     _transfer: Callable[[Sequence[Tensor]], Transfer]
     _runs_far_ahead = False
 
-    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
-        super().__init__(network, check_numerics)
-        self.forward = self._listener(network, check_numerics)
+    def __init__(self, network: ModelTree, options: Options) -> None:
+        super().__init__(network, options)
+        self.forward = self._listener(network, self.check_numerics)
         self.watches_layers = self.forward.is_needed()
         self.unreached: set[int] = set()
         """The keys of the variables whose gradient is only a stand-in of zeros."""
         self.steps = (
-            RowSteps(self._transfer, self.unreached, self._runs_far_ahead) if trace else None
+            RowSteps(self._transfer, self.unreached, self._runs_far_ahead)
+            if options.trace
+            else None
         )
-        self._window: GradientWindow | None = None
+        self._window: BudgetedWindow | None = None
+        self._recorded: set[int] = set()
+        self._signs: Tensor | None = None
         self._blamed: Key | None = None
         self._masks: set[Key] = set()
 
@@ -61,7 +74,7 @@ class UpdateTap(KerasTap):
         self.set_mode(Mode.CLOSED)
 
     def end(self) -> None:
-        self._on_sight = None
+        self._on_sight = self.on_start = None
         self.set_mode(Mode.CLOSED)
 
     @property
@@ -70,12 +83,16 @@ class UpdateTap(KerasTap):
         return not self.is_disabled and (checks or self.mode != Mode.CLOSED)
 
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
+        if self._has_to_wait(mode):
+            return False
         self.mode = Mode.CLOSED if self.is_disabled else mode
         if restart or self.mode == Mode.CLOSED:
-            self._window = None
+            self._window = self._signs = None
             self.forward.flowing.clear()
         if self._window is None and self.mode != Mode.CLOSED:
-            self._window = self._new_window()
+            plan = self.budget.plan(recorded := self.recorded())
+            self._recorded = {weight.key for weight in recorded}
+            self._window = BudgetedWindow(plan, self._arithmetic, self._transfer)
         return True
 
     def disable(self) -> None:
@@ -84,12 +101,13 @@ class UpdateTap(KerasTap):
 
     def watch(
         self, step: Callable[[], Nest], keeps: bool, forward: bool
-    ) -> tuple[Nest, list[Update], Rows | None]:
-        """Returns the step's result, its updates if it `keeps` them, and its row of the trace.
+    ) -> tuple[Nest, list[Any], Rows | None]:
+        """Returns the step's result, what `_kept` makes of each update, and its row of the trace.
 
-        It also watches the layers if asked for the `forward` pass.
+        Updates are wanted only if it `keeps` them. It also watches the layers if asked for the
+        `forward` pass.
         """
-        updates: list[Update] = []
+        updates = []
         parts: list[tuple[Part, list[Tensor]]] = []
         scope = primitives().scope()
 
@@ -111,7 +129,8 @@ class UpdateTap(KerasTap):
                         part = Part(keys, id(optimizer), skips_steps(optimizer))
                         parts.append((part, [self._rate(optimizer), squares]))
                     if keeps:
-                        updates.append(self._update_of(given, optimizer, scale, squares))
+                        update = self._update_of(given, optimizer, scale, squares)
+                        updates.append(self._kept(update, given))
 
         self.forward.update = 0
         loss = self._step_loss() if self.steps else None
@@ -135,18 +154,18 @@ class UpdateTap(KerasTap):
         if self.steps:
             self.steps.add(rows)
 
-    def take(self, updates: Sequence[Update]) -> None:
+    def take(self, updates: Sequence[Observed]) -> None:
         """Call it once the step has been run or dispatched."""
         if self.check_numerics:
             with self.faults.guard("check_numerics"):
                 self.forward.wait()
-                for place, update in enumerate(updates):
+                for place, (update, _, _) in enumerate(updates):
                     self._blamed = self._blamed or self._culprit(place, update)
             self.forward.flags.clear()
         try:
             for update in updates:
                 if self._window:
-                    self._window.add(update)
+                    self._window.add(*update)
         except Exception as error:
             self.set_mode(Mode.CLOSED)  # The sums would lack this step.
             self.faults.report(PART, error)
@@ -155,18 +174,13 @@ class UpdateTap(KerasTap):
         found = self._without_sums(steps)
         unreached = found.disconnected = found.disconnected | self.unreached
         if steps and self._window:
-            found.sums = {k: v for k, v in self._window.collect().items() if k not in unreached}
+            sums = self._window.collect(self._recorded)
+            found.sums = {key: fetch for key, fetch in sums.items() if key not in unreached}
             found.flows = self.forward.flows()
         return found
 
     def first_nonfinite(self) -> Key | None:
         return self._blamed
-
-    def recorded(self) -> list[KerasWeight]:
-        """The variables whose gradients a window keeps."""
-        selects = self.network.selection.selects
-        weights = self.network.weights()
-        return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
 
     def _update_of(
         self,
@@ -182,7 +196,6 @@ class UpdateTap(KerasTap):
             counts = changes = ops.logical_not(ops.any(nonfinite))
         if (is_applied := changes_weights(optimizer)) is not None:
             changes = is_applied if counts is None else is_applied & counts
-        kept = [w for w in given if self.network.selection.selects(w.layer, w.name)]
         return Update(
             keys=tuple(weight.key for weight in given),
             suspects=self.forward.suspects(),
@@ -191,8 +204,7 @@ class UpdateTap(KerasTap):
             scale=scale,
             counts=counts,
             changes_weights=changes,
-            gradients={(w.key,): self._kept(given[w]) for w in kept},
-            before={(w.key,): self._kept(self._plain(w.variable.value)) for w in kept},
+            gradients={},
         )
 
     def _squares(self, gradients: list[Tensor], scale: Tensor) -> Tensor:
@@ -211,16 +223,13 @@ class UpdateTap(KerasTap):
     def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
         return optimizer_updates(observe, stateless=True)
 
-    def _new_window(self) -> GradientWindow:
-        raise NotImplementedError
-
     def _plain(self, tensor: Tensor) -> Tensor:
         """The tensor as a dense one of at least 32 bits, which leads to no gradient."""
         return widened(tensor)
 
-    def _kept(self, tensor: Tensor) -> Tensor:
-        """The tensor's present value, which the update will not change."""
-        return tensor
+    def _kept(self, update: Update, gradients: dict[KerasWeight, Tensor]) -> object:
+        """Completes an update that has only its norms and flags, before the optimizer acts."""
+        raise NotImplementedError
 
     def _culprit(self, place: int, update: Update) -> Key | None:
         """The forward pass is blamed from its start, and then the backward pass."""

@@ -29,11 +29,12 @@ class TracedFit(FitAdapter):
 
     def _install_tap(self) -> Any:
         options = self._instrument.options
-        tap = self._new_tap(self._network, options.check_numerics, options.trace)
+        tap = self._new_tap(self._network, options)
         settings = options.check_numerics, options.trace
         hook = self._install("train", self._train_hook(tap), settings, "gradient statistics")
         if hook:
             tap = hook.tap  # It may be that of an earlier `fit()`.
+        tap.budget.is_exempt = bool(options.statistics)
         tap.steps, tap.is_disabled = hook and tap.steps, not hook
         self._network.step_inputs = hook.step_inputs if hook else StepInputs()
         return tap

@@ -46,14 +46,13 @@ class Buffer:
         else:
             tf.raw_ops.AssignAddVariableOp(resource=self._resource(), value=value)
 
-    def set_rows(self, indices: tf.Tensor, rows: tf.Tensor) -> None:
-        tf.raw_ops.ResourceScatterUpdate(resource=self._resource(), indices=indices, updates=rows)
+    def set_row(self, is_there: tf.Tensor, row: tf.Tensor) -> None:
+        """Takes a column of flags. A deterministic scatter would make a GPU wait for the host."""
+        self.assign(tf.raw_ops.SelectV2(condition=is_there, t=row, e=self.read()))
 
-    def fitted(self, value: tf.Tensor) -> tf.Tensor:
-        """XLA compiles a branch that is not taken too, so it must also suit an empty buffer."""
-        if finds_buffers_by_name() or tf.executing_eagerly() or not value.shape.rank:
-            return value
-        return value[: tf.raw_ops.VariableShape(input=self._resource())[0]]
+    def shape(self) -> tf.Tensor:
+        """The host knows it without asking a GPU, and for XLA it is a constant."""
+        return tf.raw_ops.VariableShape(input=self._resource())
 
     def _resource(self) -> tf.Tensor:
         return self._look_up() if finds_buffers_by_name() else self._handle

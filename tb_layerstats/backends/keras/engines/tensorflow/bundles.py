@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from tb_layerstats.backends.keras.engines.tensorflow import replicas
+from tb_layerstats.backends.keras.engines.tensorflow.sparse import without_duplicates
 from tb_layerstats.backends.keras.model.variables import local_copy, size_of
 from tb_layerstats.backends.keras.model.walk import KerasWeight
 from tb_layerstats.selection import Selection
@@ -25,11 +26,13 @@ class Bundle:
 
     def __init__(self, weights: Sequence[KerasWeight], is_recorded: bool) -> None:
         self.keys, self.is_recorded = tuple(weight.key for weight in weights), is_recorded
+        self.weights = weights
         self.variables = [local_copy(weight.variable) for weight in weights]
         first = self.variables[0]
         self.is_stack, self.device = len(weights) > 1, first.device
         self.shape = tf.TensorShape([len(weights)] * self.is_stack).concatenate(first.shape)
         self.size = len(weights) * size_of(first)
+        self.is_small = self.is_stack or self.size <= 4 * MOST_VALUES
         self.dtype = tf.float64 if first.dtype == tf.float64 else tf.float32
         """The dtype of its sums."""
 
@@ -59,7 +62,7 @@ class Bundles:
     def assign(
         self, given: dict[KerasWeight, Gradient]
     ) -> tuple[tuple[Subset, ...], list[list[Gradient]]]:
-        """The subsets of an update, with the stacks last, and the gradients of each."""
+        """The subsets of an update and their gradients: large variables, small ones, stacks."""
         self._admit({w: gradient for w, gradient in given.items() if w.key not in self._places})
         found: dict[Bundle, dict[int, Gradient]] = {}
         for weight, gradient in given.items():
@@ -69,7 +72,7 @@ class Bundles:
             Subset(
                 each, tuple(sorted(found[each])), not each.is_stack and _is_sparse(found[each][0])
             )
-            for each in sorted(found, key=lambda bundle: bundle.is_stack)
+            for each in sorted(found, key=lambda bundle: (bundle.is_small, bundle.is_stack))
         )
         return subsets, [[found[subset.bundle][row] for row in subset.rows] for subset in subsets]
 
@@ -88,7 +91,7 @@ class Bundles:
 
 
 def joined(subsets: Sequence[Subset], given: list[list[Gradient]]) -> list[Gradient]:
-    """One gradient for each subset, summed over the replicas. A sparse one has no id twice."""
+    """Each subset's gradient, summed over the replicas. A sparse one is `without_duplicates`."""
     summed = iter(replicas.summed([gradient for each in given for gradient in each]))
     gradients = []
     for bundle, rows, is_sparse in subsets:
@@ -97,7 +100,7 @@ def joined(subsets: Sequence[Subset], given: list[list[Gradient]]) -> list[Gradi
             dense = (tf.convert_to_tensor(part) if _is_sparse(part) else part for part in parts)
             gradients.append(tf.stack([_cast(part, bundle.dtype) for part in dense]))
         else:
-            gradients.append(_without_duplicates(parts[0], bundle.dtype) if is_sparse else parts[0])
+            gradients.append(without_duplicates(parts[0], bundle.dtype) if is_sparse else parts[0])
     return gradients
 
 
@@ -132,14 +135,3 @@ def _is_sparse(gradient: Gradient) -> bool:
 def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """`tf.cast` takes its time even when it has nothing to do."""
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
-
-
-def _without_duplicates(gradient: tf.IndexedSlices, dtype: tf.DType) -> tf.IndexedSlices:
-    """Sums the rows of repeated ids, and pads with zero rows: XLA needs the shapes to stay."""
-    order = tf.argsort(gradient.indices)
-    ids = tf.cast(tf.gather(gradient.indices, order), tf.int32)
-    group = tf.cumsum(tf.cast(tf.not_equal(ids, tf.concat([ids[:1], ids[:-1]], 0)), tf.int32))
-    rows = _cast(tf.gather(gradient.values, order), dtype)
-    rows = tf.math.unsorted_segment_sum(rows, group, tf.size(ids))
-    distinct = tf.maximum(tf.math.unsorted_segment_max(ids, group, tf.size(ids)), 0)
-    return tf.IndexedSlices(rows, distinct)

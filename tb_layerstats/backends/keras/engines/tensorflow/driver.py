@@ -11,10 +11,8 @@ from tb_layerstats.backends.keras.engines.tensorflow import traces
 from tb_layerstats.backends.keras.engines.tensorflow.step_function import StepFunction
 from tb_layerstats.backends.keras.engines.tensorflow.tap import GraphTap
 from tb_layerstats.backends.keras.fit.driver import TrainDriver
-from tb_layerstats.backends.keras.model.variables import local_copy
 from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.private import takes_batches, tf_functions
-from tb_layerstats.core.measurement import Logs
 
 
 class Feeder:
@@ -64,14 +62,15 @@ class GraphDriver(TrainDriver):
         training, left, logs = self._training, self._feeder.steps, None
         while left:
             count = min(self._prepare(), left)
-            count = 1 if self._tap.has_large_buffers else count
             whole = count == self._feeder.steps and not self._needs_batches()
             if whole or not self._feeder.can_feed(function, iterator):
+                if not training.batch_size:
+                    self.offer_start()
                 logs, count = function(iterator), self._steps_in_whole_call()
                 left = 0
             elif batches := list(itertools.islice(iterator, count)):
                 self._sample_batches(batches)
-                logs, count = self._feed(function, iterator, batches), len(batches)
+                logs, count = function(self._feeder.feed(function, iterator, batches)), len(batches)
                 left -= count
             elif left == self._feeder.steps:
                 # Keras must meet the end itself: in older releases that moves the optimizer's step.
@@ -84,23 +83,8 @@ class GraphDriver(TrainDriver):
             self.uneventful = training.uneventful_steps()
         return logs
 
-    def _feed(self, function: Callable, iterator: Iterator, batches: list[Nest]) -> Logs:
-        """If our buffers have left the step no room, they go, and it runs again."""
-        has_large_buffers = self._tap.has_large_buffers
-        moving = self._model.non_trainable_variables if has_large_buffers else []
-        state = [(each, tf.convert_to_tensor(local_copy(each))) for each in moving]
-        try:
-            return function(self._feeder.feed(function, iterator, batches))
-        except tf.errors.ResourceExhaustedError:
-            if not has_large_buffers:
-                raise
-        self._tap.give_up_buffers()
-        for variable, value in state:
-            variable.assign(value)
-        return function(self._feeder.feed(function, iterator, batches))
-
     def _needs_batches(self) -> bool:
-        if self._tap.has_large_buffers or self._wants_batches():
+        if self._wants_batches():
             return True
         # A call near the end of the data may run fewer steps, and does not say how many.
         return self._feeder.steps > 1 and self._steps_left() < self._feeder.steps

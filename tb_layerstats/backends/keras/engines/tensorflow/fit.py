@@ -33,7 +33,9 @@ class TrainHook(Hook):
     def step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         inputs = self.step_inputs.watching(self.tap.network, data)
         with inputs, self.tap.watching(), optimizer_updates(self.tap.observe):
-            return self._traced(step, data)
+            logs = self._traced(step, data)
+        self.tap.offer_start()
+        return logs
 
     def light_step(self, step: Callable[[Nest], Nest], data: Nest) -> Nest:
         with optimizer_updates(self.tap.trace):
@@ -62,8 +64,8 @@ class TrainHook(Hook):
 
     def prefers_light_step(self, model: keras.Model) -> bool:
         # XLA reads a branch's condition back from the accelerator, which makes the host wait.
-        costs = bool(model.jit_compile) or self.tap.has_no_room
-        return costs and self.tap.mode == Mode.CLOSED and not self.tap.check_numerics
+        is_idle = self.tap.mode == Mode.CLOSED and not self.tap.check_numerics
+        return is_idle and bool(model.jit_compile)
 
 
 class TestHook(ScoreWatcher, Hook):

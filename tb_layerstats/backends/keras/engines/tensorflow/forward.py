@@ -11,9 +11,11 @@ from tb_layerstats.backends.keras.engines.tensorflow.branch import in_current_gr
 from tb_layerstats.backends.keras.engines.tensorflow.replicas import replica_id
 from tb_layerstats.backends.keras.model.walk import ModelTree
 from tb_layerstats.backends.keras.primitives import Nest
+from tb_layerstats.backends.keras.primitives.tensorflow import TensorFlowOps
 from tb_layerstats.backends.keras.probe.calls import float_outputs
 from tb_layerstats.backends.keras.tap.forward import INPUT, ForwardListener
-from tb_layerstats.backends.keras.tf_interop.private import local_variable
+from tb_layerstats.backends.keras.tap.pieces import bucket_counts
+from tb_layerstats.backends.keras.tf_interop.private import is_deterministic, local_variable
 from tb_layerstats.core.model import Key
 from tb_layerstats.stats.histogram import BUCKETS, even_buckets
 
@@ -65,8 +67,13 @@ class Flows:
         low = tf.reduce_min(tf.where(finite, values, np.inf))
         high = tf.reduce_max(tf.where(finite, values, -np.inf))
         position = tf.where(high > low, (values - low) / ((high - low) / BUCKETS), BUCKETS)
-        index = tf.cast(tf.minimum(tf.where(finite, position, 0), BUCKETS - 1), tf.int32)
-        counts = tf.math.unsorted_segment_sum(tf.cast(finite, tf.float64), index, BUCKETS)
+        index = tf.cast(tf.minimum(tf.where(finite, position, 0), BUCKETS - 1), tf.int64)
+        if is_deterministic():
+            counts = tf.cast(
+                bucket_counts(TensorFlowOps(), tf.where(finite, index, -1)), tf.float64
+            )
+        else:
+            counts = tf.math.unsorted_segment_sum(tf.cast(finite, tf.float64), index, BUCKETS)
         total = tf.reduce_sum(tf.where(finite, values, 0))
         self._reduced[key].assign(tf.concat([[low, high, total], counts], 0))
 

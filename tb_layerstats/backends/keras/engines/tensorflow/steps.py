@@ -89,7 +89,7 @@ class GraphSteps:
         rate = tf.cast(tf.convert_to_tensor(present_rate(optimizer)), tf.float32)
         place, stamp = self._place_and_stamp(clock)
         self._stamped = (place, stamp) if self._counts_itself else None
-        ring.buffer.set_rows(place, tf.concat([[stamp, tf.reshape(rate, [])], squares], 0))
+        ring.buffer.set_row(place, tf.concat([[stamp, tf.reshape(rate, [])], squares], 0))
 
     def end_step(self, loss: tf.Tensor, weights: Sequence[KerasWeight]) -> None:
         """Call it once for all replicas. A new step counter is put on the weights' device."""
@@ -100,7 +100,7 @@ class GraphSteps:
             if stamped is None or not in_current_graph(stamped[0]):
                 stamped = self._place_and_stamp(clock)
             place, stamp = stamped
-            self._losses.set_rows(place, tf.stack([stamp, loss]))
+            self._losses.set_row(place, tf.stack([stamp, loss]))
         clock.add(tf.constant(1, tf.int64))
 
     def end_steps(self, count: int, loss: object) -> None:
@@ -183,8 +183,8 @@ class GraphSteps:
         return Buffer(np.full((self._rows, 1 + width), -1, np.float32), self._device)
 
     def _place_and_stamp(self, clock: Buffer) -> tuple[tf.Tensor, tf.Tensor]:
-        count = clock.read()
-        return count % self._rows, tf.cast(count % _STAMPS, tf.float32)
+        count, rows = clock.read(), np.arange(self._rows)[:, None]
+        return tf.equal(count % self._rows, rows), tf.cast(count % _STAMPS, tf.float32)
 
 
 def _on_host(tensors: list[tf.Tensor]) -> list[np.ndarray | None]:

@@ -7,7 +7,7 @@ tracing a second function instead would restart the streams of seeded `tf.random
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -29,7 +29,7 @@ from tb_layerstats.backends.keras.engines.tensorflow.forward import (
     GraphListener,
 )
 from tb_layerstats.backends.keras.engines.tensorflow.steps import GraphSteps
-from tb_layerstats.backends.keras.engines.tensorflow.window import LARGE_BYTES, GradientWindow
+from tb_layerstats.backends.keras.engines.tensorflow.window import GradientWindow
 from tb_layerstats.backends.keras.model.intercept import layer_calls
 from tb_layerstats.backends.keras.model.variables import local_copy, local_parts
 from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree
@@ -41,6 +41,7 @@ from tb_layerstats.backends.keras.tap.optimizers import changes_weights, loss_sc
 from tb_layerstats.backends.keras.tf_interop import private
 from tb_layerstats.core import tracing
 from tb_layerstats.core.model import Key
+from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
 from tb_layerstats.faults import Faults
@@ -52,20 +53,22 @@ GROUP_VALUES = 1 << 23
 class GraphTap(KerasTap):
     """Implements `core.tap.Tap`."""
 
+    _copies = 3
     _is_in_fit = True
     """In a loop of the user's, the host counts the steps, and XLA may yet compile any trace."""
 
-    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
-        super().__init__(network, check_numerics)
+    def __init__(self, network: ModelTree, options: Options) -> None:
+        super().__init__(network, options)
         per_call = network.models[""].steps_per_execution if self._is_in_fit else 1
-        self.steps = GraphSteps(int(per_call), counts_itself=self._is_in_fit) if trace else None
+        self.steps = (
+            GraphSteps(int(per_call), counts_itself=self._is_in_fit) if options.trace else None
+        )
         self.some_skip_steps = False
         """Some variables skip steps, so that any step may bring their last gradient."""
-        self.has_no_room = self._follows_chief = False
         self._first_nonfinite = FirstNonfinite()
         self._bundles = Bundles(network.selection)
-        self._window, self._flows = GradientWindow(), Flows()
-        self._watch = GraphListener(network, check_numerics)
+        self._window, self._flows = GradientWindow(self.budget, self.recorded), Flows()
+        self._watch = GraphListener(network, self.check_numerics)
         self._switches: dict[str, tf.Variable] = {}
         self._branches: dict[tuple, SharedBranch] = {}
 
@@ -77,7 +80,7 @@ class GraphTap(KerasTap):
         self.set_mode(Mode.CLOSED)
 
     def end(self) -> None:
-        self._on_sight = None
+        self._on_sight = self.on_start = None
         self._window.release()
 
     def watching(self, all_threads: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -95,9 +98,23 @@ class GraphTap(KerasTap):
         idle = self.mode == Mode.CLOSED and not self.check_numerics
         if idle and tf.executing_eagerly() and not tf.distribute.has_strategy():
             self.trace(gradients, variables, optimizer)
+        else:
+            with self.faults.guard(PART), tf.name_scope(SCOPE):
+                self._observe(self._tensors(gradients, variables, optimizer), optimizer)
+        if not (self._is_in_fit and tf.inside_function()):
+            self.offer_start()
+
+    def offer_start(self) -> None:
+        """A model may be built by the very step that updates it. So step 0, if it cannot wait, is
+        measured from inside that step or its trace."""
+        if not self.on_start:
             return
-        with self.faults.guard(PART), tf.name_scope(SCOPE):
-            self._observe(self._tensors(gradients, variables, optimizer), optimizer)
+        weights, is_traced = self.network.weights(), tf.inside_function()
+        with tf.init_scope(), self.faults.guard("measuring"):
+            # One that was made in this very trace has no value yet. Another trace will follow.
+            if all(local_copy(weight.variable).is_initialized() for weight in weights):
+                on_start, self.on_start = self.on_start, None
+                on_start(is_traced or all(weight.variable.trainable for weight in weights))
 
     def trace(
         self, gradients: Sequence[Tensor], variables: Sequence[Variable], optimizer: keras.Optimizer
@@ -110,33 +127,24 @@ class GraphTap(KerasTap):
                 subsets, given = self._bundles.assign(ours)
                 replicas.across_replicas(functools.partial(self._trace, subsets, optimizer), given)
 
-    @property
-    def has_large_buffers(self) -> bool:
-        """Whether buffers that could crowd out a step are allocated, or may be in the next."""
-        return self._window.is_open and not 0 < self._window.bytes <= LARGE_BYTES
-
     def set_mode(self, mode: Mode, restart: bool = False) -> bool:
-        if mode != Mode.CLOSED and (restart or not self._window.is_open) and not self.has_no_room:
-            try:
-                self._window.restart()
-                self._flows.restart()
-            except tf.errors.ResourceExhaustedError:
-                self.give_up_buffers()
-        wanted = Mode.KEEP if mode == Mode.SUM and self.some_skip_steps else mode
-        self._switch(Mode.CLOSED if self.has_no_room else wanted)
-        return self.mode == wanted
+        if self._has_to_wait(mode):
+            return False
+        if mode != Mode.CLOSED and (restart or not self._window.is_open):
+            self._window.restart()
+            self._flows.restart()
+        self._switch(Mode.KEEP if mode == Mode.SUM and self.some_skip_steps else mode)
+        return True
 
-    def give_up_buffers(self) -> None:
-        self.has_no_room = True
-        self._switch(Mode.CLOSED)
-        self._note_no_room(3 * self._window.bytes)
+    def _device_of(self, weight: KerasWeight) -> Hashable:
+        return self.network.reducer.device_of(local_copy(weight.variable))
 
     def _switch(self, mode: Mode) -> None:
         with tf.init_scope():
             for switch in self._switches.values() if mode != self.mode else ():
                 switch.assign(int(mode), read_value=False)
             self.mode = mode
-            if mode == Mode.CLOSED and not self._follows_chief:
+            if mode == Mode.CLOSED:
                 self._window.release()
 
     def collect(self, steps: int) -> Gradients:
@@ -158,18 +166,27 @@ class GraphTap(KerasTap):
 
     def _trace(
         self, subsets: tuple[Subset, ...], optimizer: keras.Optimizer, given: list[list[Gradient]]
-    ) -> tuple[list[Gradient], tf.Tensor]:
-        """Returns the joined gradients and their squared norms, which a window needs too.
+    ) -> tuple[list[Gradient], list[tf.Tensor] | None]:
+        """Returns the joined gradients and each group's squared norms, which a window needs too.
 
         Without a trace it returns what it was given, and None.
         """
         if self.steps:
             with self.faults.guard(tracing.PART), tf.name_scope(SCOPE):
-                gradients = joined(subsets, given)
-                squares = squared_norms(subsets, gradients)
-                self.steps.add_update(subsets, squares, optimizer, loss_scale(optimizer))
+                gradients, groups = joined(subsets, given), self._groups(subsets, optimizer)
+                squares = [squared_norms(subsets[group], gradients[group]) for group in groups]
+                every = tf.concat(squares, 0) if len(squares) > 1 else squares[0]
+                self.steps.add_update(subsets, every, optimizer, loss_scale(optimizer))
                 return gradients, squares
         return given, None
+
+    def _groups(self, subsets: tuple[Subset, ...], optimizer: keras.Optimizer) -> list[slice]:
+        """A branch holds all its gradients until the last is there, so a large model has several.
+
+        A loss scaler decides for all at once, and workers must meet at collectives in one order.
+        """
+        has_collectives = replicas.spans_workers(tf.distribute.get_strategy()) and not self.steps
+        return [slice(None)] if skips_steps(optimizer) or has_collectives else [*_groups(subsets)]
 
     def _observe(self, ours: dict[KerasWeight, Gradient], optimizer: keras.Optimizer) -> None:
         if ours and replicas.are_hidden():
@@ -196,23 +213,14 @@ class GraphTap(KerasTap):
         self,
         subsets: tuple[Subset, ...],
         given: list[Gradient],
-        squares: tf.Tensor,
+        squares: list[tf.Tensor] | None,
         flowing: dict[Key, tf.Tensor],
         optimizer: keras.Optimizer,
     ) -> None:
         device = subsets[0].bundle.device
-        shared = replicas.spans_workers(tf.distribute.get_strategy())
-        try:
-            if shared and not self._follows_chief:
-                self._follows_chief = True  # Its windows may open at any step, so buffers stay.
-                self._window.is_open = True
-            self._window.prepare(subsets)
-        except tf.errors.ResourceExhaustedError:
-            self.give_up_buffers()
+        self._window.prepare(subsets)
         mode = self._read_mode(device if private.tracing_for_xla() else "CPU:0")
-        if self.has_no_room:
-            return  # Even an idle branch would keep gradients alive for longer.
-        if shared:
+        if replicas.spans_workers(tf.distribute.get_strategy()):
             # Only the chief opens windows. All follow it, so none waits at a collective alone.
             local = tf.distribute.get_strategy().extended.call_for_each_replica(
                 lambda: tf.cast(mode, tf.float32) + 0
@@ -225,11 +233,12 @@ class GraphTap(KerasTap):
         values = [
             s.values() if s.bundle.is_stack and s.bundle.is_recorded else None for s in subsets
         ]
-        on_one_cpu, is_open, start = _runs_on_one_cpu(subsets), is_at_least(mode, Mode.SUM), 0
-        for group in _groups(subsets) if on_one_cpu and not skips else [slice(None)]:
-            key = subsets[group], start, skips, tuple(flowing), device
+        on_one_cpu, is_open = _runs_on_one_cpu(subsets), is_at_least(mode, Mode.SUM)
+        for index, group in enumerate(self._groups(subsets, optimizer)):
+            key = subsets[group], skips, tuple(flowing), device
             add = functools.partial(self._add, *key)
-            step = given[group], values[group], squares, [*flowing.values()], *state
+            own = squares[index] if squares else None
+            step = given[group], values[group], own, [*flowing.values()], *state
             if on_one_cpu:
                 if key not in self._branches:
                     self._branches[key] = SharedBranch(add, self._is_in_fit)
@@ -237,25 +246,22 @@ class GraphTap(KerasTap):
                     self._branches[key].when(is_open, *step)
             else:
                 when(is_open, functools.partial(add, *step))
-            flowing, start = {}, start + _count(subsets[group])
+            flowing = {}
 
     def _add(
         self,
         subsets: tuple[Subset, ...],
-        start: int,
         skips: bool,
         places: tuple[Key, ...],
         device: str,
         *step: Nest,
     ) -> None:
-        """What a step inside a window does. The subsets' `squares` begin at `start`."""
+        """What a step inside a window does."""
         given, values, squares, flowing, mode, scale, changes = step
         pairs = zip(joined(subsets, given) if squares is None else given, subsets, strict=True)
         gradients = [_unscaled(gradient, subset.bundle.dtype, scale) for gradient, subset in pairs]
         if squares is None or scale is not None:  # With their scale, squares may overflow.
             squares = squared_norms(subsets, gradients)
-        else:
-            squares = squares[start : start + _count(subsets)]
         level = tf.maximum(mode, int(Mode.KEEP)) if skips or changes is not True else mode
         counts = ~tf.reduce_any([*map(has_nonfinite, gradients)]) if skips else True
         when(counts, lambda: self._window.add(subsets, gradients, values, squares, level, changes))
@@ -309,16 +315,13 @@ def _runs_on_one_cpu(subsets: tuple[Subset, ...]) -> bool:
     return tf.inside_function() and plain and "CPU" in device and not others
 
 
-def _count(subsets: tuple[Subset, ...]) -> int:
-    return sum(len(subset.rows) for subset in subsets)
-
-
 def _groups(subsets: tuple[Subset, ...]) -> Iterator[slice]:
-    """A branch holds all its gradients until the last is there, so a large model has several."""
+    """Small variables come from all over the model, so no large one waits for them."""
     start = held = 0
-    for stop, subset in enumerate(subsets, 1):
-        held += subset.bundle.size
-        if held >= GROUP_VALUES or stop == len(subsets):
+    for stop, (bundle, _, _) in enumerate(subsets, 1):
+        held += bundle.size
+        ends_large = start and not bundle.is_small and subsets[stop % len(subsets)].bundle.is_small
+        if held >= GROUP_VALUES or ends_large or stop == len(subsets):
             yield slice(start, stop)
             start, held = stop, 0
 

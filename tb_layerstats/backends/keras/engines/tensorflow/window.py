@@ -1,4 +1,8 @@
-"""Sums training's gradients over a window of steps, on the device where they are."""
+"""Sums training's gradients over a window of steps, on the device where they are.
+
+A trace holds the ops for copies and for sketches alike. The host chooses between them for each
+window, by the buffers that it gives a size.
+"""
 
 import functools
 import math
@@ -11,55 +15,16 @@ import tensorflow as tf
 from tb_layerstats.backends.keras.engines.tensorflow.branch import is_at_least, when
 from tb_layerstats.backends.keras.engines.tensorflow.buffer import Buffer
 from tb_layerstats.backends.keras.engines.tensorflow.bundles import Bundle, Gradient, Subset
-from tb_layerstats.backends.keras.primitives import tensorflow as ops
+from tb_layerstats.backends.keras.engines.tensorflow.slots import Complete, CopySlot, Sketches
+from tb_layerstats.backends.keras.model.walk import KerasWeight
+from tb_layerstats.backends.keras.tap.budget import WindowBudget
 from tb_layerstats.core.tap import Mode
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.gradients import GradientSums
 
 _SMALL = 1 << 16  # A sparse gradient up to this size is as cheap as a dense one.
-LARGE_BYTES = 8 << 20
-"""For variables of more bytes than this, the buffers could leave a step without room."""
-_TEMPORARIES = 3  # An optimizer such as Adam makes this many arrays of a variable's size.
 
 Collected = dict[int, Callable[[], GradientSums]]
 """For each variable's key, a function that gives its sums, which stay on their device."""
-
-
-class _Slot:
-    """One bundle's buffers. They have at most one row while no window is open."""
-
-    def __init__(self, bundle: Bundle, is_sparse: bool) -> None:
-        self.bundle, self.bytes = bundle, bundle.size * bundle.dtype.size
-        # XLA cannot compile a sparse addition to nothing, even in a branch that is not taken.
-        shape = (int(is_sparse), *bundle.shape[1:]) if bundle.shape.rank else ()
-        empty = np.zeros([size or 0 for size in shape], bundle.dtype.as_numpy_dtype)
-        self.buffers = [Buffer(empty, bundle.device) for _ in range(3)]
-        self.total, self.last, self.before = self.buffers
-
-    def allocate(self) -> None:
-        with tf.device(self.bundle.device):
-            self.total.assign(tf.zeros(self.bundle.shape, self.bundle.dtype))
-        self.last.assign(self.room())
-        self.before.assign(self.room())
-
-    def room(self) -> tf.Tensor:
-        """Memory that nothing has touched costs a CPU neither time nor pages."""
-        with tf.device(self.bundle.device):
-            return tf.raw_ops.Empty(shape=self.bundle.shape, dtype=self.bundle.dtype)
-
-    def add(self, subset: Subset, gradient: Gradient) -> None:
-        self.total.add(
-            gradient if subset.is_sparse else self.total.fitted(_whole(subset, gradient))
-        )
-
-    def keep(self, buffer: Buffer, subset: Subset, value: tf.Tensor) -> None:
-        """The rows that are not in the subset stay as they were."""
-        value = buffer.fitted(_whole(subset, value))
-        if len(subset.rows) < (count := len(self.bundle.keys)):
-            shape = (count, *[1] * (self.bundle.shape.rank - 1))
-            is_new = tf.constant(np.isin(range(count), subset.rows).reshape(shape))
-            value = tf.where(buffer.fitted(is_new), value, buffer.read())
-        buffer.assign(value)
 
 
 class _Update(NamedTuple):
@@ -84,28 +49,32 @@ class _Totals(NamedTuple):
 
 
 class GradientWindow:
-    """Opening it, or adding to an open one, raises `ResourceExhaustedError` if there is no room."""
-
-    def __init__(self) -> None:
+    def __init__(self, budget: WindowBudget, recorded: Callable[[], list[KerasWeight]]) -> None:
         self.is_open = False
-        self.bytes = 0
-        """The size of the variables whose gradients it keeps. Its buffers take three times that."""
-        self._slots: dict[Bundle, _Slot] = {}
+        self._budget, self._recorded = budget, recorded
+        self._slots: dict[Bundle, CopySlot] = {}
+        self._sketches: Sketches | None = None
         self._updates: dict[tuple[Subset, ...], _Update] = {}
+        self._accumulating: set[tuple[Subset, ...]] = set()
+        """The updates whose optimizer accumulates gradients."""
 
     def prepare(self, subsets: Sequence[Subset]) -> None:
         """Call it outside any branch."""
         missing = {
-            bundle: _Slot(bundle, is_sparse)
+            bundle: CopySlot(bundle, is_sparse)
             for bundle, _, is_sparse in subsets
             if bundle.is_recorded and bundle not in self._slots
         }
+        if not missing:
+            return
         self._slots |= missing
-        self.bytes += sum(slot.bytes for slot in missing.values())
-        if self.is_open and missing:
+        if not self._sketches and (sketcher := self._budget.sketcher_for_good(self._weights())):
+            self._sketches = Sketches(sketcher, subsets[0].bundle.device)
+        if self._sketches:
+            self._sketches.admit(missing)
+        if self.is_open:
             with tf.init_scope():
-                # Before its first update, an optimizer has yet to make its own variables.
-                self._allocate(list(missing.values()), spare_copies=4)
+                self._allocate(list(missing))
 
     def add(
         self,
@@ -121,7 +90,7 @@ class GradientWindow:
         Where `values` has None in place of a subset's weights, they are read here if need be.
         """
         update = self._update_for(subsets)
-        kept: dict[Mode, list[tuple[_Slot, Subset, Gradient, tf.Tensor]]] = {}
+        kept: dict[Mode, list[tuple[CopySlot, Subset, Gradient, tf.Tensor]]] = {}
         for subset, gradient, value in zip(subsets, gradients, values, strict=True):
             if slot := self._slots.get(subset.bundle):
                 slot.add(subset, gradient)
@@ -130,26 +99,36 @@ class GradientWindow:
         update.sums.add(tf.concat([[1], squares], 0))
         update.latest.assign(tf.concat([[level], squares], 0))
         update.changed.assign(tf.where(changes, level, update.changed.read()))
+        if changes is not True:
+            self._accumulating.add(subsets)
         for needed, chosen in kept.items():
             when(is_at_least(mode, needed), functools.partial(_keep, chosen, changes))
+        if self._sketches:
+            pairs = zip((subset.bundle for subset in subsets), gradients, strict=True)
+            # Under gradient accumulation, any change of the weights may be the window's last.
+            is_last = is_at_least(mode, Mode.LAST)
+            self._sketches.add(dict(pairs), is_last, is_last if changes is True else changes)
 
     def restart(self) -> None:
         self.release()
         self.is_open = True
-        self._allocate(list(self._slots.values()), spare_copies=1)
+        self._allocate(list(self._slots))
         for update in self._updates.values():
             update.sums.reset()
             update.changed.reset()
 
     def release(self) -> None:
-        for slot in self._slots.values() if self.is_open else ():
-            for buffer in slot.buffers:
-                buffer.reset()
+        if self.is_open:
+            for slot in self._slots.values():
+                slot.release()
+            if self._sketches:
+                self._sketches.release()
         self.is_open = False
 
     def collect(self) -> tuple[Collected, int]:
         """The sums so far, which outlive a restart, and the fewest steps that any of them has."""
         seen: dict[Bundle, dict[int, list[_Totals]]] = {}
+        sketched = self._sketches.collect() if self._sketches else {}
         counts = []
         for subsets, update in self._updates.items():
             scalars = tf.concat([buffer.read() for buffer in update], 0)
@@ -158,29 +137,33 @@ class GradientWindow:
             count, mode = next(pairs)
             counts.append(int(count))
             for subset in subsets if count else ():
-                rows, level = seen.setdefault(subset.bundle, {}), _level(subset)
+                rows, is_sketched = seen.setdefault(subset.bundle, {}), subset.bundle in sketched
+                level = Mode.LAST if is_sketched else _level(subset)
+                needed = Mode.KEEP if is_sketched and subsets in self._accumulating else level
                 for row in subset.rows:
-                    part = _Totals(int(count), *next(pairs), mode >= level, changed >= level)
+                    part = _Totals(int(count), *next(pairs), mode >= level, changed >= needed)
                     rows.setdefault(row, []).append(part)
         sums: Collected = {}
         for bundle, rows in seen.items():
-            array = _reader(self._slots.get(bundle))
+            slot = self._slots.get(bundle)
+            complete = slot.reader() if slot and slot.is_allocated else sketched.get(bundle)
             for row, parts in rows.items():
-                sums[bundle.keys[row]] = functools.partial(_sums, array, row, parts)
+                sums[bundle.keys[row]] = functools.partial(_sums, complete, row, parts, bool(slot))
         return sums, min(counts, default=0)
 
-    def _allocate(self, slots: list[_Slot], spare_copies: int) -> None:
-        """Also makes sure that there is room for the update, which cannot be tried twice."""
-        for slot in slots:
-            slot.allocate()
-        if self.bytes > LARGE_BYTES:
-            largest = max(slots, key=lambda slot: slot.bytes)
-            ballast = []
-            try:
-                for slot in [*slots * spare_copies, *[largest] * _TEMPORARIES]:
-                    ballast += [slot.room()]
-            finally:
-                ballast.clear()  # An exception's traceback would hold on to it.
+    def _weights(self) -> list[KerasWeight]:
+        """A trace goes on updating a variable that has been frozen since."""
+        traced = (weight for bundle in self._slots for weight in bundle.weights)
+        return list({weight.key: weight for weight in (*self._recorded(), *traced)}.values())
+
+    def _allocate(self, bundles: list[Bundle]) -> None:
+        sketches = self._sketches
+        plan = self._budget.plan(self._weights(), sketches and sketches.sketcher)
+        for bundle in bundles:
+            if bundle.keys[0] in plan.exact:
+                self._slots[bundle].allocate()
+            elif bundle.keys[0] in plan.sketched and sketches:
+                sketches.allocate(bundle)
 
     def _update_for(self, subsets: tuple[Subset, ...]) -> _Update:
         if subsets not in self._updates:
@@ -191,20 +174,11 @@ class GradientWindow:
 
 
 def _level(subset: Subset) -> Mode:
-    """The mode from which its last gradient is kept."""
+    """The mode from which a copy of its last gradient is kept."""
     return Mode.LAST if subset.is_sparse and subset.bundle.size > _SMALL else Mode.KEEP
 
 
-def _whole(subset: Subset, value: tf.Tensor) -> tf.Tensor:
-    """Returns the value as a dense tensor of the bundle's shape."""
-    if isinstance(value, tf.IndexedSlices):
-        return tf.scatter_nd(value.indices[:, None], value.values, subset.bundle.shape)
-    if len(subset.rows) < len(subset.bundle.keys):
-        return tf.scatter_nd([[row] for row in subset.rows], value, subset.bundle.shape)
-    return value
-
-
-def _keep(chosen: list[tuple[_Slot, Subset, Gradient, tf.Tensor]], changes: tf.Tensor) -> None:
+def _keep(chosen: list[tuple[CopySlot, Subset, Gradient, tf.Tensor]], changes: tf.Tensor) -> None:
     def keep_weights() -> None:
         for slot, subset, _, value in chosen:
             slot.keep(slot.before, subset, subset.values() if value is None else value)
@@ -214,30 +188,12 @@ def _keep(chosen: list[tuple[_Slot, Subset, Gradient, tf.Tensor]], changes: tf.T
     when(changes, keep_weights)
 
 
-def _reader(slot: _Slot | None) -> Callable[[int, int], Array] | None:
-    """Gives one variable's part of one of the slot's buffers, as they are now."""
-    if slot is None:
-        return None
-    tensors, is_stack = [buffer.read() for buffer in slot.buffers], slot.bundle.is_stack
-
-    @functools.cache
-    def rows(buffer: int) -> Sequence[Array]:
-        if ops.is_accelerator(tensors[buffer].backing_device):
-            return tf.unstack(tensors[buffer]) if is_stack else [tensors[buffer]]
-        array = np.asarray(tensors[buffer])  # This copies nothing.
-        return [array[row, ...] for row in range(len(array))] if is_stack else [array]
-
-    return lambda buffer, row: rows(buffer)[row]
-
-
 def _sums(
-    array: Callable[[int, int], Array] | None, row: int, parts: list[_Totals]
+    complete: Complete | None, row: int, parts: list[_Totals], is_recorded: bool
 ) -> GradientSums:
-    return GradientSums(
-        sum(part.steps for part in parts),
-        array(0, row) if array else np.empty(0),
-        sum(part.squares for part in parts),
-        math.sqrt(parts[-1].last_square),
-        array(1, row) if array and all(part.has_last for part in parts) else None,
-        array(2, row) if array and all(part.has_before for part in parts) else None,
-    )
+    steps, squares = sum(part.steps for part in parts), sum(part.squares for part in parts)
+    last_norm = math.sqrt(parts[-1].last_square)
+    sums = GradientSums(steps, np.empty(0), squares, last_norm, is_whole=not is_recorded)
+    if complete:
+        complete(sums, row, all(p.has_last for p in parts), all(p.has_before for p in parts))
+    return sums

@@ -77,7 +77,8 @@ class TorchFit(FitAdapter):
         is_compiled = self.model.jit_compile and not self.model.run_eagerly
         kind = CompiledTap if is_compiled else TorchTap
         options, is_chief = self._instrument.options, self._network.is_chief()
-        self._tap = tap = kind(self._network, options.check_numerics, options.trace and is_chief)
+        self._tap = tap = kind(self._network, options)
+        tap.steps = tap.steps if is_chief else None
         tap.faults, tap.is_disabled = self._faults, not is_chief
         if isinstance(tap, CompiledTap) and tap.misses_forward:
             tap.note(

@@ -1,13 +1,15 @@
 """PyTorch's part of the tap. Its optimizers and layers may work in place, so tensors are copied."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import keras
 import torch
 
 from tb_layerstats.backends.keras.engines.shared.forward import HostListener
-from tb_layerstats.backends.keras.engines.shared.tap import UpdateTap
+from tb_layerstats.backends.keras.engines.shared.tap import Observed, UpdateTap
+from tb_layerstats.backends.keras.engines.shared.window import Last
+from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.intercept import (
     Call,
     Observer,
@@ -15,16 +17,23 @@ from tb_layerstats.backends.keras.model.intercept import (
     show_update,
     wrapped_for_steps,
 )
-from tb_layerstats.backends.keras.model.walk import ModelTree, optimizers_of
+from tb_layerstats.backends.keras.model.walk import KerasWeight, ModelTree, optimizers_of
+from tb_layerstats.backends.keras.tap.budget import WindowPlan
 from tb_layerstats.backends.keras.tap.optimizers import present_rate
 from tb_layerstats.backends.keras.tap.step_loss import StepLoss, TrackedLoss
 from tb_layerstats.backends.patch import Attribute
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
+from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
-from tb_layerstats.backends.window import COPIES, GradientWindow
+from tb_layerstats.backends.window import Update
+from tb_layerstats.core.options import Options
+from tb_layerstats.core.tap import Mode
 from tb_layerstats.faults import Faults
+from tb_layerstats.stats.variable_sketch import SketchedWeight
+
+_OPS = TorchOps()
 
 
 class _Listener(HostListener):
@@ -43,10 +52,10 @@ class _EagerLoss(StepLoss):
 class TorchTap(UpdateTap):
     _listener, _transfer = _Listener, Transfer
     _patches_classes = True
-    _crowded: frozenset[torch.device] = frozenset()
+    _arithmetic = ARITHMETIC
 
-    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
-        super().__init__(network, check_numerics, trace)
+    def __init__(self, network: ModelTree, options: Options) -> None:
+        super().__init__(network, options)
         self._wrappers = contextlib.ExitStack()
 
     def begin(self, faults: Faults, on_sight: Callable[[bool], None]) -> None:
@@ -62,10 +71,8 @@ class TorchTap(UpdateTap):
         """All steps must run inside this, whether they are watched or not."""
         return contextlib.nullcontext()
 
-    def _new_window(self) -> GradientWindow:
-        tensors = [weight.variable.value for weight in self.recorded()]
-        self._crowded = frozenset(memory.crowded_devices(tensors, COPIES))
-        return GradientWindow(ARITHMETIC, Transfer)
+    def _device_of(self, weight: KerasWeight) -> Hashable:
+        return self.network.reducer.device_of(weight.variable.value)
 
     def _plain(self, tensor: torch.Tensor) -> torch.Tensor:
         # Each call of PyTorch's takes microseconds, even when it has nothing to do.
@@ -94,8 +101,34 @@ class TorchTap(UpdateTap):
     def _listening(self, observe: Observer) -> contextlib.AbstractContextManager[None]:
         return optimizer_updates(observe)
 
-    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(memory.HOST, copy=True) if self._crowded else tensor.clone()
+    def _kept(self, update: Update, gradients: dict[KerasWeight, torch.Tensor]) -> Observed:
+        plan = self._window.plan if self._window else WindowPlan()
+        for weight in (each for each in gradients if each.key in plan.exact):
+            update.gradients[weight.key,] = gradients[weight].clone()
+            update.before[weight.key,] = self._plain(weight.variable.value).clone()
+        large = {weight: each for weight, each in gradients.items() if weight.key in plan.sketched}
+        if not (large and (sketcher := plan.sketcher)):
+            return update, None, {}
+        if self._signs is None:
+            self._signs = _OPS.upload(sketcher.signs(), next(iter(large.values())))
+        signs, scale = self._signs, update.scale
+        sketches = {
+            (weight.key,): _OPS.run(sketcher.sketch, each, signs.to(each.device))
+            for weight, each in large.items()
+        }
+        squares = self._squares([*sketches.values()], scale)
+        keys, flags = tuple(each.key for each in large), {"scale": scale, "counts": update.counts}
+        sketched, lasts = Update(keys, squares, sketches, keeps_last=False, **flags), {}
+        if self.mode == Mode.LAST:
+            reducer = self.network.reducer.apart()
+            for weight, each in large.items():
+                arrays = weight.variable.value.detach(), each, signs.to(each.device)
+                before = _OPS.run(sketcher.before_update, *arrays)
+                if reducer.is_on_host(each):  # There, NumPy reduces the weight after the update.
+                    before = SketchedWeight(sketcher, *(_on_host(part) for part in before[1:]))
+                lasts[weight.key] = Last(reducer.values(each, "even", scale), before)
+            reducer.queue.launch()
+        return update, sketched, lasts
 
 
 class CompiledTap(TorchTap):
@@ -107,12 +140,12 @@ class CompiledTap(TorchTap):
 
     _patches_classes = False
 
-    def __init__(self, network: ModelTree, check_numerics: bool, trace: bool) -> None:
-        super().__init__(network, check_numerics, trace)
+    def __init__(self, network: ModelTree, options: Options) -> None:
+        super().__init__(network, options)
         self.misses_forward, self.watches_layers = self.watches_layers, False
         self._observe: Observer | None = None
         self._applies = [(each, self._wrapped(each)) for each in optimizers_of(network.models[""])]
-        self._loss = TrackedLoss(network.models[""]) if trace and not _has_peers() else None
+        self._loss = TrackedLoss(network.models[""]) if options.trace and not _has_peers() else None
 
     @contextlib.contextmanager
     def around_steps(self) -> Iterator[None]:
@@ -147,6 +180,10 @@ class CompiledTap(TorchTap):
             return original(*args, **kwargs)
 
         return apply
+
+
+def _on_host(tensor: torch.Tensor | None) -> object:
+    return None if tensor is None else on_host(tensor)
 
 
 def _has_peers() -> bool:
