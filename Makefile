@@ -19,6 +19,7 @@ demo: $(VENV)/.demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m tests.browser.fetch
+	$(BIN)/python -m compileall -q tb_layerstats
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-long:

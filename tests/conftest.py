@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import sys
 import threading
@@ -13,6 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 import pytest
+
+from tb_layerstats import memory
 
 collect_ignore = ["gpu"]  # test_gpu.py runs it in a process of its own.
 pytest.register_assert_rewrite(
@@ -56,6 +59,14 @@ def live_iterators(monkeypatch):
     yield count
     if count():
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def as_on_any_machine(monkeypatch):
+    """Neither the machine's load nor the peak of memory that earlier tests reached has a say."""
+    monkeypatch.setattr("tb_layerstats.core.tracing._SECONDS", math.inf)
+    monkeypatch.setattr("tb_layerstats.core.cost.SECONDS", math.inf)
+    monkeypatch.setattr(memory, "host_usage", memory.Usage)
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,7 @@ def test_fashion_mnist_from_a_folder(tmp_path):
     assert Table(tmp_path / "run").layers("grad_snr") == ["conv_1", "conv_2", "hidden", "garment"]
 
 
+@pytest.mark.long
 def test_the_autoencoder_logs_both_models_and_its_own_summaries(tmp_path):
     run(autoencoder, tmp_path)
     layers = ["encoder/hidden", "encoder/code", "decoder/hidden", "decoder/pixels"]

@@ -34,7 +34,13 @@ def assumed():
     return names | {"ls": ls, "model": model, "x": x, "y": y, "activations": x, "labels": y}
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.name == "replay.md"))
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_the_examples_run(page, assumed, tmp_path, monkeypatch):
     import keras
 

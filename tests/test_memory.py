@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tb_layerstats import memory
-from tb_layerstats.memory import HOST, Memory, Usage
+from tb_layerstats.memory import HOST, Memory, Usage, host_usage
 
 GB = 10**9
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of its limits")
@@ -48,6 +48,7 @@ def test_the_limit_of_a_group_above_ours_counts(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(memory, "_OWN_GROUP", tmp_path / "own")
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
-    in_use, peak, free = memory.host_usage()
+    monkeypatch.setattr(memory, "host_usage", host_usage)
+    in_use, peak, free = host_usage()
     assert 0 < in_use <= peak and free + peak - in_use == 20_000_000
     assert 0 < Memory().budget(HOST) <= 10_000_000

@@ -96,7 +96,9 @@ def built(clone, no_node, tmp_path_factory):
     found = {}
     for name, source in FOLDERS.items():
         folder = tmp_path_factory.mktemp("dist")
-        run(sys.executable, "-m", "build", "--outdir", folder, clone / source, env=no_node)
+        # An install from git shows that the build's declared requirements are enough.
+        build = sys.executable, "-m", "build", "--no-isolation"
+        run(*build, "--outdir", folder, clone / source, env=no_node)
         found[name] = {"sdist": next(folder.glob("*.tar.gz")), "wheel": next(folder.glob("*.whl"))}
     return found
 

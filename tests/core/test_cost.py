@@ -1,8 +1,13 @@
 import pytest
 
-from tb_layerstats.core.cost import CostMeter
+from tb_layerstats.core.cost import SECONDS, CostMeter
 from tb_layerstats.faults import Faults
 from tests.support import our_warnings
+
+
+@pytest.fixture(autouse=True)
+def with_the_real_limit(as_on_any_machine, monkeypatch):
+    monkeypatch.setattr("tb_layerstats.core.cost.SECONDS", SECONDS)
 
 
 @pytest.mark.parametrize(

@@ -34,14 +34,15 @@ def trained(rule, is_broken, folder, monkeypatch):
     return history
 
 
-@pytest.mark.parametrize(
-    "rule",
-    [
-        pytest.param(rule, id=name, marks=[pytest.mark.long] * needs_ranks(rule))
+def rules(is_quick):
+    return [
+        pytest.param(rule, id=name, marks=[] if is_quick(rule) else pytest.mark.long)
         for name, rule in (RULES | HINTS).items()
-    ],
-)
-def test_the_example_breaks_and_mends_the_program(rule, tmp_path, monkeypatch):
+    ]
+
+
+@pytest.mark.parametrize("rule", rules(lambda rule: not needs_ranks(rule)))
+def test_the_example_breaks_the_program(rule, tmp_path, monkeypatch):
     broken = trained(rule, True, tmp_path / "broken", monkeypatch)
     if rule.name in HINTS:
         assert (rule.name, "hint") in [
@@ -51,6 +52,9 @@ def test_the_example_breaks_and_mends_the_program(rule, tmp_path, monkeypatch):
         assert [finding.rule for finding in ls.diagnose("runs")] == [rule.name]
     assert_what_is_certain_stays(broken)
 
+
+@pytest.mark.parametrize("rule", rules(lambda rule: rule.name in ("no_gradient", "spike")))
+def test_the_fix_mends_the_program(rule, tmp_path, monkeypatch):
     mended = Diagnosis(trained(rule, False, tmp_path / "mended", monkeypatch))
     assert mended.findings == []
     assert rule.name not in [hint.rule for hint in mended.hints]

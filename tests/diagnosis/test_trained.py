@@ -7,10 +7,10 @@ import tb_layerstats as ls
 
 SICK = [
     pytest.param("small_init", marks=pytest.mark.long),
-    "adam_too_fast",
-    "stop_gradient",
+    pytest.param("adam_too_fast", marks=pytest.mark.long),
+    pytest.param("stop_gradient", marks=pytest.mark.long),
     "log_of_zero",
-    "nan_in_data",
+    pytest.param("nan_in_data", marks=pytest.mark.long),
 ]
 HEALTHY = [pytest.param("decay_to_zero", marks=pytest.mark.long), "few_steps"]
 

@@ -31,7 +31,7 @@ def test_the_users_own_sample_size_wins_and_is_named(tmp_path):
     assert "spikes are not checked" in run["notices"][1] and run["marks"] == []
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", [pytest.param("rust", marks=pytest.mark.long), "python"])
 def test_both_loaders_keep_more_than_100_histograms(loader, tmp_path):
     write_run(tmp_path, NAMES[:1], range(130), histograms=True)
     with tensorboard(tmp_path, LOADERS[loader]) as server:
@@ -40,6 +40,7 @@ def test_both_loaders_keep_more_than_100_histograms(loader, tmp_path):
     assert len(found[0]["steps"]) == 130
 
 
+@pytest.mark.long
 def test_a_series_past_256_mib_is_thinned_with_a_notice(tmp_path):
     log = write_run(tmp_path, NAMES, range(270), notes=("x" * 2**20,))
     log.record(make_record(270, NAMES))  # its size says nothing about the others
@@ -54,7 +55,7 @@ def test_a_series_past_256_mib_is_thinned_with_a_notice(tmp_path):
     assert series["series"][0]["values"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("loader", ["rust", pytest.param("python", marks=pytest.mark.long)])
 def test_several_readers_follow_a_run_that_is_being_written(tmp_path, loader):
     log = write_run(tmp_path / "live", NAMES, range(60))
     data = log.path.read_bytes()

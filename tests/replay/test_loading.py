@@ -66,12 +66,10 @@ print(ls.Replay(sys.argv[1]).model_at(1)(numpy.ones((1, 2))).numpy().item())
     assert float(run_python("-c", script, tmp_path)) == model(np.ones((1, 2))).numpy().item()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "preamble",
-    [
-        pytest.param("from tb_layerstats import SummaryLayer", marks=pytest.mark.long),
-        "import tb_layerstats as ls; ls.SummaryLayer",
-    ],
+    ["from tb_layerstats import SummaryLayer", "import tb_layerstats as ls; ls.SummaryLayer"],
 )
 def test_a_released_keras_file_with_a_summary_layer_loads_in_a_new_process(preamble):
     """Written by release 0.1.0 with Keras 3.8. The model computes 2a + 3b + 0.5."""
@@ -83,6 +81,13 @@ print(type(model.get_layer("seen")).__name__, model(numpy.array([[1, 10]])).nump
 """
     file = Path(__file__).parent / "summary_layer_0.1.0.keras"
     assert run_python("-c", script, file).split() == ["SummaryLayer", "32.5"]
+
+
+def test_a_released_keras_file_with_a_summary_layer_loads():
+    kind = ls.SummaryLayer
+    model = keras.saving.load_model(Path(__file__).parent / "summary_layer_0.1.0.keras")
+    assert type(model.get_layer("seen")) is kind
+    assert model(np.array([[1, 10]])).numpy().item() == 32.5
 
 
 def test_a_newer_format_is_refused_and_left_alone(copy):

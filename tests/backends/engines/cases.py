@@ -124,7 +124,7 @@ def nested_and_frozen_models_whose_layers_share_names(table):
 
 @case(
     lambda: compiled(Subclassed()),
-    long_except_on("tensorflow", "torch"),
+    long_except_on("tensorflow"),
     x=X,
     layers=("first", "twice", "norm"),
 )
@@ -145,7 +145,7 @@ def deep(optimizer):
     return stack(*hidden, optimizer=optimizer)
 
 
-@case(lambda: deep("sgd"), long_except_on("tensorflow", "jax"), options={"gradient_window": 4})
+@case(lambda: deep("sgd"), long_except_on("jax"), options={"gradient_window": 4})
 def small_variables_that_are_summed_as_stacks(table):
     assert table.over_time("window") == {6: 4, 12: 4}
 
@@ -231,7 +231,7 @@ def stateful():
     return compiled(keras.Sequential([keras.Input((6, 1), batch_size=BATCH), hidden, output]))
 
 
-@case(stateful, long_except_on("tensorflow", "torch"), data=lambda: {"x": X[..., None], "y": Y})
+@case(stateful, long_except_on("tensorflow"), data=lambda: {"x": X[..., None], "y": Y})
 def stateful_rnn(table):
     assert table.layers("info_xt") == ["rnn", "out"]
 

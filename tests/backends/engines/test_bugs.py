@@ -51,13 +51,14 @@ def test_inspect_finds_what_is_certain_before_training(units, activation, loss, 
     assert (finding.rule, finding.layer) == expected
 
 
+@long_except_on("tensorflow")
 def test_on_finding_can_stop_a_run_that_is_lost(tmp_path):
     model = model_of(3, None, LOSS)
     callback = ls.LayerStats(tmp_path, on_finding=lambda _: setattr(model, "stop_training", True))
     assert len(fit(model, callback, epochs=5).epoch) == 1
 
 
-@long_except_on("tensorflow", "torch")
+@long_except_on("tensorflow")
 def test_validation_is_compared_whether_it_is_arrays_or_a_stream(tmp_path):
     stream = ((255 * x, y) for x, y in batches() * 2)
     options = {"validation_data": stream, "validation_steps": 6}
@@ -90,7 +91,7 @@ def test_trying_a_loss_of_the_users_leaves_its_state_and_the_seeds_alone(tmp_pat
     assert_same_state(plain, watched)
 
 
-@long_except_on("tensorflow", "torch")
+@long_except_on("torch")
 def test_lagging_statistics_are_named_and_the_second_pass_changes_nothing(tmp_path):
     def make():
         reset()
@@ -106,6 +107,7 @@ def test_lagging_statistics_are_named_and_the_second_pass_changes_nothing(tmp_pa
     assert_same_state(plain, watched)
 
 
+@long_except_on("tensorflow")
 def test_a_square_root_at_zero_is_blamed_on_its_layer(tmp_path):
     reset()
     root = layers.Lambda(lambda h: ops.sqrt(ops.sum(h**2, -1, keepdims=True)), name="length")
@@ -115,6 +117,7 @@ def test_a_square_root_at_zero_is_blamed_on_its_layer(tmp_path):
     assert ls.diagnose(tmp_path)[0].step == 3
 
 
+@long_except_on("tensorflow")
 def test_no_rule_about_layers_clears_a_model_that_is_recorded_in_part(tmp_path):
     with quiet():
         fit(model_of(3, "softmax", LOSS), ls.LayerStats(tmp_path, exclude="out/kernel"), epochs=1)

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import tb_layerstats as ls
-from tests.backends.keras.models import X, Y, reset
+from tests.backends.keras.models import X, Y, long_except_on, reset
 from tests.support import Table, our_warnings, quiet
 
 
@@ -26,6 +26,7 @@ def fitted(log_dir, *ending, y=Y):
     return [(finding.rule, finding.layer) for finding in ls.diagnose(log_dir)]
 
 
+@long_except_on("tensorflow")
 def test_masked_classes_are_healthy(tmp_path, capsys):
     with quiet():
         assert fitted(tmp_path) == []

@@ -191,7 +191,7 @@ def test_each_gradient_has_its_own_norm_whether_it_is_stacked_or_not(alike):
     assert squared_norms(gradients).tolist() == expected
 
 
-@long_except_on("tensorflow")
+@pytest.mark.long
 def test_snapshots_and_replay_take_their_weights_on_the_host(tmp_path):
     reset()
     model = stack(layers.Dense(4, name="hidden", lora_rank=2))

@@ -66,6 +66,7 @@ def test_replay_measures_the_examples_that_training_did(tmp_path, monkeypatch):
         assert again.over_time(statistic, "hidden", "output") == series != {}
 
 
+@long_except_on("tensorflow")
 def test_scores_that_are_too_many_to_rank_stay_where_they_are(tmp_path, monkeypatch):
     monkeypatch.setattr(heads, "MAX_CLASSES", 10)
     monkeypatch.setattr(heads, "EXACT_SCORES", 1000)

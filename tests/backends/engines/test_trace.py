@@ -42,11 +42,9 @@ def scheduled(**options):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({}, marks=long_except_on("tensorflow")),
+        pytest.param({}, marks=pytest.mark.long),
         {"steps_per_execution": 3},
-        pytest.param(
-            {"jit_compile": "xla", "steps_per_execution": 2}, marks=long_except_on("tensorflow")
-        ),
+        pytest.param({"jit_compile": "xla", "steps_per_execution": 2}, marks=pytest.mark.long),
     ],
 )
 def test_each_step_has_its_own_loss_and_rate_also_after_a_second_fit(options, tmp_path):
@@ -95,6 +93,7 @@ def test_a_running_mean_under_another_name_is_undone_or_left_out(is_mixed, tmp_p
     assert traced(tmp_path, "loss") == pytest.approx(expected)
 
 
+@long_except_on("tensorflow", "jax")
 def test_corrupt_batches_between_measurements_are_seen_and_measured(tmp_path):
     reset()
     x = np.random.default_rng(0).normal(size=(760 * BATCH, 6)).astype("float32")

@@ -42,6 +42,7 @@ def test_fit_again_with_and_without_the_callback(tmp_path):
     assert table.over_time("window") == {6: 6, 12: 6, 24: 6}
 
 
+@pytest.mark.long
 def test_recompile_to_fine_tune(tmp_path):
     def story(observe):
         model = sampling()
@@ -67,7 +68,7 @@ def test_recompile_to_fine_tune(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("initial_epoch", [0, 2])
+@pytest.mark.parametrize("initial_epoch", [0, pytest.param(2, marks=LONG)])
 @pytest.mark.parametrize("keep", ["everything", pytest.param("weights", marks=LONG)])
 def test_reload_and_resume(keep, initial_epoch, tmp_path):
     def story(observe):
@@ -83,6 +84,7 @@ def test_reload_and_resume(keep, initial_epoch, tmp_path):
     assert twice(story, tmp_path).epochs == {0: 0, 6: 1, 12: 2, 18: 3}
 
 
+@pytest.mark.long
 def test_a_gan_counts_on_though_its_own_optimizer_never_moves(tmp_path):
     def story(observe):
         model = TapeGan()
@@ -158,7 +160,7 @@ def test_backup_and_restore(ours_first, tmp_path_factory, tmp_path):
     assert twice(story, tmp_path).epochs == {0: 0, 6: 1, 12: 2, 18: 3, 24: 4}
 
 
-@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("ours_first", [True, pytest.param(False, marks=LONG)])
 def test_early_stopping_measures_the_last_weights_trained(ours_first, tmp_path):
     last = []
 

@@ -61,7 +61,7 @@ def test_a_full_disk_warns_once_and_writing_resumes_when_there_is_room(tmp_path)
     ]
 
 
-@pytest.mark.parametrize("can_be_made_again", [True, False])
+@pytest.mark.parametrize("can_be_made_again", [True, pytest.param(False, marks=LONG)])
 def test_the_directory_removed_in_mid_run(can_be_made_again, plain, tmp_path):
     def remove(epoch, _logs):
         if epoch == 1:
@@ -90,7 +90,7 @@ def scribbles(observed):
     ("options", "named", "lost"),
     [
         ({"statistics": {"a": broken, "b": lambda _: 1}}, "statistic 'a' failed (KeyError", "a"),
-        ({"statistics": {"a": scribbles}}, "read-only", "a"),
+        pytest.param({"statistics": {"a": scribbles}}, "read-only", "a", marks=LONG),
         pytest.param(
             {"statistics": {"a": lambda observed: observed.value}}, "statistic 'a'", "a", marks=LONG
         ),

@@ -142,7 +142,7 @@ def graph_batches():
         yield X[:size], edges, np.arange(size) % 2, X[:2, :1]
 
 
-@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("given", [False, pytest.param(True, marks=LONG)])
 def test_batches_of_graphs_are_never_cut_or_joined(given, tmp_path):
     shapes = [(None, 6), (None, 2), (None,), (None, 1)]
     spec = tuple(map(tf.TensorSpec, shapes, ["float32", "int64", "int64", "float32"]))

@@ -99,7 +99,7 @@ def torch_loader(own_generator=False):
     "source",
     [
         numpy_generator,
-        python_generator,
+        pytest.param(python_generator, marks=LONG),
         pytest.param(bound_early, marks=LONG),
         tensorflow_generator,
         pytest.param(torch_loader, marks=LONG),
@@ -123,7 +123,7 @@ def dataset():
     return tf.data.Dataset.from_tensor_slices((X[:40], Y[:40])).batch(8)
 
 
-@pytest.mark.parametrize("fitted", [False, True])
+@pytest.mark.parametrize("fitted", [pytest.param(False, marks=LONG), True])
 @pytest.mark.parametrize(
     "clone",
     [pytest.param(copy.deepcopy, marks=LONG), lambda each: pickle.loads(pickle.dumps(each))],

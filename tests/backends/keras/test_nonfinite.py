@@ -94,7 +94,9 @@ class BreaksBackward(layers.Layer):
     [
         (Overflows, MARKED, "middle/output"),
         (BreaksBackward, MARKED, "first/"),
-        (layers.Identity, np.where(MARKED == 1234, np.nan, X), "the input batch"),
+        pytest.param(
+            layers.Identity, np.where(MARKED == 1234, np.nan, X), "the input batch", marks=LONG
+        ),
     ],
     ids=["forward", "backward", "input"],
 )

@@ -143,10 +143,10 @@ def shuffled():
     "data",
     [
         lambda: (X, Y),
-        lambda: (tf.constant(X), Y, np.ones(N)),
+        pytest.param(lambda: (tf.constant(X), Y, np.ones(N)), marks=LONG),
         lambda: shuffled().repeat(),
-        lambda: itertools.cycle(batches()),
-        Batches,
+        pytest.param(lambda: itertools.cycle(batches()), marks=LONG),
+        pytest.param(Batches, marks=LONG),
     ],
 )
 def test_data_in_any_form(data, tmp_path):
@@ -290,7 +290,9 @@ def own_loss(y, scores):
     ("loss", "activation", "y", "task"),
     [
         pytest.param("binary_crossentropy", "sigmoid", FLAGS[:, 0], None, marks=LONG),
-        (keras.losses.BinaryCrossentropy(from_logits=True), None, FLAGS, None),
+        pytest.param(
+            keras.losses.BinaryCrossentropy(from_logits=True), None, FLAGS, None, marks=LONG
+        ),
         ("categorical_crossentropy", "softmax", np.eye(3)[Y], None),
         pytest.param(
             keras.losses.CategoricalCrossentropy(from_logits=True),

@@ -99,6 +99,7 @@ def test_a_device_without_room_for_copies_gets_sketches(megabytes, cause, tmp_pa
     assert len(Table(tmp_path).tensors("grad_sketched")) == 8
 
 
+@pytest.mark.long
 def test_under_xla_the_buffers_are_freed_and_a_later_fit_still_runs(tmp_path):
     reset()
     model = stack(layers.Dense(8), Sampling(), jit_compile=True)

@@ -92,7 +92,7 @@ class Sizes(layers.Layer):
         return x + tf.cast(tf.reshape(tf.numpy_function(note, [x], tf.int32), []), x.dtype)
 
 
-@pytest.mark.parametrize("length", [512, None])
+@pytest.mark.parametrize("length", [512, pytest.param(None, marks=LONG)])
 @pytest.mark.parametrize("given", [False, pytest.param(True, marks=LONG)])
 def test_attention_never_sees_more_examples_at_once_than_in_training(length, given, tmp_path):
     x = np.zeros((12, 512, 4), "float32")

@@ -28,7 +28,11 @@ def test_the_stock_arguments_keep_their_order_and_defaults():
     [
         pytest.param({}, 1, marks=LONG),
         ({"histogram_freq": 2, "write_images": True, "write_steps_per_second": True}, 1),
-        ({"update_freq": "batch", "write_graph": False, "write_steps_per_second": True}, 1),
+        pytest.param(
+            {"update_freq": "batch", "write_graph": False, "write_steps_per_second": True},
+            1,
+            marks=LONG,
+        ),
         pytest.param({"update_freq": 4, "histogram_freq": 1}, 1, marks=LONG),
         pytest.param({"update_freq": 1}, 2, marks=LONG),
         pytest.param({"profile_batch": (2, 3)}, 1, marks=LONG),

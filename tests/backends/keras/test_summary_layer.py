@@ -16,7 +16,14 @@ def watched(**options):
 
 
 @pytest.mark.parametrize(
-    "how", ["fit", pytest.param("xla", marks=LONG), "eager fit", "eager loop", "traced loop"]
+    "how",
+    [
+        "fit",
+        pytest.param("xla", marks=LONG),
+        pytest.param("eager fit", marks=LONG),
+        "eager loop",
+        "traced loop",
+    ],
 )
 def test_it_logs_trainings_own_last_batch(how, tmp_path):
     model = watched(jit_compile=how == "xla", run_eagerly=how == "eager fit")

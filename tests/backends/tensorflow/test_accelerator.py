@@ -2,8 +2,6 @@
 
 import threading
 
-import numpy as np
-
 import tb_layerstats as ls
 from tb_layerstats.backends.keras.engines.tensorflow import steps
 from tb_layerstats.backends.keras.primitives import tensorflow as ops
@@ -21,7 +19,6 @@ def test_training_waits_for_the_trace_only_when_it_measures(tmp_path, monkeypatc
         return on_host(tensors)
 
     monkeypatch.setattr(steps, "_on_host", noting)
-    monkeypatch.setattr("tb_layerstats.core.tracing._SECONDS", np.inf)
     for module in (steps, ops):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
     callback = ls.LayerStats(tmp_path, schedule=ls.schedule.epochs(1), gradient_window=4)

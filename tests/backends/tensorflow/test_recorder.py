@@ -217,6 +217,7 @@ def test_a_loop_with_loss_scaling(tmp_path):
     assert scaled == pytest.approx(train("plain", keras.optimizers.SGD()), rel=1e-4, abs=1e-7)
 
 
+@pytest.mark.long
 def test_a_traced_step_can_later_be_called_under_xla(tmp_path):
     model = stack()
     with quiet(), ls.Recorder(tmp_path, model, gradient_window=3) as recorder:

@@ -6,8 +6,12 @@ from benchmarks.diagnosis.pytorch import CASES, findings_of
 from demo import char_transformer
 from tests.support import Table, quiet
 
+FURTHER = "deep_sigmoid", "negative_bias_cnn", "mlp"
 
-@pytest.mark.parametrize("name", ["deep_sigmoid", "negative_bias_cnn", "detach", "mlp"])
+
+@pytest.mark.parametrize(
+    "name", ["detach", *(pytest.param(name, marks=pytest.mark.long) for name in FURTHER)]
+)
 def test_the_verdict_is_the_one_that_keras_gets(name, tmp_path):
     findings = findings_of(CASES[name], 1, tmp_path)
     assert CASES[name].accepts(findings), findings
