@@ -26,11 +26,16 @@ pytest.register_assert_rewrite(
 )
 
 
+def pytest_collection():
+    gc.disable()  # It would take a quarter of the time in which the frameworks are imported.
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("early"))
     # Keras collects garbage after each model, which takes long with three frameworks loaded.
     gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)
