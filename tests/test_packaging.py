@@ -153,6 +153,7 @@ def test_all_that_is_imported_is_declared(built):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.partition(".")[0])
     users_own = {"torch", "jax", "lightning", "transformers"}
+    users_own.add("typing_extensions")  # PyTorch requires it.
     declared = {
         canonicalize_name(each.name)
         for each in requirements(built["full"]["wheel"])

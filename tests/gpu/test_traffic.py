@@ -10,7 +10,8 @@ from tests.backends.torch import loops
 from tests.backends.torch.test_models import Case
 from tests.gpu import promises
 from tests.gpu.promises import Machine, counting, needs_simulation
-from tests.support import quiet
+from tests.gpu.simulated import simulation
+from tests.support import Table, quiet
 
 
 def wide(blocks):
@@ -60,3 +61,20 @@ def test_other_steps_send_only_the_trace(tmp_path):
     run = promises.assert_harmless(program, tmp_path, steps=steps, schedule=schedule)
     sent = sum(step["bytes_to_host"] for step in run.machine.steps[2:])
     assert sent <= steps * 4 * (1 + len(list(run.model.parameters())))
+
+
+@needs_simulation
+@pytest.mark.parametrize("period", [pytest.param(1, marks=pytest.mark.long), 31])
+def test_a_leap_is_measured_at_one_step_and_no_other_step_waits(period, tmp_path):
+    """The device catches up with the host only every so many steps."""
+    model, machine = loops.seeded(loops.mlp).to("cuda"), Machine("cuda", 200)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with ls.watch(model, tmp_path, gradient_window=4, probe_size=loops.BATCH):
+        for step, (x, y) in enumerate(machine.batches(), 1):
+            optimizer.zero_grad()
+            (nn.functional.cross_entropy(model(x), y) * (99 if step == 140 else 1)).backward()
+            optimizer.step()
+            if not step % period:
+                simulation.catch_up()
+    assert [step for step in Table(tmp_path).steps if step > 128] == [192 + 4, 200]
+    assert not any(step["waits"] for step in machine.steps[2:] if not step["measurements"])

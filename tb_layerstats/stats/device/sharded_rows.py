@@ -91,7 +91,7 @@ def _shared(edges: np.ndarray) -> float:
     runs = np.zeros(known.max(initial=0) + 1, int)
     np.add.at(runs, known[:, ::2], 1)
     np.add.at(runs, known[:, 1::2], -1)
-    count = np.count_nonzero(runs.cumsum() == len(known))
+    count = int(np.count_nonzero(runs.cumsum() == len(known)))
     return count if len(known) == len(edges) or not count else math.nan
 
 

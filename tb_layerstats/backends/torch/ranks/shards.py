@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -122,7 +123,10 @@ class RankInstrument(Instrument[TorchNetwork]):
             if ranks and ranks.rank:
                 ranks.send(topic, own)  # None tells the first rank not to wait.
                 return None
-            everyone = [own, *((ranks.receive(topic, SECONDS) or [None]) if ranks else [])]
+            everyone: list[Any] = [
+                own,
+                *((ranks.receive(topic, SECONDS) or [None]) if ranks else []),
+            ]
             if all(everyone):
                 with contextlib.suppress(ValueError):
                     return list(join(self._shards.table.layouts, everyone))

@@ -22,6 +22,7 @@ from tb_layerstats import memory
 from tb_layerstats.backends.torch.loop import audit
 from tb_layerstats.backends.torch.ranks import mean, shards, steps
 from tb_layerstats.backends.torch.ranks.store import Ranks
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
 from tests.backends.torch.allocations import Allocations
 from tests.backends.torch.loops import STEPS, Unwatched, batches, seeded, train
 from tests.support import our_warnings
@@ -90,6 +91,16 @@ def spiky(wrap, log_dir, rank, count=232):
             optimizer.zero_grad()
             value.backward()
             optimizer.step()
+
+
+def late_transfers(times):
+    """A transfer is done only once it has been asked so many times, which is once a step."""
+
+    def is_done(transfer):
+        transfer.asked = getattr(transfer, "asked", 0) + 1
+        return transfer.asked > times
+
+    return mock.patch.object(Transfer, "is_done", is_done)
 
 
 def joined(log_dir, rank):
@@ -193,7 +204,7 @@ def main(rank, folder):
     with our_warnings():
         spiky(apart, folder / "apart", rank, count=40)
     for name, wrap in {"ddp spike": ddp, "fsdp spike": shard}.items():
-        with our_warnings() as said[name]:
+        with our_warnings() as said[name], late_transfers(20 * rank * (wrap is ddp)):
             spiky(wrap, folder / name, rank)
     gc.freeze()
     for name, budgets in BUDGETS.items():
