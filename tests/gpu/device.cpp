@@ -421,7 +421,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   // These have a kernel for all devices, which would take precedence over the fallback. It would
   // round otherwise than the CPU's, take more memory than CUDA's, or look for CUDA's code.
   for (auto name : {"cat", "index.Tensor", "_softmax", "_log_softmax", "native_layer_norm",
-                    "native_group_norm", "convolution", "convolution_backward"}) {
+                    "native_group_norm", "convolution", "convolution_backward", "mse_loss",
+                    "smooth_l1_loss"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
   }
 }

@@ -14,6 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.nn import functional as F
 
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
+from tests.backends.torch import loops
 from tests.backends.torch.loops import BATCH, mlp
 from tests.backends.torch.test_models import Case, Net, ids
 from tests.gpu.promises import assert_harmless, assert_promises, counting, needs_simulation
@@ -105,25 +106,39 @@ def test_no_index_is_made_up(name, tmp_path):
     assert assert_harmless(INDEXED[name], tmp_path).table.tensors("activation_std")
 
 
-class Picks(nn.Module):
+class Weighted(nn.Module):
+    """It makes a tensor on its device, and moves another there."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
     def forward(self, scores, targets):
-        return -scores.gather(1, targets[:, None]).log().mean()
+        weights = torch.ones(scores.shape, device=self.device)
+        return F.binary_cross_entropy(scores.to(self.device), targets.to(self.device), weights)
 
 
-@pytest.mark.parametrize("loss", [nn.BCELoss(), pytest.param(Picks(), marks=long)])
-def test_a_loss_is_never_tried_on_values_that_it_refuses(loss, tmp_path):
+@pytest.mark.parametrize(
+    ("make", "is_default"),
+    [(lambda device: nn.BCELoss(), True), (Weighted, False)],
+    ids=["on the default device", "on a device of its own"],
+)
+def test_a_loss_is_never_tried_there_on_values_that_it_refuses(make, is_default, tmp_path):
     def program(watch, on):
-        model = mlp().append(nn.Sigmoid()).to(on.device)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        watch(model, loss=loss)
-        for x, y in on.batches():
-            optimizer.zero_grad()
-            targets = y if isinstance(loss, Picks) else (y[:, None] == count_to(3, y)).float()
-            loss(model(x), targets).backward()
-            optimizer.step()
+        model, loss = mlp().append(nn.Sigmoid()).to(on.device), make(on.device)
+        optimizer, data = torch.optim.SGD(model.parameters(), 0.1), on.batches()
+        with torch.device(on.device) if is_default else contextlib.nullcontext():
+            recorder = watch(model, loss=loss)
+            for x, y in data:
+                optimizer.zero_grad()
+                loss(model(x), (y[:, None] == count_to(3, y)).float()).backward()
+                optimizer.step()
+            recorder.close()
         return on.truth(model)
 
     assert_promises(program, tmp_path)
+    tasks = [loops.records(tmp_path / each)[0].moment.task for each in ("gpu", "cpu")]
+    assert type(make("cpu")).__name__ in tasks[0] and tasks[0].count(":") == tasks[1].count(":")
 
 
 @long

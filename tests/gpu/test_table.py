@@ -4,21 +4,18 @@ import pytest
 
 from tests.backends.torch.test_loops import LOOPS
 from tests.backends.torch.test_models import CASES
-from tests.gpu.promises import assert_promises
+from tests.gpu.promises import assert_harmless, assert_promises
 from tests.gpu.simulated import simulation
 
 PROGRAMS = LOOPS | CASES
 QUICK = {"accumulation", "evaluation", "bfloat16 weights", "float16", "skipped steps"}
 QUICK |= {"packed input", "lazy", "checkpointing", "tied"}
-MARKS = {
-    "sparse": pytest.mark.skipif(bool(simulation), reason="the device has no sparse tensors"),
-    "skipped fused steps": pytest.mark.xfail(reason="a window waits for the scaler's verdict"),
-}
 
 
 def marked(name):
-    marks = [MARKS[name]] if name in MARKS else []
-    return pytest.param(name, marks=marks + [pytest.mark.long] * (name not in QUICK))
+    is_missing = name == "sparse" and simulation is not None
+    skip = pytest.mark.skipif(is_missing, reason="the simulated device has no sparse tensors")
+    return pytest.param(name, marks=[skip] if name in QUICK else [skip, pytest.mark.long])
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -27,3 +24,14 @@ def test_the_promises_hold(name, tmp_path):
     program = PROGRAMS[name]
     # Autocast keeps other operations in float32 on a GPU than on a CPU.
     assert_promises(program, tmp_path, rel=0.05 if getattr(program, "autocast", None) else 2e-3)
+
+
+def test_weights_that_are_set_after_watch_are_those_of_the_start(tmp_path):
+    def program(watch, on):
+        def watch_and_set(model, **keywords):
+            watch(model, **keywords)
+            model[0].weight.data.fill_(0.5)  # This moves no version counter.
+
+        return LOOPS["clipping"](watch_and_set, on)
+
+    assert assert_harmless(program, tmp_path).table[0, "0", "weight", "weight_mean"] == 0.5

@@ -32,7 +32,8 @@ def weight(
 
     def launch(values: list[Array]) -> Sums:
         columns, start = min(shape[axis], size // shape[axis]), None
-        if is_matrix and columns > variables.GRAM:
+        # Squaring WᵀW takes three copies of it, which may be far larger than a block.
+        if is_matrix and (columns > variables.GRAM or columns**2 > 4 * queue.block(value)):
             start = ops.upload(spectrum.first_vector(columns).astype(queue.dtype(value)), value)
         return ops.run(variables.weight, queue.powers(value), start, values, **settings)
 

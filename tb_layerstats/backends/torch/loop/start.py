@@ -53,7 +53,10 @@ class Start(Listener):
         if self._network.is_sharded() != self._is_sharded:
             return self._on_sharded_later()
         self._backward.find_parameters()
-        if (present := fingerprint(self._network)) != self._state.fingerprint:
+        # Looking at a GPU's weights makes the host wait, and only earlier records call for that.
+        are_near = not any(weight.tensor.is_cuda for weight in self._network.weights())
+        present = fingerprint(self._network) if are_near or self._training.is_waiting else None
+        if present != self._state.fingerprint:
             self._state = dataclasses.replace(self._state, fingerprint=present)
             self.begin()
         self._network.has_run = True

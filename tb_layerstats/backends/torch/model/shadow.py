@@ -23,6 +23,7 @@ from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.backends.torch.model.memory_sharing import REACHES_ITSELF, SharedMemory
 from tb_layerstats.backends.torch.model.walk import TorchWeight
 from tb_layerstats.collector import young_collections_only
+from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import CannotProbe
 
@@ -102,6 +103,11 @@ class Shadow(Copier):
     def _before(self, func: private.Operator, args: tuple, kwargs: dict[str, Any]) -> None:
         if "c10d" in func.namespace:
             self._refuse("it calls a collective, in which the other ranks would take no part")
+        if self._device:  # It stays there, whatever its code or the program's default device says.
+            if kwargs.get("device"):
+                kwargs["device"] = self._device
+            if any(each.device != self._device for each in nested.tensors(args)):
+                self._refuse("it uses a tensor of another device")
         self._memory.before(func, args, kwargs)
 
     def _refuse(self, reason: str) -> NoReturn:

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import conventions, stored
+from tb_layerstats.backends.torch.tensors.memory import start_copy_to_host, wait_for
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.stats.device.parts import ReducedShards
 from tb_layerstats.stats.moments import Moments
@@ -106,10 +107,14 @@ class TorchWeight:
 
     def read(self, values: WeightValues | None = None) -> torch.Tensor:
         self._values = values or {}  # `origin` must see the matrix as it was at the same time.
-        return private.local_part(self.tensor) if values is None else values[self.key]
+        if values is None:
+            return private.local_part(self.tensor)
+        if values[self.key].is_cpu:  # A copy from `keep` may still be on its way.
+            wait_for([self.tensor.device])
+        return values[self.key]
 
     def keep(self) -> torch.Tensor | None:
-        return private.local_part(self.tensor).to("cpu", copy=True) if self.may_be_kept else None
+        return start_copy_to_host(private.local_part(self.tensor)) if self.may_be_kept else None
 
     def origin(self, moments: Moments) -> str:
         purpose, largest = self.describe().purpose, 0.0

@@ -94,7 +94,7 @@ class TorchTask:
         head = 0 if probe and len(probe.heads) == len(scored) == 1 else None
 
         def call(outputs: np.ndarray, targets: np.ndarray) -> float:
-            pair = [torch.tensor(outputs), torch.tensor(targets)]
+            pair = [torch.tensor(outputs, device=HOST), torch.tensor(targets, device=HOST)]
             for i, like in enumerate(self._first[0]):
                 if pair[i].ndim != like.ndim:  # The loop reshapes what the probe sees.
                     last = pair[i].shape[-1:] if like.ndim == self._first[0][0].ndim > 1 else ()

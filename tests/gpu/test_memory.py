@@ -1,0 +1,87 @@
+"""A loop that nearly fills the GPU finishes when it is watched."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from tests.backends.torch import loops
+from tests.gpu import promises
+from tests.gpu.simulated import simulation
+
+pytestmark = promises.needs_simulation
+long = pytest.mark.long
+
+
+def stack(width, batch, depth=6, parts=1, dtype=torch.float32):
+    def program(watch, on):
+        layers = (each for _ in range(depth) for each in (nn.Linear(width, width), nn.Tanh()))
+        model = nn.Sequential(*layers).to(on.device, dtype)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
+        x = torch.randn(batch, width).to(on.device, dtype)
+        watch(model)
+        for _ in on.each(range(promises.STEPS)):
+            optimizer.zero_grad()
+            for _ in range(parts):
+                model(x).square().mean().backward()
+            optimizer.step()
+        return on.truth(model.cpu())
+
+    return program
+
+
+def language_model(watch, on):
+    """Its logits are most of its memory."""
+    model = nn.Sequential(nn.Embedding(2000, 16), nn.Linear(16, 2000)).to(on.device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    words = torch.randint(2000, (4, 129)).to(on.device)
+    watch(model)
+    for _ in on.each(range(promises.STEPS)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(
+            model(words[:, :-1]).flatten(0, 1), words[:, 1:].flatten()
+        ).backward()
+        optimizer.step()
+    return on.truth(model.cpu())
+
+
+@pytest.fixture
+def nearly_full():
+    """Runs a program alone, and then watched on a device of which it fills a `share`."""
+    memory = simulation.memory[0]
+    limit = memory.limit
+
+    def run(program, share, log_dir):
+        runs = []
+        for each in None, log_dir:
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            runs.append(promises.run(program, "cuda", each, probe_size=None))
+            memory.limit = min(int(memory.peak / share), memory.limit)
+        loops.assert_identical(runs[0].model, runs[1].model)
+        return runs[1]
+
+    yield run
+    memory.limit = limit
+
+
+@pytest.mark.parametrize(
+    "program",
+    [stack(64, 4096), pytest.param(language_model, marks=long)],
+    ids=["many examples", "many classes"],
+)
+def test_when_activations_fill_it(program, nearly_full, tmp_path):
+    table = nearly_full(program, 0.97, tmp_path).table
+    for statistic in "weight_norm", "grad_norm", "activation_std":
+        assert table.tensors(statistic, 6), statistic
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=long)])
+def test_when_parameters_fill_it(dtype, nearly_full, tmp_path):
+    run = nearly_full(stack(1024, 4, depth=4, parts=2, dtype=dtype), 0.95, tmp_path)
+    for statistic in "weight_norm", "grad_norm", "grad_snr", "activation_std":
+        assert run.table.tensors(statistic, 6), statistic
+    others = [step for step in run.machine.steps if not step["measurements"]]
+    assert len(others) > 4
+    assert not any(step["waits"] or step["bytes_to_host"] > 10_000 for step in others)
