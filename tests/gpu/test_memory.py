@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from tb_layerstats.core.variables import NO_ROOM, SKETCHED
+from tb_layerstats.storage.record import FROM_PROBE
 from tests.backends.torch import loops
 from tests.gpu import promises
 from tests.gpu.simulated import simulation
@@ -26,7 +28,7 @@ def stack(width, batch, depth=6, parts=1, dtype=torch.float32):
             for _ in range(parts):
                 model(x).square().mean().backward()
             optimizer.step()
-        return on.truth(model.cpu())
+        return on.truth(model)
 
     return program
 
@@ -43,7 +45,7 @@ def language_model(watch, on):
             model(words[:, :-1]).flatten(0, 1), words[:, 1:].flatten()
         ).backward()
         optimizer.step()
-    return on.truth(model.cpu())
+    return on.truth(model)
 
 
 @pytest.fixture
@@ -58,6 +60,7 @@ def nearly_full():
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
             runs.append(promises.run(program, "cuda", each, probe_size=None))
+            runs[-1].model.cpu()
             memory.limit = min(int(memory.peak / share), memory.limit)
         loops.assert_identical(runs[0].model, runs[1].model)
         return runs[1]
@@ -77,11 +80,24 @@ def test_when_activations_fill_it(program, nearly_full, tmp_path):
         assert table.tensors(statistic, 6), statistic
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=long)])
-def test_when_parameters_fill_it(dtype, nearly_full, tmp_path):
-    run = nearly_full(stack(1024, 4, depth=4, parts=2, dtype=dtype), 0.95, tmp_path)
-    for statistic in "weight_norm", "grad_norm", "grad_snr", "activation_std":
+@pytest.mark.parametrize(
+    ("program", "share", "has_sketches"),
+    [
+        (stack(512, 4, parts=2), 0.95, False),
+        pytest.param(stack(1024, 4, depth=4, dtype=torch.bfloat16), 0.97, False, marks=long),
+        pytest.param(stack(2048, 4, depth=3, parts=2), 0.88, True, marks=long),
+    ],
+    ids=["float32", "bfloat16", "with room for sketches"],
+)
+def test_when_parameters_fill_it(program, share, has_sketches, nearly_full, tmp_path):
+    run = nearly_full(program, share, tmp_path)
+    for statistic in "weight_norm", "grad_norm", "activation_std":
         assert run.table.tensors(statistic, 6), statistic
-    others = [step for step in run.machine.steps if not step["measurements"]]
+    assert run.table.tensors("activation_std", 0)
+    moment = loops.records(tmp_path)[1].moment
+    assert moment.activation_source == FROM_PROBE
+    assert (("0", "weight") in run.table.tensors("grad_snr", 6)) == has_sketches
+    assert (SKETCHED if has_sketches else NO_ROOM) in moment.notes
+    others = [step for step in run.machine.steps[1:] if not step["measurements"]]
     assert len(others) > 4
     assert not any(step["waits"] or step["bytes_to_host"] > 10_000 for step in others)

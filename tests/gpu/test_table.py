@@ -4,7 +4,7 @@ import pytest
 
 from tests.backends.torch.test_loops import LOOPS
 from tests.backends.torch.test_models import CASES
-from tests.gpu.promises import assert_harmless, assert_promises
+from tests.gpu.promises import STEPS, assert_harmless, assert_promises
 from tests.gpu.simulated import simulation
 
 PROGRAMS = LOOPS | CASES
@@ -24,6 +24,14 @@ def test_the_promises_hold(name, tmp_path):
     program = PROGRAMS[name]
     # Autocast keeps other operations in float32 on a GPU than on a CPU.
     assert_promises(program, tmp_path, rel=0.05 if getattr(program, "autocast", None) else 2e-3)
+
+
+def test_a_model_may_go_to_the_host_before_the_last_measurement(tmp_path):
+    def program(watch, on):
+        return on.truth(LOOPS["fused"](watch, on).model.cpu())
+
+    table = assert_promises(program, tmp_path, schedule=None).table
+    assert table.tensors("activation_std", STEPS) and table.tensors("update_ratio", STEPS)
 
 
 def test_weights_that_are_set_after_watch_are_those_of_the_start(tmp_path):

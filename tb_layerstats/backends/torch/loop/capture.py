@@ -52,9 +52,9 @@ class Capture(Listener):
                     raise CannotProbe("there is no room in memory to copy a batch of its inputs")
                 call = call.copied()
                 examples.senders.update(call.devices or ())
-                if (
-                    wrapper := this_thread.wrapper
-                ) is not None:  # It takes its inputs from any device.
+                call.home = next((each.device for each in node.module.parameters()), HOST)
+                # `DataParallel` takes its inputs from any device.
+                if (wrapper := this_thread.wrapper) is not None:
                     call.devices, call.division = None, (len(wrapper.device_ids), wrapper.dim)
                 examples.add(call)
             except CannotProbe as error:

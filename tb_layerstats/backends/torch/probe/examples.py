@@ -47,6 +47,8 @@ class Call:
     """Where training had each tensor. It is None for `data=`."""
     autocast: dict[str, torch.dtype] = field(default_factory=dict)
     """The type that autocast was set to, for each type of device on which it was on."""
+    home: torch.device | None = None
+    """Where the model was then."""
     division: tuple[int, int] | None = None
     """Among how many devices `DataParallel` has divided it, and along which axis."""
 
@@ -117,8 +119,9 @@ class Call:
         return [*map(share, range(min(counts)))]
 
     def arguments(self, device: torch.device) -> tuple[tuple, dict[str, object]]:
-        """Fresh copies, since a model may write to its inputs. `device` is for `data=`."""
-        devices = itertools.repeat(device) if self.devices is None else iter(self.devices)
+        """Fresh copies, since a model may write to its inputs. `device` is where the model is."""
+        moved = (device if each == self.home else each for each in self.devices or ())
+        devices = itertools.repeat(device) if self.devices is None else moved
 
         def placed(leaf: object) -> object:
             return leaf.to(next(devices), copy=True) if isinstance(leaf, torch.Tensor) else leaf
