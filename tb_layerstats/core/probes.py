@@ -13,7 +13,7 @@ from tb_layerstats.core.jobs import Jobs
 from tb_layerstats.core.measurement import Measurement
 from tb_layerstats.core.model import Node, WeightValues
 from tb_layerstats.core.options import Options
-from tb_layerstats.core.protocols import CannotProbe, Network, Probe
+from tb_layerstats.core.protocols import CannotProbe, CannotProbeNow, Network, Probe
 from tb_layerstats.faults import Faults, caught, cause_of, is_out_of_memory
 from tb_layerstats.stats.labels import UNKNOWN
 from tb_layerstats.storage.record import FROM_PROBE
@@ -159,6 +159,8 @@ class ProbeSet:
                 out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)
             except CannotProbe:
                 raise
+            except CannotProbeNow as error:
+                out.note(str(error))
             except Exception as error:
                 if is_out_of_memory(error):
                     if self.can_listen:

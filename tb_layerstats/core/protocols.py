@@ -28,6 +28,10 @@ class CannotProbe(Exception):
     """A probe of this model could change training, or be wrong. The message is a clause on why."""
 
 
+class CannotProbeNow(Exception):
+    """The probe cannot serve this measurement, but may serve others. The message is the note."""
+
+
 class Probe(Protocol):
     """Runs fixed examples through a model, and leaves the model as it was."""
 

@@ -12,7 +12,8 @@ from tb_layerstats.stats.device.ops import Ops
 
 Fetched = dict[str, np.ndarray]
 Launch = Callable[[list], Mapping[str, Array]]
-_LEAST_BLOCK = 1 << 10
+_LEAST_BLOCK = 1 << 12
+"""With smaller pieces, their many results would take more memory than their temporaries."""
 _HOST_BLOCK = 1 << 18
 
 

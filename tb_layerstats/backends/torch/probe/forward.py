@@ -36,8 +36,8 @@ from tb_layerstats.core.examples import default_size, most_bytes
 from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.probes import NO_ROOM
-from tb_layerstats.core.protocols import CannotProbe, Consumer
-from tb_layerstats.memory import LEAST
+from tb_layerstats.core.protocols import CannotProbe, CannotProbeNow, Consumer
+from tb_layerstats.memory import EXAMPLES, LEAST
 from tb_layerstats.stats.slicing import power_of_two_within
 from tb_layerstats.task.study import Scored
 
@@ -47,6 +47,9 @@ _CHUNKS_ALIVE = 3
 _MOST_SCORES = 1 << 21
 """At most this many scores are held back until the shadow is gone."""
 _TINY = 4096
+_NO_ROOM_FOR_THE_START = (
+    "Activations are absent, as the device had no room for a copy of the starting weights."
+)
 _Fetch = Callable[[], Scored]
 
 
@@ -133,6 +136,8 @@ class ShadowProbe:
         if obstacle := self.network.obstacle_to_probing():  # It may have been sharded since.
             raise CannotProbe(obstacle)
         self._check_room()
+        if values and self._place:
+            self._check_room_for(values)
         chunks, is_over = self.chunks(), False
         while not is_over:
             scores: list[list[_Fetch]] = []
@@ -199,6 +204,15 @@ class ShadowProbe:
             examples = 1 if self._is_set else max(map(self.size_of, self.parts()))
             if examples * self._largest > self._room():
                 raise CannotProbe(NO_ROOM)
+
+    def _check_room_for(self, values: WeightValues) -> None:
+        """The weights of the start have waited on the host, and a shadow needs them on its device.
+
+        The examples stay on the host, so their share of the device's budget is free.
+        """
+        room = self._room() + self.network.reducer.memory.budget(self._place, EXAMPLES)
+        if sum(each.nbytes for each in values.values() if each.is_cpu) > room:
+            raise CannotProbeNow(_NO_ROOM_FOR_THE_START)
 
     def _chunk_size(self, largest: int = 0) -> int:
         """For examples that take that many bytes in their largest output."""

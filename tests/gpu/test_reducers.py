@@ -1,4 +1,4 @@
-"""The reducers for accelerators and shards agree with NumPy's, on a GPU if there is one."""
+"""The reducers for accelerators and shards agree with NumPy's."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.stats.weights import reduce_weight
 from tests.stats.arrays import of_several_lengths, spread_in_groups
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda"
 
 
 def drawn(*shape, seed=0):
@@ -61,8 +61,7 @@ OUTPUTS = {
 
 
 @pytest.fixture
-def reducer(monkeypatch):
-    monkeypatch.setattr(TorchOps, "device_of", lambda _, array: array.device)
+def reducer():
     with np.errstate(all="ignore"):
         yield Reducer(TorchOps())
 
