@@ -8,8 +8,8 @@ from tests.gpu.promises import STEPS, assert_harmless, assert_promises
 from tests.gpu.simulated import simulation
 
 PROGRAMS = LOOPS | CASES
-QUICK = {"accumulation", "evaluation", "bfloat16 weights", "float16", "skipped steps"}
-QUICK |= {"packed input", "lazy", "checkpointing", "tied"}
+QUICK = {"accumulation", "bfloat16 weights", "float16", "skipped steps"}
+QUICK |= {"lazy", "checkpointing", "tied"}
 
 
 def marked(name):

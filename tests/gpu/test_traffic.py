@@ -38,6 +38,7 @@ def test_wide_outputs_and_attention_give_the_numbers_of_the_host(spoils, tmp_pat
 
 
 @needs_simulation
+@pytest.mark.long
 def test_a_measurement_sends_little_and_does_not_wait_for_each_layer(tmp_path):
     data, waits = list(Machine("cuda", loops.STEPS).batches((6, 256))), []
     for blocks in (1, 4):

@@ -22,8 +22,8 @@ from tb_layerstats.backends.torch.model.copying import MOST_OBJECTS, Copier, Lef
 from tb_layerstats.backends.torch.model.isolation import isolated
 from tb_layerstats.backends.torch.model.memory_sharing import REACHES_ITSELF, SharedMemory
 from tb_layerstats.backends.torch.model.walk import TorchWeight
-from tb_layerstats.collector import young_collections_only
 from tb_layerstats.backends.torch.tensors import nested
+from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import CannotProbe
 
