@@ -14,7 +14,7 @@ class Selection(NamedTuple):
     def selects(self, layer: str, tensor: str) -> bool:
         if self.include and not any(matches(p, layer, tensor) for p in self.include):
             return False
-        return not any(matches(p, layer, tensor) for p in self.exclude)
+        return not (self.exclude and any(matches(p, layer, tensor) for p in self.exclude))
 
 
 EVERYTHING = Selection()

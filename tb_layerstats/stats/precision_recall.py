@@ -162,10 +162,10 @@ class PrecisionRecall:
             if self._usable:
                 self._give_up("no example has both a positive label and finite scores")
             return None
-        average, base_rate, precisions, positives, negatives = map(sum, zip(*sums, strict=True))
-        means = float(average) / classes, float(base_rate) / classes, precisions / classes
-        shown = worst[:WORST] if classes > MOST_CURVES else sorted(worst)
-        return Curves(classes, Curve(labels.UNKNOWN, *means, positives, negatives), shown)
+        totals = [np.sum(each, axis=0) for each in zip(*sums, strict=True)]
+        average, base_rate, precisions = (each / classes for each in totals[:3])
+        macro = Curve(labels.UNKNOWN, float(average), float(base_rate), precisions, *totals[3:])
+        return Curves(classes, macro, worst[:WORST] if classes > MOST_CURVES else sorted(worst))
 
     def _give_up(self, reason: str) -> None:
         self._usable, self._exact, self._samples = False, [], []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -135,6 +136,17 @@ def _decode_layout(data: bytes) -> Layout:
 
 
 def _from_message(cls: type[_T], message: Message, **changed: int) -> _T:
-    values = (changed.get(f.name, getattr(message, f.name)) for f in dataclasses.fields(cls))
-    plain: list[Any] = [v if isinstance(v, int | str) else tuple(v) for v in values]
-    return cls(*plain)
+    kind: Any = cls
+    names, read, repeated = _fields_of(kind)
+    values: dict[str, Any] = dict(zip(names, read(message), strict=True), **changed)
+    for name in repeated:
+        values[name] = tuple(values[name])
+    return cls(**values)
+
+
+@functools.cache
+def _fields_of(cls: type) -> tuple[list[str], Callable[[Message], tuple], list[str]]:
+    """Gives their names, a function that reads them all, and the names of those that are tuples."""
+    names = [field.name for field in dataclasses.fields(cls)]
+    repeated = [field.name for field in dataclasses.fields(cls) if field.default == ()]
+    return names, operator.attrgetter(*names), repeated
