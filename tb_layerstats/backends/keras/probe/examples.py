@@ -186,7 +186,7 @@ def batch_size_of(data: Nest) -> int:
 def check_data(data: Nest) -> None:
     """Raises for what cannot be data, and reads no stream."""
     if data is not None and not is_stream(data):
-        _sample(data, 1, 1)
+        _sample(data, 1, 1, None)
 
 
 def picklable(data: Nest, held: Mapping[str, Examples], wanted: int, name: str = "") -> Nest:
