@@ -1,5 +1,6 @@
 """The schedules. Each looks ahead, because a gradient window opens before its measurement."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -113,5 +114,6 @@ class Appointments(Schedule):
         return self._usual.next_epoch(clock)
 
 
+@functools.lru_cache(maxsize=16)
 def _grown(step: int, ratio: float) -> int:
     return max(step + 1, math.ceil(round(step * ratio, 6)))

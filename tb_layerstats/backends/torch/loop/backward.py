@@ -119,12 +119,12 @@ class BackwardPasses(Listener):
             self._unused = {}
         if update.has_closure or update.is_past:
             return
-        assigned = {}
+        assigned, known = {}, {} if update.in_backward else self._unused
         for parameter in update.parameters:
-            unused, grad = self._unused.get(key := id(parameter)), parameter.grad
+            key, grad = id(parameter), parameter.grad
             if grad is None:
                 self._unused.pop(key, None)
-            elif update.in_backward or not unused or unused.grads[key]() is not grad:
+            elif key not in known or known[key].grads[key]() is not grad:
                 assigned[key] = grad  # The loop has set this `.grad`, or the pass is not over.
         if update.in_backward:
             self._updated |= assigned.keys()

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MethodType
+from typing import cast
 
 import torch
 from torch import nn
@@ -234,8 +236,8 @@ class Events:
 
     def __init__(self, faults: Faults) -> None:
         self.faults = faults
-        self.hearers: dict[_Event, list[tuple[Callable[..., None], str]]] = {}
-        """For each event, the methods that hear it at present, with their parts."""
+        self.hearers: dict[_Event, list[MethodType]] = {}
+        """For each event, the methods that hear it at present."""
         self._listeners: list[Listener] = []
         self._is_muted = False
         self.find_hearers(_EVENTS)
@@ -250,7 +252,7 @@ class Events:
         """An event that is under way goes on to those who were to hear it."""
         for event in events:
             self.hearers[event] = [
-                (getattr(each, event.__name__), each.part)
+                getattr(each, event.__name__)
                 for each in self._listeners
                 if getattr(type(each), event.__name__) is not event and event not in each.ignored
             ]
@@ -258,13 +260,13 @@ class Events:
     def send(
         self, event: Callable[[Listener, Unpack[_Arguments]], None], *args: Unpack[_Arguments]
     ) -> None:
-        for hear, part in self.hearers[event]:
+        for hear in self.hearers[event]:
             if self._is_muted:
                 return
             try:
                 hear(*args)
             except Exception as error:
-                self.faults.report(part, error)
+                self.faults.report(cast(Listener, hear.__self__).part, error)
 
     def mute(self) -> None:
         """No event is heard from here on, not even the rest of one under way."""

@@ -89,7 +89,8 @@ class LossCalls(Listener):
             self._send(None, [], results[place])
 
     def on_step_begin(self, steps_done: int) -> None:
-        self._decide()
+        if not (self._is_listening and self._are_wanted()):
+            self._decide()
 
     def on_mode(self, mode: object) -> None:
         self._decide()

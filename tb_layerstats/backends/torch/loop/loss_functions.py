@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 _REDUCTIONS = "none", "mean", "sum"
+_NUMBERS = {int, float, type(None)}
 OPERATORS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
     "cross_entropy_loss": (
         nn.CrossEntropyLoss,
@@ -28,22 +29,27 @@ OPERATORS: dict[str, tuple[Callable[..., nn.Module], tuple[str, ...]]] = {
 
 def as_module_call(name: str, arguments: Sequence) -> tuple[nn.Module, list[torch.Tensor]]:
     """The module, and the outputs and the targets as they were before broadcasting."""
+    settings = tuple(arguments[2:])
+    module = _shared(name, settings) if _NUMBERS.issuperset(map(type, settings)) else None
+    return module or _module(name, settings), [*map(_unexpanded, arguments[:2])]
+
+
+@functools.lru_cache(maxsize=32)
+def _shared(name: str, values: tuple) -> nn.Module | None:
+    """The study may change the reduction of one that does not reduce, so that is not shared."""
+    module = _module(name, values)
+    return None if module.reduction == "none" else module
+
+
+def _module(name: str, values: tuple) -> nn.Module:
     kind, names = OPERATORS[name]
-    settings = dict(zip(names, arguments[2:], strict=False))
+    settings = dict(zip(names, values, strict=False))
     settings["reduction"] = _REDUCTIONS[settings.get("reduction", 1)]
     for key, value in settings.items():
         settings[key] = value.detach() if isinstance(value, torch.Tensor) else value
     # A binary loss's weights belong to one batch's examples, and say nothing of others.
     if name.startswith("binary") and settings.pop("weight", None) is not None:
         settings["reduction"] = "none"
-    # The study may change the reduction of one that does not reduce, so that is not shared.
-    is_shared = settings["reduction"] != "none" and not any(map(torch.is_tensor, settings.values()))
-    module = _shared(kind, **settings) if is_shared else kind(**settings)
-    return module, [*map(_unexpanded, arguments[:2])]
-
-
-@functools.lru_cache(maxsize=32)
-def _shared(kind: Callable[..., nn.Module], **settings: object) -> nn.Module:
     return kind(**settings)
 
 

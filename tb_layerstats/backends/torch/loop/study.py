@@ -57,7 +57,8 @@ class TrainingBatches(Listener):
 
     def on_step_end(self, count: int, losses: object) -> None:
         self._waiting.clear()
-        self.on_mode(self._tap.mode)
+        if (mode := self._tap.mode) == Mode.CLOSED:
+            self.on_mode(mode)
 
     def on_mode(self, mode: Mode) -> None:
         is_idle = not (self.wants_calls or self._waiting or self._sample.wants_inputs)

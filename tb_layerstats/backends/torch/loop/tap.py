@@ -119,8 +119,8 @@ class TorchTap(Listener):
         """A scheduler may have changed the rates by the time of the measurement."""
         optimizer = update.optimizer
         self._names.add(type(optimizer).__name__)
-        self._rates.pop(id(optimizer), None)  # The latest optimizer of a parameter comes last.
-        if len(self._rates) >= _MOST_OPTIMIZERS:
+        # The latest optimizer of a parameter comes last.
+        if self._rates.pop(id(optimizer), None) is None and len(self._rates) >= _MOST_OPTIMIZERS:
             del self._rates[next(iter(self._rates))]
         self._rates[id(optimizer)] = [
             (group["params"], rate.clone() if isinstance(rate, torch.Tensor) else rate)

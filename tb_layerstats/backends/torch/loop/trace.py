@@ -154,11 +154,14 @@ class TraceListener(Listener, RowSteps):
         updates, others = list(self._updates), [_bare(0)] if self._has_other else []
         self._updates.clear()
         self._has_other = False
+        if count == 1:
+            return self._heard.append((losses, updates + others))
         steps: list[list[_Update]] = [[]] * (count - 1) + [updates]
         if len(updates) == count > 1:
             steps = [[own, *(_bare(layout[0]) for layout, _ in updates)] for own in updates]
         for place, step in enumerate(steps, 1):
             self._heard.append((losses if place == count else (), step + others))
+        return None
 
     def on_late_loss(self, losses: Sequence[object]) -> None:
         self._logs_late = True

@@ -16,8 +16,16 @@ from torch.nn.utils.rnn import PackedSequence
 from tb_layerstats.backends.torch.private import is_encoded, pytree
 
 
-def leaves(value: object) -> Iterator[object]:
+_SEQUENCES = tuple, list
+"""These, dicts and tensors are nearly all that there is, and pytrees take ten times as long."""
+
+
+def leaves(value: Any) -> Iterator[object]:
     """Everything in the containers but None. A packed sequence is one leaf."""
+    if (kind := type(value)) is dict or kind in _SEQUENCES:
+        for each in value.values() if kind is dict else value:
+            yield from (each,) if type(each) is torch.Tensor else leaves(each)
+        return
     for leaf in pytree.tree_leaves(value, is_leaf=lambda each: isinstance(each, PackedSequence)):
         if not isinstance(leaf, PackedSequence) and (entries := _entries(leaf)) is not None:
             yield from leaves(entries)
@@ -54,6 +62,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def mapped(function: Callable[[Any], object], value: Any, whole: type | tuple = ()) -> Any:
     """The same structure, with `function` applied to what is no container, or of a `whole` type."""
+    if (kind := type(value)) is torch.Tensor:
+        return function(value)
+    if kind is dict:
+        return {key: mapped(function, each, whole) for key, each in value.items()}
+    if kind in _SEQUENCES:
+        return kind([mapped(function, each, whole) for each in value])
 
     def visit(leaf: object) -> object:
         if isinstance(leaf, whole) or (entries := _entries(leaf)) is None:
