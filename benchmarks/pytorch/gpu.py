@@ -73,7 +73,7 @@ def trainer(job, batches, is_compiled):
 @contextlib.contextmanager
 def counting_waits():
     """Gives a function that tells how often the host has waited for the GPU so far."""
-    waits, show, unpack = [], warnings.showwarning, Transfer.open
+    waits, show, unpack = [], warnings.showwarning, Transfer.result
 
     def hear(message, *details):
         waits.append(1) if "called a synchronizing" in str(message) else show(message, *details)
@@ -83,7 +83,7 @@ def counting_waits():
             waits.append(1)
         return unpack(transfer)
 
-    with warnings.catch_warnings(), mock.patch.object(Transfer, "open", wait_for):
+    with warnings.catch_warnings(), mock.patch.object(Transfer, "result", wait_for):
         warnings.filterwarnings("always", "called a synchronizing")
         warnings.showwarning = hear
         torch.cuda.set_sync_debug_mode("warn")

@@ -15,7 +15,6 @@ from torch.nn.utils.rnn import PackedSequence
 
 from tb_layerstats.backends.torch.private import is_encoded, pytree
 
-
 _SEQUENCES = tuple, list
 """These, dicts and tensors are nearly all that there is, and pytrees take ten times as long."""
 
