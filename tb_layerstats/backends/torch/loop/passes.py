@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from typing import Any
 
 import torch
 
@@ -101,7 +102,7 @@ class BackwardRoots(Listener):
 
 
 def _total(ended: _Running, scale: torch.Tensor | None) -> torch.Tensor | None:
-    root = ended.roots
+    root: Any = ended.roots
     is_usual = type(root) is torch.Tensor and root.dtype == torch.float32 and not root.ndim
     if is_usual and ended.weights is None and scale is None:
         return root.detach().clone()  # The loop may go on to change it in place.

@@ -133,7 +133,8 @@ class TraceListener(Listener, RowSteps):
         for group in optimizer.param_groups:
             if group["params"] and (rate := group.get("lr")) is not None:
                 held.append(rate)
-        count_of_rates, keys = len(held) - 1, []
+        count_of_rates = len(held) - 1
+        keys: list[Keys] = []
         if not {bool, float}.issuperset(map(type, held)):
             held = [v.detach().clone() if isinstance(v, torch.Tensor) else v for v in held]
         for source in (sources := dict.fromkeys(used.values())):
