@@ -182,9 +182,13 @@ class Reducer:
         return ReducedActivation(whole, bounds, unit_axis, to_numpy, copies, not is_trainings)
 
     def _under_epsilon(self, adam: AdamState | None) -> Callable[[], tuple[int, int]]:
-        if adam and not self._is_for_numpy(adam.second):
+        if adam is None:
+            return lambda: (0, 0)
+        if not self._is_for_numpy(adam.second):
             return requests.under_epsilon(self.queue, adam)
-        found = count_under_epsilon(*map(self.to_numpy, adam[:2]), adam.limit) if adam else (0, 0)
+        found = count_under_epsilon(
+            self.to_numpy(adam.second), self.to_numpy(adam.first), adam.limit
+        )
         return lambda: found
 
     def _is_small(self, array: Array) -> bool:

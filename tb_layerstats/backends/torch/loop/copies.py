@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -17,10 +17,8 @@ from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.stats.variable_sketch import Plan, SketchedWeight, Sketcher
 
 _OPS = TorchOps()
-Weight = torch.Tensor | SketchedWeight
-
-
-Last = Callable[[], ValueSums] | torch.Tensor
+Weight: TypeAlias = torch.Tensor | SketchedWeight
+Last: TypeAlias = Callable[[], ValueSums] | torch.Tensor
 """A gradient that may be the window's last, and is not copied on its device. It is reduced, or
 copied to the host for the functions in `statistics=`, which the budget does not bind."""
 

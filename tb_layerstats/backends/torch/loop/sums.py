@@ -154,14 +154,13 @@ class WindowSums:
             else:
                 (copies if is_whole else sketches)[key,] = kept.values
         # Dividing by one also makes zeros of the terms that do not count.
-        flags = {"counts": counts, "scale": None if counts is None else torch.ones_like(counts)}
+        scale = None if counts is None else torch.ones_like(counts)
+        update = functools.partial(window.Update, scale=scale, counts=counts)
         keys = tuple(key if key in gradients else None for key in norms.keys)
-        self._whole.add(window.Update(keys, norms.squares(), copies, **flags))
+        self._whole.add(update(keys, norms.squares(), copies))
         if squares:
             stack = torch.stack(list(squares.values()))
-            self._sketches.add(
-                window.Update(tuple(squares), stack, sketches, keeps_last=False, **flags)
-            )
+            self._sketches.add(update(tuple(squares), stack, sketches, keeps_last=False))
 
     def _completed(
         self,
@@ -209,8 +208,9 @@ def _either(
 ) -> tuple[Weight | None, torch.Tensor | None]:
     """If an update is skipped, the one before it is the last. Returns its `before` and `counts`."""
     old = earlier.before
-    are_copies = isinstance(before, torch.Tensor) and isinstance(old, torch.Tensor)
-    if not are_copies or before.device != old.device or before.is_cpu:  # type: ignore[union-attr]
+    if not (isinstance(before, torch.Tensor) and isinstance(old, torch.Tensor)):
+        return before, counts
+    if before.is_cpu or old.is_cpu:  # One of them is parked.
         return before, counts
     made = None if earlier.counts is None else counts | earlier.counts
-    return torch.where(counts.to(before.device), before, old), made  # type: ignore[union-attr]
+    return torch.where(counts.to(before.device), before, old), made
