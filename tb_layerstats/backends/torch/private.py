@@ -201,7 +201,7 @@ def has_packed_weights(module: nn.Module) -> bool:
     return any(map(is_packed_weight, map(vars(module).get, _PACKED)))
 
 
-def is_packed_weight(value: object) -> bool:
+def is_packed_weight(value: Any) -> bool:
     """Such an object never changes."""
     is_opaque = isinstance(value, torch.ScriptObject)
     return is_opaque and ".classes.quantized." in value._type().qualified_name()
