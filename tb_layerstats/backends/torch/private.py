@@ -181,7 +181,7 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 def _only_part(wrapper: torch.Tensor) -> torch.Tensor | None:
     """The tensor in a wrapper that holds no more than the values themselves."""
-    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
     part = getattr(wrapper, names[0]) if len(names) == 1 else None
     is_alike = part is not None and (part.shape, part.dtype) == (wrapper.shape, wrapper.dtype)
     return part if is_alike else None
