@@ -33,7 +33,7 @@ PIECE = 1 << 19
 class Piece(NamedTuple):
     """Some whole examples of a batch, or a part of one."""
 
-    index: Index
+    place: Index
     units: slice
     part: int | None
     """Its number among the parts of its example, or None for whole examples."""
@@ -108,7 +108,7 @@ class ReducedActivation:
         earlier, before = self._note_shape(tuple(batch.shape), examples), self.moments.squares
         rows = np.empty((0, 0))
         for piece in self._pieces(tuple(batch.shape), PIECE):
-            values = batch[piece.index] if piece.index else batch
+            values = batch[piece.place] if piece.place else batch
             values = np.ascontiguousarray(values if is_converted else self._to_numpy(values))
             self._add_values(values, piece.units)
             if not self._has_example_axis:

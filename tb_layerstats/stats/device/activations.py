@@ -82,7 +82,7 @@ class DeviceActivation(ReducedActivation):
         last = {piece.units.start: piece for piece in pieces}
         alive: dict[int | None, Array] = {}
         for piece in pieces:
-            values, units = batch[piece.index] if piece.index else batch, piece.units.start
+            values, units = batch[piece.place] if piece.place else batch, piece.units.start
             signs = part_signs = count = None
             if self._has_example_axis:
                 signs = self._signs(math.prod(values.shape[1:]), batch)
