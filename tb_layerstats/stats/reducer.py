@@ -19,7 +19,6 @@ from tb_layerstats.stats.activations import ReducedActivation
 from tb_layerstats.stats.blocks import FEW, raw_blocks
 from tb_layerstats.stats.device import requests
 from tb_layerstats.stats.device.activations import DeviceActivation, piece_size
-from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import GradientPart, ReducedShards, ValueSums
 from tb_layerstats.stats.device.queue import Queue
 from tb_layerstats.stats.gradients import (
@@ -31,6 +30,7 @@ from tb_layerstats.stats.gradients import (
     estimated_total,
     reduce_gradient,
 )
+from tb_layerstats.stats.ops import Ops
 from tb_layerstats.stats.weights import ReducedWeight, reduce_weight
 
 _MOST_WIDENED = 1 << 20

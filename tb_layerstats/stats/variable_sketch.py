@@ -13,8 +13,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from tb_layerstats.stats import Array
-from tb_layerstats.stats.device.kernels import Sums, as_float, is_finite
-from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.ops import Ops
 
 SIZES = 131_071, 32_749
 """The sums of a sketch: the first of these that fits. The last gives a standard error of 0.4%."""
@@ -68,8 +67,8 @@ class Sketcher(NamedTuple):
         sketch, squares = self._wide_sketch(ops, weight, signs)
         if gradient is None or ops.itemsize(weight) >= 4:
             return SketchedWeight(self, sketch, squares)
-        sampled = as_float(ops, sample(ops, gradient))
-        has_gradient = ops.xp.logical_and(is_finite(ops, sampled), sampled != 0)
+        sampled = ops.xp.abs(ops.cast(sample(ops, gradient), 32))
+        has_gradient = ops.xp.logical_and(sampled > 0, sampled < math.inf)
         return SketchedWeight(self, sketch, squares, ops.kept(sample(ops, weight)), has_gradient)
 
     def _wide_sketch(self, ops: Ops, array: Array, signs: Array) -> tuple[Array, Array]:
@@ -133,7 +132,7 @@ NUMPY = cast(Ops, _NumPy())
 
 def update(
     ops: Ops, signs: Array, weight: Array, *before: Array | None, sketcher: Sketcher
-) -> Sums:
+) -> dict[str, Array]:
     """The kernel that compares a variable with the arrays of its `SketchedWeight`."""
     xp, (sketch, squares, sampled, has_gradient) = ops.xp, before
     step = sketcher._wide_sketch(ops, weight, signs)[0] - sketch

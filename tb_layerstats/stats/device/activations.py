@@ -10,9 +10,9 @@ from tb_layerstats.stats import Array, sketch
 from tb_layerstats.stats.activations import Piece, ReducedActivation
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.kernels import Range, Sums
-from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import ValueSums
 from tb_layerstats.stats.device.queue import PendingResult, Queue
+from tb_layerstats.stats.ops import Ops
 from tb_layerstats.stats.sketch import WIDEST
 from tb_layerstats.stats.slicing import power_of_two_within
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tb_layerstats.stats import Array
-from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.histogram import BUCKETS
+from tb_layerstats.stats.ops import Ops
 
 BLOCK = 1 << 25
 """The most values that one operation takes at a time."""

@@ -8,7 +8,7 @@ import numpy as np
 from tb_layerstats.memory import HOST
 from tb_layerstats.stats import Array
 from tb_layerstats.stats.device import kernels
-from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.ops import Ops
 
 Fetched = dict[str, np.ndarray]
 Launch = Callable[[list], Mapping[str, Array]]

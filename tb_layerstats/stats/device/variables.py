@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tb_layerstats.stats import Array, spectrum
 from tb_layerstats.stats.device import kernels
 from tb_layerstats.stats.device.kernels import Range, Sums, flat, is_finite, pieces, stacked
-from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.ops import Ops
 
 GRAM = 1024
 """Up to this many columns, squaring WᵀW costs less than starting the many steps of Lanczos."""

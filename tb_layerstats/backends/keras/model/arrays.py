@@ -9,7 +9,7 @@ from tb_layerstats.backends.keras.model.variables import local_parts, on_tensorf
 from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.private import as_tf_sparse, is_foreign_sparse
 from tb_layerstats.backends.keras.tf_interop import is_tensorflows, tensorflow
-from tb_layerstats.stats.device.ops import Array
+from tb_layerstats.stats.ops import Array
 
 
 def leaves(structure: Nest) -> list[Array]:

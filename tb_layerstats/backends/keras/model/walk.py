@@ -14,8 +14,8 @@ from tb_layerstats.backends.keras.private import sublayers
 from tb_layerstats.backends.keras.tf_interop import is_tensorflows
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.selection import EVERYTHING, Selection
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.moments import Moments
+from tb_layerstats.stats.ops import Array
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import keras_conventions
 from tb_layerstats.storage.record import Layer, Tensor

@@ -17,7 +17,7 @@ from tb_layerstats.backends.randomness import (
     own_python_streams,
     put_back,
 )
-from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.ops import Ops
 
 if TYPE_CHECKING:
     import jax

@@ -9,7 +9,7 @@ import numpy as np
 
 from tb_layerstats.backends.keras.primitives.base import Nest
 from tb_layerstats.memory import Usage
-from tb_layerstats.stats.device.ops import Array
+from tb_layerstats.stats.ops import Array
 
 _MOST_FUNCTIONS = 2048
 _MOST_JOINED = 256
@@ -34,7 +34,7 @@ class _Packed(NamedTuple):
 
 
 class CompiledOps:
-    """Implements `stats.device.ops.Ops`, with a subclass. Its arrays never change."""
+    """Implements `stats.ops.Ops`, with a subclass. Its arrays never change."""
 
     xp: Any
 

@@ -12,7 +12,7 @@ from tb_layerstats.backends.keras.model.arrays import on_host, widened
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.private import class_axis, mask_of
 from tb_layerstats.core.calls import CallLog, Head, Output
-from tb_layerstats.stats.device.ops import Array
+from tb_layerstats.stats.ops import Array
 from tb_layerstats.stats.precision_recall import EXACT_SCORES, MAX_CLASSES
 from tb_layerstats.task.study import Scored
 

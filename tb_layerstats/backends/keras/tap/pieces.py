@@ -7,9 +7,9 @@ import numpy as np
 
 from tb_layerstats.backends.keras.primitives import Tensor
 from tb_layerstats.stats.device.kernels import Sums, as_float, is_finite
-from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.device.parts import ValueSums
 from tb_layerstats.stats.histogram import BUCKETS
+from tb_layerstats.stats.ops import Ops
 
 _NUMBERS = "low", "high", "factor", "origin", "nonfinite", "first", "second", "absolute"
 LENGTH = len(_NUMBERS) + BUCKETS

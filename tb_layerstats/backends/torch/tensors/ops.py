@@ -24,7 +24,7 @@ def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
 
 
 class TorchOps:
-    """Implements `stats.device.ops.Ops`."""
+    """Implements `stats.ops.Ops`."""
 
     xp = torch
     to_numpy = staticmethod(to_numpy)

@@ -27,7 +27,7 @@ from tb_layerstats.backends.steps import Rows
 from tb_layerstats.backends.window import Arithmetic, Update
 from tb_layerstats.core.tap import Mode
 from tb_layerstats.core.windows import PART
-from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.ops import Ops
 from tb_layerstats.stats.variable_sketch import NUMPY, SketchedWeight, Sketcher
 
 

@@ -18,8 +18,8 @@ from tb_layerstats.backends.keras.primitives import tensorflow as ops
 from tb_layerstats.backends.keras.tap import pieces
 from tb_layerstats.backends.keras.tf_interop.private import is_deterministic
 from tb_layerstats.stats import variable_sketch
-from tb_layerstats.stats.device.ops import Array
 from tb_layerstats.stats.gradients import GradientSums
+from tb_layerstats.stats.ops import Array
 from tb_layerstats.stats.variable_sketch import SketchedWeight, Sketcher
 
 Complete = Callable[[GradientSums, int, bool, bool], None]
