@@ -13,8 +13,8 @@ from tb_layerstats.backends.keras.model.arrays import widened
 from tb_layerstats.backends.keras.model.intercept import Call, Method, layer_calls
 from tb_layerstats.backends.keras.primitives import Nest, Tensor
 
-SCORES = 1 << 19
-"""How many of one example's scores are computed at a time."""
+SCORES = 1 << 21
+"""How many scores are computed at a time."""
 _MULTI_HEAD = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
 LAYERS = (*_MULTI_HEAD, keras.layers.Attention)
 
@@ -68,9 +68,10 @@ def recomputed(query: Tensor, key: Tensor, scale: float, mask: Tensor, is_causal
         return _sums(ops.einsum("bthd,bshd->bhts", query, key), visible)
 
     # On TensorFlow the layer makes all scores at once too, and the probe's chunks allow for that.
-    if keras.backend.backend() == "tensorflow" or queries * keys * query.shape[2] <= SCORES:
+    is_tensorflow = keras.backend.backend() == "tensorflow"
+    size = 0 if is_tensorflow else max(SCORES // (query.shape[0] * query.shape[2] * keys), 1)
+    if is_tensorflow or size >= queries:
         return of_rows(query, mask, ops.arange(queries, dtype="int32"))
-    size = max(SCORES // (keys * query.shape[2]), 1)
 
     def add_block(index: Tensor, total: Tensor) -> Tensor:
         rows = index * size + ops.arange(size, dtype="int32")

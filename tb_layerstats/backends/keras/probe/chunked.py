@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from typing import Literal, NamedTuple
 
 import keras
@@ -26,18 +26,22 @@ from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.faults import caught
+from tb_layerstats.memory import HOST
+from tb_layerstats.stats.precision_recall import MAX_CLASSES
+from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.stats.slicing import power_of_two_within
 from tb_layerstats.task.study import Scored
 
 BATCH_SIZE = 32
 """Stands in where nothing tells the size of training's batches."""
 _SEEDS_PER_CHUNK = 4096
 _ALIVE = 128 << 20
-"""The bytes of a chunk's outputs that may exist together."""
+"""The most bytes that the outputs of a chunk beyond training's batch size take together."""
 _ALIVE_IN_A_BATCH = 512 << 20
 """That limit for a chunk no larger than training's batch, whose step keeps its outputs too."""
 _ALIVE_ON_AN_ACCELERATOR = 2 << 30
 """On an accelerator, starting an operation costs more than its work unless chunks are large."""
-_MOST_SCORES = 1 << 24
+_MOST_SCORES = 1 << 22
 """How many scores may wait on an accelerator for their transfer to the host."""
 
 Scores = tuple[Tensor, Tensor | None]
@@ -70,7 +74,6 @@ class ChunkedProbe:
         self.heads: list[heads.KerasHead] = []
         self.fixed_size: int | None = None
         """The batch size, for a model that takes no other."""
-        self.chunk_bytes = CHUNK_BYTES
         self._network = network
         self._widths: list[int] = []
         """The values of one example in each output, whether it is selected or not."""
@@ -78,7 +81,7 @@ class ChunkedProbe:
         """The size of each output of the latest chunk that is not selected."""
         self._bytes: dict[Key, int] = {}
         self._nodes, self._kinds = network.nodes(), examples.kinds()
-        self._is_on_accelerator = _is_on_accelerator(self._nodes)
+        self._device = _device_of(self._nodes, network.reducer)
         with caught() as errors:
             for way in self._ways():
                 try:
@@ -238,14 +241,23 @@ class ChunkedProbe:
         return [head.tensors(result) for head in self.heads]
 
     def _fitting(self, most: int, alive: int) -> int:
-        """A chunk's size, up to `most`, if an example's outputs take `alive` bytes at a time."""
-        alive = max(alive, 1)
-        if self._is_on_accelerator:  # Training may hold its outputs in half as many bits.
+        """A chunk's size, up to `most`, if an example's outputs take `alive` bytes at a time.
+
+        Up to training's batch size, a chunk takes memory that the step has just given back.
+        """
+        alive, memory = max(alive, 1), self._network.reducer.memory
+        if self._device is HOST:
+            room = memory.budget(HOST, 1 / 2)  # What is free there is seldom handed back.
+            in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
+            on_the_host = self.example_bytes
+        else:
+            room = memory.room(self._device) // 2
+            # Training may hold its outputs in half as many bits.
             in_a_batch = min(self._training_size() // 2, _ALIVE_ON_AN_ACCELERATOR // alive)
-            return max(min(most, max(in_a_batch, _ALIVE // alive)), 1)
-        in_a_batch = min(self._training_size(), _ALIVE_IN_A_BATCH // alive)
-        together = max(in_a_batch, _ALIVE // alive)
-        return max(min(most, together, self.chunk_bytes // max([1, *self.example_bytes])), 1)
+            ranked = (head for head in self.heads if head.width <= MAX_CLASSES)
+            on_the_host = [self._bytes.get(head.output.same_as, 0) for head in ranked]
+        together = max(in_a_batch, min(power_of_two_within(max(room, 1)), _ALIVE) // alive)
+        return max(min(most, together, CHUNK_BYTES // max([1, *on_the_host])), 1)
 
     def _sizes(self) -> list[Size]:
         """The batch sizes that may suit the model and the examples, with the best first."""
@@ -273,12 +285,12 @@ class ChunkedProbe:
         return math.ceil(self.examples.batch_size / getattr(strategy, "num_replicas_in_sync", 1))
 
 
-def _is_on_accelerator(nodes: list[KerasNode]) -> bool:
+def _device_of(nodes: list[KerasNode], reducer: Reducer) -> Hashable:
     """The smallest kernel or bias tells, as reading a weight on a CPU may copy it."""
     weights = [weight for node in nodes for weight in node.weights]
     weights = [weight for weight in weights if weight.variable.trainable] or weights
     smallest = min(weights, key=lambda weight: size_of(weight.variable), default=None)
-    return smallest is not None and primitives().is_on_accelerator(smallest.read())
+    return HOST if smallest is None else reducer.device_of(smallest.read())
 
 
 def _fixed_batch_size(nodes: list[KerasNode]) -> int | None:

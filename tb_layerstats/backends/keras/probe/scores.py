@@ -35,6 +35,7 @@ class ProbeScores:
             if len(scores.shape) and rows < scores.shape[0]:
                 parts = [None if part is None else part[:rows] for part in parts]
             self._wanted[head.index] = wanted - math.prod(parts[2].shape)
+            parts = _some_positions(parts, head)
         reads = list(map(self._read, parts))
         return lambda: head.scored(*(read() for read in reads))._replace(is_partial=is_partial)
 
@@ -43,3 +44,17 @@ class ProbeScores:
             return lambda: part
         self.asked += math.prod(part.shape)
         return self._reducer.read(part)
+
+
+def _some_positions(parts: list[Tensor], head: KerasHead) -> list[Tensor]:
+    """Of huge examples, takes evenly spaced positions. The parts are as `ask` lists them."""
+    targets, _, scores, _ = parts
+    shape = tuple(scores.shape)
+    stride = math.prod(shape[1:]) // MOST_VALUES
+    has_positions = len(shape) > 2 and head.class_axis % len(shape) > 1
+    if stride < 2 or not has_positions or tuple(targets.shape[:2]) != shape[:2]:
+        return parts
+    return [
+        part[:, :: stride | 1] if part is not None and tuple(part.shape[:2]) == shape[:2] else part
+        for part in parts
+    ]

@@ -95,7 +95,9 @@ def _reduced(
         return _fold(flat, sketcher.piece, lambda piece, _: kernel(_OPS, piece / scale, *constants))
 
     def describe() -> jax.Array:
-        return pieces.describe(_OPS, fold, float(flat.size)).astype(flat.dtype)
+        return pieces.describe(_OPS, fold, float(flat.size), pieces.bucket_counts).astype(
+            flat.dtype
+        )
 
     sketch = _fold(flat, sketcher.piece, folded)["sketch"]
     description = jax.lax.cond(is_last, describe, lambda: jnp.zeros(pieces.LENGTH, flat.dtype))

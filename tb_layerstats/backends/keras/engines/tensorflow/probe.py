@@ -21,10 +21,12 @@ from tb_layerstats.backends.keras.probe.backward import KerasBackward
 from tb_layerstats.backends.keras.probe.calls import LayerCalls
 from tb_layerstats.backends.keras.probe.chunked import BATCH_SIZE, ChunkedProbe, Run, Scores, Way
 from tb_layerstats.backends.keras.probe.examples import Batch
+from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Output
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import Consumer
 from tb_layerstats.faults import caught
+from tb_layerstats.memory import HOST
 from tb_layerstats.stats.activations import NARROW
 
 _SMALL = 1 << 18
@@ -88,7 +90,7 @@ class CallProbe(ChunkedProbe):
         """A chunk passes training's batch size only where every tensor is known to stay small."""
         most = self._training_size() or (1 if self._largest else BATCH_SIZE)
         if self._largest and (self._largest <= _SMALL or not self._training_size()):
-            most = max(most, self.chunk_bytes // self._largest)
+            most = max(most, CHUNK_BYTES // self._largest)
         # In a plain trace, only a few of the outputs that call the host are alive at a time.
         returned = sum(self._bytes.get(output.same_as, 0) for output in self._returned)
         is_plain = self._way.engine == "trace"
@@ -128,11 +130,12 @@ class CallProbe(ChunkedProbe):
         return tf.control_dependencies([self._sent[-3]]) if waits else contextlib.nullcontext()
 
     def _is_returned(self, value: tf.Tensor) -> bool:
-        """A narrow output is kept whole anyway, and a call of the host is slow to trace."""
-        if self._way.engine != "trace" or self._is_on_accelerator:
+        """A call of the host is slow to trace, and copies its argument. A narrow output is kept
+        whole anyway, and a huge one comes an example at a time."""
+        if self._way.engine != "trace" or self._device is not HOST:
             return True
         each = value.shape[1:].num_elements()
-        return each is not None and each <= NARROW
+        return each is not None and not NARROW < each < CHUNK_BYTES // 4
 
     def _send(self, output: Output, value: tf.Tensor) -> tf.Tensor:
         # TensorFlow's global graph keeps this function, which must not keep the model.

@@ -16,8 +16,10 @@ from tb_layerstats.backends.keras.engines.tensorflow.bundles import Gradient
 from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE, TensorFlowOps
 from tb_layerstats.backends.keras.tap import pieces
-from tb_layerstats.backends.keras.tf_interop.private import is_deterministic
+from tb_layerstats.backends.keras.tf_interop.private import is_deterministic, tracing_for_xla
 from tb_layerstats.stats.device.kernels import Sums, as_float
+from tb_layerstats.stats.device.ops import Ops
+from tb_layerstats.stats.histogram import BUCKETS
 from tb_layerstats.stats.variable_sketch import Sketcher
 
 MOST_VALUES = tf.int32.max - (1 << 24)
@@ -30,8 +32,8 @@ Source = tuple[tf.Tensor, ...]
 class GraphSketcher:
     """Computes the linear map of a `Sketcher`. Each method takes its `signs`, in int8."""
 
-    def __init__(self, sketcher: Sketcher) -> None:
-        self.sketcher = sketcher
+    def __init__(self, sketcher: Sketcher, is_in_fit: bool) -> None:
+        self.sketcher, self._is_in_fit = sketcher, is_in_fit
         self._traced = functools.cache(_traced)
         # To inline these for each variable would take longer than to trace the step.
         self._apart = self._gradient, self._weight, self._description
@@ -46,7 +48,7 @@ class GraphSketcher:
         return self._call(self._weight, source, self._shifts(value.shape), signs)
 
     def description(self, gradient: Gradient, shape: tf.TensorShape) -> tf.Tensor:
-        return self._call(self._description, _source(gradient, shape))
+        return self._call(self._description, _source(gradient, shape), self._may_be_compiled())
 
     def _gradient(self, source: Source, shifts: tf.Tensor, signs: tf.Tensor) -> tf.Tensor:
         if len(source) == 1 or is_deterministic():
@@ -68,15 +70,17 @@ class GraphSketcher:
         sums = self._signed_fold(self._folded_widely, source, shifts, signs)
         return tf.concat([sums["sketch"], [sums["squares"]]], 0)
 
-    def _description(self, source: Source) -> tf.Tensor:
-        def fold(kernel: Callable[..., Sums], *constants: tf.Tensor) -> Sums:
+    def _description(self, source: Source, may_be_compiled: bool) -> tf.Tensor:
+        def fold(kernel: Callable[..., Sums], *constants: object) -> Sums:
             def of_piece(values: tf.Tensor, _start: tf.Tensor) -> Sums:
                 return self._call(kernel, _OPS, values, *constants)
 
-            return _fold(source, self.sketcher.piece // 4, of_piece)
+            return _fold(source, self.sketcher.piece // (4 if may_be_compiled else 1), of_piece)
 
-        dtype = tf.float64 if source[0].dtype == tf.float64 else tf.float32
-        return pieces.describe(_OPS, fold, tf.cast(_size(source), dtype))
+        size = tf.cast(_size(source), tf.float64 if source[0].dtype == tf.float64 else tf.float32)
+        return pieces.describe(
+            _OPS, fold, size, pieces.bucket_counts if may_be_compiled else _counts
+        )
 
     def _signed_fold(
         self, kernel: Callable[..., Sums], source: Source, shifts: tf.Tensor, signs: tf.Tensor
@@ -113,6 +117,9 @@ class GraphSketcher:
         traced = self._traced(function, function in self._apart)
         return traced.get_concrete_function(*specs)(*arguments)
 
+    def _may_be_compiled(self) -> bool:
+        return tracing_for_xla() or not (self._is_in_fit or tf.executing_eagerly())
+
 
 def _traced(
     function: Callable[..., Nest], is_apart: bool
@@ -123,6 +130,10 @@ def _traced(
 
     named.__name__ = f"{SCOPE}{function.__name__}"
     return tf.function(named, autograph=False, experimental_attributes={"_noinline": is_apart})
+
+
+def _counts(_: Ops, cells: tf.Tensor) -> tf.Tensor:
+    return tf.histogram_fixed_width(cells, tf.constant([-1, BUCKETS], cells.dtype), BUCKETS + 1)[1:]
 
 
 def _spec(argument: object) -> object:

@@ -122,8 +122,8 @@ class _SketchSlot:
 class Sketches:
     """The slots of all variables that are large enough to gain from a sketch."""
 
-    def __init__(self, sketcher: Sketcher, device: str) -> None:
-        self.sketcher, self._compute = sketcher, GraphSketcher(sketcher)
+    def __init__(self, sketcher: Sketcher, device: str, is_in_fit: bool) -> None:
+        self.sketcher, self._compute = sketcher, GraphSketcher(sketcher, is_in_fit)
         self._signs = Buffer(sketcher.signs().astype(np.int8), device)
         self._in_use = Buffer(np.zeros(0, np.float32), device)
         """It has an entry while any slot is allocated."""

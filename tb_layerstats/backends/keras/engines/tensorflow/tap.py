@@ -67,7 +67,8 @@ class GraphTap(KerasTap):
         """Some variables skip steps, so that any step may bring their last gradient."""
         self._first_nonfinite = FirstNonfinite()
         self._bundles = Bundles(network.selection)
-        self._window, self._flows = GradientWindow(self.budget, self.recorded), Flows()
+        self._window = GradientWindow(self.budget, self.recorded, self._is_in_fit)
+        self._flows = Flows()
         self._watch = GraphListener(network, self.check_numerics)
         self._switches: dict[str, tf.Variable] = {}
         self._branches: dict[tuple, SharedBranch] = {}

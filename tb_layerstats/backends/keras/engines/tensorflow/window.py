@@ -49,9 +49,11 @@ class _Totals(NamedTuple):
 
 
 class GradientWindow:
-    def __init__(self, budget: WindowBudget, recorded: Callable[[], list[KerasWeight]]) -> None:
+    def __init__(
+        self, budget: WindowBudget, recorded: Callable[[], list[KerasWeight]], is_in_fit: bool
+    ) -> None:
         self.is_open = False
-        self._budget, self._recorded = budget, recorded
+        self._budget, self._recorded, self._is_in_fit = budget, recorded, is_in_fit
         self._slots: dict[Bundle, CopySlot] = {}
         self._sketches: Sketches | None = None
         self._updates: dict[tuple[Subset, ...], _Update] = {}
@@ -69,7 +71,7 @@ class GradientWindow:
             return
         self._slots |= missing
         if not self._sketches and (sketcher := self._budget.sketcher_for_good(self._weights())):
-            self._sketches = Sketches(sketcher, subsets[0].bundle.device)
+            self._sketches = Sketches(sketcher, subsets[0].bundle.device, self._is_in_fit)
         if self._sketches:
             self._sketches.admit(missing)
         if self.is_open:
