@@ -1,8 +1,9 @@
-"""The buffers of a gradient window. One that is not in use has no rows, and what a step gives it
+"""The buffers of a gradient window. One that is not in use is empty, and what a step gives it
 is cut to fit. That needs no branch, and XLA compiles even a branch that is not taken."""
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -25,6 +26,7 @@ from tb_layerstats.stats.variable_sketch import SketchedWeight, Sketcher
 Complete = Callable[[GradientSums, int, bool, bool], None]
 """Adds the arrays of a bundle's row to its sums. The flags tell whether the last gradient, and the
 weight before its update, were kept."""
+_FEW = 1 << 12
 _OPS = ops.TensorFlowOps()
 
 
@@ -32,11 +34,12 @@ class CopySlot:
     """One bundle's sum of gradients, its last gradient, and its weights before the update."""
 
     def __init__(self, bundle: Bundle, is_sparse: bool) -> None:
-        self.bundle, self.is_allocated = bundle, False
+        self.bundle, self.is_allocated, self._takes_slices = bundle, False, is_sparse
+        empty = [0] * bundle.shape.rank
         # XLA cannot compile a sparse addition to nothing.
-        shape = (int(is_sparse), *bundle.shape[1:]) if bundle.shape.rank else ()
-        empty = np.zeros([size or 0 for size in shape], bundle.dtype.as_numpy_dtype)
-        self.buffers = [Buffer(empty, bundle.device) for _ in range(3)]
+        shapes = [1, *bundle.shape[1:]] if is_sparse else empty, empty, empty
+        dtype = bundle.dtype.as_numpy_dtype
+        self.buffers = [Buffer(np.zeros(shape, dtype), bundle.device) for shape in shapes]
         self.total, self.last, self.before = self.buffers
 
     def allocate(self) -> None:
@@ -53,14 +56,14 @@ class CopySlot:
         self.is_allocated = False
 
     def add(self, subset: Subset, gradient: Gradient) -> None:
-        if subset.is_sparse and not is_deterministic():
+        if subset.is_sparse and self._takes_slices and not is_deterministic():
             self.total.add(self._fitted_slices(gradient))
         else:
-            self.total.add(self._whole(subset, gradient))
+            self.total.add(_fitted(self.total, self._whole(subset, gradient)))
 
     def keep(self, buffer: Buffer, subset: Subset, value: tf.Tensor) -> None:
         """The rows that are not in the subset stay as they were."""
-        value, shape = self._whole(subset, value), self.bundle.shape
+        value, shape = _fitted(buffer, self._whole(subset, value)), self.bundle.shape
         if len(subset.rows) < len(self.bundle.keys):
             is_new = np.isin(range(shape[0]), subset.rows).reshape(-1, *[1] * (shape.rank - 1))
             is_new = _fitted(buffer, tf.broadcast_to(is_new, shape))
@@ -86,7 +89,7 @@ class CopySlot:
         return complete
 
     def _whole(self, subset: Subset, value: Gradient) -> tf.Tensor:
-        """Returns the value as a dense tensor of the buffers' shape."""
+        """Returns the value as a dense tensor of the bundle's shape, or of `total`'s rows."""
         if isinstance(value, tf.IndexedSlices):
             rows = self.total.shape()[0]
             if is_deterministic():
@@ -97,7 +100,7 @@ class CopySlot:
             places = [own.index(row) if row in own else -1 for row in range(len(self.bundle.keys))]
             padded = tf.concat([tf.zeros_like(value[:1]), value], 0)
             value = tf.gather(padded, np.array(places, np.int64) + 1)
-        return _fitted(self.total, value)
+        return value
 
     def _fitted_slices(self, slices: tf.IndexedSlices) -> tf.IndexedSlices:
         count = tf.size(slices.indices) * (self.total.shape()[0] // self.bundle.shape[0])
@@ -214,8 +217,12 @@ class Sketches:
 
 
 def _fitted(buffer: Buffer, value: tf.Tensor) -> tf.Tensor:
-    rank = value.shape.rank
-    return tf.slice(value, [0] * rank, buffer.shape()) if rank else value
+    """A slice that cuts only the first axis would keep the whole value alive, even if empty."""
+    rank, shape = value.shape.rank, buffer.shape()
+    if rank == 1 and (value.shape[0] or math.inf) > _FEW:
+        cut = tf.slice(value[None], [0, 0], tf.concat([tf.minimum(shape, 1), shape], 0))
+        return tf.reshape(cut, shape)
+    return tf.slice(value, [0] * rank, shape) if rank else value
 
 
 def _samples(weight: tf.Tensor, gradient: Gradient) -> tf.Tensor:
