@@ -7,13 +7,7 @@ from benchmarks import pairs, training
 
 MEASUREMENTS = 2000
 PROBE = 1024
-CASES = {
-    "large weights": 3,
-    "large weights after step 0": 2,
-    "large activations": 3,
-    "many measurements": 3,
-}
-"""Each with the copies of the weights that it is allowed."""
+CASES = "large weights", "101M parameters", "large activations", "many measurements"
 
 
 def build(network):
@@ -22,6 +16,7 @@ def build(network):
 
     shape, hidden = {
         "large weights": ((4096,), [layers.Dense(4096, "relu") for _ in range(4)]),
+        "101M parameters": ((4096,), [layers.Dense(4096, "relu") for _ in range(6)]),
         "large activations": (
             (64, 64, 3),
             [
@@ -30,7 +25,7 @@ def build(network):
             ],
         ),
         "many measurements": ((16,), [layers.Dense(16, "relu") for _ in range(2)]),
-    }[network.removesuffix(" after step 0")]
+    }[network]
     model = keras.Sequential([keras.Input(shape), *hidden, layers.Dense(4, "softmax")])
     model.compile("adam", "sparse_categorical_crossentropy")
     return model
@@ -43,7 +38,7 @@ def contestant(network, observer, folder):
     model, many, resident = build(network), network == "many measurements", []
     x = np.random.default_rng(0).standard_normal((PROBE, *model.input_shape[1:]), np.float32)
     y = np.arange(PROBE) % 4
-    data = training.batches(x, y)
+    data = training.batches(x, y, 8 if network == "101M parameters" else 128)
     callbacks = [
         keras.callbacks.LambdaCallback(lambda *_: resident.append(pairs.megabytes("VmRSS")))
     ]
@@ -51,13 +46,11 @@ def contestant(network, observer, folder):
     if observer == "ours":
         import tb_layerstats as ls
 
-        # Without data=, step 0 is still waiting for the probe when the first window ends.
-        options = {"data": (x, y), "gradient_window": 4} if CASES[network] == 2 else {}
         schedule = ls.schedule.steps(2) if many else None
-        callbacks.append(ls.LayerStats(folder, schedule=schedule, **options))
+        callbacks.append(ls.LayerStats(folder, schedule=schedule))
     epochs, steps = (11, 2 * MEASUREMENTS // 10) if many else (2, PROBE // 128)
     training.fit(model, data, epochs, steps, callbacks)
-    pairs.finish(weights=4 * model.count_params() / 1e6, probe=x.nbytes / 1e6, resident=resident)
+    pairs.finish(resident=resident)
 
 
 def main():
@@ -67,15 +60,16 @@ def main():
     args = parser.parse_args()
     if args.contestant:
         return contestant(*args.contestant)
+    from tb_layerstats import memory  # A contestant must not load the package before its start.
+
     for network in args.networks:
         with tempfile.TemporaryDirectory() as folder:
             lines = [["--contestant", network, observer, folder] for observer in ("ours", "none")]
             ours, none = pairs.race(__spec__.name, *lines)
-        allowed = CASES[network] * ours["weights"] + ours["probe"] + 256
+        budget = max(memory.LEAST / 1e6, memory.SHARE_OF_PEAK * none["peak"])
         print(
-            f"{network}: the peak is {ours['peak'] - none['peak']:,.0f} MB higher; allowed "
-            f"{CASES[network]} × {ours['weights']:.0f} (weights) + {ours['probe']:.0f} (probe) "
-            f"+ 256 = {allowed:,.0f}"
+            f"{network}: the peak is {ours['peak'] - none['peak']:,.0f} MB higher, or "
+            f"{ours['peak'] / none['peak']:.3f} times; the budget is {budget:,.0f} MB"
         )
         if network == "many measurements":
             tenths = ours["resident"][1:]
