@@ -18,8 +18,8 @@ from tb_layerstats.backends.keras.primitives.tensorflow import SCOPE, TensorFlow
 from tb_layerstats.backends.keras.tap import pieces
 from tb_layerstats.backends.keras.tf_interop.private import is_deterministic, tracing_for_xla
 from tb_layerstats.stats.device.kernels import Sums, as_float
-from tb_layerstats.stats.device.ops import Ops
 from tb_layerstats.stats.histogram import BUCKETS
+from tb_layerstats.stats.ops import Ops
 from tb_layerstats.stats.variable_sketch import Sketcher
 
 MOST_VALUES = tf.int32.max - (1 << 24)
