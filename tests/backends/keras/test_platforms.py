@@ -87,7 +87,7 @@ def test_xla_auto_clustering(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("megabytes", "cause"), [(70, "weights"), (500, "activations")])
+@pytest.mark.parametrize(("megabytes", "cause"), [(100, "weights"), (530, "activations")])
 def test_a_device_without_room_for_copies_gets_sketches(megabytes, cause, tmp_path):
     plain, observed = (
         json.loads(run_python(PROGRAMS / "little_memory.py", folder, megabytes, cause))

@@ -46,8 +46,8 @@ from tb_layerstats.core.tap import Gradients, Mode
 from tb_layerstats.core.windows import PART
 from tb_layerstats.faults import Faults
 
-GROUP_VALUES = 1 << 23
-"""Variables share a branch until they have this many values."""
+GROUP_VALUES, _MOST_GROUPS = 1 << 22, 32
+"""Variables share a branch until they have this many values, and their share of the model's."""
 
 
 class GraphTap(KerasTap):
@@ -319,10 +319,11 @@ def _runs_on_one_cpu(subsets: tuple[Subset, ...]) -> bool:
 def _groups(subsets: tuple[Subset, ...]) -> Iterator[slice]:
     """Small variables come from all over the model, so no large one waits for them."""
     start = held = 0
+    most = max(GROUP_VALUES, sum(subset.bundle.size for subset in subsets) // _MOST_GROUPS)
     for stop, (bundle, _, _) in enumerate(subsets, 1):
         held += bundle.size
         ends_large = start and not bundle.is_small and subsets[stop % len(subsets)].bundle.is_small
-        if held >= GROUP_VALUES or ends_large or stop == len(subsets):
+        if held >= most or ends_large or stop == len(subsets):
             yield slice(start, stop)
             start, held = stop, 0
 
