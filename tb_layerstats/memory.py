@@ -53,7 +53,7 @@ class Memory:
         return int(share * self._budget(device, self._usage(device)))
 
     def half_of_free(self, device: Hashable) -> int:
-        """The limit on what the user has asked for, which the budget does not bind."""
+        """Half of what is free at training's peak, which binds even what the user asks for."""
         is_known = device is HOST or self.has_updated
         return self._usage(device).free_at_peak // 2 if is_known else 0
 

@@ -1,6 +1,7 @@
 """Past the memory budget, windows hold sketches and step 0 is measured before the first update."""
 
 import contextlib
+from types import SimpleNamespace
 
 import keras
 import numpy as np
@@ -12,8 +13,12 @@ import tb_layerstats as ls
 from tb_layerstats import memory
 from tb_layerstats.backends.keras.model.walk import KerasWeight
 from tb_layerstats.backends.keras.primitives import primitives
+from tb_layerstats.backends.keras.probe import scores
+from tb_layerstats.backends.keras.probe.examples import Batch
+from tb_layerstats.backends.keras.probe.heads import KerasHead
 from tb_layerstats.core import variables
 from tb_layerstats.stats import variable_sketch
+from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.metadata import histogram_tag
 from tb_layerstats.storage.read_back import read_back
 from tests.backends.engines.test_on_device import reduced_on_the_device
@@ -43,6 +48,7 @@ def small_budget(monkeypatch):
     """A kernel of 700 × 800 then needs a sketch, in five pieces."""
     monkeypatch.setattr(memory, "LEAST", 8_000_000)
     monkeypatch.setattr(memory, "SHARE_OF_PEAK", 0)
+    monkeypatch.setattr(memory, "host_usage", lambda: memory.Usage(10**9, 10**9))
     monkeypatch.setattr(variable_sketch, "_PIECES", (1 << 17, 1 << 17))
     monkeypatch.setattr(variable_sketch, "_SHIFTS", 1 << 16)
 
@@ -229,3 +235,15 @@ def test_step_0_of_a_model_that_is_built_late(loop, tmp_path):
     outputs = keras.ops.convert_to_numpy(model.chain[1](model.chain[0](X[:16])))
     assert table[0, "wide", "output", "activation_std"] == pytest.approx(outputs.std(), rel=1e-4)
     assert table[0, "", "", "probe_size"] == 16 and table.tensors("grad_sketched") == [WIDE]
+
+
+def test_of_huge_scores_the_study_gets_some_positions(monkeypatch):
+    monkeypatch.setattr(scores, "MOST_VALUES", 40_000)
+    values = np.random.default_rng(0).random((2, 12, 10_000), np.float32)
+    targets = np.arange(24).reshape(2, 12)
+    output = SimpleNamespace(shape=values.shape[1:])
+    head = KerasHead(output, "multiclass", True, None, False, 0, 0, -1)
+    asking = scores.ProbeScores(Reducer(), examples=1000, takes_all=False)
+    found = asking.ask(head, Batch(targets, targets), values, None)()
+    assert found.is_partial and found.targets.tolist() == [[0, 3, 6, 9]]
+    np.testing.assert_array_equal(found.scores, values[:1, ::3])

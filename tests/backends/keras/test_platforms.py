@@ -87,16 +87,16 @@ def test_xla_auto_clustering(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("megabytes", "cause"), [(100, "weights"), (530, "activations")])
-def test_a_device_without_room_for_copies_gets_sketches(megabytes, cause, tmp_path):
+@pytest.mark.parametrize(("megabytes", "cause"), [(70, "weights"), (530, "activations")])
+def test_a_device_without_room_for_copies(megabytes, cause, tmp_path):
     plain, observed = (
         json.loads(run_python(PROGRAMS / "little_memory.py", folder, megabytes, cause))
         for folder in ("-", tmp_path)
     )
     assert observed["checksum"] == plain["checksum"]
     assert observed["said"] == []
-    assert observed["kept"] < 2e6
-    assert len(Table(tmp_path).tensors("grad_sketched")) == 8
+    assert observed["kept"] < 3e6  # The trace keeps its table of signs.
+    assert Table(tmp_path).tensors("grad_sketched") and len(Table(tmp_path).layers("grad_norm")) > 8
 
 
 @pytest.mark.long

@@ -36,21 +36,23 @@ class WindowBudget:
         """A trace that holds a `sketcher` can use no other."""
         own = self._network.reducer.memory
 
-        def budget(device: Hashable) -> int:
-            usual = own.budget(device, memory.WINDOW)
-            return max(usual, own.half_of_free(device)) if self.is_exempt else usual
+        def budget(device: Hashable, one_copy: int) -> int:
+            # While our ops wait their turn, a step may hold on to all of its gradients.
+            free = max(own.half_of_free(device) - one_copy // 2, 0)
+            usual = min(own.budget(device, memory.WINDOW), int(memory.WINDOW * free))
+            return free if self.is_exempt else usual
 
         return self._plan(weights, budget, sketcher)
 
     def sketcher_for_good(self, weights: Sequence[KerasWeight]) -> Sketcher | None:
         """For a trace, which is made before training has shown its peak. It is None if the least
         budget holds copies of all."""
-        return self._plan(weights, lambda _: int(memory.WINDOW * memory.LEAST), None).sketcher
+        return self._plan(weights, lambda *_: int(memory.WINDOW * memory.LEAST), None).sketcher
 
     def _plan(
         self,
         weights: Sequence[KerasWeight],
-        budget: Callable[[Hashable], int],
+        budget: Callable[[Hashable, int], int],
         sketcher: Sketcher | None,
     ) -> WindowPlan:
         sizes: dict[Hashable, dict[int, int]] = defaultdict(dict)
@@ -59,7 +61,7 @@ class WindowBudget:
             sizes[self._device_of(weight)][weight.key] = each
         exact, sketched = frozenset[int](), frozenset[int]()
         for device, own in sizes.items():
-            allowed = budget(device)
+            allowed = budget(device, sum(own.values()))
             if self._copies * sum(own.values()) <= allowed:
                 exact |= own.keys()
                 continue

@@ -15,6 +15,7 @@ import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
 
 import tb_layerstats as ls  # noqa: E402
+from tb_layerstats.memory import Usage  # noqa: E402
 from tests.backends.keras.models import Y, fit, reset, stack  # noqa: E402
 from tests.support import our_warnings  # noqa: E402
 
@@ -28,6 +29,13 @@ class Greedy(layers.Layer):
             return x + 0 * sum(piece[-1] for piece in pieces)
 
 
+def usage():
+    """The limit is on TensorFlow's allocator, which stands in for the host."""
+    held = tf.config.experimental.get_memory_info("CPU:0")
+    return Usage(held["current"], held["peak"], (int(megabytes) << 20) - held["peak"])
+
+
+ls.memory.host_usage = usage
 reset()
 if kind == "weights":
     x, batch_size = np.ones((16, 1024), "float32"), 4
