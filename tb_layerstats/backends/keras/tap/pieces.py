@@ -47,7 +47,9 @@ def read(description: np.ndarray, size: int) -> ValueSums:
     sums = dict(zip(_NUMBERS, numbers, strict=True))
     found = ValueSums()
     found.moments.size = size
-    found.add(sums | {"count": np.int64(size - sums["nonfinite"]), "buckets": buckets}, size)
+    found.add(
+        sums | {"count": np.asarray(size - sums["nonfinite"], np.int64), "buckets": buckets}, size
+    )
     return found
 
 

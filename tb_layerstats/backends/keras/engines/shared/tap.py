@@ -163,9 +163,9 @@ class UpdateTap(KerasTap):
                     self._blamed = self._blamed or self._culprit(place, update)
             self.forward.flags.clear()
         try:
-            for update in updates:
+            for observed in updates:
                 if self._window:
-                    self._window.add(*update)
+                    self._window.add(*observed)
         except Exception as error:
             self.set_mode(Mode.CLOSED)  # The sums would lack this step.
             self.faults.report(PART, error)

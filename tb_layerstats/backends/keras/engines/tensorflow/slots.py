@@ -200,7 +200,7 @@ class Sketches:
         }
 
     def _reader(self, slot: _SketchSlot, total: tf.Tensor, numbers: np.ndarray) -> Complete:
-        before, samples = slot.before.read(), slot.samples and slot.samples.read()
+        before, samples = slot.before.read(), slot.samples.read() if slot.samples else None
 
         def complete(sums: GradientSums, _row: int, has_last: bool, has_before: bool) -> None:
             sums.total, sums.sketch_squares = reducible(total)[:-1], float(numbers[0])

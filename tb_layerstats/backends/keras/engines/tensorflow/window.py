@@ -160,7 +160,7 @@ class GradientWindow:
 
     def _allocate(self, bundles: list[Bundle]) -> None:
         sketches = self._sketches
-        plan = self._budget.plan(self._weights(), sketches and sketches.sketcher)
+        plan = self._budget.plan(self._weights(), sketches.sketcher if sketches else None)
         for bundle in bundles:
             if bundle.keys[0] in plan.exact:
                 self._slots[bundle].allocate()

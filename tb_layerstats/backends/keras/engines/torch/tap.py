@@ -27,7 +27,7 @@ from tb_layerstats.backends.torch.tensors import memory
 from tb_layerstats.backends.torch.tensors.arithmetic import ARITHMETIC
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
-from tb_layerstats.backends.window import Update
+from tb_layerstats.backends.window import Arrays, Update
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.tap import Mode
 from tb_layerstats.faults import Faults
@@ -112,7 +112,7 @@ class TorchTap(UpdateTap):
         if self._signs is None:
             self._signs = _OPS.upload(sketcher.signs(), next(iter(large.values())))
         signs, scale = self._signs, update.scale
-        sketches = {
+        sketches: Arrays = {
             (weight.key,): _OPS.run(sketcher.sketch, each, signs.to(each.device))
             for weight, each in large.items()
         }
