@@ -23,7 +23,7 @@ from tb_layerstats.stats.activations import NARROW, RANGES, ReducedActivation
 from tb_layerstats.stats.attention import ReducedAttention
 from tb_layerstats.stats.information import entropy
 from tb_layerstats.stats.labels import UNKNOWN, single_labels
-from tb_layerstats.storage.record import RUN, Tensor
+from tb_layerstats.storage.record import LEFT_OUT, RUN, Tensor
 from tb_layerstats.task.study import MOST_VALUES, Scored
 from tb_layerstats.words import listed
 
@@ -243,7 +243,7 @@ def statistics_of(output: Output, reducer: ReducedActivation) -> dict[str, float
 
 def note_lack_of_room(out: Measurement, layers: list[str]) -> None:
     if layers:
-        out.note(f"There was no room in memory to reduce the activations of {listed(layers)}.")
+        out.note(f"{LEFT_OUT}{listed(layers)}.")
 
 
 def _keep_scores(out: Measurement, batches: list[Scored]) -> None:

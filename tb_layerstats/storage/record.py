@@ -69,6 +69,8 @@ FROM_PROBE = "probe"
 """Activations are those of fixed examples at inference. In PyTorch, a shadow runs them."""
 FROM_TRAINING = "training"
 """Activations are those of training's own forward pass in the measured step."""
+LEFT_OUT = "There was no room in memory to reduce the activations of "
+"""The start of the note that names the layers which a record lacks for this reason."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
+import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from tb_layerstats.diagnosis.answer import CLEAR, Found
 from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.diagnosis.causes import Trouble, causes_among
 from tb_layerstats.diagnosis.evidence.run import RunView
-from tb_layerstats.storage.record import Layer
+from tb_layerstats.storage.record import LEFT_OUT, Layer
 from tb_layerstats.task.summary import Loop, OutputSummary, Values
 from tests.core.tracing import Story
 from tests.diagnosis.synthetic import Run, in_torch
@@ -133,6 +135,23 @@ def test_a_rule_that_is_not_checked_gives_the_true_reason():
     assert reasons(blown)["dead_units"] == "No activations were recorded."
     assert reasons(Run(records=1))["spike"] == "The model has not been trained."
     assert "attention logits" in reasons(Run(["attention/query", "out"]))["attention_collapse"]
+
+
+def test_what_the_memory_budget_left_out_is_not_clear():
+    of_updates = {"precision_loss", "update_too_large", "update_too_small"}
+    run = Run().set("b", "kernel", grad_sketched=1)
+    assert not (of_updates | {"dead_units", "saturated_units"}) & reasons(run).keys()
+    run.set("b", "kernel", slice(3, None), update_ratio=math.nan)
+    assert all(reasons(run)[rule].endswith("sizes of updates for b.") for rule in of_updates)
+    run.moments[-1] = replace(run.moments[-1], notes=(note := f"{LEFT_OUT}d.",))
+    assert reasons(run)["dead_units"] == reasons(run)["saturated_units"] == note
+
+
+@pytest.mark.parametrize(("examples", "share"), [(4, 1), (32, 0.95)])
+def test_a_probe_too_small_to_show_dead_units_does_not_clear_them(examples, share):
+    run = Run().set("", "", probe_size=examples)
+    assert "dead_units" not in reasons(run)
+    assert "too few examples" in reasons(run.set("b", "output", dead_fraction=share))["dead_units"]
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,13 @@ A check ends in `return found or missing.gradients(run) or CLEAR`.
 import numpy as np
 
 from tb_layerstats.diagnosis.answer import NotChecked
+from tb_layerstats.diagnosis.evidence.numbers import known
 from tb_layerstats.diagnosis.evidence.progress import ENOUGH_STEPS
 from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
 from tb_layerstats.stats.leaps import STRETCH
+from tb_layerstats.storage.record import LEFT_OUT
 from tb_layerstats.storage.trace import gap_notice
+from tb_layerstats.words import listed
 
 TRAIN_LONGER = "Train for longer."
 NO_TRACE = NotChecked("The run has no trace.", "Train with trace=True, the default.")
@@ -54,12 +57,23 @@ def gradients(run: RunView) -> NotChecked | None:
 def updates(run: RunView, count: int) -> NotChecked | None:
     """Asks for the sizes of updates, in a run of at least `count` steps."""
     gap = steps(run, count) or gradients(run)
-    return gap or measurements(run, "update_ratio", "sizes of updates", "See the run's notes.")
+    gap = gap or measurements(run, "update_ratio", "sizes of updates", "See the run's notes.")
+    # Past the memory budget, the small variables may have what the large ones lack.
+    large = [row for row in run.kernels if (run.values("grad_sketched", row) == 1).any()]
+    lacking = [row for row in large if len(known(run.values("update_ratio", row))) < LASTING]
+    if gap or not lacking:
+        return gap
+    names = listed(list(dict.fromkeys(map(run.name, lacking))), 3)
+    reason = f"Under {LASTING} measurements have sizes of updates for {names}."
+    return finite_values(run) or NotChecked(reason, "See the run's notes, or train for longer.")
 
 
 def activations(run: RunView) -> NotChecked | None:
     cure = "See the run's notes." if run.history.notes else "Pass examples as data=."
-    return measurements(run, "activation_std", "activations", cure)
+    notes = (note for moment in run.history.moments[-LASTING:] for note in moment.notes)
+    left_out = next((note for note in notes if note.startswith(LEFT_OUT)), None)
+    gap = NotChecked(left_out, "Check it with a smaller batch.") if left_out else None
+    return measurements(run, "activation_std", "activations", cure) or gap
 
 
 def steps(run: RunView, count: int) -> NotChecked | None:

@@ -1,15 +1,15 @@
 """Most units of a ReLU layer, or all of any trained layer, are zero on the whole probe, and it
 lasts. It is an error if all are.
 
-It is silent on sparse features of a frozen or pretrained base, one-hot codes, and a probe that is
-too small to tell.
+It is silent on sparse features of a frozen or pretrained base, and on one-hot codes. It is not
+checked on a probe that is too small to tell.
 """
 
 import math
 
 import numpy as np
 
-from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STUCK, Answer, Found
+from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STUCK, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import first, known, last, percent
 from tb_layerstats.diagnosis.evidence.run import RECTIFIERS, RunView
@@ -35,13 +35,17 @@ BATCH_NORM_STEPS = 1000  # Until moving statistics settle, a unit may be dead on
     """,
 )
 def dead_units(run: RunView) -> Answer:
-    hits = []
+    hits, unsure = [], []
     for row in run.activations:
         dead = run.values("dead_fraction", row)
-        if last(dead) >= DEAD and (start := run.since(dead >= _limit(run, row), dead)) is not None:
+        if not last(dead) >= DEAD:
+            continue
+        if (start := run.since(dead >= _limit(run, row, _chances(run, row)), dead)) is not None:
             hits.append((start, row))
+        elif run.since(dead >= _limit(run, row, np.inf), dead) is not None:
+            unsure.append(row)
     if not hits:
-        return missing.activations(run) or CLEAR
+        return missing.activations(run) or (_too_few_examples(run, unsure[0]) if unsure else CLEAR)
     start, row = min(hits)
     dead = run.values("dead_fraction", row)
     evidence = f"{percent(last(dead))} of its units are zero on every probe example"
@@ -70,9 +74,17 @@ def dead_units(run: RunView) -> Answer:
     )
 
 
-def _limit(run: RunView, row: int) -> float:
+def _too_few_examples(run: RunView, row: int) -> NotChecked:
+    reason = (
+        f"{percent(last(run.values('dead_fraction', row)))} of the units of {run.name(row)} are "
+        "zero on the probe, which has too few examples to tell dead units from sparse ones."
+    )
+    return NotChecked(reason, "Set probe_size=256, and pass that many examples if you give data=.")
+
+
+def _limit(run: RunView, row: int, chances: float) -> float:
     """The share of dead units from which this output is in trouble."""
-    learns, chances = run.follows_a_kernel(row), _chances(run, row)
+    learns = run.follows_a_kernel(row)
     if chances < FEWEST_CHANCES:
         return np.inf
     if run.has_batch_norm and learns:
