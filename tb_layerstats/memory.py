@@ -42,11 +42,18 @@ class Memory:
         """`usage_of` describes an accelerator."""
         self.has_updated = False
         """Training has made an update, so that its peak includes the optimizer's state."""
+        self.expected: dict[Hashable, int] = {}
+        """The peak that training is about to reach on a device, if that is foreseen."""
         self._usage_of = usage_of
         self._peaks: dict[Hashable, int] = {HOST: 0}
         """Training's own. They outlast a program's resetting of the device's counter."""
         self._raised_to: dict[Hashable, int] = {}
         """Where a measurement has left the device's counter."""
+
+    def usage(self, device: Hashable) -> Usage:
+        """Its peak is training's own, and may be one that is only expected."""
+        usage = self._usage(device)
+        return usage._replace(peak=max(usage.peak, self.expected.get(device, 0)))
 
     def budget(self, device: Hashable, share: float = 1.0) -> int:
         """What we may hold while training runs."""
@@ -55,7 +62,7 @@ class Memory:
     def half_of_free(self, device: Hashable) -> int:
         """Half of what is free at training's peak, which binds even what the user asks for."""
         is_known = device is HOST or self.has_updated
-        return self._usage(device).free_at_peak // 2 if is_known else 0
+        return max(self._usage(device).free_at_peak // 2, 0) if is_known else 0
 
     def room(self, device: Hashable) -> int:
         """What we may take right now, if it is freed before training goes on.
@@ -88,7 +95,8 @@ class Memory:
         usage, known = self._read(device), self._peaks.get(device, 0)
         is_ours = usage.peak == self._raised_to.get(device)
         self._peaks[device] = known if is_ours else max(known, usage.peak)
-        return usage._replace(peak=self._peaks[device])
+        to_come = max(self.expected.get(device, 0) - usage.peak, 0)
+        return Usage(usage.in_use, self._peaks[device], usage.free_at_peak - to_come)
 
     def _read(self, device: Hashable) -> Usage:
         return host_usage() if device is HOST else self._usage_of(device)

@@ -48,18 +48,33 @@ def language_model(watch, on):
     return on.truth(model)
 
 
+def adversaries(watch, on):
+    """The second optimizer makes its state late."""
+    layers = (each for _ in range(12) for each in (nn.Linear(176, 176), nn.Tanh()))
+    model = nn.Sequential(nn.Sequential(*layers), nn.Linear(176, 1)).to(on.device)
+    of_generator, of_critic = (torch.optim.Adam(each.parameters(), fused=True) for each in model)
+    x = torch.randn(256, 176).to(on.device)
+    watch(model)
+    for step in on.each(range(promises.STEPS)):
+        for optimizer in [of_critic, of_generator][: 1 + (step > 1)]:
+            model.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    return on.truth(model)
+
+
 @pytest.fixture
 def nearly_full():
     """Runs a program alone, and then watched on a device of which it fills a `share`."""
     memory = simulation.memory[0]
     limit = memory.limit
 
-    def run(program, share, log_dir):
+    def run(program, share, log_dir, **options):
         runs = []
         for each in None, log_dir:
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
-            runs.append(promises.run(program, "cuda", each, probe_size=None))
+            runs.append(promises.run(program, "cuda", each, probe_size=None, **options))
             runs[-1].model.cpu()
             memory.limit = min(int(memory.peak / share), memory.limit)
         loops.assert_identical(runs[0].model, runs[1].model)
@@ -102,3 +117,13 @@ def test_when_parameters_fill_it(program, share, has_sketches, nearly_full, tmp_
     assert len(others) > 4
     # These steps still send their inputs, for the probe and for the summary of the data.
     assert not any(step["waits"] or step["bytes_to_host"] > 200_000 for step in others)
+
+
+@pytest.mark.parametrize(
+    ("program", "share"),
+    [pytest.param(stack(176, 256, depth=20, parts=2), 0.995, marks=long), (adversaries, 0.98)],
+    ids=["accumulated gradients", "a second optimizer"],
+)
+def test_when_the_peak_comes_after_the_first_step(program, share, nearly_full, tmp_path):
+    run = nearly_full(program, share, tmp_path, gradient_window=6)
+    assert run.table.tensors("grad_norm", 6)

@@ -20,6 +20,7 @@ from tb_layerstats.backends.torch.loop.by_hand import HandUpdates
 from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.events import Events
+from tb_layerstats.backends.torch.loop.growth import StateGrowth
 from tb_layerstats.backends.torch.loop.listening import Listening
 from tb_layerstats.backends.torch.loop.loss_calls import LossCalls
 from tb_layerstats.backends.torch.loop.losses import StepLoss
@@ -179,6 +180,7 @@ class Watcher(Recording):
                 capture,
                 loss,
             ),
+            StateGrowth(network.reducer.memory, window.make_room),
             Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),

@@ -65,8 +65,10 @@ class Copier:
     def leave_the_host(self) -> bool:
         """Call it after the first update. Returns whether the window can go on as it began."""
         self.parks = False
-        fits = (p.bytes <= self._memory.budget(d, WINDOW) for d, p in self._plans.items())
-        return all(fits) and all(plan.is_complete for plan in self._plans.values())
+        return self.fits() and all(plan.is_complete for plan in self._plans.values())
+
+    def fits(self) -> bool:
+        return all(p.bytes <= self._memory.budget(d, WINDOW) for d, p in self._plans.items())
 
     def gradients(
         self, grads: Mapping[int, torch.Tensor], scale: torch.Tensor | None

@@ -156,6 +156,11 @@ class WindowListener(Listener):
                 self._add(self._sums.add, used, before, flag)
         return None
 
+    def make_room(self) -> None:
+        """The window starts afresh if it no longer fits the budget."""
+        if self._copier and not self._copier.parks and not self._copier.fits():
+            self.free()
+
     def free(self) -> None:
         self._unused, self._under_way, self._bundle = {}, {}, None
         self._restart()
