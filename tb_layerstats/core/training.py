@@ -214,10 +214,20 @@ class TrainingRun:
         Unless the weights of the start have been copied, they are measured now. It may come again.
         If the model is `untouched` even by a forward pass, it is measured just as it is.
         """
-        initial = self._initial
-        if initial and not (initial.is_copied or initial.measurement) and self._is_at(initial):
+        if (initial := self._initial) and self.awaits_first_batch:
             with self._instrument.probes.as_they_are():
                 initial.measurement = self._measure_initial(initial, untouched)
+
+    @property
+    def awaits_first_batch(self) -> bool:
+        """The weights of the start are neither copied nor measured, and must not change yet."""
+        if (initial := self._initial) is None:
+            return False
+        return not (initial.is_copied or initial.measurement) and self._is_at(initial)
+
+    def forget_the_start(self) -> None:
+        """Its weights have changed before they could be measured."""
+        self._initial = None
 
     def uneventful_steps(self) -> int:
         """How many steps from here need no `on_steps_begin`, as no window or measurement is due."""

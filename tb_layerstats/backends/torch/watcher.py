@@ -184,7 +184,7 @@ class Watcher(Recording):
             Listening(network, instrument.probes, tap, calls, self.faults),
             steps.MissingUpdates(said),
             steps.FirstStep(training, network, ranks, said),
-            FirstPass(training),
+            FirstPass(training, network),
             Checkpoints(training),
             self._counter,
         )

@@ -108,6 +108,18 @@ def test_the_start_is_measured_on_the_first_batch_before_the_first_update(tmp_pa
     assert start[0, "1", "running_mean", "weight_norm"] == 0
 
 
+def test_weights_that_the_first_backward_pass_changes_do_not_pass_for_the_start(tmp_path):
+    def update(parameter):
+        parameter.data.sub_(parameter.grad)
+
+    _, found = train(
+        tmp_path,
+        TIGHT // 4,
+        prepare=lambda model: model[3].weight.register_post_accumulate_grad_hook(update),
+    )
+    assert {key[0] for key in found} == {STEPS}
+
+
 def test_an_unforeseen_measurement_has_only_the_norm_of_the_last_gradient(tmp_path):
     late = ls.schedule.steps(STEPS + 1)
     _, exact = train(tmp_path / "exact", ROOMY, schedule=late)

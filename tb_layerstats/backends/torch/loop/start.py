@@ -96,12 +96,21 @@ class FirstPass(Listener):
 
     part = "measuring the start"
 
-    def __init__(self, training: TrainingRun) -> None:
-        self._training = training
+    def __init__(self, training: TrainingRun, network: TorchNetwork) -> None:
+        self._training, self._network = training, network
+        self._fingerprint: int | None = None
+
+    def before_autograd(self, roots: object, weights: object) -> None:
+        if self._training.awaits_first_batch and not self._network.is_sharded():
+            self._fingerprint = fingerprint(self._network)
 
     def on_pass(self, backward: BackwardPass) -> None:
         if backward.reached:
             self.leave()
+            # Hooks may have updated the weights by hand, during the pass.
+            is_in_doubt = self._training.awaits_first_batch and self._fingerprint is not None
+            if is_in_doubt and self._fingerprint != fingerprint(self._network):
+                self._training.forget_the_start()
             self._training.on_first_batch()
 
 
