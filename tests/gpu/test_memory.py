@@ -63,6 +63,21 @@ def adversaries(watch, on):
     return on.truth(model)
 
 
+def thawing(watch, on):
+    layers = nn.Linear(8, 700), nn.Linear(700, 700), nn.Linear(700, 700), nn.Linear(700, 1)
+    model = nn.Sequential(*layers).to(on.device)
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+    x = torch.randn(4, 8).to(on.device)
+    model[:-1].requires_grad_(False)
+    watch(model)
+    for step in on.each(range(promises.STEPS)):
+        model[:-1].requires_grad_(step > 1)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return on.truth(model)
+
+
 @pytest.fixture
 def nearly_full():
     """Runs a program alone, and then watched on a device of which it fills a `share`."""
@@ -121,9 +136,14 @@ def test_when_parameters_fill_it(program, share, has_sketches, nearly_full, tmp_
 
 @pytest.mark.parametrize(
     ("program", "share"),
-    [pytest.param(stack(176, 256, depth=20, parts=2), 0.995, marks=long), (adversaries, 0.98)],
-    ids=["accumulated gradients", "a second optimizer"],
+    [
+        pytest.param(stack(176, 256, depth=20, parts=2), 0.995, marks=long),
+        (adversaries, 0.98),
+        (thawing, 0.9),
+    ],
+    ids=["accumulated gradients", "a second optimizer", "frozen at first"],
 )
 def test_when_the_peak_comes_after_the_first_step(program, share, nearly_full, tmp_path):
     run = nearly_full(program, share, tmp_path, gradient_window=6)
     assert run.table.tensors("grad_norm", 6)
+    assert run.table.tensors("weight_norm", 0) == run.table.tensors("weight_norm", 6)

@@ -168,6 +168,15 @@ def test_a_frozen_weight_is_reduced_again_only_if_it_changes(changes, tmp_path, 
     assert len(largest) == 4 and largest[-1] == frozen.abs().max().item()
 
 
+def test_a_large_frozen_weight_of_16_bits_is_measured(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(20, 60_000).requires_grad_(False), nn.Linear(60_000, 3))
+
+    model, found = train(tmp_path, ROOMY, lambda: make().bfloat16())
+    norm = pytest.approx(model[0].weight.double().norm().item(), rel=1e-5)
+    assert [found[step, "0", "weight", "weight_norm"] for step in (0, STEPS)] == [norm, norm]
+
+
 def test_a_probe_that_wants_only_one_batch_is_whole_from_the_start(tmp_path):
     _, found = train(tmp_path, TIGHT // 4, lambda: nn.Sequential(nn.Linear(20, 20_000)))
     assert found[0, "", "", "probe_size"] == found[STEPS, "", "", "probe_size"] == 32

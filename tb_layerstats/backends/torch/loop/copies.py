@@ -17,6 +17,8 @@ from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.stats.variable_sketch import Plan, SketchedWeight, Sketcher
 
 _OPS = TorchOps()
+_TO_SKETCH = 12_000_000
+"""The bytes that the signs and the temporaries of the smallest pieces take."""
 Weight: TypeAlias = torch.Tensor | SketchedWeight
 Last: TypeAlias = Callable[[], ValueSums] | torch.Tensor
 """A gradient that may be the window's last, and is not copied on its device. It is reduced, or
@@ -50,8 +52,15 @@ class Copier:
         is_roomy = True
         for device, sizes in self._sizes.items():
             budget = memory.budget(HOST if self.parks else device, WINDOW) // len(self._sizes)
-            plan = self._plans[device] = variable_sketch.plan(sizes, budget)
-            sketcher = Sketcher.of(plan.size, 0 if device is HOST else max(sizes.values()) // 4)
+            plan, largest = variable_sketch.plan(sizes, budget), 0
+            if plan.sketched and device is not HOST:
+                usage = memory.usage(device)
+                spare = usage.free_at_peak // 2
+                if self.parks and usage.peak - usage.in_use + spare < _TO_SKETCH:
+                    plan = variable_sketch.plan(sizes, 0)
+                # A piece's temporaries take about 32 bytes a value, so this leaves them a quarter.
+                largest = min(max(sizes.values()) // 4, spare // 8)
+            self._plans[device], sketcher = plan, Sketcher.of(plan.size, largest)
             self._sketchers |= dict.fromkeys(plan.sketched, sketcher)
             self.exact |= plan.exact
             is_roomy &= 2 * plan.bytes <= budget  # For when bundles have to be taken apart.
@@ -107,9 +116,10 @@ class Copier:
                 grad = parameter.grad
                 grad = None if grad is None or grad.is_sparse else private.local_part(grad)
                 arrays = local, grad, self._signs_for(sketcher, local)
-                found[key] = _OPS.run(sketcher.before_update, *arrays)
+                before = _OPS.run(sketcher.before_update, *arrays)
+                found[key] = moved(before, _parked) if self.parks else before
             elif self.parks and not local.is_cpu:
-                found[key] = local
+                found[key] = _parked(local)
             else:
                 spare = spares.get(key)
                 if not isinstance(spare, torch.Tensor) or _kind(spare) != _kind(local):
@@ -118,8 +128,6 @@ class Copier:
                 targets.append(spare)
                 found[key] = spare
         private.copy_each(targets, sources)
-        if self.parks:
-            return {key: moved(each, _parked) for key, each in found.items()}
         return found
 
     def free_signs(self) -> None:

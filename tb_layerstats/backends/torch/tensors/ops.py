@@ -78,10 +78,11 @@ class TorchOps:
         return below.diff().view(rows, size)
 
     def run(self, kernel: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+        like = arrays[0][0] if isinstance(arrays[0], list) else arrays[0]
         with (
             private.without_function_modes(),
             torch.no_grad(),
-            torch.autocast("cpu" if arrays[0].is_meta else arrays[0].device.type, enabled=False),
+            torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False),
         ):
             return kernel(self, *arrays, **settings)
 
