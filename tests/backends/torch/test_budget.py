@@ -52,6 +52,7 @@ def train(log_dir, budget, make=wide, scaled=False, prepare=lambda model: None, 
     keywords = {"schedule": ls.schedule.steps(STEPS)} | keywords
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory.Memory, "_budget", lambda *_: budget)
+        patch.setattr(memory.Memory, "room", lambda *_: memory.LEAST)  # Other tests move the peak.
         with ls.watch(model, log_dir, **keywords):
             for step in torch.randn(STEPS, 2, 32, 20).to(dtype):
                 optimizer.zero_grad()
