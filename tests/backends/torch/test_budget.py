@@ -179,7 +179,9 @@ def test_a_large_frozen_weight_of_16_bits_is_measured(tmp_path):
 
 
 def test_a_probe_that_wants_only_one_batch_is_whole_from_the_start(tmp_path):
-    _, found = train(tmp_path, TIGHT // 4, lambda: nn.Sequential(nn.Linear(20, 20_000)))
+    _, found = train(
+        tmp_path, 3 * TIGHT, lambda: nn.Sequential(nn.Linear(20, 160), nn.Linear(160, 20_000))
+    )
     assert found[0, "", "", "probe_size"] == found[STEPS, "", "", "probe_size"] == 32
     assert (0, "0", "output", "info_xt") in found
 

@@ -109,9 +109,10 @@ class TorchWeight:
         self._values = values or {}  # `origin` must see the matrix as it was at the same time.
         if values is None:
             return private.local_part(self.tensor)
-        if values[self.key].is_cpu:  # A copy from `keep` may still be on its way.
+        value = values[self.key]
+        if isinstance(value, torch.Tensor) and value.is_cpu:  # A copy may still be on its way.
             wait_for([self.tensor.device])
-        return values[self.key]
+        return value
 
     def keep(self) -> torch.Tensor | None:
         return start_copy_to_host(private.local_part(self.tensor)) if self.may_be_kept else None
