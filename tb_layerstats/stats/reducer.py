@@ -86,7 +86,10 @@ class Reducer:
             return lambda: np.empty(0)
         stride = math.prod(array.shape) // 256 | 1
         if not self._is_for_numpy(array):
-            return self.read(self.queue.ops.xp.reshape(array, (-1,))[::stride])
+            ops = self.queue.ops
+            some = ops.xp.reshape(array, (-1,))[::stride]
+            # To flatten a convolution's kernel may copy it, and a view would keep that copy alive.
+            return self.read(ops.kept(some) if len(array.shape) > 3 else some)
         return self.read(self.to_numpy(array).flat[::stride])
 
     def checksum(self, array: Array) -> Callable[[], bytes | None]:

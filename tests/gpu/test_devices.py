@@ -160,3 +160,22 @@ def test_a_device_map(place, tmp_path):
         assert run.table.layers("grad_snr", 6) == ["2"]
     else:
         assert_same_numbers(run.table, promises.run(program, "cpu", tmp_path / "cpu").table)
+
+
+def test_a_model_that_goes_to_the_host_before_the_end_keeps_its_last_gradients(tmp_path):
+    def program(watch, on):
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 3)).to(on.device)
+        optimizer = torch.optim.Adam(model.parameters())
+        watch(model)
+        for x, y in on.batches():
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        return on.truth(model.cpu())
+
+    tables = [
+        promises.run(program, each, tmp_path / each, schedule=None).table
+        for each in ("cuda", "cpu")
+    ]
+    assert ("0", "weight") in tables[0].tensors("update_ratio", promises.STEPS)
+    promises.assert_same_numbers(*tables)

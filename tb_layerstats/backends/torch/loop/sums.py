@@ -173,6 +173,9 @@ class WindowSums:
         if sketches:
             sketched = sketches()
             sums.total, sums.sketch_squares = sketched.total, sketched.squares
+        if isinstance(sums.total, torch.Tensor):  # The model may have been moved since.
+            sums.total = sums.total.to(device)
+        sums.last = None if sums.last is None else sums.last.to(device)
         if key in self._parked:
             memory.wait_for([device])
         terms = [
