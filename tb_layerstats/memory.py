@@ -55,6 +55,10 @@ class Memory:
         usage = self._usage(device)
         return usage._replace(peak=max(usage.peak, self.expected.get(device, 0)))
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A pickled probe may go to another process, whose memory is another."""
+        return Memory, ()
+
     def budget(self, device: Hashable, share: float = 1.0) -> int:
         """What we may hold while training runs."""
         return int(share * self._budget(device, self._usage(device)))

@@ -231,7 +231,11 @@ def test_the_model_is_left_as_it_was_found(tmp_path):
     assert model.evaluate(X, Y, verbose=0, return_dict=True).keys() == {"loss"}
     assert_same_state(pickle.loads(pickle.dumps(model)), model)
 
-    parts = model, model.weights[0].value.handle, model.train_function.hook.tap._window
+    parts = (
+        model,
+        model.weights[0].value.handle,
+        next(iter(model.train_function.hook.tap._window._slots.values())),
+    )
     references = [weakref.ref(part) for part in parts]
     del model, parts
     keras.backend.clear_session()

@@ -305,7 +305,7 @@ class GraphTap(KerasTap):
             self._switches[device] = private.local_variable(np.int64(self.mode), device)
             # Every trace holds this handle, and needs our buffers even if the tap goes.
             handle = self._switches[device].handle
-            weakref.finalize(handle, lambda *_: None, self._window, self.steps)
+            weakref.finalize(handle, lambda *_: None, self._window.buffers, self.steps)
         return self._switches[device].value()
 
 

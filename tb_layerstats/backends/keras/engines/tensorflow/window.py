@@ -57,6 +57,8 @@ class GradientWindow:
         self._slots: dict[Bundle, CopySlot] = {}
         self._sketches: Sketches | None = None
         self._updates: dict[tuple[Subset, ...], _Update] = {}
+        self.buffers: list[object] = [self._slots, self._updates]
+        """All that a trace needs. Unlike the window, it does not keep the model alive."""
         self._accumulating: set[tuple[Subset, ...]] = set()
         """The updates whose optimizer accumulates gradients."""
 
@@ -72,6 +74,7 @@ class GradientWindow:
         self._slots |= missing
         if not self._sketches and (sketcher := self._budget.sketcher_for_good(self._weights())):
             self._sketches = Sketches(sketcher, subsets[0].bundle.device, self._is_in_fit)
+            self.buffers.append(self._sketches)
         if self._sketches:
             self._sketches.admit(missing)
         if self.is_open:
