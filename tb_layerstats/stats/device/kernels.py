@@ -6,7 +6,7 @@ so a kernel for variables takes several of one shape at a time, and gives each a
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tb_layerstats.stats import Array
@@ -19,6 +19,7 @@ BYTES_PER_VALUE = 48
 """What a kernel's temporaries take for each of those, at their peak."""
 CELLS = 132
 """A grid has this many cells. A range covers 64 to 128, and the last one counts NaN and Inf."""
+_MOST_PARTS = 3
 Sums = dict[str, Array]
 
 
@@ -72,8 +73,10 @@ def extremes(ops: Ops, rows: Array, finite: Array | None) -> tuple[Array, Array]
 
 def range_of(ops: Ops, stack: Array, powers: Array, block: int) -> Range:
     rows = pieces(ops, flat(ops, stack), block)
-    lows, highs = zip(*(extremes(ops, each, is_finite(ops, each)) for each in rows), strict=True)
-    low, high = functools.reduce(ops.xp.minimum, lows), functools.reduce(ops.xp.maximum, highs)
+    low, high = functools.reduce(
+        lambda one, other: (ops.xp.minimum(one[0], other[0]), ops.xp.maximum(one[1], other[1])),
+        (extremes(ops, each, is_finite(ops, each)) for each in rows),
+    )
     return Range(low, high, inverse_power(ops, ops.xp.maximum(-low, high), powers))
 
 
@@ -125,12 +128,28 @@ def grid_counts(ops: Ops, rows: Array, finite: Array | None, span: Range, powers
     return {"density": density, "cell": first, "cells": ops.count(cells, CELLS)}
 
 
-def stacked_sums(ops: Ops, parts: Sequence[Sums], name: str) -> Sums:
+def stacked_sums(ops: Ops, parts: Iterable[Sums], name: str) -> Sums:
     """Stacks the pieces' sums along a new second axis, and puts `name` before their keys."""
-    keys, stack = parts[0], ops.xp.stack
-    if len(parts) == 1:
-        return {f"{name}.{key}": parts[0][key][:, None] for key in keys}
-    return {f"{name}.{key}": stack([part[key] for part in parts], axis=1) for key in keys}
+    columns = ({f"{name}.{key}": each[:, None] for key, each in part.items()} for part in parts)
+    return joined(ops, columns, 1)
+
+
+def joined(ops: Ops, parts: Iterable[Sums], axis: int) -> Sums:
+    """Concatenates the pieces' sums as they come.
+
+    On the host, each small array that stays alive can keep the allocator from using the place of a
+    piece's temporaries again, so that many would cost several times the whole variable.
+    """
+
+    def join(some: list[Sums]) -> Sums:
+        return {key: ops.xp.concatenate([each[key] for each in some], axis=axis) for key in some[0]}
+
+    held: list[Sums] = []
+    for part in parts:
+        held.append(part)
+        if len(held) == _MOST_PARTS:
+            held = [join(held)]
+    return join(held) if len(held) > 1 else held[0]
 
 
 def _masked(ops: Ops, values: Array, finite: Array | None, other: float) -> Array:

@@ -14,7 +14,7 @@ Fetched = dict[str, np.ndarray]
 Launch = Callable[[list], Mapping[str, Array]]
 _LEAST_BLOCK = 1 << 12
 """With smaller pieces, their many results would take more memory than their temporaries."""
-_HOST_BLOCK = 1 << 18
+_HOST_BLOCK = 1 << 16
 
 
 class PendingResult:

@@ -33,10 +33,8 @@ def weight(
         return sums | {"zeros": sum(xp.sum(p == 0, axis=1) for p in pieces(ops, stack, block))}
     # Each piece holds whole rows of units.
     along = max(set(range(1, len(stack.shape))) - {axis + 1}, key=lambda at: stack.shape[at])
-    parts = [_rows(ops, piece, span, axis + 1) for piece in pieces(ops, stack, block, along)]
-    for key in parts[0]:
-        found = [part[key] for part in parts]
-        sums[key] = xp.concatenate(found, axis=along) if len(parts) > 1 else found[0]
+    parts = (_rows(ops, piece, span, axis + 1) for piece in pieces(ops, stack, block, along))
+    sums |= kernels.joined(ops, parts, along)
     return sums | (_spectrum(ops, stack, span, axis + 1, start, block) if is_matrix else {})
 
 
@@ -70,8 +68,8 @@ def gradient(
     compared = [stacked(ops, befores), stacked(ops, weights)]
     compared += [last] if lasts and ops.itemsize(weights[0]) < 4 else []
     stacks = (pieces(ops, flat(ops, each), block) for each in compared)
-    parts = []
-    for old, new, *gradients in zip(*stacks, strict=True):
+
+    def of_piece(old: Array, new: Array, *gradients: Array) -> Sums:
         part = {}
         if gradients:
             has_gradient = xp.logical_and(is_finite(ops, gradients[0]), gradients[0] != 0)
@@ -82,43 +80,48 @@ def gradient(
         finite = is_finite(ops, step)
         for name, each in (("change", step), ("size", old)):
             part[name] = xp.sum(xp.where(finite, each * each, 0.0), axis=1)
-        parts.append(part)
-    return sums | kernels.stacked_sums(ops, parts, "update")
+        return part
+
+    return sums | kernels.stacked_sums(ops, map(of_piece, *stacks), "update")
 
 
 def under_epsilon(
     ops: Ops, limits: Array, seconds: _Arrays, firsts: _Arrays, *, block: int
 ) -> Sums:
     """Makes the counts that `stats.gradients.count_under_epsilon` makes on the host."""
-    xp, parts = ops.xp, []
+    xp = ops.xp
     stacks = (pieces(ops, flat(ops, stacked(ops, each)), block) for each in (seconds, firsts))
-    for second, first in zip(*stacks, strict=True):
+
+    def of_piece(second: Array, first: Array) -> Sums:
         used = xp.logical_or(second != 0, first != 0)
         under = xp.logical_and(used, xp.sqrt(second) < limits[:, None])
-        parts.append({"under_epsilon": xp.sum(under, axis=1), "ever_used": xp.sum(used, axis=1)})
-    return kernels.stacked_sums(ops, parts, "update")
+        return {"under_epsilon": xp.sum(under, axis=1), "ever_used": xp.sum(used, axis=1)}
+
+    return kernels.stacked_sums(ops, map(of_piece, *stacks), "update")
 
 
 def checksum(ops: Ops, arrays: _Arrays, *, block: int) -> Sums:
-    """The sum of each piece, in the widest type."""
+    """A sum in the widest type, in which each piece has a factor of its own."""
     parts = pieces(ops, flat(ops, stacked(ops, arrays)), block)
-    return {"sums": ops.xp.stack([ops.xp.sum(ops.cast(p, 64), axis=1) for p in parts], axis=1)}
+    sums = ((1 + at / 64) * ops.xp.sum(ops.cast(each, 64), axis=1) for at, each in enumerate(parts))
+    return {"sums": functools.reduce(ops.xp.add, sums)[:, None]}
 
 
 def _values(
     ops: Ops, stack: Array, span: Range, powers: Array, name: str, histogram: str, block: int
 ) -> Sums:
-    parts = []
-    for rows in pieces(ops, flat(ops, stack), block):
+    def of_piece(rows: Array) -> Sums:
         finite = is_finite(ops, rows)
-        parts.append(kernels.power_sums(ops, rows, finite, span, 2))
+        part = kernels.power_sums(ops, rows, finite, span, 2)
         if name == "values":  # Only a weight may be a mask.
-            parts[-1] |= kernels.minus_inf(ops, rows)
+            part |= kernels.minus_inf(ops, rows)
         if histogram == "even":
-            parts[-1] |= kernels.even_counts(ops, rows, finite, span)
+            part |= kernels.even_counts(ops, rows, finite, span)
         elif histogram == "grid":
-            parts[-1] |= kernels.grid_counts(ops, rows, finite, span, powers)
-    return kernels.stacked_sums(ops, parts, name)
+            part |= kernels.grid_counts(ops, rows, finite, span, powers)
+        return part
+
+    return kernels.stacked_sums(ops, map(of_piece, pieces(ops, flat(ops, stack), block)), name)
 
 
 def _rows(ops: Ops, piece: Array, span: Range, axis: int) -> Sums:
@@ -171,5 +174,5 @@ def _spectrum(
         return xp.sum(one * other, axis=2, keepdims=True)
 
     first = xp.broadcast_to(start, (count, 1, start.shape[0]))
-    alongs, lengths = zip(*spectrum.lanczos_steps(dot, multiply, first), strict=True)
-    return {"alongs": xp.concatenate(alongs, axis=2), "lengths": xp.concatenate(lengths, axis=2)}
+    steps = spectrum.lanczos_steps(dot, multiply, first)
+    return kernels.joined(ops, ({"alongs": a, "lengths": b} for a, b in steps), 2)
