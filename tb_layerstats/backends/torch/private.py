@@ -221,15 +221,20 @@ def norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     short = [each for each, is_long in zip(tensors, are_long, strict=True) if not is_long]
     found = iter(torch._foreach_norm(short, 2, dtype=wider) if short else ())
     pairs = zip(tensors, are_long, strict=True)
-    return torch.stack([_long_norm(each) if is_long else next(found) for each, is_long in pairs])
+    # With a copy of its own for each piece, the results would keep the heap from using it again.
+    longest = min(max(map(torch.Tensor.numel, tensors)), _LONG)
+    wide = torch.empty(longest, dtype=wider, device="cpu") if wider else None
+    return torch.stack([_long_norm(t, wide) if is_long else next(found) for t, is_long in pairs])
 
 
-def _long_norm(tensor: torch.Tensor) -> torch.Tensor:
+def _long_norm(tensor: torch.Tensor, wide: torch.Tensor | None) -> torch.Tensor:
     flat = tensor.reshape(-1)
     if flat.numel() > _LONG:
-        return torch.linalg.vector_norm(torch.stack([*map(_long_norm, flat.split(_LONG))]))
-    if flat.itemsize < 4:  # With so few digits, the errors of `dot` would not cancel.
-        return flat.float().square_().sum().sqrt_()
+        return torch.linalg.vector_norm(
+            torch.stack([_long_norm(p, wide) for p in flat.split(_LONG)])
+        )
+    if wide is not None:  # With so few digits, the errors of `dot` would not cancel.
+        return wide[: len(flat)].copy_(flat).square_().sum().sqrt_()
     return torch.dot(flat, flat).sqrt_()
 
 

@@ -1,5 +1,7 @@
 """Past the memory budget nothing is copied whole, and what is estimated is within 2%."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,7 @@ from tb_layerstats.backends.torch.loop.copies import Copier, reduced_at_once
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.core import variables
 from tb_layerstats.stats import reducer
+from tb_layerstats.stats.device import kernels
 from tb_layerstats.storage.logdir import load_folder
 from tests.backends.torch import loops
 from tests.backends.torch.allocations import Allocations
@@ -211,3 +214,18 @@ def test_the_budget_at_the_shapes_of_eight_billion_parameters(monkeypatch):
         meta.queue.launch()
     assert not any(result.fault for _, results, _ in meta.queue._due for result in results)
     assert len(meta.queue._due) >= len(set(shapes)) and taken.peak < budget
+
+
+def test_the_results_of_many_pieces_are_not_all_alive_as_arrays_of_their_own():
+    """Each would keep the host's allocator from using the place of a piece again."""
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    def parts():
+        nonlocal most
+        for index in range(50):
+            alive[index] = part = torch.tensor([index])
+            most = max(most, len(alive))
+            yield {"sum": part}
+
+    assert kernels.joined(TorchOps(), parts(), 0)["sum"].tolist() == list(range(50))
+    assert most <= 4
