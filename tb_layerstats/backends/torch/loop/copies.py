@@ -1,5 +1,6 @@
 """Makes what a window keeps of a gradient, or of a weight before its update."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ from tb_layerstats.stats.variable_sketch import Plan, SketchedWeight, Sketcher
 _OPS = TorchOps()
 _TO_SKETCH = 12_000_000
 """The bytes that the signs and the temporaries of the smallest pieces take."""
+_Scratch: TypeAlias = Callable[..., torch.Tensor]
 Weight: TypeAlias = torch.Tensor | SketchedWeight
 Last: TypeAlias = Callable[[], ValueSums] | torch.Tensor
 """A gradient that may be the window's last, and is not copied on its device. It is reduced, or
@@ -85,11 +87,13 @@ class Copier:
         """Copies or sketches without the loss scale. The gradients share a device."""
         found: dict[int, Kept] = {}
         sources, targets = [], []
+        # If each sketch took temporaries, its result would keep the heap from using them again.
+        scratch = functools.cache(torch.empty)
         for key, grad in grads.items():
             local, squares = private.local_part(grad), None
             parks = self.parks and not local.is_cpu
             if key in self._sketchers:
-                values = _divided(self._sketch(key, local), scale)
+                values = _divided(self._sketch(key, local, scratch), scale)
                 squares = values.to(widest(values.device)).square().sum()
             elif key not in self.exact:
                 continue
@@ -133,10 +137,12 @@ class Copier:
     def free_signs(self) -> None:
         self._signs = {}
 
-    def _sketch(self, key: int, grad: torch.Tensor) -> torch.Tensor:
+    def _sketch(self, key: int, grad: torch.Tensor, scratch: _Scratch) -> torch.Tensor:
         sketcher = self._sketchers[key]
         signs = self._signs_for(sketcher, grad)
-        return (_sketch_of_sparse if grad.is_sparse else _sketch_of_dense)(sketcher, grad, signs)
+        if grad.is_sparse:
+            return _sketch_of_sparse(sketcher, grad, signs)
+        return _sketch_of_dense(sketcher, grad, signs, scratch)
 
     def _signs_for(self, sketcher: Sketcher, like: torch.Tensor) -> torch.Tensor:
         if (place := (sketcher, like.device)) not in self._signs:
@@ -176,12 +182,17 @@ def _parked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_cpu else start_copy_to_host(tensor)
 
 
-def _sketch_of_dense(sketcher: Sketcher, grad: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+def _sketch_of_dense(
+    sketcher: Sketcher, grad: torch.Tensor, signs: torch.Tensor, scratch: _Scratch
+) -> torch.Tensor:
     """Gives what `Sketcher.sketch` does, in half the time, with one operation for each piece."""
     rows = -(-min(grad.numel(), sketcher.piece) // sketcher.size)
-    sums = torch.zeros(rows * sketcher.size, dtype=as_float(grad), device=grad.device)
+    widens = grad.is_cpu and grad.itemsize < 4  # An accelerator does that on the way.
+    buffers = scratch((1 + widens, sketcher.piece), dtype=as_float(grad), device=grad.device)
+    sums = buffers[0, : rows * sketcher.size].zero_()
     for piece, own in sketcher.pieces(_OPS, grad, signs):
-        sums[: len(piece)].addcmul_(piece, own)
+        wide = buffers[1, : len(piece)].copy_(piece) if widens else piece
+        sums[: len(piece)].addcmul_(wide, own)
     return sums.view(rows, -1).sum(0)
 
 
