@@ -147,6 +147,13 @@ def test_what_the_memory_budget_left_out_is_not_clear():
     assert reasons(run)["dead_units"] == reasons(run)["saturated_units"] == note
 
 
+@pytest.mark.parametrize("inference", [0.5, 5])
+def test_a_gap_that_could_not_be_tried_in_training_mode_is_not_clear(inference):
+    output = OutputSummary("out", "mse", "values", loss=0.5, constant_loss=2)
+    run = with_task(Run(), fits=(replace(output, inference_loss=inference),))
+    assert ("train_eval_gap" in reasons(run)) == (inference > 1)
+
+
 @pytest.mark.parametrize(("examples", "share"), [(4, 1), (32, 0.95)])
 def test_a_probe_too_small_to_show_dead_units_does_not_clear_them(examples, share):
     run = Run().set("", "", probe_size=examples)

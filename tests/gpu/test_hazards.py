@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn import functional as F
 
+from tb_layerstats.backends.torch.model.isolation import is_isolated
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tests.backends.torch import loops
 from tests.backends.torch.loops import BATCH, mlp
@@ -144,10 +145,13 @@ def test_a_loss_is_never_tried_there_on_values_that_it_refuses(make, is_default,
 @long
 @needs_simulation
 def test_sync_batch_norm_never_gathers_for_us(tmp_path, monkeypatch):
+    calls = []
+
     class Gathers:
         """PyTorch's own needs kernels that only CUDA has."""
 
         def apply(x, weight, bias, mean, variance, epsilon, momentum, group, ranks):
+            calls.append(is_isolated())
             dist.all_reduce(x.detach().sum(0), group=group)
             return F.batch_norm(x, mean, variance, weight, bias, True, momentum, epsilon)
 
@@ -164,7 +168,7 @@ def test_sync_batch_norm_never_gathers_for_us(tmp_path, monkeypatch):
     program = Case(make, [], lambda model, x: model(x + next(shifts)))
     with first_of_two_ranks():
         watched = assert_harmless(program, tmp_path, steps=130, schedule=None)
-    assert watched.machine.total["collectives"] >= 130
+    assert watched.machine.total["collectives"] >= 130 and not any(calls)
     assert "1" in watched.table.layers("activation_std")
 
 

@@ -4,6 +4,8 @@ statistics is far over that with each batch's own.
 It is silent on the lag of the first steps.
 """
 
+import math
+
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import number
@@ -38,7 +40,11 @@ def train_eval_gap(run: RunView) -> Answer:
         return gap
     for output in outputs:
         training, inference = output.training_mode_loss, output.inference_loss
-        if inference > WORSE * training and inference - training > MATTERS * output.constant_loss:
+        usual = output.loss if math.isnan(training) else training
+        if inference > WORSE * usual and inference - usual > MATTERS * output.constant_loss:
+            if math.isnan(training):
+                reason = "Inference does far worse, and the probe could not run in training mode."
+                return NotChecked(reason, "Compare the two modes by hand.")
             evidence = (
                 f"On the same examples, the loss is {number(training)} in training mode and "
                 f"{number(inference)} in inference mode, where batch normalization uses its "

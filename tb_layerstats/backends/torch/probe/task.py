@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.model.shadow import shadow_of
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.probe import heads
@@ -116,7 +117,9 @@ class TorchTask:
     def in_training_mode(self, probe: ShadowProbe) -> Iterator[list[Scored]]:
         """Only the layers with running statistics change their mode."""
         batches: list[list[Scored]] = []
-        # `SyncBatchNorm` in training mode calls a collective, which a shadow refuses.
+        if world_size() > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in self._moving):
+            return iter(batches)
+        # Another layer may call a collective in training mode too, which a shadow refuses.
         with contextlib.suppress(CannotProbe), probe.shadow() as shadow:
             for module in self._moving:
                 vars(shadow.copy(module))["training"] = True
