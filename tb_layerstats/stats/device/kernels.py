@@ -45,10 +45,6 @@ def pieces(ops: Ops, stack: Array, block: int, axis: int = 1) -> Iterator[Array]
         yield as_float(ops, stack[place] if length < whole else stack)
 
 
-def piece_length(shape: tuple[int, ...]) -> int:
-    return max(BLOCK * shape[1] // max(math.prod(shape), 1), 1)
-
-
 def as_float(ops: Ops, array: Array) -> Array:
     return ops.cast(array, 64 if ops.itemsize(array) == 8 else 32)
 
