@@ -14,7 +14,7 @@ from tb_layerstats.core.protocols import Network
 from tb_layerstats.core.tap import Gradients
 from tb_layerstats.stats import Array, catalog
 from tb_layerstats.stats.device.parts import ReducedShards
-from tb_layerstats.stats.gradients import GradientSums, SquaredNorms
+from tb_layerstats.stats.gradients import GradientSums, ReducedGradient, SquaredNorms
 from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.record import RUN, Tensor
@@ -139,20 +139,20 @@ class _Variables:
         if is_empty:
             out.note(NO_ROOM)
 
-        def compute() -> tuple[dict[str, float], np.ndarray | None, bool, SquaredNorms]:
+        def compute() -> tuple[dict[str, float], np.ndarray | None, ReducedGradient]:
             reduced = reduce()
-            has_last = bool(reduced.last.size)
-            buckets = reduced.histogram() if out.wants_summaries and has_last else None
-            return catalog.evaluate(reduced, "gradient", "update"), buckets, has_last, reduced.norms
+            buckets = reduced.histogram() if out.wants_summaries and reduced.last.size else None
+            return catalog.evaluate(reduced, "gradient", "update"), buckets, reduced
 
-        def take(result: tuple[dict[str, float], np.ndarray | None, bool, SquaredNorms]) -> None:
-            statistics, buckets, has_last, self._powers[tensor] = result
+        def take(result: tuple[dict[str, float], np.ndarray | None, ReducedGradient]) -> None:
+            statistics, buckets, reduced = result
+            self._powers[tensor] = reduced.norms
             out.add(tensor, statistics)
             out.add_histogram("gradient", tensor, buckets)
             self._last_norms[weight.key] = statistics["grad_norm"]  # It skips NaN and Inf.
-            if statistics["grad_sketched"] == 1 and not is_empty:
+            if not (reduced.is_whole or is_empty):
                 out.note(SKETCHED)
-            if statistics["grad_sketched"] == 1 and not has_last:
+            if not (reduced.is_whole or reduced.last.size):
                 out.note(NOT_FORESEEN)
             if sums.last is not None:
                 out.own.ask(out.faults, tensor, "gradient", sums.last, value)

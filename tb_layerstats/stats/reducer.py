@@ -151,7 +151,8 @@ class Reducer:
         def part() -> GradientPart:
             total, doubt = estimated_total(sums, sketch().moments)
             fields: dict[str, Any] = update() if update else {"size": math.nan}
-            found = UpdateSums(**fields, under_epsilon=under()[0], ever_used=under()[1])
+            below, used = under()
+            found = UpdateSums(**fields, under_epsilon=below, ever_used=used)
             return GradientPart(np.dtype(np.float32), ValueSums(total), last(), found, False, doubt)
 
         return part
