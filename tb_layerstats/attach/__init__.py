@@ -1,0 +1,1 @@
+"""Watches what a program trains, without an edit: `tb-layerstats run` and `auto`."""
