@@ -10,6 +10,7 @@ from tb_layerstats.faults import Faults
 
 NEVER = 1 << 62
 LONG_EPOCH = 1000
+_THIRD_USUAL_STEP = 128
 
 
 @dataclass
@@ -80,6 +81,26 @@ class Default(Schedule):
         return (
             clock.epoch + max(math.ceil((wanted - clock.epoch_start) / clock.epoch_length), 1) - 1
         )
+
+
+@dataclass
+class Brief(Default):
+    """The default for a run that is stopped at `last`, before three of the usual measurements.
+
+    The rules want three that have gradients. They are evenly spaced, for the longest windows.
+    """
+
+    first: int
+    last: int
+
+    def next_step(self, clock: Clock) -> int:
+        thirds = (self.first + math.ceil((self.last - self.first) * k / 3) for k in (1, 2, 3))
+        return next((step for step in thirds if step > clock.measured), NEVER)
+
+
+def until(first: int, last: int) -> Schedule:
+    """The default schedule of a run that trains from step `first`, and is stopped at `last`."""
+    return Default() if first == 0 and last >= _THIRD_USUAL_STEP else Brief(first, last)
 
 
 class Asked(Schedule):

@@ -91,6 +91,10 @@ class Timeline:
         """Has the window open in time for training's last step."""
         self._schedule.steps["the end"] = step
 
+    def expect_stop(self, step: int) -> None:
+        """The same for the step at which training is stopped, which may come sooner."""
+        self._schedule.steps["the stop"] = step
+
     @property
     def is_far_from_measurement(self) -> bool:
         """Whether a validation pass here deserves a measurement of its own."""

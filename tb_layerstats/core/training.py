@@ -22,6 +22,7 @@ from tb_layerstats.core import schedules
 from tb_layerstats.core.directory import RunDirectory
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.journal import Journal
+from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.logs import LogBuffer
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
@@ -70,7 +71,9 @@ class TrainingRun:
         log_dir: str,
         traits: LoopTraits | None = None,
         told: Told | None = None,
+        limit: StepLimit | None = None,
     ) -> None:
+        self._limit, self._stop = limit, schedules.NEVER
         self.faults = instrument.faults
         self._instrument, self._tap, self._study = instrument, tap, study
         self._traits = traits or LoopTraits()
@@ -107,6 +110,11 @@ class TrainingRun:
         return self._directory.is_waiting
 
     @property
+    def is_at_limit(self) -> bool:
+        """The back end now has to end the run, and then to call the limit's `on_reached`."""
+        return self._step >= self._stop
+
+    @property
     def batch_size(self) -> int:
         """The examples in one step, over all processes. The back end sets it once it is known."""
         return self._records.batch_size
@@ -125,7 +133,12 @@ class TrainingRun:
         network, options = self._instrument.network, self._instrument.options
         start, history = self._directory.find_start(state)
         schedule = schedules.chosen(options.schedule, self.faults, network.own_random_streams)
+        if self._limit:
+            self._stop = start.step + self._limit.left
+            if not options.schedule:
+                schedule = schedules.until(self._stop - self._limit.steps, self._stop)
         timeline = self._timeline = Timeline(schedule, options.gradient_window, *start)
+        timeline.expect_stop(self._stop)
         self._epoch_length = length = state.epoch_length
         timeline.begin_epoch(length, state.step % length if state.step and length else 0)
         timeline.expect_end(state.last_step)
@@ -336,6 +349,8 @@ class TrainingRun:
     def detach(self) -> None:
         """Ends the run without another measurement, and frees what the tap holds."""
         self._records.initial = None
+        if self._limit:
+            self._limit.left = max(self._stop - self._step, 0)
         if self._is_chief:
             self._tracer.flush(is_last=True)
             self._logged.flush()

@@ -16,6 +16,7 @@ from tb_layerstats.backends.keras.primitives import Nest
 from tb_layerstats.backends.keras.probe.examples import check_data, picklable
 from tb_layerstats.backends.keras.stock.output import Logs, StockOutput
 from tb_layerstats.core.instrument import Instrument
+from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.options import Estimator, Options, Patterns, ScheduleLike, Statistics
 from tb_layerstats.diagnosis import Finding
 
@@ -50,6 +51,9 @@ class LayerStats(StockOutput):
         trace: Keep every step's loss, gradient norm and learning rate, and explain their leaps.
         on_finding: Called once with each finding, as soon as it is known.
     """
+
+    _limit: StepLimit | None = None
+    """Only `tb-layerstats run` sets it."""
 
     def __init__(
         self,
@@ -130,6 +134,8 @@ class LayerStats(StockOutput):
         if self._fit:
             self._fit.begin_epoch()
             return
+        if self._limit and not self._limit.left:
+            return
         per_batch = self.update_freq != "epoch"
         try:
             fit = fit_adapter()(
@@ -140,6 +146,7 @@ class LayerStats(StockOutput):
                 per_batch,
                 self.log_dir,
                 self._handled,
+                self._limit,
             )
             fit.start(self._data)
         except BaseException:
@@ -221,12 +228,23 @@ class LayerStats(StockOutput):
     def _intercept(self, kind: str, run: str, drive: Callable[..., Nest]) -> None:
         def with_summaries(function: Callable, *arguments: Nest) -> Nest:
             with self._layer_summaries(run):
-                return drive(function, *arguments)
+                result = drive(function, *arguments)
+            self._stop_at_limit()
+            return result
 
         # On JAX, each look at `self.model` writes the step's state back into all variables.
         model = self._fit.model if self._fit else self.model
         if getattr(model, f"{kind}_function", None):
             intercept_next_call(model, f"{kind}_function", with_summaries, self._abandon)
+
+    def _stop_at_limit(self) -> None:
+        if self._limit and (fit := self._fit) and fit.training.is_at_limit:
+            self._fit = None
+            with self._faults.guard("closing"):
+                fit.finish()
+                self._close_writers()
+                fit.training.report()
+            self._limit.on_reached()
 
     def _abandon(self) -> None:
         fit, self._fit = self._fit, None

@@ -10,6 +10,7 @@ import torch
 from tb_layerstats.arguments import whole_number
 from tb_layerstats.backends.torch.loop.optimizers import keys_of
 from tb_layerstats.backends.torch.network import NO_SNAPSHOTS, TorchNetwork
+from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.options import Options
 
 _OPTIONS = [field.name for field in dataclasses.fields(Options)]
@@ -18,6 +19,9 @@ _KEYWORDS = ["data", *_OPTIONS, "batch_size", "initial_step"]
 
 class Settings:
     """They are checked at once, as far as they can be without the model."""
+
+    limit: StepLimit | None = None
+    """It is no keyword, as only `tb-layerstats run` sets it."""
 
     def __init__(
         self,

@@ -157,7 +157,10 @@ class Watcher(Recording):
 
         self._writer = network.writer(self._path, self.faults)
         traits = LoopTraits(has_callbacks=has_trainer, is_collective=network.is_sharded())
-        training = TrainingRun(instrument, tap, batches.study, self._writer, self._path, traits)
+        self._limit = settings.limit
+        training = TrainingRun(
+            instrument, tap, batches.study, self._writer, self._path, traits, limit=self._limit
+        )
         self._training, training.batch_size = training, settings.batch_size
         writer = network.writer(files.join(self._path, "validation"), self.faults)
         self._validation = ValidationPasses(
@@ -170,8 +173,9 @@ class Watcher(Recording):
         loss = StepLoss(
             training, network, trust, said, not has_trainer and settings.loss is not None
         )
+        after_step = self._stop_at_limit if self._limit else self._flush
         self._counter = steps.StepCounter(
-            training, events, ranks, calls, loss, not has_trainer, self._flush
+            training, events, ranks, calls, loss, not has_trainer, after_step
         )
         state = trainer or TrainingState(settings.initial_step)
         start = self._start = Start(
@@ -293,6 +297,14 @@ class Watcher(Recording):
             watcher._events.mute()
         cls._inherited += cls._live
         cls._live.clear()
+
+    def _stop_at_limit(self) -> None:
+        self._flush()
+        if self._limit and self._training.is_at_limit and not self._ended_because:
+            self._ended_because = f"its {self._limit.steps:,} steps are over"
+            with self.faults.guard("closing"):
+                self.close()
+            self._limit.on_reached()
 
     def _give_up(self) -> None:
         self.faults.warn(notes.SHARDED_LATER)

@@ -16,6 +16,7 @@ from tb_layerstats.backends.keras.probe import heads
 from tb_layerstats.backends.keras.probe.examples import TensorExamples, as_batch, is_stream
 from tb_layerstats.backends.keras.task import SAMPLING, count
 from tb_layerstats.core.instrument import Instrument
+from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Writer
@@ -42,6 +43,7 @@ class FitAdapter:
         batch_summaries: bool,
         log_dir: str,
         handled: set,
+        limit: StepLimit | None = None,
     ) -> None:
         self._network = network = instrument.network
         self.model = model = network.models[""]
@@ -69,7 +71,9 @@ class FitAdapter:
         told = Told(self.earlier.printed[writer.directory], handled)
         tap = self._tap_of_fit = self._install_tap()
         tap.optimizer = self._optimizer
-        self.training = TrainingRun(instrument, tap, self._study, writer, log_dir, traits, told)
+        self.training = TrainingRun(
+            instrument, tap, self._study, writer, log_dir, traits, told, limit
+        )
         tap.on_start = self.training.on_first_batch
         self._data = FitData(model, self.training)
         self.driver = self._driver(

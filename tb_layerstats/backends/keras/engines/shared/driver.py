@@ -31,6 +31,8 @@ class BatchDriver(TrainDriver):
                     self._sample_batches([batch])
                 logs = run_one(batch)
                 self._training.on_steps_end(1, logs)
+                if self._training.is_at_limit:
+                    break
         if self._model.steps_per_execution == 1 and not (wants_batches or self.paused):
             self.uneventful = self._training.uneventful_steps()
         return logs

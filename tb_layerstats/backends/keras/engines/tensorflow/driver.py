@@ -60,7 +60,7 @@ class GraphDriver(TrainDriver):
     def _run(self, function: Callable, *arguments: Nest) -> Nest:
         [iterator] = arguments
         training, left, logs = self._training, self._feeder.steps, None
-        while left:
+        while left and not training.is_at_limit:
             count = min(self._prepare(), left)
             whole = count == self._feeder.steps and not self._needs_batches()
             if whole or not self._feeder.can_feed(function, iterator):
