@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 
 from tb_layerstats.arguments import directory, whole_number
+from tb_layerstats.backends.keras import recorders
 from tb_layerstats.backends.networks import is_torch
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.measurement import Mean
@@ -83,7 +84,10 @@ class Recorder(Recording):
         self._losses: list[object] = []
         self._writer = network.writer(path, instrument.faults)
         study = TaskStudy(network.task())
-        self._training = TrainingRun(instrument, self._tap, study, self._writer, path)
+        self._limit = recorders.announce(network, path)
+        self._training = TrainingRun(
+            instrument, self._tap, study, self._writer, path, limit=self._limit
+        )
         self._training.batch_size = examples_a_step
         self._training.on_train_begin(TrainingState(step))
         self._tap.on_start = self._training.on_first_batch
@@ -117,6 +121,9 @@ class Recorder(Recording):
         logs = {"loss": Mean(losses)} if losses else {}
         self._training.on_steps_end(1, logs, logs.get("loss"))
         self._flush()
+        if self._limit and self._training.is_at_limit:
+            self.close()
+            self._limit.on_reached()
 
     def _log(self, numbers: Mapping[str, object]) -> None:
         """Validation comes between steps, so its numbers belong to the one just ended."""

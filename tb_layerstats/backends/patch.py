@@ -49,6 +49,11 @@ class SharedPatch:
             pass
 
 
+def definer(cls: type, name: str) -> type:
+    """The class from which `cls` has that attribute."""
+    return next(each for each in cls.__mro__ if name in vars(each))
+
+
 @contextlib.contextmanager
 def after_import(name: str, action: Callable[[], None]) -> Iterator[None]:
     """Calls `action` if the module is imported meanwhile, so that we need not import it."""

@@ -15,6 +15,7 @@ The events come in this order. Only `on_train_begin` raises, and only for wrong 
 A directory that is in use is left as it is until the first step ends, or until `take_directory`.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -360,8 +361,18 @@ class TrainingRun:
 
     def report(self) -> None:
         """Tells of the whole run's findings. Call it once the writer is closed."""
-        if self._is_chief and self._journal.writer.directory and not self.is_waiting:
+        if self._has_report:
             self._journal.conclude()
+
+    def postponed_report(self) -> Callable[[], None] | None:
+        """Gives `report` as a function that holds neither the model nor a measurement."""
+        journal = copy.copy(self._journal)
+        journal.last = journal.snapshots = None
+        return journal.conclude if self._has_report else None
+
+    @property
+    def _has_report(self) -> bool:
+        return bool(self._is_chief and self._journal.writer.directory and not self.is_waiting)
 
     @property
     def _step(self) -> int:

@@ -208,7 +208,10 @@ class LayerStats(StockOutput):
             fit.earlier.stock_batches = self._stock_batches("train")
         super().on_train_end(logs)
         if fit:
-            fit.training.report()
+            self._report(fit)
+
+    def _report(self, fit: FitAdapter) -> None:
+        fit.training.report()
 
     def _new_instrument(self) -> Instrument[KerasNetwork]:
         """The probe stays the same for as long as it can, so that curves are comparable."""

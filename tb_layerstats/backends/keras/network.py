@@ -37,7 +37,9 @@ class KerasNetwork(ModelTree):
     def is_chief(self) -> bool:
         return self.engine.is_chief(self.weights())
 
-    def own_random_streams(self) -> contextlib.AbstractContextManager[None]:
+    @staticmethod
+    def own_random_streams() -> contextlib.AbstractContextManager[None]:
+        """It is static, so that a report which is put off does not keep the model alive."""
         return primitives().own_random_streams()
 
     def obstacle_to_probing(self) -> str:

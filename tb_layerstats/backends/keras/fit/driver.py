@@ -80,6 +80,8 @@ class TrainDriver:
         """The probe's examples, while training's batches are copied into them."""
         self.on_sampled: Callable[[Batch], None] = lambda batch: None
         """It gets each batch that the sample gets."""
+        self.may_refuse = True
+        """Whether examples that do not suit the model are an error, or only a warning."""
         self.uneventful = 0
         """How many of the next calls need only be counted, which `run_uneventful` does."""
         self.paused = False
@@ -137,7 +139,10 @@ class TrainDriver:
         is_open = network.step_inputs.are_custom is not False and not probes.ready
         if is_open and isinstance(given, TensorExamples) and not given.resembles(batch):
             network.step_inputs = StepInputs()
-            probes.prepare()
+            if self.may_refuse:
+                probes.prepare()
+            else:
+                probes.try_to_prepare(self._training.faults)
 
     def _sample_batches(self, batches: Iterable[Nest]) -> None:
         training, copying = self._training, self.copying

@@ -1,10 +1,6 @@
 """Listens in on calls of layers and optimizers, without changing any of them.
 
 Keras has no hooks for these, so their classes' methods are wrapped while anyone listens. Calls
-from typing import NamedTuple
-from tb_layerstats.backends.keras.primitives import Tensor
-from tb_layerstats.backends.keras.primitives import Variable
-from tb_layerstats.backends.keras.primitives import Nest
 from other threads pass straight through.
 """
 
@@ -18,7 +14,7 @@ import keras
 
 from tb_layerstats.backends.keras.primitives import Nest, Tensor, Variable
 from tb_layerstats.backends.keras.private import optimizer_variables
-from tb_layerstats.backends.patch import SharedPatch
+from tb_layerstats.backends.patch import SharedPatch, definer
 
 
 class Call(NamedTuple):
@@ -75,7 +71,7 @@ def _defining(name: str, base: type) -> list[type]:
     family = [base]
     for cls in family:
         family += cls.__subclasses__()
-    return list({next(c for c in cls.__mro__ if name in vars(c)) for cls in family})
+    return list({definer(cls, name) for cls in family})
 
 
 layer_calls = Method("__call__", lambda: [keras.layers.Layer]).listen

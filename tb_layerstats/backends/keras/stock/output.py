@@ -9,7 +9,6 @@ import keras
 
 from tb_layerstats.arguments import directory, whole_number
 from tb_layerstats.backends.keras.model.walk import refuse_legacy_keras
-from tb_layerstats.backends.keras.stock.choice import writing
 from tb_layerstats.backends.keras.stock.private import StockTensorBoard
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage.event_writer import unwritable
@@ -36,9 +35,9 @@ class StockOutput(StockTensorBoard):
         self._close_writers()
         self._faults, self._in_fit = Faults(), False
         try:
-            with writing().default_writer(None):
+            with self._writing().default_writer(None):
                 super().set_model(model)
-        except writing().ERRORS as error:
+        except self._writing().ERRORS as error:
             raise unwritable(self.log_dir, error) from error
 
     def on_train_begin(self, logs: Logs = None) -> None:
@@ -102,7 +101,7 @@ class StockOutput(StockTensorBoard):
         with self._run(run).guard():
             if run not in self._batch_summaries:
                 xla = bool(getattr(self.model, "jit_compile", False))
-                self._batch_summaries[run] = writing().BatchSummaries(
+                self._batch_summaries[run] = self._writing().BatchSummaries(
                     self._run(run), self.update_freq, xla
                 )
             step = self._stock_batches(run)
@@ -114,9 +113,9 @@ class StockOutput(StockTensorBoard):
             self._run("train").release()
         try:
             # Not under `update_freq`'s record_if, which would drop most epochs' scalars.
-            with contextlib.nullcontext() if keep_default else writing().default_writer(None):
+            with contextlib.nullcontext() if keep_default else self._writing().default_writer(None):
                 yield
-        except (*writing().ERRORS, OSError) as error:
+        except (*self._writing().ERRORS, OSError) as error:
             for writer in list(self._runs.values()):
                 writer.fail(error)
         except Exception as error:

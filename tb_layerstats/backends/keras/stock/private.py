@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Any
 
 import keras
 
@@ -16,6 +17,8 @@ from tb_layerstats.storage import files, summaries
 
 
 class StockTensorBoard(keras.callbacks.TensorBoard):
+    _writing = staticmethod(writing)
+
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)
         self.__dict__.update(_unused())
@@ -31,7 +34,7 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
             folder = os.fspath(self.log_dir)
             if process := primitives().process():  # A run can have only one writer.
                 folder = files.join(folder, f"process-{process}")
-            self._runs[name] = writing().RunWriter(files.join(folder, name), self._faults)
+            self._runs[name] = self._writing().RunWriter(files.join(folder, name), self._faults)
             if name == "train":  # It is written to before the first step.
                 self._runs[name].hold_if_used()
         return self._runs[name]
@@ -40,7 +43,7 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
         return int(self._global_train_batch if run == "train" else self._global_test_batch)
 
     def _stock_is_profiling(self) -> bool:
-        return bool(self._is_tracing and self._global_train_batch <= self._stop_batch)
+        return is_profiling(self)
 
     def _stock_continue_from(self, batch: int) -> None:
         """Moves the `batch_*` counter. `profile_batch` still counts from the start of `fit()`."""
@@ -51,7 +54,7 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
 
     @property
     def summary(self) -> object:
-        return writing().summary
+        return self._writing().summary
 
     @property
     def _train_writer(self) -> object:
@@ -74,6 +77,13 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
         self._runs: dict[str, RunWriter] = {}
         self._batch_summaries: dict[str, BatchSummaries] = {}
 
+    def _write_scalar(self, writer: RunWriter, name: str, value: Any, step: int) -> None:
+        """The stock way would import TensorFlow to see whether it is there."""
+        if not isinstance(writer, RunWriter):
+            super()._write_scalar(writer, name, value, step)
+        elif not getattr(value, "shape", ()):  # A metric may give a number for each class.
+            writer.add_scalar(name, float(value), step)
+
     def _write_keras_model_summary(self) -> None:
         if has_tensorflow():
             super()._write_keras_model_summary()
@@ -92,6 +102,10 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
         """Ours go first, as Keras cannot save to every URL."""
         projector.write_embeddings(self.model, self.embeddings_metadata, self.log_dir, self._faults)
         super()._log_embeddings(epoch)
+
+
+def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
+    return bool(callback._is_tracing and callback._global_train_batch <= callback._stop_batch)
 
 
 def _unused() -> dict[str, object]:
