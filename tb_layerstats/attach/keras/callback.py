@@ -42,13 +42,17 @@ class AddedLayerStats(LayerStats):
         self._stock_callbacks = [c for c in others if isinstance(c, keras.callbacks.TensorBoard)]
         self._on_refusal = on_refusal
         self.set_params(params)
+        faults = self._faults
         self.set_model(model)
+        self._faults = faults  # What an earlier fit has warned of is not said again.
 
     def leave(self) -> None:
         """Finishes the log, also if `fit()` has ended in an exception."""
         self._stock_callbacks, self._on_refusal = [], None
         self._abandon()
         self._close_writers()
+        if self._instrument and not self._instrument.probes.ready:
+            self._data = None  # Those examples were meant for another model.
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._unless_refused(super().on_train_begin, logs)

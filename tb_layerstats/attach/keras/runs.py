@@ -29,6 +29,8 @@ class _Model:
 
     run: Run
     limit: StepLimit | None
+    own_directory: str | None = None
+    """That of the program's own callback, as it was given."""
     is_refused: bool = False
     reported_at: float | None = None
 
@@ -41,18 +43,20 @@ class KerasRuns:
         self._open: list[contextlib.ExitStack] = []
 
     @contextlib.contextmanager
-    def watching(self, model: keras.Model, callbacks: keras.callbacks.CallbackList) -> Iterator[None]:
+    def watching(
+        self, model: keras.Model, callbacks: keras.callbacks.CallbackList
+    ) -> Iterator[None]:
         """Enter it as training begins, and leave it when `fit()` returns or raises."""
         others, known = _flattened(callbacks), self._models.get(model)
+        is_free = not (known and (known.is_refused or known.run.is_adopted))
         theirs = next((each for each in others if isinstance(each, LayerStats)), None)
         with contextlib.ExitStack() as stack:
             self._open.append(stack)
             stack.callback(self._open.remove, stack)
             if theirs is not None:
                 stack.enter_context(self._left_to(theirs, model))
-            elif not (known and (known.is_refused or known.run.is_adopted)):
-                if not recorders.is_recorded(model):
-                    stack.enter_context(self._added_to(callbacks, model, others))
+            elif is_free and not recorders.is_recorded(model):
+                stack.enter_context(self._added_to(callbacks, model, others))
             yield
 
     def adopt_recorder(self, network: KerasNetwork, directory: str) -> StepLimit | None:
@@ -78,9 +82,12 @@ class KerasRuns:
     def _left_to(self, callback: LayerStats, model: keras.Model) -> Iterator[None]:
         self.report()
         known = self._models.get(model)
-        run = self._session.adopt(callback.log_dir, keras_network(model).is_chief())
-        if not (known and known.run.is_adopted and known.run.directory == run.directory):
-            known = self._models[model] = _Model(run, self._limit_of(run))
+        if not (known and known.own_directory == callback.log_dir):
+            run = self._session.adopt(callback.log_dir, keras_network(model).is_chief())
+            limit = self._limit_of(run)
+            if known and known.limit and limit:
+                limit.left = known.limit.left
+            known = self._models[model] = _Model(run, limit, callback.log_dir)
         known.run.begin()
         try:
             with Attribute(callback, "_limit", known.limit):

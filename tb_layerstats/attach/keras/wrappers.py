@@ -90,7 +90,9 @@ class _Wrappers:
         call them."""
 
         @functools.wraps(original)
-        def on_train_begin(callbacks: keras.callbacks.CallbackList, *args: Any, **kwargs: Any) -> Any:
+        def on_train_begin(
+            callbacks: keras.callbacks.CallbackList, *args: Any, **kwargs: Any
+        ) -> Any:
             if (beginning := vars(self._thread).pop("beginning", None)) and not self._is_closed:
                 model, stack = beginning
                 with self._session.guard("watching fit()", "The model is not watched"):

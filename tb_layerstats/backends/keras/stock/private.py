@@ -105,7 +105,8 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
 
 
 def is_profiling(callback: keras.callbacks.TensorBoard) -> bool:
-    return bool(callback._is_tracing and callback._global_train_batch <= callback._stop_batch)
+    is_tracing = getattr(callback, "_is_tracing", False)  # A subclass may skip the constructor.
+    return bool(is_tracing and callback._global_train_batch <= callback._stop_batch)
 
 
 def _unused() -> dict[str, object]:

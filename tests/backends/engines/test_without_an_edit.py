@@ -1,0 +1,179 @@
+"""`fit()` under `run` and `auto`, on every engine."""
+
+import gc
+import random
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import tb_layerstats as ls
+from tb_layerstats.attach.keras import attached
+from tb_layerstats.attach.session import Session
+from tb_layerstats.core.journal import Journal
+from tests.backends.keras.models import (
+    BACKEND,
+    BATCH,
+    LONG,
+    LOSS,
+    Classifier,
+    Sampling,
+    X,
+    Y,
+    assert_same_state,
+    fit,
+    long_except_on,
+    reset,
+    stack,
+)
+from tests.support import Table, our_warnings, quiet, summaries
+
+
+def steps_of(session):
+    return [Table(run.directory).steps for run in session.runs]
+
+
+def wrapped_methods():
+    fitting = (
+        keras.Model.fit,
+        keras.Model.train_on_batch,
+        keras.callbacks.CallbackList.on_train_begin,
+    )
+    return *fitting, keras.optimizers.SGD.apply, keras.Layer.__new__, keras.Model.compile
+
+
+@long_except_on("tensorflow")
+def test_a_fit_is_recorded_as_by_the_callback_and_nothing_else_changes(tmp_path):
+    def program(*callbacks):
+        reset()
+        model, given = stack(layers.Dense(8), layers.Dropout(0.3), Sampling()), [*callbacks]
+        model.fit(X, Y, BATCH, 2, 0, given, validation_data=(X, Y))
+        assert given == [*callbacks]
+        return model, (random.random(), np.random.rand(), layers.Dense(1).name, set(vars(model)))
+
+    before, session = wrapped_methods(), Session(str(tmp_path))
+    by_hand, state = program(ls.LayerStats(tmp_path / "by hand"))
+    with quiet(), attached(session):
+        model, own_state = program()
+    assert wrapped_methods() == before
+    assert_same_state(model, by_hand)
+    assert own_state == state
+    assert [run.state for run in session.runs] == ["ended"]
+    assert Table(tmp_path / "run").cells == Table(tmp_path / "by hand").cells
+    scalars = summaries(tmp_path / "run")["validation", "epoch_loss"]
+    assert [float(value) for _, value in scalars] == model.history.history["val_loss"]
+
+
+@LONG
+def test_later_fits_go_on_in_the_run_and_are_reported_once(tmp_path, monkeypatch):
+    reports, conclude = [], Journal.conclude
+    monkeypatch.setattr(Journal, "conclude", lambda self: (reports.append(1), conclude(self)))
+    monkeypatch.setattr("tb_layerstats.attach.keras.runs.SECONDS_BETWEEN_REPORTS", np.inf)
+    with quiet(), attached(session := Session(str(tmp_path))):
+        model = stack()
+        for _ in range(3):
+            fit(model, epochs=1)
+        model.layers[0].trainable = False
+        model.compile("sgd", LOSS)
+        fit(model, epochs=1)
+        assert len(reports) == 1
+        session.become_idle()
+        assert len(reports) == 2
+        fit(model, epochs=1)
+    assert len(reports) == 3
+    assert steps_of(session) == [[0, 6, 12, 18, 24, 30]]
+
+
+@LONG
+def test_a_sweep_gives_a_run_each_and_keeps_no_model_alive(tmp_path):
+    class Tuned(keras.Sequential):
+        def fit(self, x, y):
+            progress = keras.callbacks.CallbackList(add_history=True, model=self)
+            given = list(progress.callbacks)
+            super().fit(x, y, BATCH, callbacks=progress)
+            assert progress.callbacks == given
+
+    def train():
+        model = Tuned([keras.Input((6,)), layers.Dense(3, "softmax")])
+        model.compile("sgd", LOSS)
+        model.fit(X, Y)
+        model.fit(X, Y)
+        return weakref.ref(model)
+
+    with quiet(), attached(session := Session(str(tmp_path))):
+        models = [train(), train()]
+        reset()
+        for _ in range(3):  # Traced functions let go of each other one collection at a time.
+            gc.collect()
+        assert [model() for model in models] == [None, None]
+    assert steps_of(session) == [[0, 6, 12]] * 2
+
+
+@LONG
+@pytest.mark.parametrize("is_own", [False, True])
+def test_the_last_step_comes_inside_a_later_fit_and_a_call_of_several_steps(is_own, tmp_path):
+    class Stop(BaseException):
+        pass
+
+    class Stopping(Session):
+        def _on_change(self, run):
+            if run.state == "at its last step":
+                raise Stop
+
+    with quiet(), attached(session := Stopping(str(tmp_path), steps=9)), pytest.raises(Stop):
+        model = stack(steps_per_execution=2)
+        for _ in range(3):
+            fit(model, *[ls.LayerStats(tmp_path / "own")] * is_own, epochs=1)
+    [run] = session.runs
+    assert (run.is_adopted, Table(run.directory).steps[-1]) == (is_own, 9)
+    assert int(model.optimizer.iterations) == 9
+    assert (tmp_path / "run").exists() != is_own
+
+
+@LONG
+@pytest.mark.parametrize("fault", ["directory", "data", "data for a step"])
+def test_what_the_callback_refuses_is_one_warning(fault, tmp_path):
+    def program():
+        reset()
+        model = Classifier() if fault == "data for a step" else stack()
+        fit(model), fit(model)
+        return model
+
+    (tmp_path / "file").touch()
+    folder = tmp_path / "file" if fault == "directory" else tmp_path
+    keywords = {} if fault == "directory" else {"data": (X[:, :2], Y)}
+    with our_warnings() as said, attached(Session(str(folder), keywords)):
+        model = program()
+    assert len(said) == 1 and ("write" if fault == "directory" else "data=") in said[0]
+    assert_same_state(model, program())
+
+
+@LONG
+def test_an_exception_between_steps_leaves_a_finished_log(tmp_path):
+    def fail(epoch, logs):
+        if epoch:
+            raise KeyboardInterrupt
+
+    with quiet(), attached(session := Session(str(tmp_path))):
+        with pytest.raises(KeyboardInterrupt):
+            fit(model := stack(), keras.callbacks.LambdaCallback(on_epoch_begin=fail))
+        assert session.runs[0].state == "ended"
+        assert list(Table(tmp_path).traced("loss")) == [1, 2, 3, 4, 5, 6]
+        fit(model, epochs=1)
+    assert steps_of(session) == [[0, 6, 12]]
+
+
+@LONG
+def test_a_loop_that_cannot_be_watched_is_told_the_cure(tmp_path):
+    model = stack()
+    with our_warnings() as said, attached(Session(str(tmp_path))):
+        for _ in range(2):
+            model.train_on_batch(X, Y)
+    assert len(said) == 1 and "Call fit()" in said[0]
+    with our_warnings() as said, attached(Session(str(tmp_path))):
+        for _ in range(2):
+            weights = model.trainable_weights
+            model.optimizer.apply([keras.ops.ones(each.shape) for each in weights], weights)
+    assert len(said) == 1 and ("Recorder" if BACKEND == "tensorflow" else "train_step") in said[0]
