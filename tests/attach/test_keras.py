@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import layers
 
 import tb_layerstats as ls
-from tb_layerstats.attach.keras import attached, legacy
+from tb_layerstats.attach import tf_keras
+from tb_layerstats.attach.keras import attached
 from tb_layerstats.attach.session import Session
 from tests.backends.engines.other_engines import environment
 from tests.backends.keras.models import LONG, LOSS, X, Y, fit, reset, stack
@@ -78,7 +79,7 @@ def test_legacy_keras_is_told_the_cure(tmp_path):
     old = pytest.importorskip("tf_keras")
     model = old.Sequential([old.layers.Dense(3, "softmax")])
     model.compile("sgd", LOSS)
-    with our_warnings() as said, legacy.attached(Session(str(tmp_path))):
+    with our_warnings() as said, tf_keras.attached(Session(str(tmp_path))):
         model.fit(X, Y, verbose=0)
     assert len(said) == 1 and "TF_USE_LEGACY_KERAS" in said[0]
     assert int(model.optimizer.iterations) == 3

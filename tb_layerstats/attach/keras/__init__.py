@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from tb_layerstats.attach.keras import legacy
+from tb_layerstats.attach import tf_keras
 from tb_layerstats.attach.session import Session
 
 
@@ -13,7 +13,7 @@ def attached(session: Session) -> Iterator[None]:
     """Enter it once the program has imported `keras`."""
     keras = sys.modules["keras"]
     if keras.__version__.startswith("2."):
-        with legacy.attached(session, "keras"):
+        with tf_keras.attached(session, "keras"):
             yield
         return
     from tb_layerstats.attach.keras.wrappers import wrapped
