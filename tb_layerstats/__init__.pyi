@@ -4,6 +4,7 @@ from . import lightning as lightning
 from . import schedule as schedule
 from . import summary as summary
 from . import transformers as transformers
+from .attach.auto import auto as auto
 from .backends.keras.callback import LayerStats as LayerStats
 from .backends.torch.watch import watch as watch
 from .diagnosis import diagnose as diagnose

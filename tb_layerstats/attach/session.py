@@ -21,6 +21,8 @@ from typing import Any
 
 from tb_layerstats.faults import Faults
 
+TRAINING, ENDED, AT_LAST_STEP = "training", "ended", "at its last step"
+
 
 class Run:
     """One model, or several that train together. Saying the same thing twice is harmless."""
@@ -32,20 +34,20 @@ class Run:
         """Its `log_dir`, which is absolute or remote."""
         self.is_chief, self.is_adopted, self._tell = is_chief, is_adopted, tell
         self.state = "new"
-        """Then "training", and "ended" or "at its last step"."""
+        """Then `TRAINING`, and `ENDED` or `AT_LAST_STEP`."""
 
     def begin(self) -> None:
         """The model trains. It may begin again after `end`, as with a second `fit()`."""
-        self._become("training")
+        self._become(TRAINING)
 
     def end(self) -> None:
         """Its log is closed."""
-        if self.state == "training":
-            self._become("ended")
+        if self.state == TRAINING:
+            self._become(ENDED)
 
     def reach_last_step(self) -> None:
         """Step `Session.steps` has ended, and the log is finished. The process stops here."""
-        self._become("at its last step")
+        self._become(AT_LAST_STEP)
 
     def _become(self, state: str) -> None:
         if state != self.state:

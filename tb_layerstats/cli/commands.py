@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tb_layerstats import __version__
-from tb_layerstats.cli import compare, export, user_code
+from tb_layerstats.cli import compare, export, run, signals, user_code
 from tb_layerstats.cli.terminal import Advance, answer, progress_line, tell, warnings_told
 from tb_layerstats.comparison.differences import differences
 from tb_layerstats.comparison.pair import Pair
@@ -53,11 +53,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tb-layerstats", description="Work with the logs that tb_layerstats wrote."
+        prog="tb-layerstats", description="Record a training program, and work with its logs."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, summary, add_arguments, run in (
+    for name, summary, add_arguments, handler in (
+        ("run", "record what a command trains, without an edit", run.add_arguments, _run),
         ("check", "say which layers are in trouble, and what to try", _check_arguments, _check),
         ("compare", "say where one run parts from another", _compare_arguments, _compare),
         ("report", "write the findings and figures to one file", _report_arguments, _report),
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
         )
         add_arguments(command)
-        command.set_defaults(handler=run)
+        command.set_defaults(handler=handler)
     return parser
 
 
@@ -130,14 +131,31 @@ def _add_output(parser: argparse.ArgumentParser, formats: str) -> None:
     parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help=text)
 
 
+def _run(args: argparse.Namespace) -> int:
+    outcome = run.execute(args)
+    status = outcome.status or 0
+    if outcome.was_signalled or (status < 0 and not args.steps):
+        signals.die_of(-status)
+    if not args.steps:
+        return status
+    verdict = _diagnose(_told(outcome.histories())) if outcome.directories else CLEAN
+    if outcome.directories and not status:
+        tell(run.BEYOND_FEW_STEPS)
+    return ERROR if status or not outcome.entries else verdict
+
+
 def _check(args: argparse.Namespace) -> int:
+    return _diagnose(_load(args.logdir), args.hints, args.json)
+
+
+def _diagnose(histories: Iterator[History], hints: bool = False, as_json: bool = False) -> int:
     entries: list[Finding] = []
     gaps: dict[tuple[Finding, ...], list[str]] = {}
     runs = records = 0
-    for history in _load(args.logdir):
+    for history in histories:
         diagnosis = Diagnosis(history)
         entries += diagnosis.findings
-        entries += diagnosis.hints + diagnosis.not_checked if args.hints else []
+        entries += diagnosis.hints + diagnosis.not_checked if hints else []
         if unnamed := tuple(dataclasses.replace(each, run="") for each in diagnosis.not_checked):
             gaps.setdefault(unnamed, []).append(history.run)
         runs, records = runs + bool(history.records), records + len(history.records)
@@ -146,10 +164,10 @@ def _check(args: argparse.Namespace) -> int:
         format_gaps(own, "not checked" + f" in {listed(names, 5)}" * (runs > 1))
         for own, names in gaps.items()
     ]
-    if args.json:
+    if as_json:
         answer(json.dumps([dataclasses.asdict(entry) for entry in entries], indent=2))
         # Programs take each entry of the list for a finding, unless they asked for more.
-        for text in [] if args.hints else unchecked:
+        for text in [] if hints else unchecked:
             tell(text)
         return FINDINGS if count else CLEAN
     shown = [entry for entry in entries if entry.severity != "not checked"]

@@ -1,8 +1,9 @@
 """The keywords that `LayerStats`, `Recorder`, `inspect` and `Replay` share, checked at once."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,28 @@ class Options:
 
     def _refuse(self, name: str, expected: str) -> None:
         raise TypeError(wrong(name, getattr(self, name), expected))
+
+
+OPTIONS = [field.name for field in fields(Options)]
+_RECORDER_KEYWORDS = ["data", *OPTIONS, "batch_size", "initial_step"]
+
+
+def refuse_unknown(keywords: Iterable[str], others: Iterable[str] = ()) -> None:
+    """Raises for one that `Recorder` lacks. It may be a misspelling of the caller's `others`."""
+    for name in set(keywords).difference(_RECORDER_KEYWORDS):
+        close = difflib.get_close_matches(name, [*_RECORDER_KEYWORDS, *others], 1)
+        known = ", ".join(_RECORDER_KEYWORDS)
+        cure = f"Did you mean {close[0]}=?" if close else f"It takes {known}."
+        raise TypeError(f"There is no keyword {name}=. {cure}")
+
+
+def check_recorder_keywords(keywords: Mapping[str, Any]) -> None:
+    """Checks them as far as is possible without a model or a framework."""
+    refuse_unknown(keywords, ["log_dir"])
+    Options(**{name: keywords[name] for name in keywords.keys() & OPTIONS})
+    for name, least in ("batch_size", 1), ("initial_step", 0):
+        if keywords.get(name) is not None:
+            whole_number(name, keywords[name], least)
 
 
 def _takes(function: object, count: int) -> bool:

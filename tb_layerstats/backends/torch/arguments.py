@@ -1,7 +1,5 @@
 """The arguments of `watch` and of the trainers' callbacks."""
 
-import dataclasses
-import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +9,7 @@ from tb_layerstats.arguments import whole_number
 from tb_layerstats.backends.torch.loop.optimizers import keys_of
 from tb_layerstats.backends.torch.network import NO_SNAPSHOTS, TorchNetwork
 from tb_layerstats.core.limit import StepLimit
-from tb_layerstats.core.options import Options
-
-_OPTIONS = [field.name for field in dataclasses.fields(Options)]
-_KEYWORDS = ["data", *_OPTIONS, "batch_size", "initial_step"]
+from tb_layerstats.core.options import OPTIONS, Options, refuse_unknown
 
 
 class Settings:
@@ -32,7 +27,7 @@ class Settings:
     ) -> None:
         _check(loss, optimizer, scaler, keywords)
         self.loss, self.optimizer, self.scaler = loss, optimizer, scaler
-        self.options = Options(**{name: keywords[name] for name in keywords.keys() & _OPTIONS})
+        self.options = Options(**{name: keywords[name] for name in keywords.keys() & OPTIONS})
         self.data = keywords.get("data")
         size, step = keywords.get("batch_size"), keywords.get("initial_step")
         self.batch_size = 0 if size is None else whole_number("batch_size", size)
@@ -67,9 +62,6 @@ def _check(loss: object, optimizer: object, scaler: object, keywords: Mapping[st
         )
     if not isinstance(scaler, torch.amp.GradScaler | None):
         raise TypeError(f"scaler must be a torch.amp.GradScaler. Received: scaler={scaler!r:.100}")
-    for name in keywords.keys() - _KEYWORDS:
-        close = difflib.get_close_matches(name, [*_KEYWORDS, "loss", "optimizer", "scaler"], 1)
-        cure = f"Did you mean {close[0]}=?" if close else f"It takes {', '.join(_KEYWORDS)}."
-        raise TypeError(f"There is no keyword {name}=. {cure}")
+    refuse_unknown(keywords, ["loss", "optimizer", "scaler"])
     if keywords.get("snapshots") is True:
         raise ValueError(NO_SNAPSHOTS)
