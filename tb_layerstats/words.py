@@ -14,6 +14,11 @@ def listed(names: Iterable[str], most: int = 20) -> str:
     return ", ".join(distinct[:most]) + more
 
 
+def labelled(name: str, kind: str) -> str:
+    """A layer as messages call it: "7 (Softmax)". `kind` is empty where the class is not known."""
+    return f"{name} ({kind})" if name and kind else name
+
+
 def printable(text: str) -> str:
     """Escapes control characters, so that a name cannot steer a terminal or break a line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -59,3 +59,6 @@ export function matcher(filter: string): (name: string) => boolean {
     return contains;
   }
 }
+
+/** A layer as messages call it: "7 (Softmax)". */
+export const labelled = (name: string, kind: string) => (name && kind ? `${name} (${kind})` : name);

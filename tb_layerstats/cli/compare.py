@@ -2,7 +2,7 @@
 
 from tb_layerstats.comparison.differences import in_words
 from tb_layerstats.comparison.pair import Difference, Pair
-from tb_layerstats.words import printable
+from tb_layerstats.words import labelled, printable
 
 
 def in_text(pair: Pair, found: list[Difference], base: str, other: str) -> str:
@@ -12,7 +12,8 @@ def in_text(pair: Pair, found: list[Difference], base: str, other: str) -> str:
         return printable(f"{other} differs from {base} no more than two seeds do. {scope}")
     rows = [("step", "layer", "statistic", "base", "other")]
     for each in found:
-        where = "/".join(filter(None, [each.layer, each.tensor])) or "(whole model)"
+        where = "/".join(filter(None, [each.layer, each.tensor]))
+        where = labelled(where, pair.kind_of(each.layer)) or "(whole model)"
         _, before, after = map(printable, in_words(each))
         rows.append((f"{each.step:,}", printable(where), each.statistic, before, after))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

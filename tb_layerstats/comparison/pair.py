@@ -80,6 +80,10 @@ class Pair:
         self.nearest = np.array([np.abs(base.steps - step).argmin() for step in self.steps])
         """The index of the base's measurement that is nearest to each of `steps`."""
 
+    def kind_of(self, layer: str) -> str:
+        """The class of a difference's layer, which only the base may have."""
+        return self.other.kind_of(layer) or self.base.kind_of(layer)
+
     def tables(self, statistic: str) -> tuple[np.ndarray, np.ndarray]:
         """The base's values and the other's, for `tensors` and each run's own measurements."""
         runs = zip((self.base, self.other), self._rows, strict=True)

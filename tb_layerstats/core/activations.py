@@ -74,7 +74,7 @@ class ProbeStatistics:
             self._add_all(out, jobs, this_pass.reducers)
             if not (is_repeat := bool(this_pass.waiting)):
                 break
-        note_lack_of_room(out, [o.layer.name for o in self._selected() if o.same_as in left_out])
+        note_lack_of_room(out, [o.layer.label for o in self._selected() if o.same_as in left_out])
         about = {"probe_size": float(self.size)}
         if self.labels is not None:
             about["label_entropy"] = entropy(self.labels[self.labels != UNKNOWN])

@@ -39,7 +39,7 @@ class HeardPass:
                     if not is_out_of_memory(error):
                         raise
                     errors.append(error)
-                    self._left_out.append(output.layer.name)
+                    self._left_out.append(output.layer.label)
 
     def _reduce(self, output: Output, value: Array, examples: int) -> ReducedActivation:
         bounds = RANGES.get(output.activation)

@@ -17,6 +17,7 @@ from tb_layerstats.storage.logged import LogBlock
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import ROW, Block
+from tb_layerstats.words import labelled
 
 READING = "reading the records"
 
@@ -84,9 +85,9 @@ class Journal:
             numbers = numbers_in(logs).items()
             self.writer.write(epoch, [summaries.scalar(f"epoch_{k}", v) for k, v in numbers])
 
-    def blame(self, key: Key, step: int) -> None:
+    def blame(self, key: Key, kind: str, step: int) -> None:
         self.nonfinite_said = True
-        where = "/".join(key) if key[0] else "the input batch"
+        where = labelled("/".join(key), kind) if key[0] else "the input batch"
         self._faults.warn(f"step {step} has a non-finite gradient. It arose in {where}.")
 
     @young_collections_only()

@@ -16,6 +16,7 @@ from tb_layerstats.storage.metadata import histogram_tag
 from tb_layerstats.storage.record import RUN, Layer, Moment, Record, Tensor
 from tb_layerstats.task.study import Scored
 from tb_layerstats.task.summary import Task
+from tb_layerstats.words import labelled
 
 Logs = Mapping[str, object] | None
 _NONFINITE = (
@@ -85,7 +86,7 @@ class Measurement:
         for tensor, row in self._ordered().items():
             for nonfinite, masked, word in _NONFINITE:
                 if row.get(nonfinite) and masked not in row:
-                    return f"{word}{tensor.layer}/{tensor.name}"
+                    return word + self._label(tensor)
         return None if math.isfinite(self._rows["", ""].get("logs/loss", 0)) else "the loss"
 
     def record(self) -> Record:
@@ -96,6 +97,10 @@ class Measurement:
         names = dict.fromkeys(tensor.layer for tensor in rows if tensor.layer)
         moment = dataclasses.replace(self.moment, task=self.task.encoded() if self.task else "")
         return Record.build(moment, (self.layers.get(n) or Layer(n) for n in names), rows)
+
+    def _label(self, tensor: Tensor) -> str:
+        kind = self.layers.get(tensor.layer, Layer(tensor.layer)).kind
+        return labelled(f"{tensor.layer}/{tensor.name}", kind)
 
     def _ordered(self) -> dict[Tensor, dict[str, float]]:
         place = {name: index for index, name in enumerate(["", *self.layers])}

@@ -236,7 +236,7 @@ class ProbeSet:
         for node in nodes:
             wanted = node.parent and self._network.selection.selects(node.name, "output")
             if node.name in training and wanted and not node.looped:
-                by_reason.setdefault(self._reason(node), []).append(node.name)
+                by_reason.setdefault(self._reason(node), []).append(node.describe().label)
         for reason, names in by_reason.items():
             message = f"No activations are recorded for {listed(names)}: {reason}."
             out.note(message)

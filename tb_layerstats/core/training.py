@@ -400,7 +400,8 @@ class TrainingRun:
         with self.faults.guard("check_numerics"):
             if key := self._tap.first_nonfinite():
                 self._records.blamed = key, self._step
-                self._journal.blame(key, self._step)
+                layer = self._instrument.layers().get(key[0])
+                self._journal.blame(key, layer.kind if layer else "", self._step)
                 self._synchronise()
                 self._record()
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from tb_layerstats.words import printable
+from tb_layerstats.words import labelled, printable
 
 Severity = Literal["error", "warning", "hint", "not checked"]
 
@@ -29,9 +29,17 @@ class Finding:
     statistic: str = ""
     """With `layer` and `tensor`, the curve that shows the evidence. It is empty if none does."""
 
+    kind: str = ""
+    """The class of `layer`, such as "Linear", if it is known."""
+
+    @property
+    def label(self) -> str:
+        """The layer as messages call it, such as "7 (Softmax)"."""
+        return labelled(self.layer, self.kind)
+
     @property
     def place(self) -> str:
-        return f"in {self.layer or 'the model'}, since step {self.step:,}"
+        return f"in {self.label or 'the model'}, since step {self.step:,}"
 
 
 def format_findings(findings: Iterable[Finding]) -> str:

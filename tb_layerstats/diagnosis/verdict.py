@@ -93,6 +93,7 @@ class Diagnosis:
             found.advice,
             tensor.name,
             found.statistic if has_curve else "",
+            kind=history.kind_of(tensor.layer),
         )
 
     def _ruled_out(self) -> str:

@@ -37,5 +37,8 @@ def compare(base: History, other: History) -> Json:
         pair = Pair(base, other)
     except ValueError as error:
         return {"steps": None, "obstacle": str(error), "differences": []}
-    found = [dataclasses.asdict(each) | {"words": in_words(each)} for each in differences(pair)]
+    found = [
+        dataclasses.asdict(each) | {"words": in_words(each), "kind": pair.kind_of(each.layer)}
+        for each in differences(pair)
+    ]
     return {"steps": pair.steps[[0, -1]].tolist(), "obstacle": "", "differences": found}

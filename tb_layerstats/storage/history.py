@@ -94,6 +94,10 @@ class History:
             tables, shared = earlier._inherited | earlier._values, is_same.index(False)
             self._inherited = {name: table[:, :shared] for name, table in tables.items()}
 
+    def kind_of(self, layer: str) -> str:
+        """The layer's class, or "" if no record has the layer."""
+        return next((each.kind for each in self.layers if each.name == layer), "")
+
     def tasks(self) -> list[tuple[Moment, Task]]:
         """Gives the moment and the task of each record that describes the task."""
         return [(record.moment, record.task) for record in self.records if record.moment.task]

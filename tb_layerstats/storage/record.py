@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tb_layerstats.task.summary import Task, decoded
+from tb_layerstats.words import labelled
 
 
 class Layer(NamedTuple):
@@ -22,6 +23,10 @@ class Layer(NamedTuple):
     GRU), "simple_rnn", or "query_or_key" (the projections of attention)."""
     is_own: bool = False
     """It runs the user's own code."""
+
+    @property
+    def label(self) -> str:
+        return labelled(self.name, self.kind)
 
 
 class Tensor(NamedTuple):

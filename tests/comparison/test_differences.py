@@ -109,7 +109,8 @@ def test_the_command_says_it_in_words_or_json_with_the_status_of_check(tmp_path,
     place = {"layer": names[1], "tensor": "kernel", "statistic": "weight_norm", "step": 500}
     expected = place | {"base": pytest.approx(2 * (1.5 + 5 / 36)), "other": 90}
     assert (status, json.loads(out)) == (1, [expected])
-    assert "at step 500, in \\x1b[31m/kernel: weight_norm is 90, not 3.28." in call(base, other)[1]
+    lead = "at step 500, in \\x1b[31m/kernel (Dense): weight_norm is 90, not 3.28."
+    assert lead in call(base, other)[1]
 
     late = Run(names)
     late.moments = [replace(moment, step=moment.step + 5000) for moment in late.moments]

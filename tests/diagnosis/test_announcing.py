@@ -59,7 +59,7 @@ def test_the_end_takes_back_what_did_not_last(capsys):
     assert reported(run, has_handler=True) == [("dead_units", 5)]
     assert capsys.readouterr().out == (
         "The last step.\n\ntb_layerstats: Reported during training, but did not last: "
-        "dead_units in b, since step 200.\n"
+        "dead_units in b (Dense), since step 200.\n"
     )
     assert reported(run.set("b", "output", slice(2, None), dead_fraction=1), True) != []
     assert "did not last" not in capsys.readouterr().out

@@ -142,7 +142,7 @@ def test_what_the_memory_budget_left_out_is_not_clear():
     run = Run().set("b", "kernel", grad_sketched=1)
     assert not (of_updates | {"dead_units", "saturated_units"}) & reasons(run).keys()
     run.set("b", "kernel", slice(3, None), update_ratio=math.nan)
-    assert all(reasons(run)[rule].endswith("sizes of updates for b.") for rule in of_updates)
+    assert all(reasons(run)[rule].endswith("of updates for b (Dense).") for rule in of_updates)
     run.moments[-1] = replace(run.moments[-1], notes=(note := f"{LEFT_OUT}d.",))
     assert reasons(run)["dead_units"] == reasons(run)["saturated_units"] == note
 

@@ -75,7 +75,7 @@ def test_one_dead_layer_is_one_finding_with_all_its_effects():
     kernels(run, TRAINED, "ab", grad_norm=0, grad_mean_norm=0)
     run.set("b", "output", dead_fraction=1).set("c", "output", dead_fraction=1)
     assert found(run) == [("dead_units", "b", 0)]
-    assert "The same holds for c." in diagnose_history(run.history())[0].evidence
+    assert "The same holds for c (Dense)." in diagnose_history(run.history())[0].evidence
 
 
 def test_two_causes_are_two_findings():

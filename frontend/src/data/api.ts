@@ -101,6 +101,8 @@ export interface Finding {
   advice: string;
   tensor: string;
   statistic: string;
+  /** The layer's class. */
+  kind: string;
 }
 
 export interface Summary {
@@ -115,6 +117,7 @@ export interface Summary {
 }
 
 export interface Difference {
+  kind: string;
   layer: string;
   tensor: string;
   statistic: string;

@@ -11,7 +11,7 @@ import { runColor, runNotes, runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
 import { moveCursorToStep, setTime } from "../data/time";
 import { openMark } from "../data/trace";
-import { formatCount, listed, plural } from "../format";
+import { formatCount, labelled, listed, plural } from "../format";
 import { Icon } from "../shell/Icon";
 import { state } from "../state";
 
@@ -83,7 +83,7 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
       </span>
       <div>
         <h3>
-          {ruleOf(finding).title} in {finding.layer || "the model"}
+          {ruleOf(finding).title} in {labelled(finding.layer, finding.kind) || "the model"}
           <small>since step {formatCount(finding.step)}</small>
           {runs.value.length > 1 && (
             <small>

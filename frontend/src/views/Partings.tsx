@@ -12,7 +12,7 @@ import { runColor, runs } from "../data/runs";
 import { openLayer } from "../data/selection";
 import { moveCursorToStep } from "../data/time";
 import { openMark } from "../data/trace";
-import { formatCount, plural } from "../format";
+import { formatCount, labelled, plural } from "../format";
 import { Icon } from "../shell/Icon";
 import { state } from "../state";
 
@@ -51,13 +51,13 @@ function opener(run: Run, { layer: name, statistic, step }: Difference) {
     });
 }
 
-function Sentence({ difference: { layer, tensor, words } }: { difference: Difference }) {
+function Sentence({ difference: { layer, kind, tensor, words } }: { difference: Difference }) {
   const [what, before, after] = words;
   const place = [layer, tensor !== "output" && tensor].filter(Boolean).join("/");
   return (
     <>
       {what}
-      {place && ` in ${place}`}: <b>{after}</b>, against {before} in the baseline.
+      {place && ` in ${labelled(place, kind)}`}: <b>{after}</b>, against {before} in the baseline.
     </>
   );
 }

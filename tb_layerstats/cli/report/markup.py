@@ -12,6 +12,6 @@ def escaped(text: str) -> str:
 
 
 def heading(finding: Finding) -> str:
-    where = f"<code>{escaped(finding.layer)}</code>" if finding.layer else "the model"
+    where = f"<code>{escaped(finding.label)}</code>" if finding.layer else "the model"
     title = RULES[finding.rule].title
     return f'<span class="severity">{finding.severity}</span> {title} in {where}'

@@ -98,7 +98,7 @@ def _finding(history: History, finding: Finding, mark: Mark | None) -> Iterator[
     elif finding.statistic:
         figure = Figure(figsize=(4.2, 1.9), layout="constrained")
         draw_evidence(history, finding, figure.add_subplot())
-        yield _image(figure, f"{finding.statistic} of {finding.layer} against the step")
+        yield _image(figure, f"{finding.statistic} of {finding.label} against the step")
     yield "</article>"
 
 

@@ -10,7 +10,7 @@ def found(run: RunView, outcome: Outcome, what: str, so: str, advice: str) -> Fo
     """`what` is a clause on what moved, and `so` a sentence on what follows."""
     share = outcome.movement
     size = f"{number(100 * share)}% of" if share < 1 else f"{number(share)} times"
-    where = f" It first shows in {outcome.layer}." * bool(outcome.layer)
+    where = f" It first shows in {run.label(outcome.layer)}." * bool(outcome.layer)
     evidence = f"{what} by up to {size} their size.{where} {so}"
     return Found(
         evidence, advice, outcome.step, row_of(run, outcome.layer), began=0, is_certain=True

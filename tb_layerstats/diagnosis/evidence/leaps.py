@@ -59,7 +59,8 @@ def story(run: RunView, episode: Episode) -> str:
     if episode.layer:
         factor = number(episode.layer_factor)
         text += (
-            f" The gradient of {episode.layer} rose first and most: {factor} times its usual norm."
+            f" The gradient of {run.label(episode.layer)} rose first and most: {factor} times its "
+            "usual norm."
         )
     return text
 

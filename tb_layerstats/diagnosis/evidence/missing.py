@@ -67,7 +67,7 @@ def updates(run: RunView, count: int) -> NotChecked | None:
     lacking = [row for row in large if len(known(run.values("update_ratio", row))) < LASTING]
     if gap or not lacking:
         return gap
-    names = listed(list(dict.fromkeys(map(run.name, lacking))), 3)
+    names = listed(map(run.label, lacking), 3)
     reason = f"Under {LASTING} measurements have sizes of updates for {names}."
     return finite_values(run) or NotChecked(reason, "See the run's notes, or train for longer.")
 

@@ -75,6 +75,11 @@ class RunView:
     def name(self, row: int) -> str:
         return self.tensors[row].layer
 
+    def label(self, layer: int | str) -> str:
+        """What evidence and advice call the layer of this row or name: "7 (Softmax)"."""
+        name = layer if isinstance(layer, str) else self.name(layer)
+        return self.layers.get(name, Layer(name)).label
+
     def layer(self, row: int) -> Layer:
         return self.layers.get(self.name(row)) or Layer(self.name(row))
 
@@ -244,7 +249,7 @@ class RunView:
 
     def likewise(self, row: int, others: Iterable[int]) -> str:
         """A sentence on the further layers that show the same as `row`."""
-        names = [n for n in dict.fromkeys(map(self.name, others)) if n != self.name(row)]
+        names = [n for n in dict.fromkeys(map(self.label, others)) if n != self.label(row)]
         if len(names) > 3:
             names[2:] = [f"{len(names) - 2} more layers"]
         listed = " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -77,7 +77,8 @@ def _weights(run: RunView, resume: Resume) -> list[tuple[str, str]]:
         )
     elif has_forgotten and resume.reset_layers and not is_meant:
         evidence = (
-            f"The weights of {listed(resume.reset_layers, 3)} are like those of the run's start."
+            f"The weights of {listed(map(run.label, resume.reset_layers), 3)} are like those of "
+            "the run's start."
         )
     else:
         return []

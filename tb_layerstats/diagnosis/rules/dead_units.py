@@ -78,7 +78,7 @@ def dead_units(run: RunView) -> Answer:
 
 def _too_few_examples(run: RunView, row: int) -> NotChecked:
     reason = (
-        f"{percent(last(run.values('dead_fraction', row)))} of the units of {run.name(row)} are "
+        f"{percent(last(run.values('dead_fraction', row)))} of the units of {run.label(row)} are "
         "zero on the probe, which has too few examples to tell dead units from sparse ones."
     )
     return NotChecked(reason, "Set probe_size=256, and pass that many examples if you give data=.")

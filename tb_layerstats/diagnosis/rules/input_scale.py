@@ -161,7 +161,7 @@ def _harm_of_large_inputs(run: RunView) -> str:
         return "Training blew up."
     for rule in (saturated_units, dead_units):
         if isinstance(stuck := rule.check(run), Found):
-            return f"Units of {run.name(stuck.row or 0)} are stuck as a result."
+            return f"Units of {run.label(stuck.row or 0)} are stuck as a result."
     for output in _first_outputs(run):
         excess = _excess(output, np.fmax(output.constant_loss, run.progress.baseline))
         if excess > HUGE_LOSS:

@@ -33,8 +33,9 @@ def random_at_inference(run: RunView) -> Answer:
         torch="pass training=self.training to a dropout function, give fused attention a "
         "dropout_p of 0 unless self.training, and make each nn.Dropout in __init__",
     )
+    where = f", in {run.label(outcome.layer)}" * bool(outcome.layer)
     return Found(
-        f"Dropout still acts in inference mode{f', in {outcome.layer}' * bool(outcome.layer)}. "
+        f"Dropout still acts in inference mode{where}. "
         "So predictions are noisy, and validation looks worse than it is.",
         f"Unless you sample on purpose, {how}.",
         outcome.step,

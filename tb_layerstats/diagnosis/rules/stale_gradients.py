@@ -35,8 +35,9 @@ def stale_gradients(run: RunView) -> Answer:
         return missing.loop(run, 2 * STALE_UPDATES + 2) or CLEAR
     count = max(loop.stale_updates for loop in loops)
     if layers := loops[0].stale_layers:
+        names = listed(map(run.label, layers), 3)
         evidence = (
-            f"Over {counted(count, 'update')} the gradients of {listed(layers, 3)} were never "
+            f"Over {counted(count, 'update')} the gradients of {names} were never "
             "cleared, although those of other layers were. Each update used the sum of all earlier "
             "ones."
         )

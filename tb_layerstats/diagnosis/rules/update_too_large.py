@@ -89,7 +89,7 @@ def _harm(run: RunView, before: int) -> str:
     for statistic, words in (("dead_fraction", "died"), ("saturated_fraction", "saturated")):
         for row, share in zip(hidden, run.values(statistic, hidden), strict=True):
             if last(share) >= MOST_STUCK and share[before] < FEW_STUCK:
-                return f"Most units of {run.name(row)} have {words} since."
+                return f"Most units of {run.label(row)} have {words} since."
     stands = run.loss_left > LOSS_STANDS and not run.progress.share < UNLEARNT
     return "The loss has not fallen." if stands else ""
 
@@ -141,7 +141,7 @@ def _rate_harms(run: RunView) -> Found | None:
         return with_harm(overflow, math.inf, "error")
     for words, rule in _SYMPTOMS.items():
         if isinstance(harm := rule.check(run), Found) and harm.step > run.steps[0]:
-            text = words.format(run.name(harm.row or 0))
+            text = words.format(run.label(harm.row or 0))
             own = with_harm(text, harm.step, harm.severity or rule.severity)
             return replace(own, row=harm.row, statistic=harm.statistic)
     severity: Severity = "error" if run.progress.has_learnt_nothing else "warning"

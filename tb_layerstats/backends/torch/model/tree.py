@@ -94,7 +94,7 @@ class ModuleTree:
         for node in self.nodes():
             for reason in stored.why_absent(node.module):
                 if self.selection.selects(node.name, "weight"):
-                    layers.setdefault(reason, []).append(node.name)
+                    layers.setdefault(reason, []).append(node.describe().label)
         return [
             f"Statistics are absent for the weights that {reason}, in {listed(names, 3)}."
             for reason, names in layers.items()
