@@ -124,6 +124,7 @@ def test_the_wheel_is_pure_and_its_bundle_small_and_credited(built):
     assert all(name.startswith("tb_layerstats/") for name in package)
     stubs = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("tb_layerstats/**/*.pyi")}
     assert {"tb_layerstats/__init__.pyi"} <= stubs <= set(package)
+    assert "tb_layerstats/attach/startup/sitecustomize.py" in package
 
 
 def test_slim_differs_only_in_its_name_and_its_requirements(built):
