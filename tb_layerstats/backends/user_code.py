@@ -2,13 +2,11 @@
 
 import functools
 import inspect
-import os
-import sysconfig
 import types
 from collections.abc import Iterator
 from typing import Any
 
-_LIBRARIES = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen")
+from tb_layerstats.libraries import is_installed
 
 
 def is_users(value: Any) -> bool:
@@ -19,7 +17,7 @@ def is_users(value: Any) -> bool:
         return True
     else:
         path = vars(module).get("__file__") or "<frozen>"
-    return not (path.startswith(_LIBRARIES) or f"-packages{os.sep}" in path)
+    return not is_installed(path)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -145,10 +145,16 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    return _diagnose(_load(args.logdir), args.hints, args.json)
+    above = Path(args.logdir).absolute().parents  # Training may have run in one of these.
+    return _diagnose(_load(args.logdir), args.hints, args.json, above)
 
 
-def _diagnose(histories: Iterator[History], hints: bool = False, as_json: bool = False) -> int:
+def _diagnose(
+    histories: Iterator[History],
+    hints: bool = False,
+    as_json: bool = False,
+    above: Sequence[Path] = (),
+) -> int:
     entries: list[Finding] = []
     gaps: dict[tuple[Finding, ...], list[str]] = {}
     runs = records = 0
@@ -173,7 +179,7 @@ def _diagnose(histories: Iterator[History], hints: bool = False, as_json: bool =
     shown = [entry for entry in entries if entry.severity != "not checked"]
     scope = f"{counted(runs, 'run')} ({counted(records, 'measurement')})"
     total = f"{counted(count, 'finding') if count else 'No findings'} in {scope}."
-    parts = [format_findings(shown), *unchecked, total] if shown else [total, *unchecked]
+    parts = [format_findings(shown, above), *unchecked, total] if shown else [total, *unchecked]
     answer("\n\n".join(parts))
     return FINDINGS if count else CLEAN
 

@@ -64,7 +64,7 @@ class Instrument(Generic[_N]):
             out.add(tensor, statistics)
         name = estimator_name(options.estimator) if self.probes.ready else ""
         out.moment = dataclasses.replace(out.moment, estimator=name)
-        out.layers = self.layers()
+        out.layers, out.sources = self.layers(), network.sources
         for note in network.notes():
             out.note(note)
         self._warn_of_idle_patterns()

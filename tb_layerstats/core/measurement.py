@@ -14,6 +14,7 @@ from tb_layerstats.stats.gradients import SquaredNorms, noise_scale
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.metadata import histogram_tag
 from tb_layerstats.storage.record import RUN, Layer, Moment, Record, Tensor
+from tb_layerstats.task.sources import SourceNotes
 from tb_layerstats.task.study import Scored
 from tb_layerstats.task.summary import Task
 from tb_layerstats.words import labelled
@@ -52,6 +53,7 @@ class Measurement:
         self.values: WeightValues | None = None
         """The weights measured in place of the present ones, until the task is studied."""
         self.task: Task | None = None
+        self.sources: SourceNotes | None = None
         self.window_steps = 0
         self.squared_norms: list[SquaredNorms] = []
         """The noise scale is computed from these when the epoch's length is known."""
@@ -96,7 +98,8 @@ class Measurement:
         rows = self._ordered()
         names = dict.fromkeys(tensor.layer for tensor in rows if tensor.layer)
         moment = dataclasses.replace(self.moment, task=self.task.encoded() if self.task else "")
-        return Record.build(moment, (self.layers.get(n) or Layer(n) for n in names), rows)
+        layers = (self.layers.get(name) or Layer(name) for name in names)
+        return Record.build(moment, layers, rows, self.sources.encoded() if self.sources else "")
 
     def _label(self, tensor: Tensor) -> str:
         kind = self.layers.get(tensor.layer, Layer(tensor.layer)).kind

@@ -19,6 +19,7 @@ from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.summaries import Value
 from tb_layerstats.task.experiments.subject import Subject
+from tb_layerstats.task.sources import SourceNotes
 from tb_layerstats.task.study import Scored, TaskSource
 
 Consumer = Callable[[Output, Array, int], None]
@@ -115,6 +116,8 @@ class Network(Protocol):
     framework: str
     reducer: Reducer
     selection: Selection
+    sources: SourceNotes
+    """The back end notes the user's lines here, and each record stores those known by then."""
 
     def nodes(self) -> Sequence[Node]:
         """Parents come before children. Models build themselves late, so the list may grow."""

@@ -19,7 +19,7 @@ def diagnose(logdir: str | os.PathLike[str], *, hints: bool = False) -> list[Fin
 
     Returns:
         A `Finding` for each cause of trouble, or an empty list if none was found. Each has
-        `.rule`, `.run`, `.layer`, `.step`, `.severity`, `.evidence` and `.advice`.
+        `.rule`, `.run`, `.layer`, `.step`, `.severity`, `.evidence`, `.advice` and `.source`.
     """
     findings = []
     for history in load_runs(logdir):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tb_layerstats.diagnosis.blame import Blame
 from tb_layerstats.diagnosis.finding import Severity
 
 Symptom = Literal[
@@ -56,7 +57,8 @@ class Found:
     severity: Severity | None = None
     shows: Symptom | None = None
     causes: tuple[Symptom, ...] | None = None
-    """These three replace what the rule declares."""
+    blames: Blame | None = None
+    """These four replace what the rule declares."""
 
 
 @dataclass(frozen=True)

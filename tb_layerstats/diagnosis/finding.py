@@ -1,10 +1,12 @@
 """What the diagnosis reports, and its readable form."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from tb_layerstats.lines import text_of
 from tb_layerstats.words import labelled, printable
 
 Severity = Literal["error", "warning", "hint", "not checked"]
@@ -28,7 +30,10 @@ class Finding:
     tensor: str = ""
     statistic: str = ""
     """With `layer` and `tensor`, the curve that shows the evidence. It is empty if none does."""
-
+    source: str = ""
+    """The line of the user's own code to change, such as "train.py:41"; empty if it is unknown."""
+    source_checksum: int = 0
+    """Tells whether a file still has that line in that place. Logs hold no source text."""
     kind: str = ""
     """The class of `layer`, such as "Linear", if it is known."""
 
@@ -42,9 +47,12 @@ class Finding:
         return f"in {self.label or 'the model'}, since step {self.step:,}"
 
 
-def format_findings(findings: Iterable[Finding]) -> str:
-    """Writes a paragraph for each finding, for a terminal."""
-    return "\n\n".join(_paragraph(finding) for finding in findings) or "No findings."
+def format_findings(findings: Iterable[Finding], folders: Sequence[Path] = ()) -> str:
+    """Writes a paragraph for each finding, for a terminal.
+
+    A line's file is looked for in the working directory, and then in `folders`.
+    """
+    return "\n\n".join(_paragraph(finding, folders) for finding in findings) or "No findings."
 
 
 def gaps_in(entries: Iterable[Finding]) -> list[str]:
@@ -61,8 +69,11 @@ def format_gaps(entries: Iterable[Finding], heading: str = "not checked") -> str
     return "\n".join([printable(f"{heading}:"), *lines]) if lines else ""
 
 
-def _paragraph(finding: Finding) -> str:
+def _paragraph(finding: Finding, folders: Sequence[Path]) -> str:
     wrapper = textwrap.TextWrapper(88, "  ", "  ", break_long_words=False, break_on_hyphens=False)
     body = (wrapper.fill(printable(text)) for text in (finding.evidence, f"Try: {finding.advice}"))
     run = "" if finding.run in ("", ".") else f" (run {finding.run})"
-    return "\n".join([printable(f"{finding.severity}: {finding.rule} {finding.place}{run}"), *body])
+    heading = f"{finding.severity}: {finding.rule} {finding.place}{run}"
+    code = text_of(finding.source, finding.source_checksum, folders)
+    source = [f"  {finding.source}    {code}".rstrip()] * bool(finding.source)
+    return "\n".join([*map(printable, (heading, *source)), *body])

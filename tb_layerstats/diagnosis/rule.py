@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tb_layerstats.diagnosis.answer import Answer, Symptom
+from tb_layerstats.diagnosis.blame import NOTHING, Blame
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.finding import Severity
 from tb_layerstats.storage.record import Tensor
@@ -45,6 +46,8 @@ class Rule:
     shows: Symptom | None = None
     """The symptom by which another trouble can explain this one. Without one, nothing hides it."""
     causes: tuple[Symptom, ...] = ()
+    blames: Blame = NOTHING
+    """What the advice is about, which gives the finding its line."""
     framework: str = ""
     """The only framework that the rule applies to, if any."""
     cites: Callable[[RunView], Cited] | None = None

@@ -13,6 +13,7 @@ from tb_layerstats.diagnosis.finding import Finding
 from tb_layerstats.diagnosis.rule import Cited, Rule
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import RUN
+from tb_layerstats.task import sources
 
 _TELLING = (Found, NotChecked, Clear)
 """Where a run's models give different answers, the run's answer is the earliest of these."""
@@ -83,6 +84,8 @@ class Diagnosis:
         found, history = trouble.found, self._history
         tensor = RUN if found.row is None else history.tensors[found.row]
         has_curve = np.isfinite(history.get(found.statistic, tensor.layer, tensor.name)).any()
+        lines = sources.decoded(history.records[-1].layout.sources)
+        source = (found.blames or trouble.rule.blames).source(lines, tensor.layer)
         return Finding(
             trouble.rule.name,
             history.run,
@@ -94,6 +97,8 @@ class Diagnosis:
             tensor.name,
             found.statistic if has_curve else "",
             kind=history.kind_of(tensor.layer),
+            source=str(source or ""),
+            source_checksum=source.checksum if source else 0,
         )
 
     def _ruled_out(self) -> str:

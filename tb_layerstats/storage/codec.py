@@ -33,7 +33,7 @@ def encode(record: Record) -> bytes:
     layers, tensors = record.layout.layers, record.layout.tensors
     body = pb.Record(
         moment=pb.Moment(**vars(record.moment)),
-        layout=_encode_layout(layers, tensors),
+        layout=_encode_layout(layers, tensors, record.layout.sources),
         columns=[_encode_column(name, c, len(tensors)) for name, c in record.columns.items()],
     ).SerializeToString()
     return sealed(body, FORMAT_VERSION)
@@ -86,9 +86,9 @@ def decode_all(
 
 
 @functools.lru_cache(maxsize=1)
-def _encode_layout(layers: tuple[Layer, ...], tensors: tuple[Tensor, ...]) -> bytes:
+def _encode_layout(layers: tuple[Layer, ...], tensors: tuple[Tensor, ...], sources: str) -> bytes:
     """Most records have the layout of the one before."""
-    message = pb.Layout()
+    message = pb.Layout(sources=sources)
     for layer in layers:
         message.layers.add(**layer._asdict())
     for tensor in tensors:  # The last axis becomes 0, which is what a missing field reads as.
@@ -140,7 +140,7 @@ def _decode_layout(data: bytes) -> Layout:
     layers = map(Layer._make, map(operator.attrgetter(*Layer._fields), message.layers))
     stored = map(Tensor._make, map(operator.attrgetter(*Tensor._fields), message.tensors))
     tensors = (t._replace(shape=tuple(t.shape), unit_axis=t.unit_axis - 1) for t in stored)
-    return Layout(tuple(layers), tuple(tensors))
+    return Layout(tuple(layers), tuple(tensors), message.sources)
 
 
 def _decode_moment(message: pb.Moment) -> Moment:

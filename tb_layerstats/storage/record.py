@@ -122,6 +122,8 @@ class Layout:
 
     layers: tuple[Layer, ...]
     tensors: tuple[Tensor, ...]
+    sources: str = ""
+    """An encoded `task.sources.Sources`."""
 
 
 class Column(NamedTuple):
@@ -142,7 +144,11 @@ class Record:
 
     @classmethod
     def build(
-        cls, moment: Moment, layers: Iterable[Layer], rows: Mapping[Tensor, Mapping[str, float]]
+        cls,
+        moment: Moment,
+        layers: Iterable[Layer],
+        rows: Mapping[Tensor, Mapping[str, float]],
+        sources: str = "",
     ) -> "Record":
         """Makes a record from each tensor's statistics."""
         cells: dict[str, dict[int, float]] = defaultdict(dict)
@@ -153,4 +159,4 @@ class Record:
             statistic: Column(np.array(list(column)), np.array(list(column.values()), np.float64))
             for statistic, column in cells.items()
         }
-        return cls(moment, Layout(tuple(layers), tuple(rows)), columns)
+        return cls(moment, Layout(tuple(layers), tuple(rows), sources), columns)

@@ -42,12 +42,14 @@ class Layer(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., activation: _Optional[str] = ..., family: _Optional[str] = ..., is_own: bool = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ["layers", "tensors"]
+    __slots__ = ["layers", "sources", "tensors"]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     layers: _containers.RepeatedCompositeFieldContainer[Layer]
+    sources: str
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    def __init__(self, layers: _Optional[_Iterable[_Union[Layer, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., sources: _Optional[str] = ...) -> None: ...
 
 class Moment(_message.Message):
     __slots__ = ["activation_source", "batch_size", "epoch", "epoch_length", "epoch_step", "estimator", "fingerprint", "fixed_weights", "framework", "notes", "optimizer", "optimizer_steps", "own_statistics", "population", "step", "task"]

@@ -22,6 +22,7 @@ from tb_layerstats.stats.reducer import Reducer
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.record import Layer, Tensor
 from tb_layerstats.task.experiments.subject import Pass
+from tb_layerstats.task.sources import SourceNotes
 from tb_layerstats.task.study import Objective, Scored, TaskStudy
 from tb_layerstats.task.summary import Loop, Recipe
 
@@ -205,7 +206,7 @@ class Network:
 
     def __init__(self, model, selection):
         self.reducer, self.selection, self._model = Reducer(), selection, model
-        root = Node("model")
+        self.sources, root = SourceNotes(), Node("model")
         self._nodes = [root, Node("hidden", root, "relu"), Node("out", root)]
 
     def nodes(self):

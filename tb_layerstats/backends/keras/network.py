@@ -20,6 +20,7 @@ from tb_layerstats.faults import Faults
 from tb_layerstats.memory import Memory
 from tb_layerstats.selection import Selection
 from tb_layerstats.storage.keras_conventions import FRAMEWORK
+from tb_layerstats.task.sources import SourceNotes
 
 
 class KerasNetwork(ModelTree):
@@ -30,6 +31,7 @@ class KerasNetwork(ModelTree):
     def __init__(self, models: object, selection: Selection, engine: Engine) -> None:
         super().__init__(models, selection)
         self.engine = engine
+        self.sources = SourceNotes()
         self.step_inputs = StepInputs()
         """During `fit()`, it knows what the model's `train_step` gives to the layers."""
         self._probes: dict[tuple[str, bool | None], ChunkedProbe] = {}

@@ -1,20 +1,32 @@
 """What the rules on experiments share."""
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.task.outcomes import NO_EXAMPLES, STILL, UNKNOWN, Outcome
 
+RECURRENT = ("gated_cell", "simple_rnn")
 
-def found(run: RunView, outcome: Outcome, what: str, so: str, advice: str) -> Found:
+
+def found(
+    run: RunView, outcome: Outcome, what: str, so: str, advice: str, blames: blame.Blame
+) -> Found:
     """`what` is a clause on what moved, and `so` a sentence on what follows."""
     share = outcome.movement
     size = f"{number(100 * share)}% of" if share < 1 else f"{number(share)} times"
     where = f" It first shows in {run.label(outcome.layer)}." * bool(outcome.layer)
     evidence = f"{what} by up to {size} their size.{where} {so}"
-    return Found(
-        evidence, advice, outcome.step, row_of(run, outcome.layer), began=0, is_certain=True
-    )
+    row, blames = row_of(run, outcome.layer), blames.of(outcome.layer)
+    return Found(evidence, advice, outcome.step, row, began=0, is_certain=True, blames=blames)
+
+
+def reader(run: RunView, name: str) -> blame.Blame:
+    """A recurrent layer is told which way to read when it is made, and attention when called."""
+    layer = run.layers.get(name)
+    if layer and layer.kind.startswith("Conv"):
+        return blame.FUNCTION | blame.CALL
+    return blame.LAYER if layer and layer.family else blame.CALL
 
 
 def row_of(run: RunView, layer: str) -> int | None:

@@ -1,5 +1,6 @@
 """What the evidence and the advice say of a leap in the trace."""
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import clip, either
@@ -79,6 +80,11 @@ def cure(run: RunView, episode: Episode) -> str:
     }[episode.cause]
 
 
+def blames(episode: Episode) -> blame.Blame:
+    """A bad batch is no line's fault."""
+    return {"rate": blame.SCHEDULE, "weights": blame.OPTIMIZER}.get(episode.cause, blame.NOTHING)
+
+
 def ends_in_nan(run: RunView, episode: Episode) -> bool:
     """Whether the leap never came back, and the trace ends in NaN or Inf."""
     trace = run.history.trace
@@ -96,4 +102,5 @@ def found(run: RunView, episode: Episode) -> Found:
         "logs/loss" if row is None else "grad_norm",
         is_root=episode.cause == "rate" and not ends_in_nan(run, episode),
         shows="bad_batch" if episode.cause == "batch" else None,
+        blames=blames(episode),
     )

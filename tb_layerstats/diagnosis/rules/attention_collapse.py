@@ -6,8 +6,11 @@ It is silent on a pretrained model's sharp heads, and on attention that sharpens
 learns.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, STUCK, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing, recipe
 from tb_layerstats.diagnosis.evidence.advice import either, scale_the_inputs, warm_up
@@ -71,7 +74,8 @@ def attention_collapse(run: RunView) -> Answer:
     spread = largest(run.values("activation_spread", run.outputs))
     is_lost = last(logit) > FATAL_LOGIT or last(spread) < first(spread) / FALL
     severity: Severity = "error" if is_lost else "warning"
-    return Found(evidence, advice, run.steps[start], row, "attention_max_logit", severity=severity)
+    found = Found(evidence, advice, run.steps[start], row, "attention_max_logit", severity=severity)
+    return replace(found, blames=blame.OPTIMIZER if start else blame.ATTENTION | blame.CALL)
 
 
 def _since(run: RunView, row: int) -> int | None:

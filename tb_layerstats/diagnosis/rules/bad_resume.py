@@ -7,6 +7,7 @@ another optimizer, a new rate or other data. A model that one process goes on tr
 
 import math
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import number
@@ -27,6 +28,7 @@ LEARNT = 0.1  # A fall by under this share of the first loss is too small to tel
     scope="task",
     severity="warning",
     causes=("bad_batch", *UNSTABLE),
+    blames=blame.LOADING,
     example="""
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     with ls.watch(model, "runs/example", probe_size=128):  # This is the earlier job.

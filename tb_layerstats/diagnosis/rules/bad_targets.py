@@ -8,6 +8,7 @@ a residual that is compared with zeros.
 import math
 from dataclasses import replace
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import span
@@ -30,6 +31,7 @@ SOLVED = 1e-2  # A loss that stays under this share of its first value has met n
     scope="task",
     severity="error",
     causes=("nonfinite", "bad_batch", *MISLED),
+    blames=blame.TARGETS,
     example="""
     model[-1], criterion = nn.Linear(32, 1), nn.BCEWithLogitsLoss()
     - y = x[:, :1].sign()
@@ -41,7 +43,13 @@ def bad_targets(run: RunView) -> Answer:
         return found
     for step, output in run.progress.outputs:
         if not output.is_weighted and (found := _unusable(run, output)):
-            return replace(found, step=step, began=run.progress.loss_began, is_certain=True)
+            return replace(
+                found,
+                step=step,
+                began=run.progress.loss_began,
+                is_certain=True,
+                blames=blame.TARGETS.of(output.loss_name),
+            )
     # A baseline from labels says that they vary, lie in range and suit a cross-entropy.
     are_labels_seen = run.progress.task.targets.baseline.loss > 0
     if answer := _never_vary(run) or (None if are_labels_seen else missing.loss(run)):
@@ -88,7 +96,7 @@ def _hidden_class(run: RunView) -> Found | None:
     )
     setting = run.words(keras="ignore_class", torch="ignore_index")
     advice = f"Set {setting} to a value that is no class. Give each output a loss of its own."
-    return Found(evidence, advice, is_certain=True)
+    return Found(evidence, advice, is_certain=True, blames=blame.LOSS_SETTINGS)
 
 
 def _first_step_without_labels(run: RunView) -> int:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STALLED, STUCK, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing, recipe
 from tb_layerstats.diagnosis.evidence.advice import (
@@ -102,6 +103,7 @@ def _flat(run: RunView) -> Found | None:
             advice = "Look in and just before it for a product with zero, or a large constant term."
         if run.layer(row).family in ("gated_cell", "simple_rnn") and recipe.has_bare_padding(run):
             advice = f"It forgets its input over the padding. {mask_the_padding(run)}"
+        found = replace(found, blames=blame.CALL if alive else blame.INPUTS)
         return replace(
             found, advice=advice, shows="weak_signal", causes=("zero_gradient", *STALLED)
         )
@@ -141,7 +143,8 @@ def _shrunk_away(run: RunView) -> Found | None:
     advice = f"Lower {decay}, or any other penalty, a hundredfold."
     found = Found(evidence, advice, run.steps[start], run.kernels[index], "weight_norm")
     # The penalty has acted from the first step, and beside tiny weights any update is large.
-    return replace(found, began=1, causes=("large_updates", *BLOCKED))
+    blames = blame.OPTIMIZER if recipe.decays_weights(run) else None
+    return replace(found, began=1, causes=("large_updates", *BLOCKED), blames=blames)
 
 
 def _has_recovered(run: RunView, shares: np.ndarray, end: int) -> bool:

@@ -6,6 +6,7 @@ It is silent on a rare class, a series in time, full batches, and labels that ta
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import label
@@ -25,6 +26,7 @@ LEAP_STEPS = 3  # So many steps in a row that are worse than the very first are 
     scope="task",
     severity="warning",
     causes=("bad_batch", "leap", "inference_gap", "stuck_units", "collapse", "no_progress"),
+    blames=blame.DATA,
     example="""
     - order = y.argsort()
     + order = torch.randperm(len(y))

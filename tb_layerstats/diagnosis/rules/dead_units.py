@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STUCK, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import either, warm_up
@@ -57,13 +58,16 @@ def dead_units(run: RunView) -> Answer:
     if run.tensors[row].is_output and run.layer(row).activation in RECTIFIERS:
         softplus = run.words(keras="softplus", torch="nn.Softplus")
         advice = f"Give the output no activation, or {softplus} if it must be positive."
+        blames = blame.FUNCTION
     elif start:
         advice = either(f"lower {run.the_rate()}", warm_up(run), leaky)
+        blames = blame.OPTIMIZER
     else:
         biases = [i for i in run.biases if i < row][-1:]
         has_bias = any(first(run.values("weight_norm", i)) != 0 for i in biases)
         inputs = "check that its inputs are centered and not all zero"
         advice = either("start its bias at zero" * has_bias, inputs, leaky)
+        blames = blame.BIAS.of(run.name(biases[0])) | blame.LAYER if has_bias else blame.LAYER
     return Found(
         evidence,
         advice,
@@ -73,6 +77,7 @@ def dead_units(run: RunView) -> Answer:
         severity="error" if last(dead) == 1 else None,
         # A transformer's signal can bypass its units, so their death does not collapse it.
         causes=("stuck_units", *BLOCKED) if start and run.attention else None,
+        blames=blames,
     )
 
 

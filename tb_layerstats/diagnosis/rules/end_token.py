@@ -5,6 +5,7 @@ The end token is the one in the model's configuration, or else that in which the
 It is silent on packed text, on answers of one fixed length, and where only a few rows are cut off.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -24,6 +25,7 @@ UNREAD = 0.2  # Where more rows end in a target that cannot be read, rewards wei
     stage="data",
     scope="task",
     severity="warning",
+    blames=blame.TARGETS,
     example="""
     text = torch.randint(1, 3, (640, 12)).cumsum(1) % 14 + 2
     ends = torch.randint(4, 12, (640, 1))

@@ -4,6 +4,7 @@ It is silent on single layers that are frozen so, a frozen base, and a pass that
 inputs.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -19,6 +20,7 @@ FEWEST_STEPS = 8  # A few steps in inference mode may be meant, and do little ha
     scope="task",
     severity="warning",
     framework="torch",
+    blames=blame.EVAL | blame.INPUTS,
     example="""
     model.insert(2, nn.Dropout(0.1))
     held_out = torch.randn(160, 8)

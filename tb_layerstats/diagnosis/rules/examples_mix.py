@@ -7,10 +7,12 @@ where the inputs hold indices or an adjacency over rows, or on mixtures that dro
 
 import dataclasses
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import STALLED, Answer
 from tb_layerstats.diagnosis.evidence import experiments
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.storage.record import Layer
 from tb_layerstats.task.outcomes import MOVED
 
 
@@ -56,8 +58,18 @@ def examples_mix(run: RunView) -> Answer:
         "In inference mode, changing some examples of a batch moves the outputs of the others",
         "So a prediction depends on what else is in its batch.",
         advice,
+        _blames(run, outcome.layer),
     )
     if found.row is not None and not run.tensors[found.row].is_output:
         return found
     # At the very end it may be a softmax along the wrong axis, which another rule explains.
     return dataclasses.replace(found, is_certain=False, shows="unreached_targets")
+
+
+def _blames(run: RunView, name: str) -> blame.Blame:
+    """A PyTorch layer that cannot mix examples only shows what some function before it has done."""
+    layer = run.layers.get(name) or Layer(name)
+    if run.history.framework != "torch" or layer.family == "batch_norm" or "Softmax" in layer.kind:
+        return blame.MIXING | blame.LAYER
+    has_axes = layer.family in experiments.RECURRENT or layer.kind == "MultiheadAttention"
+    return blame.MIXING | blame.CALL if has_axes else blame.MIXING

@@ -7,6 +7,7 @@ It is silent on large regression targets, and on a passing spike.
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import clip, either, keep_the_scale, scale_the_inputs
@@ -26,6 +27,7 @@ GROWTH = 1e3  # Sound gradients differ by less than this factor, between layers 
     needs=("grad_norm",),
     shows="large_updates",
     causes=UNSTABLE,
+    blames=blame.INITIALIZER,
     example="""
     model = mlp(depth=6)
     for layer in model[::2]:
@@ -104,4 +106,12 @@ def _over_time(run: RunView, rows: list[int], excess: np.ndarray) -> Found | Non
         f"{number(last(norms[index]))}."
     )
     advice = either(f"lower {run.the_rate()}", clip(run))
-    return Found(evidence, advice, run.steps[start], rows[index], "grad_norm", severity="error")
+    return Found(
+        evidence,
+        advice,
+        run.steps[start],
+        rows[index],
+        "grad_norm",
+        severity="error",
+        blames=blame.OPTIMIZER,
+    )

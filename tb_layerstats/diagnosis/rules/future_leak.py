@@ -6,6 +6,7 @@ heads that look further ahead. It is not checked on mixtures that drop tokens, o
 samples a code for the whole sequence.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import Answer
 from tb_layerstats.diagnosis.evidence import experiments
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -52,4 +53,5 @@ def future_leak(run: RunView) -> Answer:
         "forecast.",
         f"Let each position see only itself and earlier ones: {how}. Nothing may normalize or pool "
         "over time.",
+        blame.ATTENTION | experiments.reader(run, outcome.layer),
     )

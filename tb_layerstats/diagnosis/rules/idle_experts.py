@@ -7,6 +7,7 @@ and heads that no router chooses among.
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, STUCK, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.experts import Mixture, gradient_seen, mixtures_of
@@ -25,6 +26,7 @@ CHANCES = 2  # A window must hold so many examples for each busy expert, or it i
     severity="warning",
     needs=("grad_norm",),
     causes=STUCK,
+    blames=blame.LAYER,
     example="""
     class Mixture(nn.Module):
         def __init__(self):

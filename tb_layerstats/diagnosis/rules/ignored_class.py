@@ -3,6 +3,7 @@
 It is silent on over 20 classes, as in a vocabulary, where a common one may never be the likeliest.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import percent
@@ -20,6 +21,7 @@ MEASUREMENTS = 2  # In so many in a row, it is no passing swing of the model.
     stage="loss",
     scope="task",
     severity="hint",
+    blames=blame.LOSS_SETTINGS,
     example="""
     y = torch.where(torch.rand(640) < 0.08, 2, x[:, :2].argmax(1))
     + criterion = nn.CrossEntropyLoss(1 / y.bincount())

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing, recipe
 from tb_layerstats.diagnosis.evidence.numbers import first, number, span
@@ -35,6 +36,7 @@ SIZE_MARGIN = 8  # The inputs may be so many times what the first layer's output
     scope="task",
     severity="warning",
     causes=("nonfinite", "bad_batch", "inference_gap", *UNSTABLE),
+    blames=blame.INPUTS,
     example="""
     x = 1000 * x
     + x = (x - x.mean(0)) / x.std(0)
@@ -92,7 +94,7 @@ def _drowned(run: RunView) -> Found | None:
         f"{number(size)}, which drowns them."
     )
     advice = "Give it the images' true value_range, such as (0, 1), or put it before the rescaling."
-    return Found(evidence, advice, row=row)
+    return Found(evidence, advice, row=row, blames=blame.LAYER)
 
 
 def _advice(run: RunView, inputs: Values, size: float) -> str:

@@ -5,6 +5,7 @@ or of a window's last step, is the target.
 It is silent on autoencoders, denoisers, copy tasks, and labels that a model takes for its own loss.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -20,6 +21,7 @@ COPIED = 0.02  # A model that copies real values gets under this share of the ba
     scope="task",
     severity="error",
     causes=MISLED,
+    blames=blame.TARGETS,
     example="""
     table = torch.cat([x, y[:, None]], dim=1)
     - x = table[:, 1:]
@@ -51,7 +53,7 @@ def _feature(run: RunView) -> Found | None:
             "copy it."
         )
         advice = "Drop that column from the features, or end each window before its target."
-    return Found(evidence, advice, is_certain=targets.is_complete)
+    return Found(evidence, advice, is_certain=targets.is_complete, blames=blame.INPUTS)
 
 
 def _sequence(run: RunView) -> Found | NotChecked | None:

@@ -4,6 +4,7 @@ one place ahead. It learns to skip, and its loss stays high.
 It is silent on heads that predict several tokens, on copy tasks, and on forecasts of real values.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -17,6 +18,7 @@ from tb_layerstats.task.outcomes import MOVED, STILL
     scope="task",
     severity="error",
     causes=MISLED,
+    blames=blame.TARGETS,
     example="""
     text = torch.randint(1, 3, (640, 10)).cumsum(1).add(torch.randint(16, (640, 1))) % 16
     - x, y = text[:, :8], text[:, 2:]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import USUAL_UPDATE
@@ -19,6 +20,7 @@ LEARNT = 0.2  # Under this share of the baseline, the rate has done its job.
     scope="run",
     severity="hint",
     needs=("update_ratio",),
+    blames=blame.OPTIMIZER,
     example="""
     - optimizer = torch.optim.Adam(model.parameters(), 1e-5)
     + optimizer = torch.optim.Adam(model.parameters(), 1e-3)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, STALLED, Answer, Found
 from tb_layerstats.diagnosis.evidence import head, missing
 from tb_layerstats.diagnosis.evidence.experts import waiting_experts
@@ -32,6 +33,7 @@ HELD_BACK = 0.5  # With this share of its first loss left, a base has not made u
     needs=("grad_norm",),
     shows="zero_gradient",
     causes=BLOCKED,
+    blames=blame.CUT | blame.CALL,
     example="""
     - model[1].register_forward_hook(lambda layer, inputs, output: output.round())
     + # Rounding has no slope, so it belongs after training.
@@ -66,16 +68,21 @@ def _disconnected(run: RunView) -> Found | None:
         f"Look just after this layer for {cut}, a cast to integers or an output that no loss "
         f"uses. If it should not learn, set {freeze}."
     )
+    blames = None
     if _was_not_called(run, row):
+        blames = blame.LAYER
         advice = f"No call of this layer was seen. If it is not meant to be used, set {freeze}."
     if len(hits) == len(run.weights):
         evidence = "No weight had a gradient when the optimizer made its update."
+        blames = blame.CLEARING | blame.CUT | blame.LOSS
         advice = run.words(
             keras=advice,
             torch="Call zero_grad(), backward() and step() in that order. If you do, look between "
             "the model and the loss for a detach(), a torch.no_grad(), an argmax or a new tensor.",
         )
-    return Found(evidence, advice, step, row, "weight_norm", is_root=True, severity="error")
+    return Found(
+        evidence, advice, step, row, "weight_norm", is_root=True, severity="error", blames=blames
+    )
 
 
 def _not_held(run: RunView) -> Found | None:
@@ -92,7 +99,7 @@ def _not_held(run: RunView) -> Found | None:
         "layer that calls them, in its __init__(). If they should not learn, set trainable=False.",
         torch="",
     )
-    return Found(evidence, advice, is_root=True, severity="error")
+    return Found(evidence, advice, is_root=True, severity="error", blames=blame.LAYER.of(names[0]))
 
 
 def _without_experts(run: RunView, rows: list[int]) -> list[int]:
@@ -138,7 +145,15 @@ def _no_slope(run: RunView) -> Found | None:
         "Look in the loss for a factor, a weight or a mask that is 0, for two terms that cancel, "
         "and for rounding or clipping of the outputs. The learning rate is not to blame."
     )
-    return Found(evidence, advice, run.steps[0], None, "grad_global_norm", severity="error")
+    return Found(
+        evidence,
+        advice,
+        run.steps[0],
+        None,
+        "grad_global_norm",
+        severity="error",
+        blames=blame.LOSS,
+    )
 
 
 def _frozen_head(run: RunView) -> Found | None:
@@ -165,7 +180,7 @@ def _frozen_head(run: RunView) -> Found | None:
     found = Found(evidence, advice, run.steps[-1], row, shows="no_progress", causes=STALLED)
     if is_plain:
         found = replace(found, step=run.steps[0], is_root=True, shows=None)
-    return replace(found, severity="error" if is_stuck else "warning")
+    return replace(found, severity="error" if is_stuck else "warning", blames=blame.FREEZING)
 
 
 def _zero(run: RunView) -> Found | None:

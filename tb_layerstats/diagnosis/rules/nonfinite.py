@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import leaps, missing
 from tb_layerstats.diagnosis.evidence.episodes import episodes_of
@@ -89,7 +90,14 @@ def _in_the_inputs(run: RunView, found: Found) -> Found | None:
     advice = f"{_CLEAN} If the raw data is sound, look for a log of 0, or a deviation of 0."
     began = _onset(run, step)
     return replace(
-        found, evidence=evidence, advice=advice, step=step, began=began, row=None, statistic=""
+        found,
+        evidence=evidence,
+        advice=advice,
+        step=step,
+        began=began,
+        row=None,
+        statistic="",
+        blames=blame.INPUTS,
     )
 
 
@@ -143,10 +151,18 @@ def _in_the_trace(run: RunView, row: int, measured: Found | None) -> Found:
     norms = known(trace.rows["grad_global_norm"][max(row - AROUND, 0) : row])
     if leap:
         story, cure = f" {leaps.story(run, leap)}", leaps.cure(run, leap)
-        found = replace(found, evidence=story, advice=cure, began=leap.step)
+        found = replace(
+            found, evidence=story, advice=cure, began=leap.step, blames=leaps.blames(leap)
+        )
     elif growth := _growth(norms[np.isfinite(norms)]):
         advice = f"Lower {run.the_rate()} tenfold or more, and check the scale of the data."
-        found = replace(found, evidence=growth, advice=advice, began=max(step - AROUND, 1))
+        found = replace(
+            found,
+            evidence=growth,
+            advice=advice,
+            began=max(step - AROUND, 1),
+            blames=blame.OPTIMIZER,
+        )
     elif found.row is not None and found.statistic == "activation_nonfinite":
         found = replace(found, evidence=f" {found.evidence}")
     elif in_loss:
@@ -161,19 +177,21 @@ def _in_the_trace(run: RunView, row: int, measured: Found | None) -> Found:
             f"{gap:,} until then, in which it may have begun."
         )
         advice = f"Resume from a checkpoint of before step {gap:,}, to see how it comes about."
-        return replace(found, evidence=evidence, advice=advice, began=gap)
+        return replace(found, evidence=evidence, advice=advice, began=gap, blames=None)
     return replace(found, evidence=opening + found.evidence)
 
 
 def _in_the_loss(run: RunView, found: Found, where: str, follows_ordinary_steps: bool) -> Found:
+    found = replace(found, blames=None)
     unplaced = replace(found, row=None, statistic="")
     if _has_unplaced_inputs(run):
-        return replace(unplaced, evidence=_BAD_INPUTS, advice=_CLEAN)
+        return replace(unplaced, evidence=_BAD_INPUTS, advice=_CLEAN, blames=blame.INPUTS)
     for _, output in run.progress.outputs:
         if output.loss_is_nonfinite and not (output.outputs.nonfinite or output.targets.nonfinite):
             evidence = f" It arises inside {output.loss_name}, from outputs {span(output.outputs)}."
             advice = f"Look in {output.loss_name} for {_OPERATIONS}."
-            return replace(unplaced, evidence=evidence, advice=advice)
+            blames = blame.LOSS.of(output.loss_name)
+            return replace(unplaced, evidence=evidence, advice=advice, blames=blames)
     evidence = " The steps before it were ordinary." * follows_ordinary_steps
     advice = (
         f"Check {where} for NaN and Inf. Then look in the model and the loss for {_OPERATIONS}."
@@ -186,18 +204,27 @@ def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> 
     if (suspect := _own_layer_after(run, found.step)) is not None:
         evidence += " The gradients before this layer went wrong, and none after it."
         advice = f"Look in it for {_STEEP}."
-        return replace(found, evidence=evidence, advice=advice, row=suspect, statistic="")
+        return replace(
+            found, evidence=evidence, advice=advice, row=suspect, statistic="", blames=blame.LAYER
+        )
     if (deepest := _deepest_bad_layer(run, found.step)) is None:
         evidence += " Every layer's gradient went wrong."
         advice = f"Look in the loss and after the last layer for {_STEEP}."
-        return replace(found, evidence=evidence, advice=advice)
+        return replace(found, evidence=evidence, advice=advice, blames=blame.LOSS)
     evidence += " It was in this layer's gradient, and in no later layer's."
     # A ReLU can turn NaN into 0, so a finite loss does not clear the layer's input.
     advice = f"Look in this layer and its neighbours for {_OPERATIONS}."
     if run.name(deepest) == run.name(run.weights[0]):
         evidence += _BAD_INPUTS * _has_unplaced_inputs(run)
         advice = f"Check {where} for NaN and Inf. {advice}"
-    return replace(found, evidence=evidence, advice=advice, row=deepest, statistic="grad_nonfinite")
+    return replace(
+        found,
+        evidence=evidence,
+        advice=advice,
+        row=deepest,
+        statistic="grad_nonfinite",
+        blames=blame.CALL,
+    )
 
 
 def _own_layer_after(run: RunView, step: int) -> int | None:
@@ -262,14 +289,21 @@ def _in_the_measurements(run: RunView) -> Found | None:
     step = int(run.steps[record])
     severity: Severity = "error" if fatal[-1] or run.steps[-1] == 0 else "warning"
 
-    def found(row: int | None, statistic: str, evidence: str, advice: str) -> Found:
-        return Found(evidence, advice, step, row, statistic, severity=severity)
+    def found(
+        row: int | None,
+        statistic: str,
+        evidence: str,
+        advice: str,
+        blames: blame.Blame | None = None,
+    ) -> Found:
+        return Found(evidence, advice, step, row, statistic, severity=severity, blames=blames)
 
     bad_weights = np.flatnonzero(weights[:, record]).tolist()
     if bad_weights and step == 0:
         row = bad_weights[0]
         evidence = f"Its {tensors[row].name} holds NaN or Inf before any training."
-        return found(row, "weight_nonfinite", evidence, "Check its initializer or checkpoint.")
+        advice = "Check its initializer or checkpoint."
+        return found(row, "weight_nonfinite", evidence, advice, blame.LOADING | blame.INITIALIZER)
     # The probe may hold the same bad example, and would have the first layer blamed for it.
     bad_batch = len(known(run.overall("first_nonfinite_step"))) > 0
     if activations[:, record].any() and not bad_weights and not bad_batch:
@@ -278,18 +312,20 @@ def _in_the_measurements(run: RunView) -> Found | None:
         advice = f"Look in it for {_OPERATIONS}."
         if row in run.activations[:1]:
             advice = f"Check the input data for NaN and Inf, then look in it for {_OPERATIONS}."
-        return found(row, "activation_nonfinite", evidence, advice)
+        return found(row, "activation_nonfinite", evidence, advice, blame.NAN | blame.CALL)
     growth = _growth(run.overall("grad_global_norm")[:record])
     if not np.isnan(watched).all():
         row = int(np.nanargmin(np.fmin.reduce(watched, axis=1)))
         step = int(np.nanmin(watched[row]))
         if tensors[row].role == "run":
             evidence = "The batch of this step held NaN or Inf."
-            return found(None, "logs/loss", evidence, "Find and clean those examples.")
+            return found(
+                None, "logs/loss", evidence, "Find and clean those examples.", blame.INPUTS
+            )
         evidence = f"The first gradient with NaN or Inf arose here.{growth}"
         advice = f"Look in and just after it for {_OPERATIONS}, or lower {run.the_rate()}."
         statistic = "weight_nonfinite" if weights[row].any() else "first_nonfinite_step"
-        return found(row, statistic, evidence, advice)
+        return found(row, statistic, evidence, advice, blame.OPTIMIZER if growth else blame.CALL)
 
     # A bad gradient reaches every layer before its source, so the deepest one is nearest to it.
     hit = bad_weights or np.flatnonzero(gradients[:, record]).tolist()

@@ -5,6 +5,7 @@ It is silent on a trained base that is left out, which is the hint `unfrozen_bas
 that only evaluates, or has loaded weights that need no more training.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -22,6 +23,7 @@ PATIENCE_WHILE_LIVE = 32  # A loop that goes on may yet update, or bring in a se
     severity="error",
     framework="torch",
     causes=("unreached_targets", *BLOCKED),
+    blames=blame.OPTIMIZER,
     example="""
     - optimizer = torch.optim.Adam(model[0].parameters(), 0.01)
     + optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -35,7 +37,7 @@ def not_optimized(run: RunView) -> Answer:
             "Call optimizer.step() after each backward pass, and make the optimizer from this "
             "model's parameters()."
         )
-        return Found(evidence, advice)
+        return Found(evidence, advice, blames=blame.IDLE_OPTIMIZER | blame.BACKWARD)
     if loop.never_trained and run.from_scratch:
         evidence = (
             "An optimizer holds the model's weights, but the program came to its end without one "
@@ -45,13 +47,14 @@ def not_optimized(run: RunView) -> Answer:
             "Check the conditions around the update, such as a warm-up whose counter never "
             "advances, and that the data is not empty."
         )
-        return Found(evidence, advice, severity="warning")
+        return Found(evidence, advice, severity="warning", blames=blame.NOTHING)
     if loop.unregistered:
         evidence = (
             f"The model keeps {listed(loop.unregistered, 4)} in a plain list or dict, which "
             "parameters() does not look into. They get gradients, and never learn."
         )
-        return Found(evidence, "Use nn.ModuleList or nn.ModuleDict.")
+        blames = blame.LAYER.of(loop.unregistered[0])
+        return Found(evidence, "Use nn.ModuleList or nn.ModuleDict.", blames=blames)
     rows = run.not_in_an_optimizer("fresh")
     if not rows or run.steps[-1] < patience:
         return missing.loop(run, patience) or CLEAR

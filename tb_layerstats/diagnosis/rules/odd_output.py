@@ -9,7 +9,11 @@ from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
-from tb_layerstats.diagnosis.rules.output_mismatch import output_mismatch, relu_before_softmax
+from tb_layerstats.diagnosis.rules.output_mismatch import (
+    ending_of,
+    output_mismatch,
+    relu_before_softmax,
+)
 from tb_layerstats.task.losses import BOUNDS
 from tb_layerstats.task.summary import OutputSummary
 
@@ -29,7 +33,9 @@ def odd_output(run: RunView) -> Answer:
     if not isinstance(output_mismatch.check(run), Found):
         for output in run.progress.latest_outputs:
             if words := _oddity(run, output):
-                return Found(*words, row=run.output_of(output.layer))
+                relu = relu_before_softmax(run, output) if "last relu" in words[1] else None
+                blames = ending_of(run, output, relu)
+                return Found(*words, row=run.output_of(output.layer), blames=blames)
     return missing.loss(run) or CLEAR
 
 

@@ -4,6 +4,7 @@ if it is left in.
 It is silent on full batches of a larger set, on epochs of one step, and on one graph.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -19,6 +20,7 @@ FEWEST_BATCHES = 24  # A loop may take fewer steps with one batch on purpose.
     stage="data",
     scope="task",
     severity="hint",
+    blames=blame.DATA,
     example="""
     - x, y = x[:32].repeat(20, 1), y[:32].repeat(20)
     """,

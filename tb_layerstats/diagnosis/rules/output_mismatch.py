@@ -7,6 +7,7 @@ It is silent on a softmax into Keras's own `from_logits=True` on TensorFlow, whi
 
 from dataclasses import replace
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, Symptom
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import number, span
@@ -37,8 +38,28 @@ def output_mismatch(run: RunView) -> Answer:
         for step, output in run.progress.outputs:
             if found := check(run, output):
                 row = run.output_of(output.layer) if found.row is None else found.row
-                return replace(found, step=step, row=row, began=run.progress.loss_began)
+                blames = found.blames or ending_of(run, output, found.row)
+                return replace(
+                    found, step=step, row=row, began=run.progress.loss_began, blames=blames
+                )
     return missing.loss(run) or CLEAR
+
+
+def ending_of(run: RunView, output: OutputSummary, relu: int | None) -> blame.Blame:
+    """The output's activation or the `relu` before it, or else the loss that it does not suit."""
+    loss, row = blame.LOSS.of(output.loss_name), run.output_of(output.layer)
+    if relu is not None:
+        return blame.FUNCTION.of(run.name(relu))
+    is_elsewhere = output.gives == "softmax_elsewhere"
+    names = ("softmax", "log_softmax") if is_elsewhere else (output.gives,)
+    blames = blame.NOTHING
+    if row is not None and output.gives and run.layer(row).activation in names:
+        # An axis is set where the layer is made, and so is the activation of one with weights.
+        is_set = is_elsewhere or run.row_of(output.layer) is not None
+        blames = (blame.LAYER if is_set else blame.FUNCTION).of(output.layer)
+    for name in names:
+        blames |= blame.ACTIVATION.of(name)
+    return blames | loss
 
 
 def _certain(evidence: str, advice: str, causes: tuple[Symptom, ...] = MISLED) -> Found:
@@ -66,7 +87,8 @@ def _unsuited(run: RunView, output: OutputSummary) -> Found | None:
     if expects == "several_units":
         evidence = f"It has one unit, and {loss} compares several, so the loss is always 0."
         advice = f"Give it one unit for each class, or use {binary}."
-        return _certain(evidence, advice, ("nonfinite", *MISLED))
+        found = _certain(evidence, advice, ("nonfinite", *MISLED))
+        return replace(found, blames=blame.LAYER | blame.LOSS)
     if expects in CATEGORICAL and gives == "softmax_elsewhere":
         advice = run.words(
             keras="Set the softmax's axis to that of the classes.",

@@ -5,6 +5,7 @@ It is silent on the outputs at the hidden positions themselves, and on a model t
 It is not checked where a model that reads its mask sums or convolves over padding of zeros.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import STALLED, Answer
 from tb_layerstats.diagnosis.evidence import experiments
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -48,4 +49,5 @@ def padding_leak(run: RunView) -> Answer:
         "Changing only the positions that the mask hides moves the other outputs",
         "So a prediction depends on how its example is padded.",
         advice,
+        blame.ATTENTION | blame.CALL,
     )

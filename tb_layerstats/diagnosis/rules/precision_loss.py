@@ -7,6 +7,7 @@ It is silent on convergence, warm-up, a rate that decays, and a large ε with a 
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, STALLED, Answer, Found, Symptom
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import known, largest, last, median, number, percent
@@ -30,6 +31,7 @@ TINY_EPSILON = 1e-6  # Most squared gradients are 0 in float16, and such an ε c
     needs=("lost_update_fraction", "epsilon_fraction"),
     shows="small_updates",
     causes=STALLED,
+    blames=blame.PRECISION,
     example="""
     - optimizer = torch.optim.Adam(model.parameters(), 0.001, eps=10)
     + optimizer = torch.optim.Adam(model.parameters(), 0.001)
@@ -71,7 +73,15 @@ def _divides_by_zero(run: RunView) -> Found | None:
     causes: tuple[Symptom, ...] = ("nonfinite", "bad_batch", *MISLED)
     step = int(run.steps[0]) + 1
     return Found(
-        evidence, advice, step, row, began=0, is_root=True, severity="error", causes=causes
+        evidence,
+        advice,
+        step,
+        row,
+        began=0,
+        is_root=True,
+        severity="error",
+        causes=causes,
+        blames=blame.PRECISION | blame.OPTIMIZER,
     )
 
 
@@ -131,4 +141,4 @@ def _under_epsilon(run: RunView) -> Found | None:
     )
     epsilon = run.words(keras="epsilon=", torch="eps=")
     advice = f"Lower the optimizer's {epsilon} a thousandfold, or scale the loss up."
-    return Found(evidence, advice, step, row, statistic, began=0)
+    return Found(evidence, advice, step, row, statistic, began=0, blames=blame.OPTIMIZER)

@@ -3,6 +3,7 @@
 It is silent on other sampling, such as a VAE's, and where an argument of the call asks for dropout.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import Answer, Found
 from tb_layerstats.diagnosis.evidence import experiments
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -40,4 +41,5 @@ def random_at_inference(run: RunView) -> Answer:
         f"Unless you sample on purpose, {how}.",
         outcome.step,
         experiments.row_of(run, outcome.layer),
+        blames=(blame.DROPOUT | blame.FUNCTION).of(outcome.layer),
     )

@@ -3,6 +3,7 @@
 It is silent on buffers and shards.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -17,6 +18,7 @@ APART = 1e-4  # As a share of the weights' norm, this is far beyond rounding.
     scope="task",
     severity="error",
     framework="torch",
+    blames=blame.INPUTS,
     example="""
     torch.distributed.init_process_group("gloo")  # Start it with torchrun.
     x, y = (each[torch.distributed.get_rank() :: 2] for each in (x, y))

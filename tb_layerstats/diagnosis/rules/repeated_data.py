@@ -5,6 +5,7 @@ It is silent on ranks that hold different parts of a model, on one graph or grid
 share, on short epochs, and on a loop that takes several steps with a batch.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -19,6 +20,7 @@ SAME_WEIGHTS = 1e-4  # Ranks whose weights differ by a smaller share of their no
     stage="data",
     scope="task",
     severity="warning",
+    blames=blame.DATA,
     example="""
     torch.distributed.init_process_group("gloo")  # Start it with torchrun.
     + x, y = (each[torch.distributed.get_rank() :: 2] for each in (x, y))

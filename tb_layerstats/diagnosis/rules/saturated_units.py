@@ -7,6 +7,7 @@ become confident.
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import BLOCKED, CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.advice import either, scale_the_inputs
@@ -27,6 +28,7 @@ HUGE_DRIVE = 20  # Past 5, a gate is fully open or shut. This leaves room for a 
     needs=("saturated_fraction", "grad_norm"),
     shows="stuck_units",
     causes=("collapse", *BLOCKED),
+    blames=blame.CALL,
     example="""
     model = mlp(depth=2, activation=nn.Tanh)
     - nn.init.normal_(model[2].weight, std=10)
@@ -52,7 +54,9 @@ def saturated_units(run: RunView) -> Answer:
     else:
         initializer = run.words(keras="kernel_initializer", torch="gain in nn.init")
         advice = f"Use a smaller {initializer}, or normalize what enters the activation."
-    return Found(evidence, advice, run.steps[start], row, "saturated_fraction")
+    feeding = max((i for i in run.kernels if i < row), default=row)
+    blames = blame.OPTIMIZER if start else blame.INITIALIZER.of(run.name(feeding)) | blame.LAYER
+    return Found(evidence, advice, run.steps[start], row, "saturated_fraction", blames=blames)
 
 
 def _since(run: RunView, row: int) -> int | None:

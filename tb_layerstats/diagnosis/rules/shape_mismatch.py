@@ -7,6 +7,7 @@ constant on the trial's values.
 
 import math
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -60,4 +61,5 @@ def shape_mismatch(run: RunView) -> Answer:
         evidence += f" So several {several}."
         advice = "Give the model one output for each target."
     row = run.output_of(output.layer)
-    return Found(evidence, advice, step, row, began=run.progress.loss_began, is_certain=True)
+    began, blames = run.progress.loss_began, blame.LOSS.of(output.loss_name)
+    return Found(evidence, advice, step, row, began=began, is_certain=True, blames=blames)

@@ -1,5 +1,6 @@
 """Steps keep moving one kernel far less than most others, although it has a gradient."""
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import last, median, number
@@ -15,6 +16,7 @@ SLOW = 0.01  # Sound layers differ by less than this factor in how far a step mo
     scope="run",
     severity="hint",
     needs=("update_ratio",),
+    blames=blame.OPTIMIZER,
     example="""
     model = mlp(depth=3)
     optimizer = torch.optim.Adam(model[2:].parameters(), 0.01)

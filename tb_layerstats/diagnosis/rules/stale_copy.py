@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import first, number, percent
@@ -26,6 +27,7 @@ BEHIND = 0.5  # A loss is far behind if it lacks this share of the fall that tra
     scope="task",
     severity="warning",
     causes=("inference_gap",),
+    blames=blame.AVERAGE,
     example="""
     from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
     - average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9999))

@@ -4,6 +4,7 @@ its layers.
 It is silent on accumulation, and on a GAN.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -20,6 +21,7 @@ STALE_UPDATES = 3  # A loop may skip the clearing once or twice as it starts.
     severity="error",
     framework="torch",
     causes=("nonfinite", "bad_batch", *MISLED),
+    blames=blame.BACKWARD,
     example="""
     def train_step(inputs, targets):
     +     optimizer.zero_grad()

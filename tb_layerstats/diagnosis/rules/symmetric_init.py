@@ -6,6 +6,7 @@ an adapter's zeros that no gradient reaches.
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, STUCK, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RECTIFIERS, RunView
@@ -23,6 +24,7 @@ STILL_ALIKE = 1e-2  # Training may let rounding grow so far without parting them
     needs=("unit_spread",),
     shows="stuck_units",
     causes=("large_updates", *STUCK),
+    blames=blame.INITIALIZER,
     example="""
     for weight in model.parameters():
     -     nn.init.constant_(weight, 0.05)

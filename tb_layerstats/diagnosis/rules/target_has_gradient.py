@@ -4,6 +4,7 @@ It is silent on a target from another network, such as a teacher that no optimiz
 that is meant to pull two outputs together gets it too.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -16,6 +17,7 @@ from tb_layerstats.diagnosis.rule import Rule
     scope="task",
     severity="hint",
     framework="torch",
+    blames=blame.LOSS,
     example="""
     criterion = nn.MSELoss()
     def train_step(inputs, targets):

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import number, span
@@ -29,6 +30,7 @@ SMALL = 2e-3  # Targets that vary less are lost in the noise of ordinary updates
     severity="error",
     shows="unreached_targets",
     causes=("bad_batch", "inference_gap", *UNSTABLE),
+    blames=blame.TARGETS,
     example="""
     model[-1], criterion = nn.Linear(32, 1), nn.MSELoss()
     y = 300_000 + 100_000 * x[:, :1]

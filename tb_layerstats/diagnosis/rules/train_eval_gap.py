@@ -6,6 +6,7 @@ It is silent on the lag of the first steps.
 
 import math
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import number
@@ -23,6 +24,7 @@ MATTERS = 0.25  # Between two small losses, a gap under this share of the baseli
     severity="warning",
     shows="inference_gap",
     causes=("stuck_units", "collapse"),
+    blames=blame.LAYER,
     example="""
     x = x + 15
     - model.insert(1, nn.BatchNorm1d(32, momentum=0.0001))

@@ -1,5 +1,6 @@
 """A layer that was trained before gets gradients that no optimizer uses."""
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
@@ -12,6 +13,7 @@ from tb_layerstats.diagnosis.rule import Rule
     scope="task",
     severity="hint",
     framework="torch",
+    blames=blame.OPTIMIZER,
     example="""
     nn.init.normal_(model[0].weight), nn.init.normal_(model[0].bias)  # As from a checkpoint.
     + model[0].requires_grad_(False)

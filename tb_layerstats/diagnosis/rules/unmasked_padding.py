@@ -2,6 +2,7 @@
 
 import math
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence.advice import mask_the_padding
 from tb_layerstats.diagnosis.evidence.recipe import PADDING
@@ -14,6 +15,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="data",
     scope="task",
     severity="hint",
+    blames=blame.LAYER,
     example="""
     x = nn.functional.pad(torch.randint(1, 4, (640, 4)), (0, 4))
     y = x[:, 0] - 1

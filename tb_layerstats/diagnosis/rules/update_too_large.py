@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, UNSTABLE, Answer, Found, Symptom
 from tb_layerstats.diagnosis.evidence import leaps, missing, steps
 from tb_layerstats.diagnosis.evidence.advice import USUAL_UPDATE, either, warm_up
@@ -52,6 +53,7 @@ _SYMPTOMS = {
     needs=("weight_norm", "update_ratio"),
     shows="large_updates",
     causes=UNSTABLE,
+    blames=blame.OPTIMIZER,
     example="""
     model = mlp(depth=3, activation=nn.Tanh)
     - optimizer = torch.optim.Adam(model.parameters(), 1.0)

@@ -7,8 +7,11 @@ It is silent on convergence, warm-up, fine-tuning whose gradients have become no
 decays on a plateau or after the model has learnt.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, STALLED, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing, recipe, steps
 from tb_layerstats.diagnosis.evidence.advice import USUAL_UPDATE
@@ -48,6 +51,7 @@ LEFT = 0.01  # A limit that allows for the scale leaves a larger true norm than 
     needs=("update_ratio",),
     shows="small_updates",
     causes=("no_progress",),
+    blames=blame.OPTIMIZER,
     example="""
     - optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     + optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -71,7 +75,17 @@ def _clips_too_early(run: RunView) -> Found | None:
     )
     advice = "Call scaler.unscale_(optimizer) before clipping."
     step = int(run.steps[0]) + 1
-    return Found(evidence, advice, step, None, "grad_global_norm", 0, is_root=True, causes=STALLED)
+    return Found(
+        evidence,
+        advice,
+        step,
+        None,
+        "grad_global_norm",
+        0,
+        is_root=True,
+        causes=STALLED,
+        blames=blame.CLIPPING,
+    )
 
 
 def _never_moves(run: RunView) -> Found | None:
@@ -113,7 +127,7 @@ def _creeps(run: RunView) -> Found | None:
         f"{number(progress.comparable_loss)}, and {same_answer(*progress.latest_outputs)} gets "
         f"{number(progress.baseline)}."
     )
-    return Found(evidence, _raise_the_rate(run), run.steps[0], run.kernels[-1], "update_ratio")
+    return _raise_the_rate(run, evidence, "update_ratio")
 
 
 def _stays(run: RunView) -> Found | None:
@@ -126,7 +140,7 @@ def _stays(run: RunView) -> Found | None:
         f"{USUAL_UPDATE}. After {run.length:,} steps the loss is no better than that of "
         f"{same_answer(run.progress.latest_outputs[0])}."
     )
-    return Found(evidence, _raise_the_rate(run), run.steps[0], run.kernels[-1], "update_ratio")
+    return _raise_the_rate(run, evidence, "update_ratio")
 
 
 def _far_from_converged(run: RunView) -> Found | None:
@@ -156,15 +170,17 @@ def _far_from_converged(run: RunView) -> Found | None:
         f"SNR of {number(latest)} times that of noise. A step moves most layers by "
         f"{number(np.median(sizes))} of their norm."
     )
-    return Found(evidence, _raise_the_rate(run), run.steps[0], run.kernels[-1], "grad_snr")
+    return _raise_the_rate(run, evidence, "grad_snr")
 
 
-def _raise_the_rate(run: RunView) -> str:
+def _raise_the_rate(run: RunView, evidence: str, statistic: str) -> Found:
+    blames = blame.OPTIMIZER
     advice = f"Raise {run.the_rate(run.kernels[-1])} tenfold or more."
     if run.is_warming_up(run.kernels[-1]):
         warm_up = run.words(keras="the warm-up", torch="the warm-up", transformers="warmup_steps=")
         advice = f"The rate was still rising at the end, so shorten {warm_up}, or train for longer."
-    return advice
+        blames = blame.SCHEDULE
+    return Found(evidence, advice, run.steps[0], run.kernels[-1], statistic, blames=blames)
 
 
 def _rate_decays_away(run: RunView) -> Found | None:
@@ -200,4 +216,5 @@ def _rate_decays_away(run: RunView) -> Found | None:
         transformers="Check lr_scheduler_type=, and the steps that the scheduler was planned for.",
         lightning="Check the scheduler's interval in configure_optimizers().",
     )
-    return Found(evidence, advice, step, None, "learning_rate", is_root=True, severity="error")
+    found = Found(evidence, advice, step, None, "learning_rate", is_root=True, severity="error")
+    return replace(found, blames=blame.SCHEDULE_STEP | blame.SCHEDULE)

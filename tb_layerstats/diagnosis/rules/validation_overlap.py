@@ -7,6 +7,7 @@ training set is no validation if it is made once, logged as training's, or has a
 it. The rule cannot see through augmentation.
 """
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import percent
@@ -40,6 +41,7 @@ _OBSTACLES = {
     stage="data",
     scope="task",
     severity="warning",
+    blames=blame.VALIDATION,
     example="""
     validation = x[480:], y[480:]
     + x, y = x[:480], y[:480]

@@ -6,6 +6,7 @@ It is silent on augmentation and oversampling.
 
 from dataclasses import replace
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import known, label, number
@@ -30,6 +31,7 @@ WORSE = 2  # Validation does worse if its best loss is so many times training's 
     stage="data",
     scope="task",
     severity="error",
+    blames=blame.VALIDATION,
     example="""
     held_out = torch.randn(640, 8)
     - validation = 255 * held_out, held_out[:, :3].argmax(1)

@@ -7,6 +7,7 @@ loss falls, and the first steps beside frozen layers.
 
 import numpy as np
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, STALLED, STUCK, Answer, Found
 from tb_layerstats.diagnosis.evidence import missing, recipe
 from tb_layerstats.diagnosis.evidence.advice import either, keep_the_scale
@@ -46,6 +47,7 @@ def _curves(run: RunView) -> Cited:
     shows="weak_signal",
     causes=("stuck_units", "weak_signal", *STALLED),
     cites=_curves,
+    blames=blame.INITIALIZER,
     example="""
     - model = mlp(depth=8, activation=nn.Sigmoid)
     + model = mlp(depth=2, activation=nn.GELU)
@@ -84,11 +86,22 @@ def _vanished(run: RunView) -> Found | None:
             f"{number(size[-1])}."
         )
     residuals = "add residual connections" * (not run.attention)
-    if any(run.layer(row).activation == "sigmoid" for row in run.activations[:-1]):
+    blames = None
+    if sigmoids := [i for i in run.activations[:-1] if run.layer(i).activation == "sigmoid"]:
+        blames = blame.LAYER.of(run.name(sigmoids[0]))
         better = run.words(keras="relu or gelu", torch="nn.ReLU or nn.GELU")
         advice = either(f"use {better} in place of sigmoid", residuals)
     else:
         norms = "add normalization layers" * (not recipe.normalizes(run))
         advice = either(keep_the_scale(run), norms, residuals)
     began = 0 if was_always_so else None
-    return Found(evidence, advice, run.steps[start], rows[0], "grad_norm", began, causes=causes)
+    return Found(
+        evidence,
+        advice,
+        run.steps[start],
+        rows[0],
+        "grad_norm",
+        began,
+        causes=causes,
+        blames=blames,
+    )

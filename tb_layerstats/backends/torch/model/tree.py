@@ -21,6 +21,7 @@ from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tb_layerstats.selection import Selection
 from tb_layerstats.stats.blocks import FEW
 from tb_layerstats.stats.reducer import Reducer
+from tb_layerstats.task.sources import SourceNotes
 from tb_layerstats.words import listed
 
 OLDEST = "2.6"
@@ -31,6 +32,7 @@ class ModuleTree:
         if torch.__version__ < OLDEST:
             raise RuntimeError(f"This needs PyTorch {OLDEST} or newer, not {torch.__version__}.")
         self.models = by_key(models)
+        self.sources = SourceNotes()
         self._held: tuple[list[TorchNode], list[TorchWeight]] | None = None
         self._nodes: list[TorchNode] = []
         self._modules: list[nn.Module] = []
