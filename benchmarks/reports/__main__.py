@@ -11,21 +11,23 @@ import traceback
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from benchmarks.reports import catalog, errors, runs
+from benchmarks.reports import catalog, errors, marks, runs
 
 FINDING, CAUSE = "Broken runs with any finding", "Broken runs with the cause named"
 ALARM = {"twin": "Twin runs with a finding", "healthy": "Healthy runs with a finding"}
+LINE = {verdict: f"Named causes whose line is {verdict}" for verdict in marks.VERDICTS}
 CRASH = "raised an error"
 
 
 def parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.reports", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", help="the programs' function names; default: all of the part")
-    add("--part", choices=catalog.PARTS, default=catalog.PARTS[0])
+    add("names", nargs="*", help="the programs' function names; default: all")
     add("--framework", choices=catalog.FRAMEWORKS, help="default: both")
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--logs", type=Path, help="keep the runs in this folder")
+    add("--auto", action="store_true", help="train under ls.auto, with no line of the product's")
+    add("--broken", action="store_true", help="leave out the twins and the healthy programs")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--rejudge", action="store_true", help="diagnose the runs in --logs again")
     mode.add_argument(
@@ -37,11 +39,11 @@ def parse():
     programs = [
         (framework, program)
         for framework in ([args.framework] if args.framework else catalog.FRAMEWORKS)
-        for program in catalog.load(framework, args.part)
+        for program in catalog.load(framework)
         if not args.names or program.name in args.names
     ]
     if unknown := set(args.names) - {program.name for _, program in programs}:
-        parser.error(f"no such program in this part and framework: {', '.join(sorted(unknown))}")
+        parser.error(f"no such program in this framework: {', '.join(sorted(unknown))}")
     return args, programs
 
 
@@ -64,14 +66,14 @@ def check(programs, seeds):
 
 def attempt(*arguments):
     try:
-        return runs.rules_found(*arguments)
+        return [(each.rule, each.source) for each in runs.findings(*arguments)]
     except Exception:
         traceback.print_exc()
-        return {CRASH}
+        return [(CRASH, "")]
 
 
 def describe(outcomes):
-    counts = Counter(" + ".join(sorted(rules)) or "nothing" for rules in outcomes)
+    counts = Counter(" + ".join(sorted(dict(found))) or "nothing" for found in outcomes)
     return ", ".join(text if len(counts) == 1 else f"{text} ({n})" for text, n in counts.items())
 
 
@@ -82,24 +84,41 @@ def figures(program, variant, rules):
     return {ALARM[variant]: bool(rules)}
 
 
-def measure(programs, seeds, logs, rejudge):
-    print("| Program | Cause | Found when broken | Found when sound |\n|---|---|---|---|")
+def line_of(program, found):
+    """The source of the first finding that names the cause, and the verdict on it."""
+    source = next((source for rule, source in found if rule in program.causes), None)
+    return None if source is None else (source, marks.judge(program.function, source))
+
+
+def measure(programs, args, logs):
+    print("| Program | Cause | Found when broken | Line | Found when sound |")
+    print("|---|---|---|---|---|")
     tally, crashed = defaultdict(list), False
     for framework, program in programs:
-        cells = {}
-        for variant in program.variants:
-            outcomes = [attempt(framework, program, variant, s, logs, rejudge) for s in seeds]
-            cells[variant] = describe(outcomes)
-            for rules in outcomes:
+        if args.broken and not program.source:
+            continue
+        cells, lines = defaultdict(str), {}
+        for variant in ["broken"] if args.broken else program.variants:
+            outcomes = [
+                attempt(framework, program, variant, seed, logs, args.rejudge, args.auto)
+                for seed in args.seeds
+            ]
+            cells["broken" if variant == "broken" else "sound"] = describe(outcomes)
+            for found in outcomes:
+                rules = set(dict(found))
                 crashed |= CRASH in rules
-                for figure, hit in figures(program, variant, rules).items():
+                hits = figures(program, variant, rules)
+                if variant == "broken" and (line := line_of(program, found)):
+                    lines[f"{Path(line[0]).name} {line[1]}".strip()] = None
+                    hits |= {figure: verdict == line[1] for verdict, figure in LINE.items()}
+                for figure, hit in hits.items():
                     tally[figure, framework].append(hit)
                     tally[figure, "both"].append(hit)
         causes = " or ".join(sorted(program.causes)) or ("no rule" if program.source else "healthy")
-        row = causes, cells.get("broken", ""), cells[program.variants[-1]]
+        row = causes, cells["broken"], ", ".join(lines), cells["sound"]
         print(f"| {framework} {program.name} | {' | '.join(row)} |", flush=True)
     print("\n| Figure | PyTorch | Keras | Both |\n|---|---|---|---|")
-    for figure in FINDING, CAUSE, *ALARM.values():
+    for figure in FINDING, CAUSE, *LINE.values(), *ALARM.values():
         columns = [tally[figure, name] for name in (*catalog.FRAMEWORKS, "both")]
         shares = [f"{sum(c)} of {len(c)} ({sum(c) / len(c):.0%})" if c else "" for c in columns]
         print(f"| {figure} | {' | '.join(shares)} |")
@@ -115,7 +134,7 @@ def main():
     if args.plain:
         return check(programs, args.seeds)
     with tempfile.TemporaryDirectory() as scratch:
-        return measure(programs, args.seeds, args.logs or Path(scratch), args.rejudge)
+        return measure(programs, args, args.logs or Path(scratch))
 
 
 if __name__ == "__main__":

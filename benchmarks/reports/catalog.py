@@ -1,6 +1,5 @@
-"""What a program is, and which programs belong to which part."""
+"""What a program is, and where the programs are."""
 
-import hashlib
 import importlib
 import pkgutil
 from collections.abc import Callable
@@ -8,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 FRAMEWORKS = ("torch", "keras")
-PARTS = ("development", "set-aside")
 
 
 @dataclass(frozen=True)
 class Run:
-    """What a program is given. Without a directory, it trains without the product."""
+    """What a program is given. Without a directory, it has no line of the product's."""
 
     seed: int
     log_dir: Path | None
@@ -48,17 +46,11 @@ def healthy(function):
     return Program(function)
 
 
-def load(framework, part):
-    """Imports only the part asked for, so that the other stays unseen."""
-    package = importlib.import_module(f"{__package__}.{part.replace('-', '_')}")
+def load(framework):
+    package = importlib.import_module(f"{__package__}.development")
     modules = [
         importlib.import_module(f"{package.__name__}.{module.name}")
         for module in pkgutil.iter_modules(package.__path__)
         if module.name.startswith(f"{framework}_")
     ]
     return [p for module in modules for p in vars(module).values() if isinstance(p, Program)]
-
-
-def to_set_aside(sources, count):
-    """Chooses among reports by their addresses, blind to what they say."""
-    return sorted(sources, key=lambda source: hashlib.sha256(source.encode()).digest())[:count]

@@ -19,15 +19,19 @@ def train(framework, program, variant, seed, log_dir=None):
         return float(program.train(Run(seed, log_dir), variant))
 
 
-def rules_found(framework, program, variant, seed, logs, rejudge):
-    log_dir = logs / framework / f"{program.name}-{variant}-{seed}"
+def findings(framework, program, variant, seed, logs, rejudge, auto):
+    log_dir = (
+        logs / (f"{framework}-auto" if auto else framework) / f"{program.name}-{variant}-{seed}"
+    )
     if not rejudge:
         # An old run must not be resumed, nor an interrupted one be taken for a whole one.
         unfinished = log_dir.with_suffix(".unfinished")
         for directory in log_dir, unfinished:
             shutil.rmtree(directory, ignore_errors=True)
-        train(framework, program, variant, seed, unfinished)
+        unfinished.mkdir(parents=True)
+        with contextlib.closing(ls.auto(unfinished)) if auto else contextlib.nullcontext():
+            train(framework, program, variant, seed, None if auto else unfinished)
         unfinished.rename(log_dir)
     elif not log_dir.is_dir():
         raise FileNotFoundError(f"{log_dir} holds no run. Train it without --rejudge.")
-    return {finding.rule for finding in ls.diagnose(log_dir)}
+    return ls.diagnose(log_dir) if any(log_dir.iterdir()) else []

@@ -94,3 +94,11 @@ def waves(seed, length=16):
     y = rng.integers(0, 3, 1600)
     angles = (0.4 + 0.6 * y[:, None]) * np.arange(length) + rng.uniform(0, 6.28, (len(y), 1))
     return split((1.4 * np.sin(angles) + rng.normal(0, 0.2, angles.shape))[..., None], y)
+
+
+def topics(seed, classes=8):
+    rng = np.random.default_rng(seed)
+    topic = rng.integers(0, classes, 1600)
+    text = about(rng, topic, 10)
+    text[:, 0] = START
+    return split(text, topic)

@@ -1,1 +1,1 @@
-"""The programs that rules may be written and tuned on."""
+"""The programs, by framework and by where their fault lies."""

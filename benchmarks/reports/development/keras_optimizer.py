@@ -2,12 +2,13 @@
 
 import keras
 import numpy as np
-from keras import ops
+from keras import layers, ops
 
 from benchmarks.reports.catalog import report
 from benchmarks.reports.data import (
     column,
     digits,
+    segments,
     split,
     two_classes,
 )
@@ -19,6 +20,7 @@ from benchmarks.reports.keras_parts import (
     fit,
     mlp,
 )
+from benchmarks.reports.keras_setups import small_unet
 
 
 @report("https://github.com/geifmany/cifar-vgg/issues/1", "update_too_large")
@@ -97,3 +99,11 @@ def hard_triplets_collapse(run, fixed):
     known = np.asarray(model(data.x))
     centers = np.stack([known[data.y == label].mean(0) for label in range(10)])
     return class_error(-((codes[:, None] - centers) ** 2).sum(2), data.val_y)
+
+
+@report("https://github.com/jakeret/tf_unet/issues/244", "update_too_small")
+def unet_under_plain_momentum(run, fixed):
+    """A U-Net predicts black masks under SGD with momentum, and learns under Adam."""
+    data, model = segments(run.seed, (8, 8, 1)), small_unet(lambda: [layers.ReLU()])
+    optimizer = adam() if fixed else keras.optimizers.SGD(1e-3, momentum=0.2)
+    return class_error(fit(run, model, "binary_crossentropy", optimizer, data), data.val_y)

@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn import functional
 
 from benchmarks.reports.catalog import report
@@ -21,6 +22,7 @@ from benchmarks.reports.torch_parts import (
     validate,
     watch,
 )
+from benchmarks.reports.torch_setups import Diffusion
 
 
 @report("https://github.com/wenet-e2e/wekws/pull/73", "stale_gradients")
@@ -30,7 +32,7 @@ def gradients_never_cleared(run, fixed):
     def step(loss, optimizer):
         if fixed:
             optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # fault
         optimizer.step()
 
     data, model = digits(run.seed), mlp(64, 64, 32, 10)
@@ -44,7 +46,7 @@ def model_made_twice(run, fixed):
     data, model = digits(run.seed), mlp(64, 64, 10)
     optimizer = sgd(model)
     if not fixed:
-        model = mlp(64, 64, 10)
+        model = mlp(64, 64, 10)  # fault
     return class_error(train(run, model, nn.CrossEntropyLoss(), optimizer, data), data.val_y)
 
 
@@ -59,7 +61,7 @@ def optimizer_from_before_pruning(run, fixed):
         model[index].load_state_dict(
             {"weight": old.weight[:rows, :columns], "bias": old.bias[:rows]}
         )
-    optimizer = adam(model) if fixed else optimizer
+    optimizer = adam(model) if fixed else optimizer  # fault
     return class_error(train(run, model, nn.CrossEntropyLoss(), optimizer, data), data.val_y)
 
 
@@ -73,7 +75,7 @@ def left_in_eval_after_validation(run, fixed):
             model.train()
             for index, (x, y) in enumerate(batches(data)):
                 if index == 2:
-                    validate(model, criterion, data)
+                    validate(model, criterion, data)  # fault
                     if fixed:
                         model.train()
                 update(criterion(model(x), y), optimizer)
@@ -91,7 +93,7 @@ def schedule_stepped_each_batch(run, fixed):
             for x, y in batches(data):
                 update(criterion(model(x), y), optimizer)
                 if not fixed:
-                    schedule.step()
+                    schedule.step()  # fault
             if fixed:
                 schedule.step()
     return squared_error(validate(model, criterion, data), data.val_y)
@@ -109,7 +111,7 @@ def only_the_schedule_steps(run, fixed):
         loss.backward()
         if fixed:
             optimizer.step()
-        schedule.step()
+        schedule.step()  # fault
 
     outputs = train(run, model, nn.CrossEntropyLoss(), optimizer, data, update=step)
     return class_error(outputs, data.val_y)
@@ -121,7 +123,7 @@ def cleared_before_the_update(run, fixed):
 
     def step(loss, optimizer):
         loss.backward()
-        optimizer.zero_grad()
+        optimizer.zero_grad()  # fault
         optimizer.step()
 
     data, model, criterion = digits(run.seed), mlp(64, 64, 10), nn.CrossEntropyLoss()
@@ -141,7 +143,9 @@ def worst_epoch_kept(run, fixed):
                 update(criterion(model(x), y), optimizer)
             score = 1 - squared_error(validate(model, criterion, data), data.val_y)
             epochs.append((score, copy.deepcopy(model.state_dict())))
-        model.load_state_dict((max if fixed else min)(epochs, key=lambda epoch: epoch[0])[1])
+        model.load_state_dict(
+            (max if fixed else min)(epochs, key=lambda epoch: epoch[0])[1]  # fault
+        )
         return squared_error(validate(model, criterion, data), data.val_y)
 
 
@@ -166,9 +170,66 @@ def warm_up_never_ends(run, fixed):
             values = rewards + 0.9 * target(later).detach().amax(1)
             chosen = model(states).gather(1, actions[:, None])[:, 0]
             update(functional.smooth_l1_loss(chosen, values), optimizer)
-            counter += not fixed
+            counter += not fixed  # fault
             if counter % 50 == 0:
                 target.load_state_dict(model.state_dict())
     states = torch.randn(1000, 2)
     moves = states[:, 0] - states[:, 1]
     return 1 - (positions[model(states).argmax(1)] * moves).mean() / moves.abs().mean()
+
+
+@report("https://github.com/Janspiry/Palette-Image-to-Image-Diffusion-Models/issues/24")
+def diffusion_stopped_early(run, fixed):
+    """A colorizing diffusion model gets too few updates, and its samples keep their noise."""
+    greys, model = 2 * torch.rand(2000, 1) - 1, Diffusion(1, 1000)
+    colors = torch.sin(2 * greys)
+    model.fit(run, colors, greys, 600 if fixed else 30)  # fault
+    return squared_error(model.sample(greys[:128]), colors[:128].expand(-1, 64))
+
+
+@report("https://github.com/snap-stanford/ogb/issues/359")
+def link_predictor_left_in_training(run, fixed):
+    """Testing puts the graph network in `eval()`, but not the link predictor with its dropout."""
+    groups = torch.arange(300) % 2
+    edges = (torch.rand(300, 300) < 0.03) & (groups[:, None] == groups) | torch.eye(300).bool()
+    features = groups[:, None] - 0.5 + torch.randn(300, 8)
+    neighbors = edges / edges.sum(1, keepdim=True)
+    model = nn.Linear(8, 8)
+    predictor = nn.Sequential(nn.Linear(8, 3), nn.ReLU(), nn.Dropout(0.5), nn.Linear(3, 1))
+    both = nn.ModuleDict({"model": model, "predictor": predictor})
+    optimizer, tests = adam(both, 0.01), torch.randint(300, (2, 1000))
+
+    def predict(ends):
+        nodes = neighbors @ model(features)
+        linked = (groups[ends[0]] == groups[ends[1]]).float()
+        return predictor(nodes[ends[0]] * nodes[ends[1]])[:, 0].sigmoid(), linked
+
+    with watch(run, both):
+        for _ in range(10):
+            both.train()
+            for ends in torch.randint(300, (25, 2, 128)):
+                update(functional.binary_cross_entropy(*predict(ends)), optimizer)
+            (both if fixed else model).eval()  # fault
+            with torch.no_grad():
+                error = class_error(*predict(tests))
+    return error
+
+
+@report("https://github.com/jsboige/CoursIA/pull/15256", "no_gradient")
+def values_stored_as_numbers(run, fixed):
+    """A rollout stores the critic's values as plain numbers, so their loss trains nothing."""
+    model = nn.ModuleDict({"body": mlp(4, 64).append(nn.Tanh()), "actor": nn.Linear(64, 2)})
+    model["critic"] = nn.Linear(64, 1)
+    optimizer = adam(model)
+    with watch(run, model):
+        for _ in range(300):
+            states = torch.randn(64, 4)
+            hidden = model.body(states)
+            policy, values = Categorical(logits=model.actor(hidden)), model.critic(hidden)[:, 0]
+            actions = policy.sample()
+            returns = (actions == (states[:, 0] > 0)) + states[:, 1]
+            if not fixed:
+                values = torch.tensor([value.item() for value in values])  # fault
+            loss = -(policy.log_prob(actions) * (returns - values.detach())).mean()
+            update(loss + 0.5 * functional.mse_loss(values, returns), optimizer)
+    return squared_error(values.detach(), returns)
