@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 Action = Callable[[], object]
 
@@ -25,39 +26,68 @@ def after_each_cell(action: Action) -> Action:
     return lambda: shell.events.unregister("post_run_cell", on_cell_end)
 
 
-def before_child_ends(action: Action) -> None:
-    """A child of `multiprocessing` may leave by `os._exit`, which skips `atexit`.
+def before_sudden_exit(action: Action) -> Action:
+    """A forked child leaves by `os._exit`, which skips `atexit`. Returns the function to undo it.
 
-    A `Pool` goes further, and ends its idle workers by SIGTERM when its block is left.
+    After a failure, or from another thread such as a watchdog, that call stays as sudden as it is.
     """
+    original, thread = os._exit, threading.current_thread()
+
+    def exit_after_action(status: int) -> NoReturn:
+        try:
+            if status == 0 and threading.current_thread() in (thread, threading.main_thread()):
+                action()
+        finally:
+            original(status)
+
+    def undo() -> None:
+        if os._exit is exit_after_action:
+            os._exit = original
+
+    # Under this name it can still be pickled, as a child's target.
+    exit_after_action.__module__, exit_after_action.__qualname__ = "os", "_exit"
+    os._exit = exit_after_action
+    return undo
+
+
+def before_child_ends(action: Action) -> None:
+    """A child of `multiprocessing` ends, or a `Pool` ends its idle workers by SIGTERM."""
     multiprocessing = sys.modules.get("multiprocessing")
     if not (multiprocessing and multiprocessing.parent_process()):
         return
     from multiprocessing.util import Finalize
 
-    has_begun = False
+    is_finishing = is_terminated = False
 
     def finish() -> None:
-        nonlocal has_begun
-        has_begun = True
-        action()
-
-    def on_termination(number: int, frame: FrameType | None) -> None:
-        if has_begun:  # The worker is already on its way out.
-            return
+        nonlocal is_finishing
+        is_finishing = True
         try:
-            if not _is_in_pool_task(frame):
-                finish()
-                flush_streams()
+            action()
+            flush_streams()
         finally:
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
+            is_finishing = False
+            if is_terminated:
+                _terminate()
+
+    def on_termination(_: int, frame: FrameType | None) -> None:
+        nonlocal is_terminated
+        is_terminated = True
+        if _is_in_pool_task(frame):
+            _terminate()
+        elif not is_finishing:
+            finish()
 
     Finalize(None, finish, exitpriority=100)
     is_main = threading.current_thread() is threading.main_thread()
     is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     if is_main and is_default and _is_in_pool_task(sys._getframe()):
         signal.signal(signal.SIGTERM, on_termination)
+
+
+def _terminate() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _is_in_pool_task(frame: FrameType | None) -> bool:

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     is_chief: bool
     is_adopted: bool
     state: str
+    working_directory: str = ""
 
 
 class Ledger:
@@ -43,8 +44,15 @@ class Ledger:
         return self._read_all("framework-")
 
     def pythons(self) -> dict[str, str]:
-        """Each interpreter that has started, and why it cannot import the package, if so."""
-        notes = self._read_all("python-") + self._read_all("failed-")
+        """Each interpreter that has started, and why it could not find the package, if so."""
+        return self._problems("python-")
+
+    def failures(self) -> dict[str, str]:
+        """Those that have imported a framework and then failed to import the package."""
+        return self._problems("failed-")
+
+    def _problems(self, prefix: str) -> dict[str, str]:
+        notes = self._read_all(prefix)
         return {python: problem for python, _, problem in (n.partition("\n") for n in notes)}
 
     def claim_number(self, least: int = 1) -> int:

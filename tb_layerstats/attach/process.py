@@ -23,6 +23,7 @@ class ProcessSession(Session):
         self._own_keywords: Mapping[str, Any] | None = None
         self._frameworks: set[str] = set()
         self._attachments = contextlib.ExitStack()
+        self._noted: set[Run] = set()
         self._last_number = 0
         self._prepared_process = 0
         """The process in which the last run began. A forked child has to prepare for itself."""
@@ -69,9 +70,15 @@ class ProcessSession(Session):
             with self.guard("preparing for the end of training"):
                 if not self._prepared_process:
                     self._attachments.callback(endings.after_each_cell(self.become_idle))
+                    self._attachments.callback(endings.before_sudden_exit(self._close_own))
                 endings.before_child_ends(self.close)
             self._prepared_process = os.getpid()
         return super()._add(directory, is_chief, is_adopted)
+
+    def _close_own(self) -> None:
+        """A loader's worker has inherited the session, but has nothing to close."""
+        if self._prepared_process == os.getpid():
+            self.close()
 
     def _claim_number(self) -> int:
         try:
@@ -84,10 +91,14 @@ class ProcessSession(Session):
     def _on_change(self, run: Run) -> None:
         if self._prepared_process != os.getpid() or run not in self.runs:
             return
-        entry = Entry(os.getpid(), run.directory, run.is_chief, run.is_adopted, run.state)
-        if run.state == AT_LAST_STEP:
-            self._stop(entry)
+        if self.steps is None and run in self._noted:  # A loop may call fit() a million times.
+            return
+        self._noted.add(run)
         with self.guard("telling the command of a run"):
+            facts = run.directory, run.is_chief, run.is_adopted, run.state
+            entry = Entry(os.getpid(), *facts, os.getcwd())
+            if run.state == AT_LAST_STEP:
+                self._stop(entry)
             self._ledger.note(entry)
 
     def _stop(self, entry: Entry) -> None:

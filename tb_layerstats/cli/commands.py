@@ -138,8 +138,10 @@ def _run(args: argparse.Namespace) -> int:
         signals.die_of(-status)
     if not args.steps:
         return status
-    verdict = _diagnose(_told(outcome.histories())) if outcome.directories else CLEAN
-    if outcome.directories and not status:
+    verdict = CLEAN
+    if outcome.directories:
+        verdict = _diagnose(_told(outcome.histories()), above=outcome.working_directories)
+    if outcome.status is None:
         tell(run.BEYOND_FEW_STEPS)
     return ERROR if status or not outcome.entries else verdict
 

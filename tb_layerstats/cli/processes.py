@@ -11,6 +11,8 @@ from tb_layerstats.attach.ledger import Entry
 from tb_layerstats.attach.session import AT_LAST_STEP, TRAINING
 
 _LEAST_PATIENCE_SECONDS = 10.0
+_WRITING_SECONDS = 600.0
+"""How long the other ranks wait for the first to take its last measurement."""
 _EXIT_SECONDS = 10.0
 
 
@@ -19,23 +21,31 @@ class LastStep:
 
     def __init__(self) -> None:
         self._start = time.monotonic()
-        self._deadline: float | None = None
+        self._first: float | None = None
+        """When the first run reached its last step."""
 
     def is_reached(self, entries: list[Entry]) -> bool:
         """Runs that train side by side get as long again as the first one took.
 
-        There is a limit, since they may be waiting for that one. The rank that writes has none.
+        There has to be a limit, since they may be waiting for that one.
         """
         stopped = [entry for entry in entries if entry.state == AT_LAST_STEP]
         if not stopped:
             return False
         now, going = time.monotonic(), still_training(entries)
+        self._first = now if self._first is None else self._first
         is_written = any(entry.is_chief for entry in stopped)
-        if not is_written and any(entry.is_chief for entry in going):
-            return False
-        if self._deadline is None:
-            self._deadline = now + max(now - self._start, _LEAST_PATIENCE_SECONDS)
-        return (is_written and not going) or now >= self._deadline
+        is_being_written = not is_written and any(entry.is_chief for entry in going)
+        least = _WRITING_SECONDS if is_being_written else _LEAST_PATIENCE_SECONDS
+        return (is_written and not going) or now - self._first >= max(
+            self._first - self._start, least
+        )
+
+
+def have_all_stopped(entries: list[Entry]) -> bool:
+    """If so, a launcher that fails has only missed the ranks on another machine."""
+    states = {entry.state for entry in entries}
+    return AT_LAST_STEP in states and TRAINING not in states
 
 
 def still_training(entries: list[Entry]) -> list[Entry]:

@@ -10,13 +10,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from tb_layerstats.arguments import directory
 from tb_layerstats.attach.command import Command, fixed, new_name
 from tb_layerstats.attach.ledger import Entry, Ledger
 from tb_layerstats.cli import processes
 from tb_layerstats.cli.signals import Relay
-from tb_layerstats.cli.terminal import tell
+from tb_layerstats.cli.terminal import answer, tell
 from tb_layerstats.storage import files
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_folder
@@ -41,6 +42,11 @@ class Outcome:
     @property
     def directories(self) -> list[str]:
         return list(dict.fromkeys(entry.directory for entry in self.entries if entry.is_chief))
+
+    @property
+    def working_directories(self) -> list[Path]:
+        """Where the files that findings name are."""
+        return list(dict.fromkeys(Path(entry.working_directory) for entry in self.entries))
 
     def histories(self) -> Iterator[History]:
         """Those of this command alone. It raises if none has a record."""
@@ -145,7 +151,9 @@ def _supervise(arguments: list[str], command: Command, ledger: Ledger) -> Outcom
             processes.end_all(program.pid if status is None else None, command.ledger)
             program.wait()
     was_signalled = status is not None and -status in relay.received
-    return Outcome(None if is_ended else status, was_signalled, ledger.entries())
+    entries = ledger.entries()
+    is_ended = (is_ended or processes.have_all_stopped(entries)) and not was_signalled
+    return Outcome(None if is_ended else status, was_signalled, entries)
 
 
 def _start(arguments: list[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -166,7 +174,9 @@ def _start(arguments: list[str], variables: dict[str, str]) -> "subprocess.Popen
 
 def _tell_outcome(outcome: Outcome, ledger: Ledger, steps: int | None) -> None:
     if outcome.status is None:
-        print(file=sys.stderr)  # A progress bar may have left its line open.
+        answer("")  # A progress bar may have left its line open, on either stream.
+        if not (sys.stdout.isatty() and sys.stderr.isatty()):
+            print(file=sys.stderr)
     if not outcome.entries:
         tell(_why_nothing(ledger, has_failed=bool(outcome.status)))
     elif adopted := [_shown(entry.directory) for entry in outcome.entries if entry.is_adopted]:
@@ -188,29 +198,27 @@ def _tell_outcome(outcome: Outcome, ledger: Ledger, steps: int | None) -> None:
 
 
 def _why_nothing(ledger: Ledger, has_failed: bool) -> str:
-    pythons = ledger.pythons()
-    if frameworks := ledger.frameworks():
-        if has_failed:
-            return "Nothing was trained before the command failed, so nothing was recorded."
-        return (
-            f"Nothing was trained, so nothing was recorded. The command imported "
-            f"{' and '.join(frameworks)}, but updated no PyTorch module and called no fit() of "
-            "Keras 3. Check that its arguments make it train. For a loop of your own in TensorFlow "
-            "or JAX, use tb_layerstats.Recorder."
-        )
-    if problems := [(python, problem) for python, problem in pythons.items() if problem]:
-        python, problem = problems[-1]
+    pythons, frameworks = ledger.pythons(), ledger.frameworks()
+    all_lack_it = not frameworks and all(pythons.values())
+    for python, problem in (ledger.failures() or (pythons if all_lack_it else {})).items():
         return (
             f"Nothing was recorded, as {python} cannot import tb_layerstats ({problem}). Install "
             f"it for that Python, which has to be 3.10 or later: {shlex.quote(python)} -m pip "
             "install tb-layerstats-slim"
         )
-    unreached = (
-        "A Python is not reached if it runs with -I, -E or -S, in a container or on another "
-        "machine, or if a script replaces PYTHONPATH. Leave those flags out, extend the variable "
-        "(PYTHONPATH=$PYTHONPATH:src), or call tb_layerstats.auto() in the program."
-    )
-    cause = "imported neither PyTorch nor Keras" if pythons else "started no Python that we reached"
     if has_failed and pythons:
         return "Nothing was trained before the command failed, so nothing was recorded."
-    return f"Nothing was trained, so nothing was recorded: the command {cause}. {unreached}"
+    if frameworks:
+        return (
+            "Nothing was trained, so nothing was recorded. The command imported "
+            f"{' and '.join(frameworks)}, but updated no PyTorch module and called no fit() of "
+            "Keras 3. Check that its arguments make it train. For a loop of your own in TensorFlow "
+            "or JAX, use tb_layerstats.Recorder."
+        )
+    cause = "imported neither PyTorch nor Keras" if pythons else "started no Python that we reached"
+    return (
+        f"Nothing was trained, so nothing was recorded: the command {cause}. A Python is not "
+        "reached if it runs with -I, -E or -S, in a container or on another machine, or if a "
+        "script replaces PYTHONPATH. Leave those flags out, extend the variable "
+        "(PYTHONPATH=$PYTHONPATH:src), or call tb_layerstats.auto() in the program."
+    )

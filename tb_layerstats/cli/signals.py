@@ -7,7 +7,9 @@ process listens too: what reaches that one has also reached the program.
 """
 
 import contextlib
+import math
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -17,16 +19,23 @@ from typing import NoReturn
 
 _NAMES = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGURG"
 _DELAY_SECONDS = 0.2
-"""How long a signal waits for the listener to report it too."""
+"""How far apart a scheduler's signals to us and to the listener may be."""
+_ANSWER_SECONDS = 5.0
 _LISTENER = """
-import os, signal, sys
+import os, signal
 numbers = signal.pthread_sigmask(signal.SIG_BLOCK, [])
 for number in numbers:
-    signal.signal(number, lambda number, _: os.write(1, bytes([number])))
+    signal.signal(number, lambda *_: None)
+os.set_blocking(1, False)
+signal.set_wakeup_fd(1, warn_on_full_buffer=False)
 signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-if program := sys.stdin.read():  # It ends only if our parent got SIGKILL, which is passed on too.
-    os.kill(int(program), signal.SIGKILL)
+program = int(os.read(0, 10))
+while os.read(0, 1):
+    os.write(1, bytes(1))
+os.kill(program, signal.SIGKILL)
 """
+"""It writes each signal's number, and a zero whenever it is asked whether that is all. Its input
+ends only if we get SIGKILL, which is thus passed on too."""
 
 
 class Relay(contextlib.ExitStack):
@@ -58,23 +67,35 @@ class Relay(contextlib.ExitStack):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def connect(self, program: "subprocess.Popen[bytes]") -> None:
-        assert self._listener.stdin and self._listener.stdout
-        self._program, self._reports = program, self._listener.stdout
-        os.set_blocking(self._reports.fileno(), False)
-        with contextlib.suppress(OSError):
-            self._listener.stdin.write(str(program.pid).encode())
+        self._program = program
+        self._send(b"%10d" % program.pid)
 
     def pass_on(self) -> None:
         """Call it several times a second."""
-        now = time.monotonic()
-        self._heard |= dict.fromkeys(self._reports.read(4096) or b"", now)
+        self._listen(0)
         for number, since in list(self._waiting.items()):
-            is_heard = self._heard.get(number, -1) >= since - _DELAY_SECONDS
-            if is_heard or now - since >= _DELAY_SECONDS:
-                del self._waiting[number]
-                with contextlib.suppress(OSError):  # The program may have just ended.
-                    if not is_heard or os.getpgid(self._program.pid) != os.getpgrp():
-                        self._program.send_signal(number)
+            if time.monotonic() - since < _DELAY_SECONDS:
+                continue
+            del self._waiting[number]
+            self._send(b"?")  # On a busy machine the listener may not have run yet.
+            while (report := self._listen(_ANSWER_SECONDS)) and 0 not in report:
+                pass
+            is_heard = self._heard.get(number, -math.inf) >= since - _DELAY_SECONDS
+            with contextlib.suppress(OSError):  # The program may have just ended.
+                if not is_heard or os.getpgid(self._program.pid) != os.getpgrp():
+                    self._program.send_signal(number)
+
+    def _send(self, message: bytes) -> None:
+        assert self._listener.stdin
+        with contextlib.suppress(OSError):  # Without a listener, every signal is passed on.
+            self._listener.stdin.write(message)
+
+    def _listen(self, seconds: float) -> bytes:
+        reports = self._listener.stdout
+        assert reports
+        report = reports.read(4096) if select.select([reports], [], [], seconds)[0] else b""
+        self._heard |= dict.fromkeys(report, time.monotonic())
+        return report
 
     def _on_signal(self, number: int, _: object) -> None:
         self.received.add(number)

@@ -44,7 +44,7 @@ def test_each_child_that_trains_gets_a_finished_run(tmp_path, way):
     launcher = [*RUN, "--"] if way == "run" else []
     done = finish([*launcher, PYTHON, PROGRAMS / "children.py", way], tmp_path)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
-    assert sorted(last_steps(tmp_path / "runs").values()) == [3, 4, 5, 6, 7, 8, 9]
+    assert sorted(last_steps(tmp_path / "runs").values()) == [3, 4, 5, 6, 7, 8, 9, 10]
     if way == "auto":  # Its keyword has reached every child.
         assert not len(ls.read(tmp_path / "runs", trace=True)["step"])
 

@@ -197,7 +197,7 @@ def test_the_end_waits_for_the_rank_that_writes_and_for_a_while_for_others(monke
         entries = [Entry(os.getpid(), "", chief, False, state) for chief, state in states]
         for _ in range(2):
             found.append(last_step.is_reached(entries))
-            now[0] += 1000
+            now[0] += 100
         return found
 
     assert answers((True, TRAINING), (False, AT_LAST_STEP)) == [False, False]

@@ -13,7 +13,7 @@ _LEDGER = os.environ.get("TB_LAYERSTATS_LEDGER")
 
 def _note_python(problem):
     # type: (str) -> bool
-    """Writes what `Ledger.pythons` reads. Returns whether that is news."""
+    """Writes what `Ledger.pythons` and `Ledger.failures` read. Returns whether that is news."""
     kind = "failed-" if problem else "python-"
     path = os.path.join(_LEDGER or "", kind + sys.executable.replace(os.sep, "%")[-200:])
     try:

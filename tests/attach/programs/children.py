@@ -27,3 +27,7 @@ if __name__ == "__main__":
         pool.map(train, [6, 7, 8], chunksize=1)
     with ProcessPoolExecutor(1, fork) as executor:
         executor.submit(train, 9).result()
+    if not os.fork():
+        train(10)
+        os._exit(0)
+    os.wait()
