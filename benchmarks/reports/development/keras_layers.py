@@ -29,7 +29,7 @@ from benchmarks.reports.keras_setups import small_unet
 def relu_in_an_lstm(run, fixed):
     """With ReLU in place of tanh, nothing bounds an LSTM's state, and it overflows."""
     data = series(run.seed, 40).inputs(lambda x: 3 * x + 3)
-    model = stack((40, 1), layers.LSTM(16, "tanh" if fixed else "relu"), layers.Dense(1))
+    model = stack((40, 1), layers.LSTM(16, "tanh" if fixed else "relu"), layers.Dense(1))  # fault
     optimizer = keras.optimizers.SGD(0.05, momentum=0.9)
     return squared_error(fit(run, model, "mse", optimizer, data, 4), data.val_y)
 
@@ -38,7 +38,8 @@ def relu_in_an_lstm(run, fixed):
 def padding_not_masked(run, fixed):
     """An LSTM reads a long run of unmasked padding after each text, and forgets the text."""
     data = sentences(run.seed, 60).targets(column)
-    parts = layers.Embedding(21, 8, mask_zero=fixed), layers.LSTM(8), layers.Dense(1, "sigmoid")
+    embedding = layers.Embedding(21, 8, mask_zero=fixed)  # fault
+    parts = embedding, layers.LSTM(8), layers.Dense(1, "sigmoid")
     outputs = fit(run, stack((60,), *parts), "binary_crossentropy", "adam", data, 4)
     return class_error(outputs, data.val_y)
 
@@ -48,7 +49,7 @@ def moving_statistics_lag(run, fixed):
     """At the default momentum, batch normalization's moving statistics trail far behind."""
     data, parts = digits(run.seed).inputs(lambda x: 0.3 + 0.4 * x), []
     for _ in range(3):
-        norm = layers.BatchNormalization(momentum=0.9 if fixed else 0.99)
+        norm = layers.BatchNormalization(momentum=0.9 if fixed else 0.99)  # fault
         parts += [layers.Dense(32), norm, layers.ReLU()]
     model = stack((64,), *parts, layers.Dense(10, "softmax"))
     outputs = fit(run, model, SPARSE, adam(0.01), data, 7, batch_size=128)
@@ -61,7 +62,7 @@ def moving_statistics_lag(run, fixed):
 def layers_inside_a_lambda(run, fixed):
     """The body is called from a `Lambda`, which hides its weights from the optimizer."""
     data, body = digits(run.seed), mlp(64, 8)
-    wrapped = body if fixed else layers.Lambda(lambda x: body(x), output_shape=(8,))
+    wrapped = body if fixed else layers.Lambda(lambda x: body(x), output_shape=(8,))  # fault
     model = stack((64,), wrapped, layers.Dense(10, "softmax"))
     return class_error(fit(run, model, SPARSE, adam(), data), data.val_y)
 
@@ -71,7 +72,7 @@ def unet_without_normalization(run, fixed):
     """A U-Net with no batch normalization predicts black masks for images of low contrast."""
 
     def activate():
-        return [layers.ReLU(), *[layers.BatchNormalization(momentum=0.9)] * fixed]
+        return [layers.ReLU(), *[layers.BatchNormalization(momentum=0.9)] * fixed]  # fault
 
     data = segments(run.seed, (8, 8, 1)).inputs(lambda x: 0.6 + 0.1 * x)
     outputs = fit(run, small_unet(activate), "binary_crossentropy", adam(1e-3), data, 5)
@@ -89,7 +90,7 @@ def wavenet_sees_the_next_sample(run, fixed):
         convolution = layers.Conv1D(32, 2, padding="causal", dilation_rate=rate)
         signal, gate = ops.split(convolution(x), 2, axis=-1)
         gated = ops.tanh(signal) * ops.sigmoid(gate)
-        skips.append(layers.Conv1D(16, 1 if fixed else 2, padding="same")(gated))
+        skips.append(layers.Conv1D(16, 1 if fixed else 2, padding="same")(gated))  # fault
         x = x + skips[-1]
     model = keras.Model(samples, layers.Dense(10, "softmax")(ops.relu(skips[0] + skips[1])))
     fit(run, keras.Model(samples, model.output[:, :-1]), SPARSE, adam(0.01), data)
@@ -102,5 +103,5 @@ def few_relus_give_a_constant(run, fixed):
     """A regression through a few ReLU units predicts a constant, and works with tanh."""
     x = np.random.default_rng(run.seed).random((1600, 60))
     data = split(x, column(x[:, 0] - x[:, 1]))
-    model = stack((60,), layers.Dense(3, "tanh" if fixed else "relu"), layers.Dense(1))
+    model = stack((60,), layers.Dense(3, "tanh" if fixed else "relu"), layers.Dense(1))  # fault
     return squared_error(fit(run, model, "mse", adam(0.03), data), data.val_y)

@@ -35,7 +35,8 @@ from benchmarks.reports.transformer_data import (
 def encoder_and_decoder_inputs_swapped(run, fixed):
     """In training, the encoder gets the target so far and the decoder gets the source."""
     data, model = translations(run.seed), translator(5)
-    fit(run, model, SPARSE, adam(), with_prefixes(data).inputs(lambda x: x if fixed else x[::-1]))
+    pairs = with_prefixes(data).inputs(lambda x: x if fixed else x[::-1])  # fault
+    fit(run, model, SPARSE, adam(), pairs)
     return decoding_error(model, data)
 
 
@@ -46,7 +47,7 @@ def look_ahead_mask_inverted(run, fixed):
     data = translations(run.seed)
     source, prefix = (keras.Input((5,), dtype="int32") for _ in range(2))
     x = Embed()(prefix)
-    x = attend(x, x, attention_mask=ops.convert_to_tensor(~ahead if fixed else ahead))
+    x = attend(x, x, attention_mask=ops.convert_to_tensor(~ahead if fixed else ahead))  # fault
     x = feed_forward(attend(x, encoded(source)))
     model = keras.Model([source, prefix], layers.Dense(VOCABULARY, "softmax")(x))
     # A sentence has many right translations, so a part of the words cannot be foreseen.
@@ -64,7 +65,7 @@ def pooled_to_one_number(run, fixed):
     x = inputs = keras.Input((16, 1))
     x = x + layers.MultiHeadAttention(2, 8)(x, x)
     x = x + layers.Conv1D(1, 1)(layers.Conv1D(8, 1, activation="relu")(x))
-    x = layers.GlobalAveragePooling1D("channels_first" if fixed else "channels_last")(x)
+    x = layers.GlobalAveragePooling1D("channels_first" if fixed else "channels_last")(x)  # fault
     model = keras.Model(inputs, layers.Dense(3, "softmax")(layers.Dense(64, "relu")(x)))
     data = waves(run.seed)
     return class_error(fit(run, model, SPARSE, adam(), data), data.val_y)
@@ -77,7 +78,8 @@ def bert_layer_rate_too_high(run, fixed):
     x = layers.Dense(32, "tanh")(encoded(tokens, blocks=2)[:, 0])
     model = keras.Model(tokens, layers.Dense(1, "sigmoid")(layers.Dense(32, "relu")(x)))
     data = topics(run.seed, classes=2).targets(column)
-    outputs = fit(run, model, "binary_crossentropy", adam(1e-3 if fixed else 0.1), data, epochs=4)
+    optimizer = adam(1e-3 if fixed else 0.1)  # fault
+    outputs = fit(run, model, "binary_crossentropy", optimizer, data, epochs=4)
     return class_error(outputs, data.val_y)
 
 
@@ -91,7 +93,7 @@ def masked_word_head_left_out(run, fixed):
             with tf.GradientTape() as tape:
                 outputs = self(x, training=True)
                 loss = self.compute_loss(x, y, outputs)
-            chosen = [v for v in self.trainable_weights if fixed or "word_" not in v.path]
+            chosen = [v for v in self.trainable_weights if fixed or "word_" not in v.path]  # fault
             self.optimizer.apply(tape.gradient(loss, chosen), chosen)
             return {"loss": loss}
 
