@@ -45,21 +45,21 @@ def user_line(*, until: FrameType | None = None, making: object = None) -> Line 
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not until:
         code = frame.f_code
-        if _is_in_library(frame):
+        if is_in_library(frame):
             is_measuring = frame.f_globals.get("__name__", "").startswith(_MEASURING)
             if is_measuring or code.co_name in _TRAINING_LOOPS:
                 return None
         elif code in own:
             own.remove(code)
         else:
-            return _line_in(code.co_filename, frame.f_lineno)
+            return line_at(code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
 def line_of(frame: FrameType) -> Line | None:
     """The line that this very frame is at, if that is the user's."""
-    return None if _is_in_library(frame) else _line_in(frame.f_code.co_filename, frame.f_lineno)
+    return None if is_in_library(frame) else line_at(frame.f_code.co_filename, frame.f_lineno)
 
 
 def definition_of(function: object) -> Line | None:
@@ -68,7 +68,7 @@ def definition_of(function: object) -> Line | None:
     code, module = getattr(function, "__code__", None), getattr(function, "__module__", None)
     if code is None or is_library(code.co_filename, module or ""):
         return None
-    return _line_in(code.co_filename, code.co_firstlineno)
+    return line_at(code.co_filename, code.co_firstlineno)
 
 
 def name_of(path: str, folder: str) -> str:
@@ -85,13 +85,13 @@ def text_of(source: str, checksum: int, folders: Iterable[str | os.PathLike[str]
         return ""
     paths = [os.path.join(folder, name) for folder in (os.curdir, *folders)]
     for path in filter(None, (_named.get(name), *paths)):
-        for text in _read(path)[int(number) - 1 : int(number)]:
+        for text in read(path)[int(number) - 1 : int(number)]:
             if _checksum(text) == checksum:
                 return text.strip()
     return ""
 
 
-def _is_in_library(frame: FrameType) -> bool:
+def is_in_library(frame: FrameType) -> bool:
     """Code that is made from a string, as a dataclass's is, goes by the module that holds it."""
     path, space = frame.f_code.co_filename, frame.f_globals
     if path.startswith("<") and not path.startswith("<frozen"):
@@ -106,7 +106,8 @@ def _initializers(kinds: tuple[type, ...]) -> list[CodeType]:
     return [each.__code__ for each in functions if hasattr(each, "__code__")]
 
 
-def _line_in(filename: str, number: int | None) -> Line | None:
+def line_at(filename: str, number: int | None) -> Line | None:
+    """It is None if the file cannot be read, or is one that AutoGraph has generated."""
     path, changed, checksums = _first_sight(filename)
     if not (number and checksums):
         return None
@@ -118,7 +119,7 @@ def _line_in(filename: str, number: int | None) -> Line | None:
 @functools.cache
 def _first_sight(filename: str) -> tuple[str, float, list[int]]:
     path = filename if _cell_name(filename) else os.path.abspath(filename)
-    lines = [] if os.path.basename(path).startswith(_GENERATED) else _read(path)
+    lines = [] if os.path.basename(path).startswith(_GENERATED) else read(path)
     return path, _changed(path), [_checksum(text) for text in lines]
 
 
@@ -129,7 +130,7 @@ def _changed(path: str) -> float:
         return 0
 
 
-def _read(path: str) -> list[str]:
+def read(path: str) -> list[str]:
     if _cell_name(path):
         return linecache.getlines(path)
     if not os.path.isfile(path):

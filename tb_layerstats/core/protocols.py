@@ -116,8 +116,10 @@ class Network(Protocol):
     framework: str
     reducer: Reducer
     selection: Selection
-    sources: SourceNotes
-    """The back end notes the user's lines here, and each record stores those known by then."""
+
+    @property
+    def sources(self) -> SourceNotes:
+        """The back end notes the user's lines here, and each record stores those known by then."""
 
     def nodes(self) -> Sequence[Node]:
         """Parents come before children. Models build themselves late, so the list may grow."""

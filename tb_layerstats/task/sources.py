@@ -50,6 +50,8 @@ class Site(enum.Enum):
     """The optimizer makes its update. In Keras, it is given to `compile()`."""
     IDLE_OPTIMIZER = "idle_optimizer"
     """An optimizer is made, or else called, whose parameters get no gradients."""
+    RATE = "rate"
+    """The learning rate gets its value, where that is not as the optimizer is made."""
     SCHEDULE = "schedule"
     """The learning rate's schedule is made."""
     SCHEDULE_STEP = "schedule_step"
@@ -126,6 +128,9 @@ class SourceNotes:
         if self._lines.get((site, subject)) != line:
             self._encoded = None
         self._lines[site, subject] = line
+
+    def clear(self) -> None:
+        self._lines, self._encoded = {}, None
 
     def encoded(self) -> str:
         if self._encoded is None:

@@ -11,6 +11,7 @@ import keras
 
 from tb_layerstats.attach.session import Session
 from tb_layerstats.backends.keras import recorders
+from tb_layerstats.backends.keras.sources import making
 from tb_layerstats.backends.patch import Place, SharedPatch, definer
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ def wrapped(session: Session) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(wrappers.close)
         stack.enter_context(SharedPatch(wrappers.places).applied())
+        with session.guard("noting the program's lines", "Findings will have fewer"):
+            stack.enter_context(making.noting())
         stack.enter_context(session.when_idle(wrappers.report))
         recorders.adopters.append(adopt := lambda *given: wrappers.runs.adopt_recorder(*given))
         stack.callback(recorders.adopters.remove, adopt)

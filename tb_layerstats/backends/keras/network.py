@@ -1,6 +1,7 @@
 """Keras and TensorFlow models, as the core meets them."""
 
 import contextlib
+from typing import cast
 
 import keras
 
@@ -11,7 +12,9 @@ from tb_layerstats.backends.keras.primitives import primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import TensorExamples
 from tb_layerstats.backends.keras.snapshots.writer import SnapshotWriter
+from tb_layerstats.backends.keras.sources.gathering import KerasSources
 from tb_layerstats.backends.keras.stock.choice import writing
+from tb_layerstats.backends.keras.tap.base import KerasTap
 from tb_layerstats.backends.keras.task import KerasTask
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.protocols import Probe, Snapshots, Writer
@@ -31,10 +34,14 @@ class KerasNetwork(ModelTree):
     def __init__(self, models: object, selection: Selection, engine: Engine) -> None:
         super().__init__(models, selection)
         self.engine = engine
-        self.sources = SourceNotes()
+        self.lines = KerasSources(self)
         self.step_inputs = StepInputs()
         """During `fit()`, it knows what the model's `train_step` gives to the layers."""
         self._probes: dict[tuple[str, bool | None], ChunkedProbe] = {}
+
+    @property
+    def sources(self) -> SourceNotes:
+        return self.lines.gathered()
 
     def is_chief(self) -> bool:
         return self.engine.is_chief(self.weights())
@@ -65,6 +72,8 @@ class KerasNetwork(ModelTree):
         probe = self._probes.pop(key, None)
         if not (probe and probe.examples is examples and probe.take_up_new_examples()):
             probe = self._new_probe(root, examples, options)
+        if probe:
+            self.lines.note_pass([head.output.layer.name for head in probe.heads], probe.unheld)
         if probe and not examples.is_full:
             self._probes[key] = probe
         return probe
@@ -96,7 +105,10 @@ class KerasNetwork(ModelTree):
                 "Recorder needs Keras's TensorFlow back end. Set KERAS_BACKEND=tensorflow, or use "
                 "the LayerStats callback, which also works on JAX and PyTorch."
             )
-        return self.engine.loop_tap(self, options)
+        tap = self.engine.loop_tap(self, options)
+        own = cast(KerasTap, tap)
+        self.lines.optimizers, own.on_observe = own.optimizers, self.lines.note_update
+        return tap
 
     def task(self) -> KerasTask:
         return KerasTask(self, self.engine)

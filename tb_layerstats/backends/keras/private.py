@@ -4,18 +4,22 @@ import contextlib
 import inspect
 import io
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import keras
 from keras.src import backend
 from keras.src.backend.common import global_state, masking
 from keras.src.losses.losses import LossFunctionWrapper
+from keras.src.ops import node
 from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from tb_layerstats.backends.keras.tf_interop import is_tensorflows
 from tb_layerstats.backends.patch import Attribute
 
+Node = node.Node
+"""One is made for each call of a layer or an operation on symbolic tensors."""
 HEADS_METHOD = "_compute_attention"
 """In `MultiHeadAttention` and `GroupQueryAttention`, it takes the projected queries and keys."""
 SCORES_METHOD = "_apply_scores"
@@ -28,15 +32,29 @@ def fit_arguments(model: keras.Model) -> dict[str, object]:
     Keras tells a callback nothing about its data, and by the first hook `fit()` has been entered,
     so it cannot be wrapped. Yet reading a generator that is also training's would cost a batch.
     """
+    held = frame.f_locals if (frame := fit_frame(model)) else {}
+    return {n: held[n] for n in ("x", "validation_data", "y", "sample_weight") if n in held}
+
+
+def fit_frame(model: keras.Model) -> FrameType | None:
     frame = inspect.currentframe()
     while frame is not None:
-        with contextlib.suppress(KeyError):
-            if frame.f_code.co_name == "fit" and frame.f_locals["self"] is model:
-                held = frame.f_locals
-                given = {name: held[name] for name in ("x", "validation_data")}
-                return given | {name: held[name] for name in ("y", "sample_weight") if name in held}
+        held = frame.f_locals if frame.f_code.co_name == "fit" else {}
+        if held.get("self") is model and "x" in held and "validation_data" in held:
+            break
         frame = frame.f_back
-    return {}
+    return frame
+
+
+def takers(layer: object) -> list[keras.Operation]:
+    """The layers and operations that are given its output in a functional model."""
+    return [each.operation for each in getattr(layer, "_outbound_nodes", ())]
+
+
+def schedule_of(optimizer: keras.Optimizer) -> object:
+    """The schedule or function that gives its rate. `learning_rate` is only the present value."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if callable(rate) else None
 
 
 def _held_by(function: Any) -> list[Any]:

@@ -14,7 +14,7 @@ from tb_layerstats.backends.keras.engine import Engine, Stateless
 from tb_layerstats.backends.keras.model.arrays import on_host
 from tb_layerstats.backends.keras.model.intercept import Call, layer_calls
 from tb_layerstats.backends.keras.model.variables import on_tensorflow
-from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import ModelTree, loss_name
 from tb_layerstats.backends.keras.primitives import Nest, Tensor, primitives
 from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import Batch, numeric
@@ -60,11 +60,11 @@ class KerasTask:
             if head.loss is None or head.loss in ("crossentropy", "ce"):
                 continue
             loss, output = private.as_loss(head.loss), head.output
-            name = getattr(head.loss, "__name__", None) or type(head.loss).__name__
+            name = loss_name(head.loss)
+            is_entropy = "entropy" in name.lower() and not isinstance(head.loss, str)
             # On TensorFlow, Keras's own losses find the logits behind a softmax or a sigmoid.
-            forgives = on_tensorflow() and is_stock(head.loss) and "entropy" in name.lower()
+            forgives = on_tensorflow() and is_stock(head.loss) and is_entropy
             call = self._callable(model, head, loss, is_stock(head.loss))
-            name = head.loss if isinstance(head.loss, str) else name
             yield Objective(
                 output.layer.name, name, call, output.activation, batches, index, forgives
             )

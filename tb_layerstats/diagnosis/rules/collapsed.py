@@ -143,7 +143,7 @@ def _shrunk_away(run: RunView) -> Found | None:
     advice = f"Lower {decay}, or any other penalty, a hundredfold."
     found = Found(evidence, advice, run.steps[start], run.kernels[index], "weight_norm")
     # The penalty has acted from the first step, and beside tiny weights any update is large.
-    blames = blame.OPTIMIZER if recipe.decays_weights(run) else None
+    blames = blame.OPTIMIZER_SETTINGS if recipe.decays_weights(run) else None
     return replace(found, began=1, causes=("large_updates", *BLOCKED), blames=blames)
 
 

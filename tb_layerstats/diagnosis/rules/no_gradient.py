@@ -99,7 +99,7 @@ def _not_held(run: RunView) -> Found | None:
         "layer that calls them, in its __init__(). If they should not learn, set trainable=False.",
         torch="",
     )
-    return Found(evidence, advice, is_root=True, severity="error", blames=blame.LAYER.of(names[0]))
+    return Found(evidence, advice, is_root=True, severity="error", blames=blame.CALL.of(names[0]))
 
 
 def _without_experts(run: RunView, rows: list[int]) -> list[int]:

@@ -190,7 +190,7 @@ def _in_the_loss(run: RunView, found: Found, where: str, follows_ordinary_steps:
         if output.loss_is_nonfinite and not (output.outputs.nonfinite or output.targets.nonfinite):
             evidence = f" It arises inside {output.loss_name}, from outputs {span(output.outputs)}."
             advice = f"Look in {output.loss_name} for {_OPERATIONS}."
-            blames = blame.LOSS.of(output.loss_name)
+            blames = (blame.NAN | blame.LOSS).of(output.loss_name)
             return replace(unplaced, evidence=evidence, advice=advice, blames=blames)
     evidence = " The steps before it were ordinary." * follows_ordinary_steps
     advice = (

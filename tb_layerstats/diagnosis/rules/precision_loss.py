@@ -81,7 +81,7 @@ def _divides_by_zero(run: RunView) -> Found | None:
         is_root=True,
         severity="error",
         causes=causes,
-        blames=blame.PRECISION | blame.OPTIMIZER,
+        blames=blame.PRECISION | blame.OPTIMIZER_SETTINGS,
     )
 
 
@@ -141,4 +141,4 @@ def _under_epsilon(run: RunView) -> Found | None:
     )
     epsilon = run.words(keras="epsilon=", torch="eps=")
     advice = f"Lower the optimizer's {epsilon} a thousandfold, or scale the loss up."
-    return Found(evidence, advice, step, row, statistic, began=0, blames=blame.OPTIMIZER)
+    return Found(evidence, advice, step, row, statistic, began=0, blames=blame.OPTIMIZER_SETTINGS)

@@ -13,7 +13,7 @@ from tb_layerstats.diagnosis.rule import Rule
     scope="task",
     severity="hint",
     framework="torch",
-    blames=blame.OPTIMIZER,
+    blames=blame.OPTIMIZER_SETTINGS,
     example="""
     nn.init.normal_(model[0].weight), nn.init.normal_(model[0].bias)  # As from a checkpoint.
     + model[0].requires_grad_(False)

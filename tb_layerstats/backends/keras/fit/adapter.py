@@ -71,6 +71,7 @@ class FitAdapter:
         told = Told(self.earlier.printed[writer.directory], handled)
         tap = self._tap_of_fit = self._install_tap()
         tap.optimizer = self._optimizer
+        network.lines.note_fit(tap.optimizers)
         self.training = TrainingRun(
             instrument, tap, self._study, writer, log_dir, traits, told, limit
         )

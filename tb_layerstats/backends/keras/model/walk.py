@@ -113,6 +113,11 @@ def optimizers_of(module: Module) -> list[keras.Optimizer]:
     return list({id(each): each for each in held if isinstance(each, keras.Optimizer)}.values())
 
 
+def loss_name(loss: object) -> str:
+    """What findings call it."""
+    return loss if isinstance(loss, str) else getattr(loss, "__name__", None) or type(loss).__name__
+
+
 def _by_key(models: Any) -> dict[str, Module]:
     if _is_module(models) or _is_variables(models):
         return {"": models}

@@ -22,6 +22,7 @@ from tb_layerstats.backends.keras.probe.draws import Draws
 from tb_layerstats.backends.keras.probe.examples import Batch, TensorExamples
 from tb_layerstats.backends.keras.probe.scores import ProbeScores
 from tb_layerstats.backends.keras.probe.subject import Findings, KerasSubject
+from tb_layerstats.backends.keras.sources.calls import noting_calls
 from tb_layerstats.core.activations import CHUNK_BYTES
 from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.core.examples import default_size
@@ -291,13 +292,17 @@ class ChunkedProbe:
                 self.unheld.append(layer)
             return listener(call)
 
-        with layer_calls(noting):
+        with layer_calls(noting), self._noting_lines():
             if isinstance(model, keras.Layer):
                 result = model(x, training=False)
             else:
                 result = listener(Call(model, "__call__", (), {}, lambda: model(x)))
         self.heads = heads.find(model, self.examples.batches[0].y, result, log, self.options.task)
         return [head.tensors(result) for head in self.heads]
+
+    def _noting_lines(self) -> contextlib.AbstractContextManager[None]:
+        """Only until a pass has gone through, as an eager probe makes many."""
+        return contextlib.nullcontext() if self.outputs else noting_calls()
 
     def _fitting(self, most: int, alive: int) -> int:
         """A chunk's size, up to `most`, if an example's outputs take `alive` bytes at a time.

@@ -140,7 +140,7 @@ def _head(output: Output, index: int, target_index: int, loss: Loss, task: str |
     logits = getattr(loss, "from_logits", None)
     if output.activation in ("sigmoid", "softmax"):
         logits = False
-    elif "hinge" in _loss_name(loss):
+    elif "hinge" in _stock_name(loss):
         logits = True
     ignored = ignored_class(loss)
     return KerasHead(
@@ -158,7 +158,7 @@ def is_stock(loss: Loss) -> bool:
 def _loss_kind(loss: Loss) -> str:
     if loss is None:
         return "none"
-    name = _loss_name(loss)
+    name = _stock_name(loss)
     if not name:
         return "custom"
     if "categorical" in name or name in ("cce", "scce"):
@@ -169,7 +169,7 @@ def _loss_kind(loss: Loss) -> str:
     return "custom" if either else "regression"
 
 
-def _loss_name(loss: Loss) -> str:
+def _stock_name(loss: Loss) -> str:
     """The name of the Keras loss that this is, or extends; empty for the user's own."""
     if isinstance(loss, str):
         return loss.lower()

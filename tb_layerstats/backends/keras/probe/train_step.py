@@ -83,6 +83,7 @@ class TrainStepProbe(ChunkedProbe):
             intercept.layer_calls(observe),
             intercept.stateless_calls(observe),
             intercept.apply_calls(lambda _: None),
+            self._noting_lines(),
         ):
             self._train_step(x)
         ends = [result for layer, result in results if isinstance(layer, keras.Model)]

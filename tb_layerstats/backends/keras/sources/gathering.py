@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 
 import keras
@@ -20,8 +20,8 @@ _logger = logging.getLogger("tb_layerstats")
 
 class KerasSources:
     def __init__(self, tree: ModelTree) -> None:
-        self.optimizers: Callable[[], Mapping[int, keras.Optimizer]] = dict
-        """Gives the optimizer of each variable that has had a gradient, by the variable's key."""
+        self.optimizers: Mapping[int, keras.Optimizer] = {}
+        """The tap keeps here the optimizer of each variable that has had a gradient, by its key."""
         self._tree, self._notes = tree, SourceNotes()
         self._fit: training.FitLines | None = None
         self._outputs: list[str] = []
@@ -30,8 +30,8 @@ class KerasSources:
         """For each optimizer of a hand-written loop."""
         self._state: object = None
 
-    def note_fit(self) -> None:
-        self._state = self._fit = None
+    def note_fit(self, optimizers: Mapping[int, keras.Optimizer]) -> None:
+        self.optimizers, self._state, self._fit = optimizers, None, None
         with _quietly():
             self._fit = training.FitLines(self._tree.models[""])
 
@@ -43,11 +43,11 @@ class KerasSources:
                 self._loop_losses[id(optimizer)] = training.note_update(frame, optimizer)
 
     def note_pass(self, outputs: Sequence[str], unheld: Sequence[keras.Layer]) -> None:
-        """Takes the names of the layers that give the model's outputs, and see `Loop`."""
+        """Takes the names of the outputs' layers, and the layers that the model does not hold."""
         self._outputs, self._unheld, self._state = [*outputs], [*unheld], None
 
     def gathered(self) -> SourceNotes:
-        optimizers = self.optimizers()
+        optimizers = self.optimizers
         if (state := (NOTES.version, len(optimizers))) != self._state:
             self._state = state
             self._notes.clear()

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from tb_layerstats import lines
 from tb_layerstats.lines import Line
 
-_AUTOGRAPH = "tensorflow.python.autograph.impl."
+_AUTOGRAPH = "tensorflow.python.autograph."
 _PASSING_ON = (
     _AUTOGRAPH,
     "keras.src.utils.traceback_utils",

@@ -7,7 +7,7 @@ from types import FrameType
 import keras
 
 from tb_layerstats.backends.keras import private
-from tb_layerstats.backends.keras.probe.heads import loss_name
+from tb_layerstats.backends.keras.model.walk import loss_name
 from tb_layerstats.backends.keras.sources import stack, syntax
 from tb_layerstats.backends.keras.sources.layers import UNSAFE, Entry
 from tb_layerstats.backends.keras.sources.notes import NOTES
@@ -91,9 +91,10 @@ def of_optimizers(
             planned = code.result()
             # One that is given the present rate may only scale what the optimizer was made with.
             rate = planned if len(inspect.signature(fit.scheduler).parameters) == 1 else None
+        update = fit.compiled if fit and is_compiled else NOTES.of(optimizer).get(Site.UPDATE)
         sites = {
             Site.OPTIMIZER: noted.get(Site.MADE),
-            Site.UPDATE: fit.compiled if fit and is_compiled else NOTES.of(optimizer).get(Site.UPDATE),
+            Site.UPDATE: update,
             Site.RATE: rate or noted.get(Site.RATE),
             Site.SCHEDULE: planned,
         }

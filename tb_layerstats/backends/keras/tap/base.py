@@ -1,6 +1,7 @@
 """What the taps of all engines know of the variables and optimizers that they have seen."""
 
 from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
 
 import keras
 
@@ -37,8 +38,10 @@ class KerasTap:
         """The one that the model was compiled with, if any."""
         self.on_start: Callable[[bool], None] | None = None
         """See `core.tap.LoopTap`."""
+        self.on_observe: Callable[[FrameType, object], None] = lambda frame, optimizer: None
+        """In a hand-written loop, it is given the caller of `observe` and the optimizer."""
         self._on_sight: Callable[[bool], None] | None = None
-        self._optimizers: dict[int, keras.Optimizer] = {}
+        self.optimizers: dict[int, keras.Optimizer] = {}
         """The optimizer of each variable that has had a gradient, by the variable's key."""
         self._offered: set[int] = set()
         self._notes: dict[str, None] = {}
@@ -49,7 +52,7 @@ class KerasTap:
         self.faults.warn(sentence)
 
     def learning_rates(self) -> dict[int, float]:
-        optimizers = self._optimizers if self._offered else {0: self.optimizer}
+        optimizers = self.optimizers if self._offered else {0: self.optimizer}
         rates = {id(each): _on_host(present_rate(each)) for each in set(optimizers.values())}
         return {key: rates[id(each)] for key, each in optimizers.items() if each}
 
@@ -69,7 +72,7 @@ class KerasTap:
         return [w for w in weights if w.variable.trainable and selects(w.layer, w.name)]
 
     def _seen_optimizers(self) -> set[keras.Optimizer]:
-        return set(filter(None, self._optimizers.values() if self._offered else [self.optimizer]))
+        return set(filter(None, self.optimizers.values() if self._offered else [self.optimizer]))
 
     def _device_of(self, weight: KerasWeight) -> Hashable:
         raise NotImplementedError
@@ -82,9 +85,9 @@ class KerasTap:
         return primitives().is_on_accelerator(keras.ops.zeros(()))
 
     def _without_sums(self, steps: int) -> Gradients:
-        found = Gradients(steps, disconnected=self._offered - set(self._optimizers))
-        found.adam = OptimizerStates(self._optimizers.values()).state_of
-        found.one_loss = len(set(map(id, self._optimizers.values()))) <= 1
+        found = Gradients(steps, disconnected=self._offered - set(self.optimizers))
+        found.adam = OptimizerStates(self.optimizers.values()).state_of
+        found.one_loss = len(set(map(id, self.optimizers.values()))) <= 1
         found.notes = list(self._notes)
         return found
 
@@ -98,7 +101,7 @@ class KerasTap:
             if weight and not getattr(weight.variable, "overwrite_with_gradient", False):
                 self._offered.add(weight.key)
                 if gradient is not None:
-                    self._optimizers[weight.key] = optimizer
+                    self.optimizers[weight.key] = optimizer
                     given[weight] = gradient
         return given
 

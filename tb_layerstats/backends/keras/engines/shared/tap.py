@@ -242,7 +242,7 @@ class UpdateTap(KerasTap):
             return None
         # Overflow is how the scaler finds its scale, unless scaling cannot be the cause.
         weights = [w for key in update.keys if key is not None and (w := self._weights[key])]
-        may_overflow = skips_steps(self._optimizers[weights[0].key]) and update.scale > 1
+        may_overflow = skips_steps(self.optimizers[weights[0].key]) and update.scale > 1
         if may_overflow and not (states and states[update.suspects[-1]] >= SPOILT):
             return None
         first = next(weights[at] for at in backward_order(weights, update.suspects) if bad[at])

@@ -1,6 +1,7 @@
 """The tap of a `Recorder`, which checks what the user's loop gives it."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 
 import keras
@@ -41,6 +42,7 @@ class RecorderTap(GraphTap):
                 "and ignores them. Pass their model to Recorder too."
             )
         self.observed = True
+        self.on_observe(sys._getframe(1), optimizer)
         super().observe(gradients, variables, optimizer)
 
     def refuse_tracing(self, method: str) -> None:
