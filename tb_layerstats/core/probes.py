@@ -39,6 +39,8 @@ class ProbeSet:
     def __init__(self, network: Network, options: Options) -> None:
         self.examples: dict[str, Examples] = {}
         """By the name of the model to run them through. The name "" offers them to every model."""
+        self.awaits_examples = False
+        """None have come yet only because the first step was not heard."""
         self.can_listen = False
         """Whether the back end fills `heard` once there is a `reason_to_listen`."""
         self.reason_to_listen = ""
@@ -83,6 +85,8 @@ class ProbeSet:
 
     @property
     def has_all_examples(self) -> bool:
+        if not self.examples:
+            return not self.awaits_examples
         return all(examples.is_full for examples in self.examples.values())
 
     def close(self) -> None:

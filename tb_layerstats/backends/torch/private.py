@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Any, TypeAlias
+from types import FrameType
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import nn
@@ -37,6 +39,17 @@ BUFFERS = "_buffers"
 MEMBER_TABLES = ("_parameters", BUFFERS, "_modules")
 MODULE_CALL = "_call_impl"
 """The method of `nn.Module` through which every call goes, and which runs the hooks."""
+COMPILER = "torch._dynamo"
+LIGHTNING_EVENTS = [
+    (f"{package}.trainer.call", "_call_callback_hooks")
+    for package in ("lightning.pytorch", "pytorch_lightning")
+]
+TRANSFORMERS_EVENTS = "transformers.trainer_callback", "CallbackHandler", "call_event"
+"""Where the trainers call their callbacks: a module, and the path of attributes in it."""
+LIGHTNING_TUNERS = "lightning.pytorch.tuner.", "pytorch_lightning.tuner."
+_OUTER_CALL = nn.Module._wrapped_call_impl.__code__
+_FRAMES = torch._C._dynamo.eval_frame
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
@@ -60,6 +73,17 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """`named_parameters(recurse=False)`, ten times as fast. One with two names has both."""
     return {name: each for name, each in module._parameters.items() if each is not None}
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module]:
+    children = vars(module).get("_modules", {}).items()
+    return {name: each for name, each in children if each is not None}
+
+
+def without_fabric(module: nn.Module) -> nn.Module:
+    """The module that Lightning's Fabric calls, if this is its wrapper."""
+    is_wrapper = type(module).__name__ == "_FabricModule"
+    return module._modules.get("_forward_module", module) if is_wrapper else module
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -407,6 +431,39 @@ def compiled_from(function: Callable[..., object]) -> object | None:
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
+
+
+set_compiler = _FRAMES.set_eval_frame
+"""Sets what compiles this thread's frames, or None, and returns what did so before."""
+
+
+def never_compiled(function: _Function) -> _Function:
+    """The compiler passes over its frames, and need not be imported for that."""
+    if hasattr(_FRAMES, "set_code_exec_strategy"):
+        strategy = _FRAMES._FrameExecStrategy(
+            _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT
+        )
+        _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+    else:  # PyTorch 2.6
+        _FRAMES.skip_code(function.__code__)
+    return function
+
+
+def set_call_notice(notice: object) -> None:
+    """Sets the class attribute that each call of a module reads first, and expects to be None.
+
+    Once anything has been compiled it stays as it is, since a graph may depend on it.
+    """
+    if not getattr(sys.modules.get(f"{COMPILER}.convert_frame"), "FRAME_COUNTER", 0):
+        nn.Module._compiled_call_impl = notice
+
+
+def is_outermost_call(frame: FrameType) -> bool:
+    """Whether the frame begins the call of a module, and no other module is being called."""
+    outer = frame.f_back
+    while outer and outer.f_code is not _OUTER_CALL:
+        outer = outer.f_back
+    return frame.f_code is _OUTER_CALL and outer is None
 
 
 def global_forward_hooks() -> list[object]:

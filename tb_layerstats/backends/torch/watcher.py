@@ -11,6 +11,7 @@ from typing import ClassVar, NoReturn
 import torch
 
 from tb_layerstats.arguments import directory
+from tb_layerstats.backends.torch import oversight
 from tb_layerstats.backends.torch.arguments import Settings
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop import notes, steps
@@ -30,7 +31,7 @@ from tb_layerstats.backends.torch.loop.optimizers import OptimizerUpdates
 from tb_layerstats.backends.torch.loop.passes import BackwardRoots
 from tb_layerstats.backends.torch.loop.recipe import RecipeListener
 from tb_layerstats.backends.torch.loop.rollouts import Rollouts
-from tb_layerstats.backends.torch.loop.start import Checkpoints, FirstPass, Start
+from tb_layerstats.backends.torch.loop.start import Checkpoints, FirstPass, FirstSign, Start
 from tb_layerstats.backends.torch.loop.study import TrainingBatches
 from tb_layerstats.backends.torch.loop.tap import TorchTap
 from tb_layerstats.backends.torch.loop.targets import TargetListener
@@ -45,6 +46,7 @@ from tb_layerstats.backends.torch.ranks.shards import RankInstrument
 from tb_layerstats.backends.torch.ranks.steps import RankSteps
 from tb_layerstats.backends.torch.ranks.store import Ranks
 from tb_layerstats.backends.torch.tensors.scalars import held_if_single
+from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.recording import Recording
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.core.tap import StepSource
@@ -66,6 +68,7 @@ class Watcher(Recording):
     _inherited: ClassVar[list["Watcher"]] = []
     _stated_recipe = Recipe()
     """What a trainer says of itself."""
+    _kind_of_faults: ClassVar[type[Faults]] = Faults
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Watcher(Recording):
         self._path = path if files.is_remote(path) else os.path.abspath(path)
         self._ended_because = ""
         """Why it has closed, if the user did not ask for that."""
-        self.faults = Faults()
+        self.faults = self._kind_of_faults()
         network = self._network = TorchNetwork(model, settings.options.selection)
         network.loss = settings.loss
         settings.check_against(network)
@@ -94,11 +97,8 @@ class Watcher(Recording):
             instrument.probes.stop_probing(obstacle)
         elif network.is_built():
             instrument.probes.prepare()  # Wrong data must not end an earlier run.
-        if self._live:
-            gc.collect()  # Garbage may be all that still refers to an earlier model.
-        for other in list(self._live):
-            with other.faults.guard("making way for a later watch()"):
-                other._make_way_for(self)
+        self._oversight = self._find_oversight()
+        self._make_way()
         self._attach(instrument, ranks, settings, trainer)
         self._live.append(self)
         atexit.register(self._close_at_exit)
@@ -122,7 +122,7 @@ class Watcher(Recording):
 
         calls = ModelCalls(network, events)
         roots = BackwardRoots(events, settings.scaler)
-        backward = BackwardPasses(network, events, roots)
+        backward = self._backward = BackwardPasses(network, events, roots)
         self._updates = OptimizerUpdates(network, events, settings.optimizer)
         may_be_by_hand = not has_trainer and settings.optimizer is None
         self._by_hand = HandUpdates(network, events) if may_be_by_hand else None
@@ -155,9 +155,9 @@ class Watcher(Recording):
             ),
         )
 
-        self._writer = network.writer(self._path, self.faults)
+        self._writer = self._new_writer()
         traits = LoopTraits(has_callbacks=has_trainer, is_collective=network.is_sharded())
-        self._limit = settings.limit
+        self._limit = settings.limit or self._oversight.limit
         training = TrainingRun(
             instrument, tap, batches.study, self._writer, self._path, traits, limit=self._limit
         )
@@ -212,6 +212,7 @@ class Watcher(Recording):
             steps.FirstStep(training, network, ranks, said),
             FirstPass(training, network),
             Checkpoints(training),
+            FirstSign(self._oversight.on_training) if self._oversight.on_training else None,
             self._counter,
         )
         events.add(*filter(None, listeners))
@@ -270,6 +271,19 @@ class Watcher(Recording):
     def _models(self) -> list[torch.nn.Module]:
         return [node.module for node in self._network.nodes() if node.parent is None]
 
+    def _find_oversight(self) -> oversight.Oversight:
+        return oversight.announce(self, self._path, self._models)
+
+    def _new_writer(self) -> Writer:
+        return self._network.writer(self._path, self.faults)
+
+    def _make_way(self) -> None:
+        if self._live:
+            gc.collect()  # Garbage may be all that still refers to an earlier model.
+        for other in list(self._live):
+            with other.faults.guard("making way for a later watch()"):
+                other._make_way_for(self)
+
     def _make_way_for(self, new: "Watcher") -> None:
         """A notebook's cell has run again, a sweep has gone on, or models take turns."""
         if set(map(id, self._models)) == set(map(id, new._models)):
@@ -321,6 +335,7 @@ class Watcher(Recording):
             return
         atexit.unregister(self._close_at_exit)
         self._live.remove(self)
+        oversight.withdraw(self)
         try:
             with self.faults.guard("closing"):
                 self._catch_up()
@@ -330,7 +345,10 @@ class Watcher(Recording):
                     self._audit.note_end()
         finally:
             self._events.close()
-            with contextlib.closing(self._ranks):
+            with contextlib.ExitStack() as afterwards:
+                if self._oversight.on_closed:
+                    afterwards.callback(self._oversight.on_closed)
+                afterwards.callback(self._ranks.close)
                 super()._close(interrupted or self._updates.is_under_way)
 
 

@@ -74,6 +74,10 @@ class BackwardPasses(Listener):
         self._events.send(Listener.on_parameters, self._weights)
         self._hook()
 
+    def note_missed_pass(self) -> None:
+        """The gradients at hand were made before watching began, and may have been clipped."""
+        self._has_missed = True
+
     def is_untouched(self, parameter: torch.Tensor) -> bool:
         """Whether its gradient is as the backward pass left it, and holds no loss scale."""
         unused, grad = self._unused.get(key := id(parameter)), parameter.grad

@@ -28,6 +28,7 @@ class Capture(Listener):
         self.one_loss_a_call = True
         self._tree, self._probes, self._wanted = tree, probes, wanted
         self._notes = said
+        probes.awaits_examples = tree.is_late and wanted > 0
         self._has_stepped = self._is_stopped = False
         self._examples: dict[str, CallExamples] = {}
         self._nodes: dict[str, TorchNode] = {}
@@ -87,6 +88,7 @@ class Capture(Listener):
         self._finished = []
 
     def on_step_end(self, count: int, losses: object) -> None:
+        self._probes.awaits_examples &= not self._has_stepped
         self._has_stepped, self._finished = True, []
         self._stop_if_full()
 
@@ -95,7 +97,8 @@ class Capture(Listener):
 
     def stop(self) -> None:
         """The probe gets no more examples. Before the first step has ended, this does nothing."""
-        if self._is_stopped or not self._has_stepped:
+        is_early = self._probes.awaits_examples and not self._examples
+        if self._is_stopped or is_early or not self._has_stepped:
             return
         self._is_stopped, self._finished = True, []
         self.leave()

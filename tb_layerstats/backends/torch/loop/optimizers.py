@@ -58,7 +58,7 @@ class OptimizerUpdates(Listener):
     def begin(self) -> None:
         # They must run as they are, also where the optimizer's step is compiled.
         self._handles = [
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._enter)),
+            register_optimizer_step_pre_hook(torch.compiler.disable(self.enter)),
             register_optimizer_step_post_hook(torch.compiler.disable(self._leave)),
         ]
 
@@ -78,7 +78,7 @@ class OptimizerUpdates(Listener):
         while self._handles:
             self._handles.pop().remove()
 
-    def _enter(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
+    def enter(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         if is_capturing():
             return self._faults.warn("updates that a CUDA graph replays are not seen or counted.")
         outer = self._active and self._active[0]()

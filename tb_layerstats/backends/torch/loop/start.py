@@ -125,6 +125,22 @@ class FirstPass(Listener):
             self._training.on_first_batch()
 
 
+class FirstSign(Listener):
+    """Calls back once the model has a backward pass or an update."""
+
+    part = Start.part
+
+    def __init__(self, on_training: Callable[[], object]) -> None:
+        self._on_training = on_training
+
+    def on_backward(self) -> None:
+        self.leave()
+        self._on_training()
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self.on_backward()
+
+
 class Checkpoints(Listener):
     """Tells the core when an optimizer's state is taken, which is nearly always to be saved."""
 

@@ -51,6 +51,8 @@ class ModuleTree:
         """The modules whose calls have been copied."""
         self.has_run = False
         """A forward pass has moved the buffers since training started."""
+        self.is_late = False
+        """Watching began after training's first forward pass."""
         for node in self.nodes():
             _refuse_unsupported(node.module)
         self.reducer = Reducer(TorchOps())

@@ -53,10 +53,15 @@ def sources_of(root: torch.Tensor) -> Iterator[Node]:
 
 def leaves_of(tensor: torch.Tensor) -> set[int]:
     """The ids of the tensors that would get a gradient through this one."""
-    seen: set[Node] = set()
+    return set(map(id, leaves(tensor)))
+
+
+def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Their order depends on the graph alone, so it is the same on all ranks."""
+    seen: dict[Node, None] = {}
     waiting = [tensor.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
+            seen[node] = None
             waiting += (each for each, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return [node.variable for node in seen if hasattr(node, "variable")]

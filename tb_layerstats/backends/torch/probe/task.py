@@ -82,6 +82,8 @@ class TorchTask:
         self, probe: ShadowProbe | None, scored: list[list[Scored]], step: int
     ) -> Iterator[Objective]:
         """The first call stands for the start, also of a resumed run, and for no later step."""
+        if self._network.is_late and not step:  # Its first call may have come after an update.
+            return
         pairs = list(self._recent) if step else self._first
         if not (pairs or self._has_shown_first):
             pairs = self._first

@@ -1,0 +1,387 @@
+"""Decides when to begin watching, and which models belong together.
+
+A watcher is best set just before a model's first call, when nothing proves yet that it trains. So
+it is set on trial, by what the loop's code mentions, and the first backward pass checks that guess.
+Where no call was heard, watching begins with that pass, or at the latest with the first update.
+"""
+
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from tb_layerstats.attach.session import Session
+from tb_layerstats.attach.torch import models
+from tb_layerstats.attach.torch.hooks import PART, GlobalHooks
+from tb_layerstats.attach.torch.loop import TrainingLoop
+from tb_layerstats.attach.torch.models import Modules, keys_in, parameters_of
+from tb_layerstats.backends.torch import oversight, private
+from tb_layerstats.backends.torch.probe.graph import leaves, sources_of
+
+if TYPE_CHECKING:
+    from tb_layerstats.attach.torch.runs import Runs
+    from tb_layerstats.attach.torch.watchers import LoopWatcher
+
+_FIRST_PASSES = 8
+"""After any news, the graphs of so many backward passes are searched for other models."""
+_REVIEW_EVERY = 64
+
+
+class Finder(contextlib.ExitStack):
+    """Implements `hooks.Signs`. It keeps nothing alive but the models that it watches."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session, self._process = session, os.getpid()
+        self._own_runs: Runs | None = None
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        """In the order of their making, each with whether it has served a run."""
+        self._left: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        """The parameters that are left to a watcher of the program's, a trainer or Keras."""
+        self._passed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        """Those that have turned out not to be a trained model's."""
+        self._passes = 0
+        self._others_watch = False
+
+    def __enter__(self) -> "Finder":
+        self._hooks = GlobalHooks(self, self._session)
+        self.callback(self._hooks.close)
+        self.push(self._end_runs)
+        self.enter_context(self._session.when_idle(self._on_idle))
+        self.enter_context(oversight.adopting(self._adopt))
+        for model in oversight.watched_models():
+            self.leave(model)
+        if private.COMPILER in sys.modules:  # The first optimizer imports it.
+            found = (each for each in models.instances(Optimizer) if "param_groups" in vars(each))
+            self._optimizers.update(dict.fromkeys(filter(_is_programs, found), False))
+        self._hooks.listen()
+        return self
+
+    @property
+    def runs(self) -> "Runs":
+        """The first use imports the watcher, and with it PyTorch's compiler."""
+        if self._open_runs is None:
+            from tb_layerstats.attach.torch.runs import Runs
+
+            self._own_runs, self._process = Runs(self._session, self._on_closed), os.getpid()
+        assert self._own_runs
+        return self._own_runs
+
+    def leave(self, model: nn.Module) -> None:
+        """Someone else sees to this model."""
+        self._left.update((id(each), each) for each in model.parameters())
+        self._others_watch = True
+
+    def is_watched_by_program(self, model: nn.Module) -> bool:
+        return any(not _learning(model).isdisjoint(keys_in(m)) for m in oversight.watched_models())
+
+    def take_back(self, model: nn.Module) -> None:
+        for key in keys_in(model):
+            self._left.pop(key, None)
+        self._others_watch = False
+
+    def on_optimizer(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
+        if not _is_programs(optimizer):
+            return
+        self._optimizers.setdefault(optimizer, False)
+        for each in parameters if self._passed else ():
+            self._passed.pop(id(each), None)
+        if self._free(parameters):
+            self._wake()
+            if self._open_runs and self._taken().isdisjoint(map(id, parameters)):
+                self._open_runs.end_those_without_optimizer()
+
+    def before_call(self, module: nn.Module) -> None:
+        if not (module.training or self._optimizers) or private.is_replica(module):
+            return
+        module = private.without_fabric(module)
+        if watcher := self._watcher_of(module):
+            if not watcher.was_set_too_soon(module):
+                return
+            watcher.dismiss()
+        if not (free := self._free(module.parameters()) or self._free_beside(module)):
+            return
+        if models.is_of_keras(module):
+            return self.leave(module)
+        is_held = bool(self._holders(set(map(id, free))))
+        if not is_held and not module.training:
+            return
+        loop = TrainingLoop()
+        if not loop.names.isdisjoint(["backward", "grad", *["step"] * is_held]):
+            self._before_first_call(module, loop, is_held)
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self._passes += 1
+        if self._open_runs:
+            self._open_runs.review()
+        is_awaited = any(each.is_untried for each in self._watchers)
+        if is_awaited or self._passes <= _FIRST_PASSES:
+            self._search(loss)
+        elif self._passes % _REVIEW_EVERY == _FIRST_PASSES + 1 and self._may_rest():
+            self._hooks.rest()
+
+    def is_new(self, optimizer: Optimizer) -> bool:
+        parameters = [each for each in parameters_of(optimizer) if isinstance(each, nn.Parameter)]
+        if any(id(each) in watcher.keys for watcher in self._watchers for each in parameters[:1]):
+            return False
+        return self._is_unclaimed(parameters, heeds_passed=optimizer not in self._optimizers)
+
+    def before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
+        """A closure has yet to call the model. Any other update has had a pass that was missed."""
+        loop, parameters = TrainingLoop(), parameters_of(optimizer)
+        has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
+        # A scheduler or a checkpoint's loader may call `step()` before training.
+        if not (has_closure or (loop.is_loop and any(p.grad is not None for p in parameters))):
+            return
+        self._optimizers.setdefault(optimizer, False)
+        modules = Modules(loop, self._held_keys())
+        group = self._group(modules.models_with(parameters), loop, modules)
+        if watcher := self._watch(group, loop, modules, is_late=not has_closure):
+            watcher.join_update(optimizer, args, kwargs)
+        else:
+            self._pass_over(parameters)
+            del self._optimizers[optimizer]
+
+    def _before_first_call(self, module: nn.Module, loop: TrainingLoop, is_held: bool) -> None:
+        if not is_held and (served := self._runs_trained_by(loop)):
+            # It is a teacher or the like, unless a first backward pass is yet to reach it.
+            if not any(each.is_untried for each in served):
+                self._pass_over(module.parameters())
+            return None
+        trained = self._held_keys() if is_held else set()
+        modules = Modules(loop, trained)
+        model = modules.model_around(module, is_called=True)
+        if self._open_runs and self._open_runs.has_trained(model) and not model.training:
+            return self._pass_over(module.parameters())
+        if watcher := self._watcher_of(private.unwrapped(model)):  # It has gained a layer.
+            return watcher.refresh()
+        group = self._group([model], loop, modules)
+        loss = models.own_loss(loop)
+        if watcher := self._watch(group, loop, modules, is_late=False, loss=loss):
+            watcher.note_first_call(module)
+        else:
+            self._pass_over(module.parameters())
+
+    def _search(self, loss: torch.Tensor) -> None:
+        """Checks the watchers that are on trial against this pass, and looks for other models."""
+        reached, held = leaves(loss), self._held_keys()
+        keys = set(map(id, reached))
+        weights = [each for each in reached if isinstance(each, nn.Parameter) or id(each) in held]
+        has_inputs = any(not isinstance(each, nn.Parameter) for each in reached)
+        touched = [each for each in self._watchers if not keys.isdisjoint(each.keys)]
+        untried = [each for each in touched if each.is_untried]
+        for watcher in untried:
+            watcher.reaches_inputs = has_inputs
+        strays = self._free(weights)
+        if strays and touched:
+            hidden = {id(p) for w in touched for m in w.models for p in models.unregistered_in(m)}
+            self._pass_over(each for each in strays if id(each) in hidden)
+            strays = self._free(strays)
+        guessed = [model for watcher in untried for model in watcher.models]
+        kept = [each for each in guessed if not keys_in(each).isdisjoint(keys | held)]
+        is_right = len(kept) == len(guessed) and all(each.has_right_loss(loss) for each in untried)
+        if not (untried or strays):
+            return
+        loop = TrainingLoop()
+        # In `scaler.scale(loss_of(model(x)))`, the method is looked up before a watcher wraps it.
+        for watcher in untried:
+            watcher.note_scalers(_scalers_of(loss, loop, searches=False), loss)
+        if is_right and len(untried) < 2 and not strays:
+            return
+        modules = Modules(loop, held | keys)
+        found = modules.models_with(strays)
+        chosen = [each for each in found if not keys_in(each).isdisjoint(held)]
+        unheld = [each for each in found if keys_in(each).isdisjoint(held)]
+        if kept or chosen:  # The optimizer may have been denied a part of the model.
+            others = (each for each in unheld if each.training)
+            chosen += [m for m in others if not any(models.are_alike(m, k) for k in kept + chosen)]
+        elif not touched:  # With inputs among the leaves, `eval()` means an attribution or attack.
+            chosen = [each for each in unheld if each.training or not has_inputs]
+        if chosen or not is_right or len(untried) > 1:
+            scalers = _scalers_of(loss, loop, searches=True)
+            for watcher in untried:
+                watcher.dismiss()
+            if len(scalers) > 1:
+                return  # The gradients could not be unscaled, so it waits for the update.
+            group = self._group(kept + chosen, loop, modules)
+            if late := self._watch(group, loop, modules, is_late=True):
+                late.note_scalers(scalers, loss)
+                late.reaches_inputs = has_inputs
+        self._pass_over(self._free(strays))
+
+    def _group(
+        self, seeds: list[nn.Module], loop: TrainingLoop, modules: Modules
+    ) -> list[nn.Module]:
+        """With the models that share an optimizer, and those that the same loop is to train."""
+        seeds = [*filter(self._is_ours, seeds)]
+        if not seeds:
+            return []
+        keys = set().union(*map(keys_in, seeds))
+        own, used = self._holders(keys), [each for _, each in loop.uses(Optimizer)]
+        used += [vars(each).get("optimizer") for each in used]  # A library may wrap it.
+        found: list[nn.Module] = []
+        rivals: list[nn.Module] = []
+        for optimizer, has_served in list(self._optimizers.items()):
+            parameters = parameters_of(optimizer)
+            if optimizer in own:
+                has_served |= not self._taken(on_trial_too=False).isdisjoint(map(id, parameters))
+                if has_served and optimizer not in used:  # It is an earlier stage's.
+                    continue
+                found += modules.models_with(p for p in parameters if id(p) not in keys)
+            elif self._is_unclaimed(parameters, or_on_trial=True):
+                others = modules.models_with(parameters)
+                is_named = any(map(modules.is_used, others)) and not has_served
+                if is_named or (own and optimizer in used):
+                    rivals += others
+        if not all(any(models.are_alike(each, seed) for seed in seeds) for each in rivals):
+            found += rivals
+        group = list(seeds)
+        for model in filter(self._is_ours, found):
+            if not keys_in(model) <= keys:
+                group = [each for each in group if not keys_in(each) <= keys_in(model)] + [model]
+                keys |= keys_in(model)
+        order = [id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)]
+        places = {key: place for place, key in reversed(list(enumerate(order)))}
+        return sorted(group, key=lambda m: min(places.get(key, -1) for key in _learning(m)))
+
+    def _watch(
+        self,
+        group: list[nn.Module],
+        loop: TrainingLoop,
+        modules: Modules,
+        is_late: bool,
+        loss: nn.Module | None = None,
+    ) -> "LoopWatcher | None":
+        if not group:
+            return None
+        self._passes = 0
+        holders = self._holders(set().union(*map(keys_in, group)))
+        in_use = {id(p) for _, each in loop.uses(Optimizer) for p in parameters_of(each)}
+        with self._session.guard(f"watching {type(group[0]).__name__}", "It is not recorded"):
+            named = modules.named(group)
+            return self.runs.watch(named, bool(holders), in_use, is_late, loss)
+        for model in group:
+            self.leave(model)
+        return None
+
+    @property
+    def _open_runs(self) -> "Runs | None":
+        """A forked child leaves the parent's runs alone."""
+        return self._own_runs if self._process == os.getpid() else None
+
+    @property
+    def _watchers(self) -> "list[LoopWatcher]":
+        return self._open_runs.watchers if self._open_runs else []
+
+    def _watcher_of(self, module: nn.Module) -> "LoopWatcher | None":
+        keys = id(module), id(private.unwrapped(module))
+        return next((each for each in self._watchers if not each.modules.isdisjoint(keys)), None)
+
+    def _taken(self, on_trial_too: bool = True) -> set[int]:
+        watchers = (each for each in self._watchers if on_trial_too or not each.is_untried)
+        return set().union(*(each.keys for each in watchers))
+
+    def _free(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """Those that may learn, and that nobody has looked into."""
+        taken, left, passed = self._taken(), self._left, self._passed
+        learning = (each for each in parameters if each.requires_grad and id(each) not in taken)
+        return [each for each in learning if id(each) not in left and id(each) not in passed]
+
+    def _free_beside(self, module: nn.Module) -> list[torch.Tensor]:
+        """If it is a frozen part of a model that the loop uses, that model's free parameters."""
+        first = next(module.parameters(), None)
+        if first is None or first.requires_grad or id(first) in self._left:
+            return []
+        if not self._has_waiting_optimizer():
+            return []
+        around = (m for _, m in TrainingLoop().uses(nn.Module) if id(first) in keys_in(m))
+        return self._free(each for model in around for each in model.parameters())
+
+    def _is_unclaimed(
+        self, parameters: list[torch.Tensor], or_on_trial: bool = False, heeds_passed: bool = True
+    ) -> bool:
+        keys = {id(each) for each in parameters if each.requires_grad}
+        if not keys.isdisjoint(self._taken(not or_on_trial)) or not keys.isdisjoint(self._left):
+            return False
+        return bool(keys.difference(self._passed if heeds_passed else ()))
+
+    def _is_ours(self, model: nn.Module) -> bool:
+        if models.is_of_keras(model):
+            self.leave(model)
+        return bool(keys := _learning(model)) and keys.isdisjoint(self._left)
+
+    def _holders(self, keys: set[int]) -> list[Optimizer]:
+        return [o for o in self._optimizers if not keys.isdisjoint(map(id, parameters_of(o)))]
+
+    def _held_keys(self) -> set[int]:
+        return {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
+
+    def _runs_trained_by(self, loop: TrainingLoop) -> "list[LoopWatcher]":
+        watched = (self._watcher_of(module) for _, module in loop.uses(nn.Module))
+        return [each for each in watched if each and (each.is_held or each.has_begun)]
+
+    def _pass_over(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._passed.update((id(each), each) for each in parameters)
+
+    def _may_rest(self) -> bool:
+        """Whether only a new optimizer could announce another model."""
+        if any(not (each.is_held and each.has_begun) for each in self._watchers):
+            return False
+        return bool(self._watchers or self._others_watch) and not self._has_waiting_optimizer()
+
+    def _has_waiting_optimizer(self) -> bool:
+        """Whether one holds parameters that no run has, and that may be a model's."""
+        held = map(parameters_of, self._optimizers)
+        return any(
+            self._is_unclaimed([p for p in each if isinstance(p, nn.Parameter)]) for each in held
+        )
+
+    def _wake(self) -> None:
+        self._passes = 0
+        self._hooks.listen()
+
+    def _on_closed(self, watcher: "LoopWatcher") -> None:
+        if watcher.has_begun:
+            self._optimizers.update(dict.fromkeys(self._holders(watcher.keys), True))
+        elif watcher.has_failed_trial:
+            self._pass_over(p for model in watcher.models for p in model.parameters())
+
+    def _on_idle(self) -> None:
+        if self._open_runs:
+            self._open_runs.end_all()
+        self._wake()
+
+    def _adopt(self, directory: str, watched: list[nn.Module]) -> oversight.Oversight | None:
+        with self._session.guard(PART):
+            for model in watched:
+                self.leave(model)
+            return self.runs.adopt(directory, watched)
+        return None
+
+    def _end_runs(self, kind: type | None, *_: object) -> None:
+        if self._open_runs:
+            self._open_runs.end_all(is_interrupted=kind is not None)
+
+
+def _is_programs(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("tb_layerstats.")
+
+
+def _learning(model: nn.Module) -> set[int]:
+    return {id(each) for each in model.parameters() if each.requires_grad}
+
+
+def _scalers_of(loss: torch.Tensor, loop: TrainingLoop, searches: bool) -> list[GradScaler]:
+    """Those that may have scaled this loss. If the loop names none, it `searches` the process."""
+    if not any(node.name().startswith("Mul") for node in sources_of(loss)):
+        return []
+    scalers = [each for _, each in loop.uses(GradScaler)]
+    scalers = scalers or (models.instances(GradScaler) if searches else [])
+    return [each for each in scalers if private.loss_scale(each) is not None]
