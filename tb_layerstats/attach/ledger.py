@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     is_adopted: bool
     state: str
     working_directory: str = ""
+    is_in_kernel: bool = False
+    """If so, what it prints goes into a notebook, and not to the command's terminal."""
 
 
 class Ledger:

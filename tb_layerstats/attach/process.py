@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import os
 import signal
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,7 +97,7 @@ class ProcessSession(Session):
         self._noted.add(run)
         with self.guard("telling the command of a run"):
             facts = run.directory, run.is_chief, run.is_adopted, run.state
-            entry = Entry(os.getpid(), *facts, os.getcwd())
+            entry = Entry(os.getpid(), *facts, os.getcwd(), "ipykernel.kernelapp" in sys.modules)
             if run.state == AT_LAST_STEP:
                 self._stop(entry)
             self._ledger.note(entry)

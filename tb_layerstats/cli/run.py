@@ -181,6 +181,9 @@ def _tell_outcome(outcome: Outcome, ledger: Ledger, steps: int | None) -> None:
         tell(_why_nothing(ledger, has_failed=bool(outcome.status)))
     elif adopted := [_shown(entry.directory) for entry in outcome.entries if entry.is_adopted]:
         tell(f"The program watches a model itself, so those logs are in {listed(adopted, 5)}.")
+    elif not steps and any(entry.is_in_kernel for entry in outcome.entries):
+        runs = listed(map(_shown, outcome.directories), 5)
+        tell(f"Recorded {runs}. `tb-layerstats check` gives the findings of a run.")
     if not (steps and outcome.entries):
         return
     if outcome.status is None:

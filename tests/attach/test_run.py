@@ -115,7 +115,8 @@ def test_each_signal_arrives_once_and_death_by_one_shows(tmp_path):
             os.close(keyboard), os.close(terminal)
 
 
-def test_killing_the_command_kills_the_program(tmp_path):
+def test_killing_the_command_kills_the_program(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with start([*RUN, "--", PYTHON, "-c", COUNTING], tmp_path) as process:
         process.stdout.readline()
         process.kill()
