@@ -16,7 +16,7 @@ from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.options import Options
 from tb_layerstats.core.own_statistics import OwnStatistics
 from tb_layerstats.core.probes import ProbeSet
-from tb_layerstats.core.protocols import Network
+from tb_layerstats.core.protocols import NanTracer, Network
 from tb_layerstats.core.tap import Gradients
 from tb_layerstats.core.variables import Reduced, measure_variables
 from tb_layerstats.faults import Faults
@@ -35,7 +35,7 @@ class Instrument(Generic[_N]):
         self.network, self.options, self.faults = network, options, faults
         self.probes = ProbeSet(network, options)
         self._own = OwnStatistics(options.statistics, network.reducer)
-        self._patterns_checked = False
+        self._patterns_checked = self._has_traced_nan = False
         self._frozen = Frozen[Reduced](network.reducer)
 
     @young_collections_only()
@@ -65,6 +65,8 @@ class Instrument(Generic[_N]):
         name = estimator_name(options.estimator) if self.probes.ready else ""
         out.moment = dataclasses.replace(out.moment, estimator=name)
         out.layers, out.sources = self.layers(), network.sources
+        if not self._has_traced_nan and out.has_nonfinite_result():
+            self._trace_nan(values)
         for note in network.notes():
             out.note(note)
         self._warn_of_idle_patterns()
@@ -102,6 +104,14 @@ class Instrument(Generic[_N]):
         for name, layer in called.items():
             ordered += [layer, *following.get(name, [])]
         return {layer.name: layer for layer in ordered}
+
+    def _trace_nan(self, values: WeightValues | None) -> None:
+        """Once is enough, since the weights are soon spoilt too."""
+        self._has_traced_nan = True
+        with self.faults.guard("finding the line of a NaN"):
+            for probe in self.probes.ready:
+                if isinstance(probe, NanTracer):
+                    probe.trace_nan(values)
 
     def _layers_left_out(self) -> int:
         if not any(selection := self.network.selection):

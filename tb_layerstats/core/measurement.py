@@ -91,6 +91,11 @@ class Measurement:
                     return word + self._label(tensor)
         return None if math.isfinite(self._rows["", ""].get("logs/loss", 0)) else "the loss"
 
+    def has_nonfinite_result(self) -> bool:
+        """Whether an output of the model holds NaN or Inf, other than a mask."""
+        rows = (self._rows[key] for key, tensor in self._tensors.items() if tensor.is_output)
+        return any(r.get("activation_nonfinite") and "activation_masked" not in r for r in rows)
+
     def record(self) -> Record:
         scale = noise_scale(self.squared_norms, self.moment.batch_size, self.moment.population)
         self._rows["", ""].pop("noise_scale", None)

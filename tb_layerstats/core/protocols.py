@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from tb_layerstats.core.calls import Head, Output
 from tb_layerstats.core.examples import Examples
@@ -65,6 +65,14 @@ class Probe(Protocol):
 
     def subject(self, number: int, values: WeightValues | None) -> Subject:
         """The model with one batch, for the round of experiments of that number."""
+
+
+@runtime_checkable
+class NanTracer(Protocol):
+    """A probe that can follow single operations."""
+
+    def trace_nan(self, values: WeightValues | None) -> None:
+        """Runs the examples again, and notes the line at which their outputs' NaN arises."""
 
 
 class Backward(Protocol):

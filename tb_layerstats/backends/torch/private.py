@@ -33,6 +33,8 @@ SCRIPTING = {"torch.jit._recursive": "create_script_module", EXPORT: "_export_to
 DATA_PARALLEL_CALL = nn.parallel.DistributedDataParallel, "_pre_forward"
 REPLICAS_CALL = import_module("torch.nn.parallel.data_parallel"), "parallel_apply"
 """Where `DataParallel`, its subclasses and the function `data_parallel` run the replicas."""
+CLIPPING = import_module("torch.nn.utils.clip_grad"), "_clip_grads_with_norm_"
+"""`clip_grad_norm_` calls it, under whatever name the program has imported that."""
 Operator: TypeAlias = torch._ops.OpOverload
 HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
 BUFFERS = "_buffers"
@@ -385,6 +387,11 @@ def call_its_parts(operator: Operator, args: tuple, kwargs: dict[str, object]) -
 def has_storage(tensor: torch.Tensor) -> bool:
     """A tensor inside `torch.func` has none of its own."""
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def batches_from(iterator: Any) -> int:
+    """How many batches the iterator of a `DataLoader` has given."""
+    return int(getattr(iterator, "_num_yielded", 0))
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -23,6 +23,7 @@ from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.data import LoopData
 from tb_layerstats.backends.torch.loop.events import Events
 from tb_layerstats.backends.torch.loop.growth import LargerCalls, StateGrowth
+from tb_layerstats.backends.torch.loop.lines import LoopLines
 from tb_layerstats.backends.torch.loop.listening import Listening
 from tb_layerstats.backends.torch.loop.loss_calls import LossCalls
 from tb_layerstats.backends.torch.loop.losses import StepLoss
@@ -136,7 +137,7 @@ class Watcher(Recording):
             source = RankSteps(trace, network, ranks)
         recipe = RecipeListener(self._stated_recipe)
         tap = TorchTap(window, source, numerics, self._updates, said, recipe)
-        rollouts = Rollouts(calls)
+        rollouts, lines = Rollouts(calls), LoopLines(network)
         audit = self._audit = LoopAudit(network, ranks, rollouts)
         batches = TrainingBatches(network, tap, audit, calls)
         copies_examples = not (obstacle or network.rank or settings.data is not None)
@@ -197,6 +198,7 @@ class Watcher(Recording):
                 window,
                 tap,
                 recipe,
+                lines,
                 rollouts,
                 *rollouts.others,
                 audit,
@@ -227,6 +229,8 @@ class Watcher(Recording):
         if numerics:
             numerics.begin(network.nodes(), self.faults)
         calls.begin()
+        with self.faults.guard(lines.part):
+            lines.begin()
         self._updates.begin()
         loss_calls.begin()
         events.add(Wrappers(events))

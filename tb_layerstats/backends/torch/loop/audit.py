@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tb_layerstats.backends.torch import private
+from tb_layerstats.backends.torch import making, private
 from tb_layerstats.backends.torch.distributed import world_size
 from tb_layerstats.backends.torch.loop.by_hand import is_held, sample_of, values_of
 from tb_layerstats.backends.torch.loop.clearing import GradientClearing
@@ -17,9 +17,11 @@ from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, Upd
 from tb_layerstats.backends.torch.loop.rollouts import Rollouts
 from tb_layerstats.backends.torch.loop.scaled import ScaledGradients
 from tb_layerstats.backends.torch.loop.target_gradients import TargetGradients
+from tb_layerstats.backends.torch.model.lines import line_of_models
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.ranks.store import Ranks
 from tb_layerstats.backends.torch.tensors.transfer import Transfer
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.summary import HalfWeights, Loop
 
 _SECONDS = 5.0
@@ -87,6 +89,7 @@ class LoopAudit(Listener):
             self._eval_steps = [first, step, count + (step != latest)]
             if not count:
                 self._eval_layer = next(self._layers_with_modes(), "")
+                self._tree.sources.note(Site.EVAL, line_of_models(self._tree, Site.EVAL))
 
     def note_end(self) -> None:
         """The program has ended with the first weights. It may only have meant to score them."""
@@ -141,11 +144,11 @@ class LoopAudit(Listener):
 
         weights = self._tree.weights()
         known = {weight.key for weight in weights}
-        hidden = [
-            name
-            for name, module in self._in_plain_containers()
-            if any(is_left_out(p) and id(p) not in known for p in module.parameters())
-        ]
+        hidden = []
+        for name, module in self._in_plain_containers():
+            if any(is_left_out(p) and id(p) not in known for p in module.parameters()):
+                hidden.append(name)
+                self._tree.sources.note(Site.MADE, making.line_at(Site.MADE, module), name)
         layers = [w.layer for w in weights if w.is_parameter and is_left_out(w.tensor)]
         return tuple(dict.fromkeys([*hidden, *layers]))[:16], tuple(hidden[:16])
 

@@ -116,7 +116,7 @@ class AveragedWeights(Listener):
                 scored = [*map(self._sample_of, copies)]
                 self._begin(_Round(self._step(), scored, self._sample_of(model), is_copy=True))
 
-    def on_other_update(self) -> None:
+    def on_other_update(self, optimizer: object) -> None:
         self._leave_copies_alone()  # The other model may be one that is trained in its own right.
 
     def summary(self) -> ScoredWeights:

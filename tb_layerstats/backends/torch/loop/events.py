@@ -207,8 +207,8 @@ class Listener:
     def on_skip(self, update: Update) -> None:
         """A scaler has left this update out."""
 
-    def on_other_update(self) -> None:
-        """An optimizer has updated some other model."""
+    def on_other_update(self, optimizer: Optimizer) -> None:
+        """An optimizer is updating some other model."""
 
     def on_step_end(self, count: int, losses: Sequence[object]) -> None:
         """`count` steps are over and not yet measured. The last one's loss is the mean of these."""

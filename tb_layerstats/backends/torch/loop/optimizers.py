@@ -91,7 +91,7 @@ class OptimizerUpdates(Listener):
         except Exception as error:
             return self._faults.report(self.part, error)
         if facts is None:
-            return self._events.send(Listener.on_other_update)
+            return self._events.send(Listener.on_other_update, optimizer)
         self._active = weakref.ref(optimizer), facts
         return self._events.send(Listener.before_update, Update(optimizer, *facts))
 

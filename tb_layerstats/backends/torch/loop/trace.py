@@ -142,7 +142,7 @@ class TraceListener(Listener):
                     keys.append(tuple(k if used.get(k) is source else None for k in norms.keys))
         self._updates.append(((update.author, count_of_rates, tuple(keys)), held))
 
-    def on_other_update(self) -> None:
+    def on_other_update(self, optimizer: object) -> None:
         """A model that is not watched may be this one's adversary."""
         self._has_other = True
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tb_layerstats.backends.torch.model import conventions
 from tb_layerstats.backends.torch.model.shadow import Shadow
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
+from tb_layerstats.backends.torch.probe.lines import PassLines
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.core.calls import CallLog, Output
 from tb_layerstats.storage.record import Layer
@@ -64,6 +66,7 @@ class ForwardPass(TorchFunctionMode):
         arrange: Arrange,
         on_output: Callable[[Output, torch.Tensor], None],
         attention: AttentionCalls | None = None,
+        lines: PassLines | None = None,
     ) -> None:
         super().__init__()
         self.log = CallLog()
@@ -72,7 +75,7 @@ class ForwardPass(TorchFunctionMode):
         self._nodes = [node for node in nodes if not (node.only_holds_weights or node.why_unseen)]
         self._names = {node.name for node in nodes}
         self._arrange, self._on_output = arrange, on_output
-        self._attention = attention
+        self._attention, self._lines = attention, lines
         self._values = WeakIdKeyDictionary()
         self._calls: Counter[str] = Counter()
         self._stack: list[TorchNode] = []
@@ -112,6 +115,9 @@ class ForwardPass(TorchFunctionMode):
             result = self._attention.call(self._stack[-1].name, func, args, kwargs or {})
         else:
             result = func(*args, **kwargs or {})
+        if self._lines and self._stack and not self._is_busy:
+            name = getattr(func, "__name__", "")
+            self._tell(self._lines.hear, name, args, kwargs or {}, result, node and node.name)
         if node:
             self._visit(node, result, is_container=False)
         return result
@@ -134,12 +140,24 @@ class ForwardPass(TorchFunctionMode):
         if isinstance(sequence, torch.Tensor) and sequence.ndim == 3:
             self.sequence_batches.append(sequence.shape[1])
         self._stack.append(node)
+        if self._lines:
+            self._tell(self._lines.enter, node, sys._getframe())
+        result = None
         try:
             result = call()
         finally:
             self._stack.pop()
+            if self._lines:
+                self._tell(self._lines.leave, args, result)
         self.hear(node, result)
         return result
+
+    def _tell(self, hear: Callable[..., None], *arguments: object) -> None:
+        """A fault in finding lines costs the remaining lines, and not the probe."""
+        try:
+            hear(*arguments)
+        except Exception:
+            self._lines = None
 
     def _visit(self, node: TorchNode | _Function, result: object, is_container: bool) -> None:
         self._calls[node.name] += 1

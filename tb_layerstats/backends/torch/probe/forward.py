@@ -18,7 +18,7 @@ from tb_layerstats.backends.torch.probe import heads
 from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
 from tb_layerstats.backends.torch.probe.backlog import Backlog
 from tb_layerstats.backends.torch.probe.backward import FixedBackward
-from tb_layerstats.backends.torch.probe.calls import Arrange, ForwardPass
+from tb_layerstats.backends.torch.probe.calls import MOST_CALLS, Arrange, ForwardPass
 from tb_layerstats.backends.torch.probe.examples import (
     BATCH_SIZE,
     Call,
@@ -29,6 +29,7 @@ from tb_layerstats.backends.torch.probe.examples import (
     sampled,
 )
 from tb_layerstats.backends.torch.probe.joining import joined, plan_joining
+from tb_layerstats.backends.torch.probe.lines import FirstNan, PassLines
 from tb_layerstats.backends.torch.probe.subject import ShadowSubject
 from tb_layerstats.backends.torch.probe.trial import Trial, try_out
 from tb_layerstats.backends.torch.tensors import nested
@@ -42,6 +43,7 @@ from tb_layerstats.core.probes import NO_ROOM
 from tb_layerstats.core.protocols import CannotProbe, CannotProbeNow, Consumer
 from tb_layerstats.memory import EXAMPLES, LEAST
 from tb_layerstats.stats.slicing import power_of_two_within
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.study import Scored
 
 _CHUNK_BYTES, _DEVICE_CHUNK_BYTES = 4 << 20, 128 << 20
@@ -186,6 +188,16 @@ class ShadowProbe:
             return (part for part in self.parts(most) if self.size_of(part) == size)
 
         return FixedBackward(self.root.module, self.call, batches, size)
+
+    def trace_nan(self, values: WeightValues | None) -> None:
+        """Notes the line that makes the first NaN which reaches the model's result."""
+        for part in self.parts():
+            with self.shadow(values) as shadow:
+                with FirstNan() as mode:
+                    results = nested.tensors(self.call(shadow, part))
+                if lines := [mode.origins[each] for each in results if each in mode.origins]:
+                    return self.network.sources.note(Site.NAN, lines[0])
+        return None
 
     def expect_round(self, number: int | None) -> None:
         self._round, self._subject = number, None
@@ -343,10 +355,17 @@ class ShadowProbe:
         def run(
             call: Call, arrange: Arrange, on_output: Callable[[Output, torch.Tensor], None]
         ) -> tuple[ForwardPass, object]:
-            forward = ForwardPass(self._nodes, arrange, on_output)
+            # Further runs only look for the axes, with other sizes.
+            is_first, lines = not runs, PassLines(self.network.sources, call.size(), MOST_CALLS)
+            forward = ForwardPass(
+                self._nodes, arrange, on_output, lines=lines if is_first else None
+            )
             with self.shadow() as shadow, forward.following(shadow):
-                return forward, self.call(shadow, call)
+                result = self.call(shadow, call)
+            runs.append(call)
+            return forward, result
 
+        runs: list[Call] = []
         whole, is_set, count = self._calls[0], self.examples.is_set, BATCH_SIZE
         if is_set and whole.size() > 2:
             with contextlib.suppress(Exception):  # The model may take no other number of examples.

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import HOST
+from tb_layerstats.lines import Line, user_line
 
 _DROPOUTS = {
     **dict.fromkeys(
@@ -45,6 +46,7 @@ class Functions(TorchFunctionMode):
         self.dropout: str | None = None
         """The first layer in which it has acted."""
         self.dropout_rate = 0.0
+        self.dropout_line: Line | None = None
         self.draws_noise = False
         self.fills: set[tuple[int, float]] = set()
         self.precisions: frozenset[str] = frozenset()
@@ -87,6 +89,7 @@ class Functions(TorchFunctionMode):
     def _note_dropout(self, rate: float) -> None:
         if self.dropout is None and 0 < rate < 1:
             self.dropout, self.dropout_rate = self._layer(), rate
+            self.dropout_line = user_line()
 
     def _asked_of_the_unchanged(self, name: str, args: tuple) -> tuple:
         ids, other = args[0], args[1] if len(args) > 1 else 0

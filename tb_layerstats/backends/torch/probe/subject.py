@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.model import user_code
 from tb_layerstats.backends.torch.model.shadow import Around, Shadow
+from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe import alignment
 from tb_layerstats.backends.torch.probe.calls import MOST_CALLS
@@ -30,6 +31,7 @@ from tb_layerstats.core.model import WeightValues
 from tb_layerstats.core.protocols import CannotProbe
 from tb_layerstats.task.alignment import Alignment, align, next_position
 from tb_layerstats.task.experiments.subject import CannotRun, Edit, Observer, Pass
+from tb_layerstats.task.sources import Site
 
 _LARGEST_CONSTANT, _MOST_GRAPHS = 1 << 22, 8
 _MOST_KEPT = 1 << 20
@@ -41,6 +43,7 @@ class Runner(Protocol):
     """The part of the probe that makes shadows and calls them."""
 
     root: TorchNode
+    network: ModuleTree
 
     def shadow(
         self, values: WeightValues | None = None, training: bool = False
@@ -142,6 +145,8 @@ class ShadowSubject:
         output, layer = layers.scored(result, self._place_of_scores)
         draws = functions.draws(HOST if output is None else output.device)
         dropout = None if self._chooses(functions.dropout_rate) else functions.dropout
+        if dropout is not None:
+            self._runner.network.sources.note(Site.DROPOUT, functions.dropout_line, dropout)
         with _unheard():
             output = None if output is None else self._thinned(output)
             precisions = functions.precisions | _precisions_of(self._runner.root.module)

@@ -13,6 +13,8 @@ from tb_layerstats.backends.torch.arguments import Settings
 from tb_layerstats.backends.torch.tensors.scalars import held_if_single
 from tb_layerstats.backends.torch.watcher import Watcher
 from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.lines import Line
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.summary import Recipe
 
 FOLDER = "layerstats"
@@ -34,6 +36,10 @@ class TrainerWatcher(Watcher):
     @property
     def is_open(self) -> bool:
         return not (self._is_closed or self.faults.is_inherited)
+
+    def note_line(self, site: Site, line: Line | None) -> None:
+        if line:
+            self._network.sources.note(site, line)
 
     def offer_batch(self, batch: object) -> None:
         self._capture.take_targets_from(batch)

@@ -17,7 +17,9 @@ from tb_layerstats.backends.torch.trainers.common import (
     guarded,
 )
 from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.lines import definition_of
 from tb_layerstats.storage import files
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.summary import Recipe
 
 if TYPE_CHECKING:
@@ -62,7 +64,9 @@ class LayerStats(WatchingCallback, *_CALLBACKS):  # type: ignore[misc]
         log_dir = files.join(os.fspath(own), FOLDER)
         clips = bool(trainer.gradient_clip_val)  # Without it, the module may still clip by hand.
         recipe = Recipe("lightning", is_known=clips, clips=clips)
-        self._watch(module, log_dir, scaler, state, recipe)
+        watcher = self._watch(module, log_dir, scaler, state, recipe)
+        with watcher.faults.guard("finding the program's lines"):
+            watcher.note_line(Site.SETTINGS, definition_of(module.configure_optimizers))
 
     @guarded
     def on_train_batch_end(

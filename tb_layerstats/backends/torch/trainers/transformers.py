@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tb_layerstats.backends.torch import making
 from tb_layerstats.backends.torch.trainers.common import (
     FOLDER,
     TrainerWatcher,
@@ -13,7 +14,9 @@ from tb_layerstats.backends.torch.trainers.common import (
     guarded,
 )
 from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.lines import Line, user_line
 from tb_layerstats.storage import files
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.summary import Recipe
 
 _TIMINGS = ("_runtime", "_per_second", "_time")
@@ -32,6 +35,12 @@ class LayerStats(WatchingCallback, TrainerCallback):
         **keywords: Those of `watch`. Steps, epochs, logs and the scaler come from the trainer.
     """
 
+    _trainer_line: Line | None = None
+    """Where the trainer is made, and so is given its data."""
+
+    def on_init_end(self, *_: object, **__: object) -> None:
+        self._trainer_line = user_line()
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
@@ -46,7 +55,10 @@ class LayerStats(WatchingCallback, TrainerCallback):
         log_dir = files.join(own, "-".join(filter(None, (FOLDER, state.trial_name))))
         scaler = getattr(parts.get("optimizer"), "scaler", None)
         recipe = Recipe("transformers", is_known=True, clips=(args.max_grad_norm or 0) > 0)
-        self._watch(parts["model"], log_dir, scaler, start, recipe)
+        watcher = self._watch(parts["model"], log_dir, scaler, start, recipe)
+        watcher.note_line(Site.SETTINGS, making.line_at(Site.MADE, args))
+        for site in Site.DATA, Site.VALIDATION:
+            watcher.note_line(site, self._trainer_line)
 
     @guarded
     def on_step_end(
