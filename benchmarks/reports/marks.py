@@ -88,7 +88,7 @@ class Scope:
         """Follows the value into one of the benchmark's own functions."""
         name = getattr(call.func, "id", None)
         inner = [s for s in self.statements if isinstance(s, ast.FunctionDef) and s.name == name]
-        function = self.functions.get(name)
+        function = inspect.unwrap(self.functions.get(name))
         if not (inner or is_helper(function)):
             return
         given = arguments(call, inner[0] if inner else definition(function))
