@@ -108,19 +108,20 @@ def _initializers(kinds: tuple[type, ...]) -> list[CodeType]:
 
 def line_at(filename: str, number: int | None) -> Line | None:
     """It is None if the file cannot be read, or is one that AutoGraph has generated."""
-    path, changed, checksums = _first_sight(filename)
+    is_relative = not (os.path.isabs(filename) or _cell_name(filename))
+    path = os.path.abspath(filename) if is_relative else filename
+    changed, checksums = _first_sight(path)
     if not (number and checksums):
         return None
     # After an edit, nothing tells whether the old code is running or the new.
     is_known = number <= len(checksums) and _changed(path) == changed
-    return Line(path, number, checksums[number - 1] if is_known else 0)
+    return Line(os.path.normpath(path), number, checksums[number - 1] if is_known else 0)
 
 
 @functools.cache
-def _first_sight(filename: str) -> tuple[str, float, list[int]]:
-    path = filename if _cell_name(filename) else os.path.abspath(filename)
+def _first_sight(path: str) -> tuple[float, list[int]]:
     lines = [] if os.path.basename(path).startswith(_GENERATED) else read(path)
-    return path, _changed(path), [_checksum(text) for text in lines]
+    return _changed(path), [_checksum(text) for text in lines]
 
 
 def _changed(path: str) -> float:

@@ -18,6 +18,7 @@ from tb_layerstats.attach.session import Session
 from tb_layerstats.attach.torch.finder import Finder
 from tb_layerstats.backends.patch import SharedPatch, after_import
 from tb_layerstats.backends.torch import private
+from tb_layerstats.lines import Line, user_line
 
 _PART = "following the trainer"
 _CALLBACKS = "tb_layerstats.backends.torch.trainers."
@@ -50,6 +51,8 @@ class _Trainers:
         self._session, self._finder = session, finder
         self._callbacks: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         """By the trainer, while it trains."""
+        self._lines: weakref.WeakKeyDictionary[object, Line | None] = weakref.WeakKeyDictionary()
+        """Where each trainer of Transformers was made."""
 
     def wrap_lightning(self, original: _Function) -> _Function:
         @functools.wraps(original)
@@ -78,11 +81,15 @@ class _Trainers:
             handler: Any, event: str, args: Any, state: Any, *rest: Any, **more: Any
         ) -> Any:
             control = original(handler, event, args, state, *rest, **more)
-            if event == "on_train_begin":
+            if event == "on_init_end":
+                with self._session.guard(_PART):
+                    self._lines[handler] = user_line()
+            elif event == "on_train_begin":
                 with self._session.guard(_PART, "Its model is not recorded"):
                     if callback := self._begin(handler, handler.model, "transformers"):
                         parts = ("model", "optimizer", "train_dataloader")
                         given = {name: getattr(handler, name) for name in parts}
+                        callback.trainer_line = self._lines.get(handler)
                         callback.on_train_begin(args, state, control, **given)
             elif (callback := self._callbacks.get(handler)) and event in callback.events:
                 with self._session.guard(_PART):
@@ -123,8 +130,9 @@ def _callback_class(library: str) -> type:
     class Callback(base):
         events = frozenset(name for name in vars(base) if name.startswith("on_"))
 
-        def _watch(self, model: nn.Module, log_dir: str, *facts: Any) -> None:
+        def _watch(self, model: nn.Module, log_dir: str, *facts: Any) -> Any:
             self._watcher = self.follow(model, *facts)
+            return self._watcher
 
     return Callback
 

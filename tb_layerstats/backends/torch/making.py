@@ -79,13 +79,17 @@ def heard_by(hear: Callable[..., None]) -> Callable[[Callable], Callable]:
 
     def wrap(original: Callable) -> Callable:
         @functools.wraps(original)
+        @private.never_compiled
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not torch.compiler.is_dynamo_compiling():
-                try:  # noqa: SIM105  A context manager would be slower.
+                compiler = private.set_compiler(None)
+                try:
                     hear(result, *args, **kwargs)
                 except Exception:  # A line that is not noted is only absent.
                     pass
+                finally:
+                    private.set_compiler(compiler)
             return result
 
         return wrapper

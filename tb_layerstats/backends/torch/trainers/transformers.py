@@ -35,11 +35,11 @@ class LayerStats(WatchingCallback, TrainerCallback):
         **keywords: Those of `watch`. Steps, epochs, logs and the scaler come from the trainer.
     """
 
-    _trainer_line: Line | None = None
+    trainer_line: Line | None = None
     """Where the trainer is made, and so is given its data."""
 
     def on_init_end(self, *_: object, **__: object) -> None:
-        self._trainer_line = user_line()
+        self.trainer_line = user_line()
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -58,7 +58,7 @@ class LayerStats(WatchingCallback, TrainerCallback):
         watcher = self._watch(parts["model"], log_dir, scaler, start, recipe)
         watcher.note_line(Site.SETTINGS, making.line_at(Site.MADE, args))
         for site in Site.DATA, Site.VALIDATION:
-            watcher.note_line(site, self._trainer_line)
+            watcher.note_line(site, self.trainer_line)
 
     @guarded
     def on_step_end(

@@ -1,0 +1,247 @@
+"""Findings give the line that a program marks, in PyTorch. The programs are real files."""
+
+import runpy
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import tb_layerstats as ls
+from tb_layerstats.backends.torch import making
+from tb_layerstats.task.sources import Site
+
+pytestmark = pytest.mark.filterwarnings("ignore:tb_layerstats", "ignore:Using a target size")
+
+START = """\
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import tb_layerstats as ls
+
+torch.manual_seed(0)
+x = torch.randn(384, 8)
+y = x[:, :3].argmax(1)
+loader = optimizer = None
+criterion = nn.CrossEntropyLoss()
+model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(8, 16), nn.Linear(16, 3)
+
+
+def step(inputs, targets):
+    optimizer.zero_grad()
+    outputs = model(inputs)  # inputs
+    loss = criterion(outputs, targets)  # loss
+    loss.backward()
+    optimizer.step()  # update
+
+"""
+END = """
+optimizer = optimizer or torch.optim.Adam(model.parameters(), 0.01)
+with ls.watch(model, "runs", probe_size=64):
+    for batch in loader or zip(x.split(32), y.split(32)):  # batches
+        step(*batch)
+"""
+SEQUENTIAL = """
+    model = nn.Sequential(
+        nn.Linear(8, 3),
+        nn.Softmax(1),  # here
+    )"""
+SORTED = """
+    order = y.argsort()
+    loader = DataLoader(TensorDataset(x[order].repeat_interleave(4, 0),  # here
+                                      y[order].repeat_interleave(4)), 32)"""
+LARGE_RATE = "optimizer = torch.optim.SGD(model.parameters(), 1e6)  # here"
+# Each case has a rule and a change to the program. It is watched with the makings in sight.
+CASES = {
+    "a function after the layer's call": (
+        "output_mismatch",
+        """
+        class Net(Base):
+            def forward(self, x):
+                x = self.out(self.hidden(x).sigmoid()).view(-1, 1, 3)
+                x = F.softmax(x, 2)  # here
+                return x.squeeze(1)
+        model = Net()""",
+    ),
+    "a layer in a long statement": ("output_mismatch", SEQUENTIAL),
+    "a detach": (
+        "no_gradient",
+        """
+        class Net(Base):
+            def forward(self, x):
+                x = self.hidden(x).relu()
+                x = x.detach()  # here
+                return self.out(x)
+        model = Net()""",
+    ),
+    "the first NaN": (
+        "nonfinite",
+        """
+        class Net(Base):
+            def forward(self, x):
+                x = self.hidden(x)
+                x = x.log()  # here
+                x = x + 1
+                return self.out(x)
+        model = Net()""",
+    ),
+    "a mean over the batch": (
+        "examples_mix",
+        """
+        class Net(Base):
+            def forward(self, x):
+                x = self.hidden(x)
+                mean = x.mean(0)  # here
+                x = x - mean
+                return self.out(x)
+        model = Net()""",
+    ),
+    "attention without a mask": (
+        "future_leak",
+        """
+        tokens = (torch.randint(1, 3, (384, 9)).cumsum(1) + torch.randint(12, (384, 1))) % 12
+        x, y = tokens[:, :-1], tokens[:, 1:]
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.head = nn.Embedding(12, 4), nn.Linear(4, 12)
+            def forward(self, ids):
+                x = self.table(ids)
+                x = F.scaled_dot_product_attention(x, x, x)  # here
+                return self.head(x).mT
+        model = Net()""",
+    ),
+    "an initializer": (
+        "symmetric_init",
+        """
+        for weight in model.parameters():
+            nn.init.constant_(weight.data, 0.05)  # here""",
+    ),
+    "a loader": ("data_order", SORTED),
+    "a rate": ("update_too_large", LARGE_RATE),
+    "eval": ("eval_mode", "model.insert(2, nn.Dropout(0.1))\nmodel.eval()  # here"),
+    "an optimizer of other weights": (
+        "not_optimized",
+        "optimizer = torch.optim.SGD(Base().parameters())  # here",
+    ),
+    "a layer in a list": (
+        "not_optimized",
+        """
+        class Block(nn.Linear):
+            def __init__(self):
+                super().__init__(8, 8)
+        class Net(Base):
+            def __init__(self):
+                super().__init__()
+                self.blocks = [Block()]  # here
+            def forward(self, x):
+                return self.out(self.hidden(self.blocks[0](x)))
+        model = Net()""",
+    ),
+}
+
+
+def run(change, rule):
+    """Returns the finding's source, and a function that gives the source of a marked line."""
+    text = START + textwrap.dedent(change) + END
+    Path("train.py").write_text(text)
+    runpy.run_path("train.py")
+    [source] = [each.source for each in ls.diagnose("runs", hints=True) if each.rule == rule]
+    marks = {line.partition("  # ")[2]: n for n, line in enumerate(text.splitlines(), 1)}
+    return source, lambda mark: f"train.py:{marks[mark]}"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_line_is_the_marked_one(case):
+    rule, change = CASES[case]
+    with making.noting_lines():
+        source, marked = run(change, rule)
+    assert source == marked("here")
+
+
+@pytest.mark.parametrize(
+    ("rule", "change", "mark"),
+    [
+        (*CASES["a function after the layer's call"], "here"),
+        ("output_mismatch", SEQUENTIAL, "loss"),
+        ("update_too_large", LARGE_RATE, "update"),
+        ("data_order", SORTED, "batches"),
+        ("input_scale", "x = 1000 * x", "inputs"),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_under_the_one_line_it_is_where_the_fault_is_used(rule, change, mark):
+    source, marked = run(change, rule)
+    assert source == marked(mark)
+
+
+def test_the_line_that_sets_off_a_measurement_is_not_blamed():
+    assert run("model.insert(1, nn.LogSoftmax(0))", "examples_mix")[0] == ""
+
+
+def test_noting_leaves_no_trace_on_models_or_on_pytorch():
+    before = [dict(vars(owner)) for owner in (nn.Module, nn.init, torch.optim.Optimizer)]
+    with making.noting_lines():
+        layer = nn.Linear(2, 2)
+        nn.init.zeros_(layer.weight)
+        assert making.line_at(Site.MADE, layer) and making.initializer_of(layer.weight)
+        assert vars(layer).keys() == vars(nn.Linear(2, 2)).keys()
+        layer.load_state_dict(nn.Linear(2, 2).state_dict())
+        assert making.initializer_of(layer.weight) is None
+        torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.ones(2, 2)))
+    assert before == [vars(owner) for owner in (nn.Module, nn.init, torch.optim.Optimizer)]
+
+
+@pytest.mark.long
+def test_a_graph_that_makes_a_module_stays_whole():
+    def loss(outputs, targets):
+        return nn.MSELoss().to(outputs.device)(nn.ReLU()(outputs), targets)
+
+    def count():
+        torch.compiler.reset()
+        return torch._dynamo.explain(loss)(torch.ones(2), torch.zeros(2)).graph_count
+
+    plain = count()
+    with making.noting_lines():
+        assert count() == plain
+
+
+@pytest.mark.long
+def test_a_trainer_is_blamed_where_it_was_given_the_rate():
+    pytest.importorskip("transformers")
+    program = """\
+        import torch, transformers
+
+        class Net(torch.nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": torch.nn.functional.mse_loss(super().forward(x), labels)}
+
+        rows = [{"x": x, "labels": x.sum(0, keepdim=True)} for x in torch.randn(256, 8)]
+        arguments = transformers.TrainingArguments(
+            "out", learning_rate=1e6, optim="sgd", max_grad_norm=0, max_steps=12, use_cpu=True,
+            report_to="none", save_strategy="no",
+        )
+        trainer = transformers.Trainer(Net(8, 1), arguments, train_dataset=rows)
+        trainer.train()
+    """
+    Path("train.py").write_text(textwrap.dedent(program))
+    session = ls.auto("runs")
+    try:
+        runpy.run_path("train.py")
+    finally:
+        session.close()
+    assert [finding.source for finding in ls.diagnose("runs")] == ["train.py:8"]
