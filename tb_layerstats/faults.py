@@ -47,6 +47,8 @@ class Faults:
     """Turns exceptions into warnings, one for each part that fails."""
 
     def __init__(self, training: bool = True) -> None:
+        self.failures: dict[str, None] = {}
+        """The parts that have failed, in order."""
         self._said: set[str] = set()
         self._reassurance = "; training goes on" if training else ""
         self._process = os.getpid()
@@ -63,6 +65,7 @@ class Faults:
         if part not in self._said:
             _logger.debug("%s failed", part, exc_info=error)
         _release(error)
+        self.failures[part] = None
         self.warn(f"{part} failed ({cause_of(error)}). {outcome}{self._reassurance}.", part)
 
     def warn(self, message: str, key: str | None = None) -> None:

@@ -60,12 +60,13 @@ class Recorder(Recording):
         snapshots: bool = False,
         trace: bool = True,
         on_finding: Callable[[Finding], object] | None = None,
+        quiet: bool = False,
         batch_size: int | None = None,
         initial_step: int | None = None,
     ) -> None:
         options = Options(
             probe_size, schedule, gradient_window, include, exclude,
-            estimator, statistics, task, check_numerics, snapshots, trace, on_finding,
+            estimator, statistics, task, check_numerics, snapshots, trace, on_finding, quiet,
         )  # fmt: skip
         examples_a_step = 0 if batch_size is None else whole_number("batch_size", batch_size)
         step = _plain(initial_step)

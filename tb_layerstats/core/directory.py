@@ -64,7 +64,7 @@ class RunDirectory:
 
     def take(self) -> None:
         """From here on the run is written. An earlier one that it does not resume is set aside."""
-        self.earlier = History("", [])
+        earlier, self.earlier = self.earlier, History("", [])
         if not (self.is_waiting and self.is_chief):
             return
         self.is_waiting, journal = False, self._journal
@@ -72,6 +72,8 @@ class RunDirectory:
         if journal.writer.directory and self._is_new_run(self._read()):
             journal.set_aside(self._path)
             journal.snapshots = None
+        elif earlier.records and earlier.steps[-1] > self.start:
+            journal.void_findings_after(self.start)
         journal.writer.release()
         if self._rewinds_to:
             journal.rewind_to(self._rewinds_to)

@@ -45,20 +45,31 @@ class Instrument(Generic[_N]):
         gradients: Gradients | None = None,
         values: WeightValues | None = None,
         summaries: bool = True,
+        is_outline: bool = False,
     ) -> Measurement:
-        """Measures the present weights, or `values` in their place. A part that fails is absent."""
+        """Measures the present weights, or `values` in their place. A part that fails is absent.
+
+        An outline names the tensors, for the study of the task, and holds no statistic.
+        """
         network, options, gradients = self.network, self.options, gradients or Gradients()
         moment = dataclasses.replace(
             moment, framework=network.framework, own_statistics=tuple(options.statistics)
         )
         out = Measurement(moment, self.faults, self._own, summaries)
+        out.is_outline = is_outline
         runs_user_code = options.statistics or not is_built_in(options.estimator)
         streams = network.own_random_streams() if runs_user_code else contextlib.nullcontext()
         device = contextlib.closing(network.reducer.queue)
         memory = network.reducer.memory.measuring()
         with np.errstate(all="ignore"), streams, memory, device, running_jobs(self.faults) as jobs:
-            measure_variables(out, jobs, network, gradients, values, self._frozen)
-            self.probes.measure(out, jobs, values, gradients.sums)
+            if is_outline:
+                for weight in network.weights():
+                    if network.selection.selects(weight.layer, weight.name):
+                        out.add(weight.describe(), {})
+                self.probes.outline(out, values or {})
+            else:
+                measure_variables(out, jobs, network, gradients, values, self._frozen)
+                self.probes.measure(out, jobs, values, gradients.sums)
         out.values = values if self.probes.ready else None
         for tensor, statistics in self._own.finish():
             out.add(tensor, statistics)
@@ -69,7 +80,8 @@ class Instrument(Generic[_N]):
             self._trace_nan(values)
         for note in network.notes():
             out.note(note)
-        self._warn_of_idle_patterns()
+        if not is_outline:
+            self._warn_of_idle_patterns()
         return out
 
     @young_collections_only()
@@ -84,8 +96,9 @@ class Instrument(Generic[_N]):
         with self.faults.guard(task_study.PART), np.errstate(all="ignore"), memory, device:
             task = study.describe(probe, scored, out.moment.step, recent_loss)
             out.task = dataclasses.replace(task, layers_left_out=self._layers_left_out())
-            with self.faults.guard(AUDITING_TARGETS):
-                out.task = study.with_targets(out.task, probe, scored, out.moment.step)
+            if not out.is_outline:  # The audit takes a baseline from the scores only once.
+                with self.faults.guard(AUDITING_TARGETS):
+                    out.task = study.with_targets(out.task, probe, scored, out.moment.step)
             del scored  # The experiments may need its memory.
             experiments = self.probes.experiment(out, values)
             out.task = dataclasses.replace(out.task, experiments=experiments)

@@ -6,18 +6,21 @@ from collections.abc import Mapping
 import numpy as np
 
 from tb_layerstats.collector import young_collections_only
+from tb_layerstats.core.console import say
 from tb_layerstats.core.examples import Examples
+from tb_layerstats.core.last_line import Ending
 from tb_layerstats.core.measurement import Logs, Measurement, numbers_in
 from tb_layerstats.core.model import Key, WeightValues
 from tb_layerstats.core.protocols import Snapshots, Writer
 from tb_layerstats.core.reporter import Reporter
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec, summaries
+from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logged import LogBlock
 from tb_layerstats.storage.read_back import read_back
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import ROW, Block
-from tb_layerstats.words import labelled
+from tb_layerstats.words import labelled, printable
 
 READING = "reading the records"
 
@@ -46,7 +49,8 @@ class Journal:
         self.save_snapshot(out, examples, weights)
         if not self.nonfinite_said and (where := out.first_nonfinite()):
             self.nonfinite_said = True
-            print(f"\ntb_layerstats: NaN or Inf in {where} at step {out.moment.step}.", flush=True)
+            message = printable(f"NaN or Inf in {where} at step {out.moment.step}.")
+            say(f"\ntb_layerstats: {message}", sys.stdout)
         if self.writer.directory:
             self.reporter.add_record(encoded)
 
@@ -67,17 +71,21 @@ class Journal:
         outcome = "The new one goes to a folder writer-... inside it"
         with self._faults.guard(f"moving the earlier run in {log_dir}", outcome):
             if folder := self.writer.set_aside(log_dir):
-                print(
-                    f"tb_layerstats: This is a new run. The earlier one is now {folder}.",
-                    file=sys.stderr,
-                )
+                message = printable(f"This is a new run. The earlier one is now {folder}.")
+                say(f"tb_layerstats: {message}", sys.stderr)
                 # A running TensorBoard still holds the earlier run's steps.
                 voids = summaries.trace(Block(0, np.empty(0, ROW))), summaries.logs(LogBlock(0, {}))
-                self.writer.write(0, voids)
+                self.writer.write(0, [*voids, summaries.findings("A new run has begun.")])
 
     def rewind_to(self, record: Record) -> None:
         """Returns to a checkpoint: a record that is written again replaces all later ones."""
         self.writer.write(record.moment.step, [summaries.record(record)])
+
+    def void_findings_after(self, step: int) -> None:
+        """TensorBoard drops the texts from this step on, which were of steps that are replaced."""
+        self.writer.write(
+            step + 1, [summaries.findings(f"Training has resumed from step {step:,}.")]
+        )
 
     def write_scalars(self, epoch: int, logs: Logs) -> None:
         """Writes what the stock callback does at the end of an epoch."""
@@ -91,7 +99,8 @@ class Journal:
         self._faults.warn(f"step {step} has a non-finite gradient. It arose in {where}.")
 
     @young_collections_only()
-    def conclude(self) -> None:
+    def conclude(self, ending: Ending) -> None:
         """Reads the run back, so that training need not hold all of its records."""
         with self._faults.guard(READING, "There is no diagnosis"):
-            self.reporter.conclude(read_back(self.writer.directory))
+            history = read_back(self.writer.directory) if ending.is_written else History("", [])
+            self.reporter.conclude(history, ending)

@@ -45,6 +45,7 @@ class Measurement:
     ) -> None:
         self.moment, self.faults, self.own = moment, faults, own
         self.wants_summaries = wants_summaries
+        self.is_outline = False
         self.summaries: list[summaries.Value] = []
         self.layers: dict[str, Layer] = {}
         """The layers by name, in forward order."""

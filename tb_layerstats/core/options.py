@@ -49,6 +49,7 @@ class Options:
     snapshots: bool = False
     trace: bool = True
     on_finding: Callable[[Any], object] | None = None
+    quiet: bool = False
 
     @property
     def most_examples(self) -> int:
@@ -85,7 +86,7 @@ class Options:
             self._refuse("estimator", f"{given}, or {own}")
         if self.task is not None and self.task not in TASKS:
             raise ValueError(wrong("task", self.task, f"None or one of {TASKS}"))
-        for name in ("check_numerics", "snapshots", "trace"):
+        for name in ("check_numerics", "snapshots", "trace", "quiet"):
             if not isinstance(getattr(self, name), bool | np.bool_):
                 self._refuse(name, "True or False")
         if self.on_finding is not None and not _takes(self.on_finding, 1):

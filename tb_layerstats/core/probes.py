@@ -89,6 +89,10 @@ class ProbeSet:
             return not self.awaits_examples
         return all(examples.is_full for examples in self.examples.values())
 
+    @property
+    def gathered(self) -> int:
+        return max((examples.size for examples in self.examples.values()), default=0)
+
     def close(self) -> None:
         """Stops taking examples, so that all measurements see the same ones."""
         for examples in self.examples.values():
@@ -157,6 +161,29 @@ class ProbeSet:
         elif self.reason_to_listen:
             with out.faults.guard(PART):
                 self._add_heard(out)
+
+    def outline(self, out: Measurement, values: WeightValues) -> None:
+        """Names the outputs, and keeps the first scores. `measure` will report any fault."""
+        with caught() as errors:
+            try:
+                self.prepare()
+                if not all(weight.key in values for weight in self._network.weights()):
+                    return
+                for index, probe in enumerate(self.ready):
+                    probe.expect_round(self._experimenter.round_due(out.moment.step))
+                    scores = probe.first_scores(values)
+                    out.scored = out.scored if index else [[each] for each in scores]
+                    for output in probe.outputs:
+                        if self._network.selection.selects(*output.key):
+                            out.add(output.describe(), {})
+            except Exception as error:
+                return errors.append(error)
+        if self._probes:
+            out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)
+
+    def expect_stop(self, step: int) -> None:
+        """The last round of experiments is then no later than this step."""
+        self._experimenter.last_step = step
 
     def experiment(self, out: Measurement, values: WeightValues | None) -> Experiments:
         """Runs a round if one is due and the probes have served this measurement."""

@@ -57,6 +57,10 @@ class Probe(Protocol):
     def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
         """Hands over a chunk's selected outputs, and then yields its scores for each head."""
 
+    def first_scores(self, values: WeightValues) -> list[Scored]:
+        """The first chunk's scores for each head, or none where training's own calls of the loss
+        show them. It reduces nothing, and raises if `run` would have no room."""
+
     def backward(self, batch_size: int) -> Backward | None:
         """None for a model that has no gradients to give."""
 
@@ -106,6 +110,9 @@ class Writer(Protocol):
     def write_steps(self, events: Iterable[tuple[int, Sequence[Value]]]) -> None: ...
 
     def close(self) -> None: ...
+
+    def write_after_closing(self, step: int, values: Sequence[Value]) -> None:
+        """For the verdict, which is that of the finished log."""
 
 
 class Snapshots(Protocol):

@@ -53,7 +53,7 @@ class Recording(abc.ABC):
             self._record()
 
     def close(self) -> None:
-        """Measures the last step, closes the file and prints any findings."""
+        """Measures the last step, closes the file, and prints any findings and the verdict."""
         self._close(interrupted=False)
 
     def __enter__(self: _Self) -> _Self:
@@ -96,5 +96,4 @@ class Recording(abc.ABC):
             with contextlib.closing(self._writer):
                 self._flush()
                 self._training.on_train_end(interrupted)
-            if not interrupted:
-                self._training.report()
+            self._training.report()

@@ -1,5 +1,6 @@
 """Makes a run's records: it measures a step, adds what else is known of it, and writes it."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -18,10 +19,14 @@ from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.resume_audit import ResumeAudit
 from tb_layerstats.core.timeline import Timeline
 from tb_layerstats.core.windows import GradientWindows
-from tb_layerstats.storage.record import RUN, Moment, Tensor
+from tb_layerstats.storage.record import RUN, STOPPED, Moment, Tensor
 from tb_layerstats.task import study as task_study
+from tb_layerstats.task.summary import Loop, Stream
+from tb_layerstats.task.targets.audit import PART as AUDITING_TARGETS
 
 _PART = "measuring"
+_FEWEST_TO_PREVIEW = 8
+"""The trials of the loss take so many examples."""
 
 
 @dataclass
@@ -49,6 +54,10 @@ class Records:
         """The weights of the start, until their record is written."""
         self.blamed: tuple[Key, int] | None = None
         """Where and at which step `check_numerics` has found the first NaN or Inf."""
+        self.stop = math.inf
+        """The step at which training is stopped, if there is one."""
+        self._outline: Measurement | None = None
+        self._has_previewed = False
         self._instrument, self._study, self._journal = instrument, study, journal
         self._faults, self._cost = instrument.faults, CostMeter(instrument.faults)
 
@@ -79,9 +88,40 @@ class Records:
             with self._instrument.probes.as_they_are():
                 initial.measurement = self._measure_initial(initial, untouched)
 
+    def preview(self) -> None:
+        """While the record of step 0 waits for the probe's examples, the task is judged without it.
+
+        The first round of experiments runs now, and not again. No activation is reduced.
+        """
+        initial, probes = self.initial, self._instrument.probes
+        if self._has_previewed or not initial or probes.gathered < _FEWEST_TO_PREVIEW:
+            return
+        self._has_previewed = True
+        if initial.moment.step or not (values := initial.values()):
+            return
+        with self._faults.guard(_PART), self._cost.measuring(), probes.as_they_are():
+            out = self._instrument.measure(initial.moment, None, values, False, is_outline=True)
+            self._instrument.study_task(out, self._study)
+            if out.task:  # So few of training's examples are no yardstick for validation's.
+                task = dataclasses.replace(out.task, recipe=self._windows.tap.recipe())
+                out.task, self._outline = dataclasses.replace(task, validation=Stream()), out
+                self._journal.reporter.preview(out.record(), self._timeline.clock.step)
+
+    def preview_loop(self, loop: Loop, audits_targets: bool) -> None:
+        """Judges what the first steps have shown since the latest measurement or outline."""
+        if not ((out := self._journal.last or self._outline) and (task := out.task)):
+            return
+        step = self._timeline.clock.step
+        with self._faults.guard(AUDITING_TARGETS), np.errstate(all="ignore"):
+            task = self._study.with_targets(task, None, [], step) if audits_targets else task
+        with self._faults.guard(_PART):
+            out = copy.copy(out)
+            out.task = dataclasses.replace(task, loop=loop)
+            self._journal.reporter.preview(out.record(), step)
+
     def write_initial(self) -> None:
         """Measures the weights of the start, on the examples that the probe has by now."""
-        initial, self.initial = self.initial, None
+        initial, self.initial, self._outline = self.initial, None, None
         if initial is None:
             return
         out, probes = initial.measurement, self._instrument.probes
@@ -164,6 +204,8 @@ class Records:
             with self._faults.guard(task_study.PART), np.errstate(all="ignore"):
                 out.task = self._study.with_validation(out.task)
                 out.task = dataclasses.replace(out.task, recipe=self._windows.tap.recipe())
+        if out.moment.step >= self.stop:
+            out.note(STOPPED)
         self._resume.describe(out)
         if self.latest.validation:
             (curves, writer), self.latest.validation = self.latest.validation, None

@@ -7,7 +7,7 @@ The events come in this order. Only `on_train_begin` raises, and only for wrong 
             on_first_batch                     before the first update
             on_steps_begin, on_steps_end       for each step, or each group that runs as one
             on_data_end                        if the data runs out
-            on_validation_begin, on_validation_end, on_logs      after any step
+            on_validation_begin, on_validation_end, on_logs, on_early_signs      after any step
         on_epoch_end
     on_train_end
     report
@@ -16,6 +16,7 @@ A directory that is in use is left as it is until the first step ends, or until 
 """
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -23,13 +24,14 @@ from tb_layerstats.core import schedules
 from tb_layerstats.core.directory import RunDirectory
 from tb_layerstats.core.instrument import Instrument
 from tb_layerstats.core.journal import Journal
+from tb_layerstats.core.last_line import Ending
 from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.logs import LogBuffer
 from tb_layerstats.core.measurement import Logs
 from tb_layerstats.core.precision_recall import CurveCollector
 from tb_layerstats.core.protocols import Writer
 from tb_layerstats.core.records import Records, StepResults
-from tb_layerstats.core.reporter import Reporter, Told
+from tb_layerstats.core.reporter import Reporter, Told, Voice
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.core.resume_audit import ResumeAudit
 from tb_layerstats.core.tap import Mode, Tap
@@ -38,6 +40,7 @@ from tb_layerstats.core.tracing import Tracer
 from tb_layerstats.core.windows import PART, GradientWindows
 from tb_layerstats.storage.trace import Block
 from tb_layerstats.task import study as task_study
+from tb_layerstats.task.summary import Loop
 
 _LEAP_MEASUREMENTS = 8
 """The most measurements that leaps of the trace add to the default schedule."""
@@ -79,10 +82,11 @@ class TrainingRun:
         self._instrument, self._tap, self._study = instrument, tap, study
         self._traits = traits or LoopTraits()
         options, streams = instrument.options, instrument.network.own_random_streams
-        reporter = Reporter(
-            options.on_finding, self.faults, streams, writer.directory, told or Told()
-        )
+        # After a limit's last step, the command prints the findings itself.
+        voice = Voice(tells_findings=limit is None, tells_last_line=not options.quiet)
+        reporter = Reporter(options.on_finding, self.faults, streams, writer, told or Told(), voice)
         self._journal = Journal(writer, self.faults, reporter)
+        self._log_dir, self._home, self._is_interrupted = log_dir, writer.directory, False
         self._logged = LogBuffer(writer, self.faults)
         self._directory = RunDirectory(log_dir, instrument, self._journal)
         self._records = Records(instrument, study, self._journal)
@@ -135,7 +139,8 @@ class TrainingRun:
         start, history = self._directory.find_start(state)
         schedule = schedules.chosen(options.schedule, self.faults, network.own_random_streams)
         if self._limit:
-            self._stop = start.step + self._limit.left
+            self._records.stop = self._stop = start.step + self._limit.left
+            self._instrument.probes.expect_stop(self._stop)
             if not options.schedule:
                 schedule = schedules.until(self._stop - self._limit.steps, self._stop)
         timeline = self._timeline = Timeline(schedule, options.gradient_window, *start)
@@ -245,12 +250,22 @@ class TrainingRun:
         if initial and (not initial.is_copied or self._instrument.probes.has_all_examples):
             self._synchronise()
             self._record_initial()
+        elif initial and not (timeline.step_is_due or timeline.at_expected_epoch_end):
+            self._records.preview()
         if self._traits.has_callbacks and timeline.at_expected_epoch_end:
             self.on_data_end()
         elif timeline.step_is_due:
             self._synchronise()
             self._record()
         self._go_on()
+
+    def on_early_signs(self, loop: Loop, audits_targets: bool) -> None:
+        """The first steps may prove a fault in the `loop`, or in the targets, before a measurement.
+
+        The audit reads the first batches, so it may be asked for only if they are on the host.
+        """
+        if self._is_chief:
+            self._records.preview_loop(loop, audits_targets)
 
     def on_checkpoint(self) -> None:
         """Training may resume from here, so the trace is written as far as the device has come."""
@@ -340,6 +355,7 @@ class TrainingRun:
 
     def on_train_end(self, interrupted: bool = False) -> None:
         """After an interruption nobody knows whether the last step ran, so it is not measured."""
+        self._is_interrupted = interrupted
         try:
             self._record_initial()
             if not interrupted or self._records.latest.measurement:
@@ -360,19 +376,32 @@ class TrainingRun:
             self._tap.end()
 
     def report(self) -> None:
-        """Tells of the whole run's findings. Call it once the writer is closed."""
+        """Tells of the whole run's findings, and how it ended. Call it once the writer is closed."""
         if self._has_report:
-            self._journal.conclude()
+            self._journal.conclude(self._ending(is_postponed=False))
 
     def postponed_report(self) -> Callable[[], None] | None:
         """Gives `report` as a function that holds neither the model nor a measurement."""
         journal = copy.copy(self._journal)
         journal.last = journal.snapshots = None
-        return journal.conclude if self._has_report else None
+        ending = self._ending(is_postponed=True)
+        return functools.partial(journal.conclude, ending) if self._has_report else None
+
+    def _ending(self, is_postponed: bool) -> Ending:
+        folder = self._journal.writer.directory
+        return Ending(
+            self._log_dir if folder == self._home else folder,
+            self._step - self._directory.start,
+            self._step,
+            self._is_interrupted,
+            not self.is_waiting,
+            is_postponed,
+            tuple(self.faults.failures),
+        )
 
     @property
     def _has_report(self) -> bool:
-        return bool(self._is_chief and self._journal.writer.directory and not self.is_waiting)
+        return bool(self._is_chief and self._journal.writer.directory)
 
     @property
     def _step(self) -> int:

@@ -44,7 +44,7 @@ class Diagnosis:
         troubles = self._troubles(rule for rule in self._rules if rule.scope == "task")
         return [self._finding(trouble) for trouble in troubles if trouble.found.is_certain]
 
-    @property
+    @functools.cached_property
     def hints(self) -> list[Finding]:
         return [self._finding(trouble) for trouble in self._troubles(self._hints)]
 

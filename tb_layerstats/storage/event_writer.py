@@ -32,6 +32,7 @@ class EventWriter:
         self._held: list[bytes] | None = None
         self._is_store = False
         self._announced = ""
+        self._closed_file: tuple[list[str], str, bytes, int] | None = None
         self._end_file()
 
     def open_or_explain(self) -> None:
@@ -106,8 +107,17 @@ class EventWriter:
         """What is still held is dropped. Afterwards `directory` is where the run now is."""
         with contextlib.suppress(Exception):
             self.directory = self._moved_to() or self.directory
+        if self._size:
+            self._closed_file = self._written, self._name, self._uploaded, self._size
         self._written, self._held = [], self._held and []
         self._end_file()
+
+    def write_after_closing(self, step: int, values: Sequence[Value]) -> None:
+        """Adds to the file that was closed, unless a newer writer has the directory by now."""
+        if self._closed_file and not self._is_superseded():
+            self._written, self._name, self._uploaded, self._size = self._closed_file
+            EventWriter.write(self, step, values)
+            self.close()
 
     def _end_file(self) -> None:
         self._name, self._uploaded = "", b""
@@ -120,7 +130,8 @@ class EventWriter:
         # Trackers follow only the files that have this host's name after the time.
         name = f"events.out.tfevents.{seconds}.{socket.gethostname()}"
         name += f".layerstats.{nanoseconds:09}.{self._identity}"
-        self._check_owner()
+        if self._is_superseded():
+            self._move_aside()
         if self._is_store and self._resent + self._size > MOST_RESENT_BYTES:
             self._end_file()
         # A file that never took a write is used again, or a full disk would collect empty ones.
@@ -170,13 +181,12 @@ class EventWriter:
             return earlier.moved_to(self.directory, self._written[-1])
         return None
 
-    def _check_owner(self) -> None:
+    def _is_superseded(self) -> bool:
         try:
             owner = files.read(files.join(self.directory, OWNER_FILE))
         except OSError:
-            return
-        if owner and owner != self._identity.encode():
-            self._move_aside()
+            return False
+        return bool(owner) and owner != self._identity.encode()
 
     def _move_aside(self) -> None:
         """Moves to a subfolder, as readers would take a newer writer for a restart of this run.

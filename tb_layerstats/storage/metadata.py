@@ -7,6 +7,7 @@ TRACE_TAG = "layerstats/trace"
 TRACE_VERSION = 1
 LOGS_TAG = "layerstats/logs"
 LOGS_VERSION = 1
+FINDINGS_TAG = "layerstats/findings"
 HPARAMS_TAG = "_hparams_/session_start_info"
 
 

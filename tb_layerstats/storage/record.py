@@ -80,6 +80,8 @@ FROM_TRAINING = "training"
 """Activations are those of training's own forward pass in the measured step."""
 LEFT_OUT = "There was no room in memory to reduce the activations of "
 """The start of the note that names the layers which a record lacks for this reason."""
+STOPPED = "Training was stopped here by --steps, so what takes longer to show was not checked."
+"""The note on the last record of a run that would have gone on."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import textwrap
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,13 @@ from tensorboard.plugins.pr_curve.metadata import create_summary_metadata as pr_
 
 from tb_layerstats.stats.precision_recall import THRESHOLDS
 from tb_layerstats.storage import codec, logged, trace_codec, trackers
-from tb_layerstats.storage.metadata import LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
+from tb_layerstats.storage.metadata import (
+    FINDINGS_TAG,
+    LOGS_TAG,
+    PLUGIN_NAME,
+    RECORD_TAG,
+    TRACE_TAG,
+)
 from tb_layerstats.storage.record import Record
 from tb_layerstats.storage.trace import Block
 
@@ -77,6 +84,11 @@ def trace(block: Block) -> Value:
 def logs(block: logged.LogBlock) -> Value:
     """Like a block of the trace, it is written at the step `block.first`."""
     return _strings(LOGS_TAG, PLUGIN_NAME, (), [logged.encode(block)])
+
+
+def findings(text: str) -> Value:
+    """For the Text dashboard. As a block of code, no name in it can be taken for Markdown."""
+    return _strings(FINDINGS_TAG, "text", (), [textwrap.indent(text, "    ").encode()])
 
 
 def keras_model(config: str) -> Value:

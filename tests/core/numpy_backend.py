@@ -144,6 +144,9 @@ class Probe:
             consume(output, result, self.size)
         yield [Scored(self._examples.y, results[-1], None)]
 
+    def first_scores(self, values):
+        return next(self.run(lambda *_: None, values))
+
     def backward(self, batch_size):
         return None
 
@@ -308,7 +311,7 @@ class Tap:
 class Observed:
     """A model with a `TrainingRun`, for tests that send the events themselves."""
 
-    def __init__(self, model, log_dir, traits=None, told=None, data=None, **options):
+    def __init__(self, model, log_dir, traits=None, told=None, data=None, limit=None, **options):
         options, faults = Options(**options), Faults()
         network = Network(model, options.selection)
         instrument = Instrument(network, options, faults)
@@ -320,7 +323,9 @@ class Observed:
         for x, y in map(batch, range(1, 9)):
             study.training.add_inputs([x])
             study.training.add_targets(y)
-        self.run = TrainingRun(instrument, self.tap, study, self.writer, str(log_dir), traits, told)
+        self.run = TrainingRun(
+            instrument, self.tap, study, self.writer, str(log_dir), traits, told, limit
+        )
         self.run.batch_size = BATCH
 
     def steps(self, count):
@@ -331,8 +336,7 @@ class Observed:
     def close(self, interrupted=False):
         self.run.on_train_end(interrupted)
         self.writer.close()
-        if not interrupted:
-            self.run.report()
+        self.run.report()
 
 
 @dataclass

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from tb_layerstats.core.reporter import Reporter, Told
+from tb_layerstats.core.last_line import Ending
+from tb_layerstats.core.reporter import Reporter, Told, Voice
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import codec
+from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.task.summary import Loop, OutputSummary, Stream, Task, Values
 from tests.diagnosis.prefixes import assert_what_is_certain_stays
 from tests.diagnosis.synthetic import Run, in_torch
@@ -20,12 +23,13 @@ def reported(run, has_handler):
     """What the handler was given, and after how many records."""
     history, handled, count = run.history(), [], 0
     handler = (lambda finding: handled.append((finding.rule, count))) if has_handler else None
-    reporter = Reporter(handler, Faults(), contextlib.nullcontext, "train", Told())
+    writer = mock.Mock(EventWriter, directory="train")
+    reporter = Reporter(handler, Faults(), contextlib.nullcontext, writer, Told(), Voice())
     for record in history.records:
         count += 1
         reporter.add_record(codec.encode(record))
     print("The last step.")
-    reporter.conclude(history)
+    reporter.conclude(history, Ending("train", 450, 450, False, True, False, ()))
     return handled
 
 

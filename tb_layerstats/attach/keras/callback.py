@@ -76,8 +76,5 @@ class AddedLayerStats(LayerStats):
         self.report = fit.training.postponed_report()
 
     def _abandon(self) -> None:
-        fit = self._fit
         with self._faults.guard("finishing the run"):
             super()._abandon()
-        if fit:
-            self._report(fit)

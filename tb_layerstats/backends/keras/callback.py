@@ -50,6 +50,7 @@ class LayerStats(StockOutput):
         snapshots: Keep the weights at each measurement, for `Replay`.
         trace: Keep every step's loss, gradient norm and learning rate, and explain their leaps.
         on_finding: Called once with each finding, as soon as it is known.
+        quiet: Leave out the line with which a run ends. Findings are still printed.
     """
 
     _limit: StepLimit | None = None
@@ -80,10 +81,11 @@ class LayerStats(StockOutput):
         snapshots: bool = False,
         trace: bool = True,
         on_finding: Callable[[Finding], object] | None = None,
+        quiet: bool = False,
     ) -> None:
         self._options = Options(
             probe_size, schedule, gradient_window, include, exclude,
-            estimator, statistics, task, check_numerics, snapshots, trace, on_finding,
+            estimator, statistics, task, check_numerics, snapshots, trace, on_finding, quiet,
         )  # fmt: skip
         check_data(data)
         super().__init__(
@@ -256,6 +258,7 @@ class LayerStats(StockOutput):
                 fit.finish(interrupted=True)
             finally:
                 self._close_writers()
+            self._report(fit)
 
 
 # KerasTuner gives each trial a run of its own, but only for callbacks of this class name.

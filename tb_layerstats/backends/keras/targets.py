@@ -16,13 +16,13 @@ from tb_layerstats.task.data import DataSample
 from tb_layerstats.task.study import Objective, Scored, lenient
 from tb_layerstats.task.targets import entropy
 from tb_layerstats.task.targets.audit import (
-    FIRST_BATCHES,
     INPUT_BYTES,
     MOST_KEPT,
     Declared,
     TargetBatch,
     rows_within,
 )
+from tb_layerstats.task.targets.summary import FIRST_BATCHES
 
 _SAMPLE = 1 << 18
 _SCATTERED = 0.25

@@ -21,6 +21,7 @@ from tb_layerstats.backends.torch.loop.by_hand import HandUpdates
 from tb_layerstats.backends.torch.loop.calls import ModelCalls
 from tb_layerstats.backends.torch.loop.capture import Capture
 from tb_layerstats.backends.torch.loop.data import LoopData
+from tb_layerstats.backends.torch.loop.early import EarlySigns
 from tb_layerstats.backends.torch.loop.events import Events
 from tb_layerstats.backends.torch.loop.growth import LargerCalls, StateGrowth
 from tb_layerstats.backends.torch.loop.lines import LoopLines
@@ -215,6 +216,7 @@ class Watcher(Recording):
             FirstPass(training, network),
             Checkpoints(training),
             FirstSign(self._oversight.on_training) if self._oversight.on_training else None,
+            None if network.rank else EarlySigns(training, network, audit),
             self._counter,
         )
         events.add(*filter(None, listeners))

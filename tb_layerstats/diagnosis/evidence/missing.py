@@ -85,7 +85,8 @@ def steps(run: RunView, count: int) -> NotChecked | None:
 
 
 def time_to_learn(run: RunView) -> NotChecked | None:
-    return None if run.progress.is_long_enough else _too_short(run, ENOUGH_STEPS)
+    needed = max(run.progress.steps_to_learn, ENOUGH_STEPS)
+    return None if run.progress.is_long_enough else _too_short(run, needed)
 
 
 def trace(run: RunView) -> NotChecked | None:
@@ -191,4 +192,7 @@ def loop(run: RunView, count: int) -> NotChecked | None:
 def _too_short(run: RunView, count: int) -> NotChecked:
     if run.untrained:
         return _UNTRAINED
+    if run.is_stopped:
+        reason = f"Training was stopped before it had {count:,} steps."
+        return NotChecked(reason, "Raise --steps, or leave it out.")
     return NotChecked(f"The run has under {count} steps.", TRAIN_LONGER)

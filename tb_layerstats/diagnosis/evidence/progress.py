@@ -35,7 +35,8 @@ class Progress:
         self.steps = int(history.steps[-1] - history.steps[0])
         epochs = history.epochs[-1] - history.epochs[0]
         enough = next((n for least, n in LITTLE_DATA.items() if epochs >= least), ENOUGH_STEPS)
-        self.is_long_enough = self.steps >= (ENOUGH_WHILE_LIVE if is_live else enough)
+        self.steps_to_learn = ENOUGH_WHILE_LIVE if is_live else enough
+        self.is_long_enough = self.steps >= self.steps_to_learn
 
     @functools.cached_property
     def outputs(self) -> list[tuple[int, OutputSummary]]:

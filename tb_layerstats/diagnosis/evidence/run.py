@@ -8,7 +8,7 @@ import numpy as np
 from tb_layerstats.diagnosis.evidence.numbers import known, largest, number
 from tb_layerstats.diagnosis.evidence.progress import Progress
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.record import Layer
+from tb_layerstats.storage.record import STOPPED, Layer
 
 LASTING = 3  # Trouble in training counts once so many measurements in a row show it.
 LOSS_STANDS = 0.9  # A loss that keeps more of its first value than this has not really fallen.
@@ -25,7 +25,9 @@ class RunView:
 
     def __init__(self, history: History, is_live: bool = False, rows: Sequence[int] = ()) -> None:
         """`rows` are those of one model. Without them, this is the whole run."""
-        self.history, self.is_live = history, is_live
+        self.history, self.is_stopped = history, STOPPED in history.notes
+        self.is_live = is_live = is_live or self.is_stopped
+        """More steps would follow, also if `--steps` has stopped it, so it may yet come right."""
         self.tensors = tensors = history.tensors
         self.is_whole = not rows
         rows = rows or range(len(tensors))

@@ -87,7 +87,7 @@ def _sequence(run: RunView) -> Found | NotChecked | None:
             torch=f"{advice} With Transformers, pass labels= and use the model's own loss, and "
             "leave decoder_input_ids out. For a masked language model, mask the inputs.",
         )
-    is_certain = task.targets.is_complete and shifts.same == "tokens"
+    is_certain = task.targets.are_shifts_settled and shifts.same == "tokens"
     return Found(evidence, advice, is_certain=is_certain)
 
 

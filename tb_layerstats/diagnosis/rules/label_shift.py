@@ -55,4 +55,4 @@ def label_shift(run: RunView) -> Answer:
     advice = "Shift the targets once only. Look in the data, in the model and in the loss."
     if shifts.is_declared:
         advice = "The model shifts its labels by itself, so pass a copy of input_ids as labels."
-    return Found(evidence, advice, is_certain=task.targets.is_complete)
+    return Found(evidence, advice, is_certain=task.targets.are_shifts_settled)

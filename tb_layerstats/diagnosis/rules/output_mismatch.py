@@ -165,12 +165,16 @@ def _out_of_range(run: RunView, output: OutputSummary) -> Found | None:
     scale = output.constant_loss if has_baseline else max(output.loss, own[0].loss)
     if not output.reachable_loss > OUT_OF_REACH * scale:
         return None
+    # Among the few examples of a preview, one stray target could weigh far more than it will.
+    (low, high), targets = BOUNDS[output.gives], output.targets
+    is_gross = not low <= targets.mean - targets.std / 2 <= targets.mean + targets.std / 2 <= high
+    is_certain = (has_baseline or output is own[0]) and (is_gross or bool(run.history.statistics))
     evidence = (
         f"Its {output.gives} gives values {_reach(output)}, and the targets run "
         f"{span(output.targets)}. The loss cannot fall under "
         f"{number(output.reachable_loss)}."
     )
-    return Found(evidence, _WIDEN, is_certain=has_baseline or output is own[0])
+    return Found(evidence, _WIDEN, is_certain=is_certain)
 
 
 def _out_of_reach(run: RunView, output: OutputSummary) -> Found | None:

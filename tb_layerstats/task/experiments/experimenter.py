@@ -1,6 +1,7 @@
 """Decides when a round of experiments is due, and keeps the most telling outcome of each."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 from tb_layerstats.faults import is_out_of_memory
@@ -29,6 +30,8 @@ _TELLING = MOVED, UNKNOWN, STILL, IRRELEVANT, ""
 
 class Experimenter:
     def __init__(self, reducer: Reducer) -> None:
+        self.last_step = math.inf
+        """Where training will be stopped, if that is known."""
         self._reducer = reducer
         self._steps: list[int] = []
         """Those of the rounds so far."""
@@ -44,8 +47,10 @@ class Experimenter:
         steps, number = self._steps, len(self._steps)
         if number == len(_STEPS_TO_ROUND):
             return None
-        is_due = not steps or step >= max(steps[0] + _STEPS_TO_ROUND[number], steps[-1] + 1)
-        return number if is_due else None
+        if not steps:
+            return number
+        due = min(steps[0] + _STEPS_TO_ROUND[number], self.last_step)
+        return number if step >= max(due, steps[-1] + 1) else None
 
     def run(self, step: int, subjects: Mapping[str, Callable[[int], Subject]]) -> None:
         """Each function takes the number of the round, by which it chooses a batch."""

@@ -13,7 +13,7 @@ from tb_layerstats.task.alignment import Alignment, Targets
 from tb_layerstats.task.targets import entropy
 from tb_layerstats.task.targets.columns import ColumnSearch
 from tb_layerstats.task.targets.endings import RowEnds
-from tb_layerstats.task.targets.summary import Baseline, Shifts, TargetSummary
+from tb_layerstats.task.targets.summary import FIRST_BATCHES, Baseline, Shifts, TargetSummary
 
 MOST_VALUES = 1 << 17
 """Of a batch with more values in one input, only the first rows are looked at."""
@@ -21,8 +21,6 @@ MOST_KEPT = 4 * MOST_VALUES
 """An array that is still larger is not looked at."""
 INPUT_BYTES = 4 << 20
 """The copies of the inputs take about so much, over all batches."""
-FIRST_BATCHES = 8
-"""These show how the targets lie, and what kind of loss it is. The others only add to counts."""
 PART = "auditing the targets"
 _FEW_CLASSES, _FEWEST_COUNTED = 4, 32
 _MOST_UNKNOWN = 0.2

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+FIRST_BATCHES = 8
+"""These show how the targets lie, and what kind of loss it is. The others only add to counts."""
+
 
 @dataclass(frozen=True)
 class Shifts:
@@ -98,3 +101,8 @@ class TargetSummary:
     column: Column = Column()
     endings: Endings = Endings()
     baseline: Baseline = Baseline()
+
+    @property
+    def are_shifts_settled(self) -> bool:
+        """Whether the batches that decide `shifts` have all been seen."""
+        return self.is_complete or (self.compared >= FIRST_BATCHES and not self.empty_rows)

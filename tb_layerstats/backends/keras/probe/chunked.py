@@ -159,6 +159,10 @@ class ChunkedProbe:
                     held, scores.asked = [], 0
         yield from ([fetch() for fetch in each] for each in held)
 
+    def first_scores(self, values: WeightValues) -> list[Scored]:
+        with contextlib.closing(self.run(lambda *_: None, values)) as chunks:
+            return next(chunks, []) if self.heads else []
+
     def expect_round(self, number: int | None) -> None:
         self._shares_a_pass = number is not None and self._way.engine == "xla"
         self._first_scores = None

@@ -97,6 +97,19 @@ class LoopAudit(Listener):
             learning = [w.tensor for w in self._tree.weights() if w.tensor.requires_grad]
             self._never_trained = is_held(learning)
 
+    def first_faults(self) -> Loop:
+        """The part of `describe` that more steps cannot take back. It waits for no device."""
+        stale = self._clearing.describe() if self._clearing.is_settled else (0, ())
+        first, _, count = self._eval_steps or (0, 0, 0)
+        return Loop(
+            is_seen=True,
+            stale_updates=stale[0],
+            stale_layers=stale[1],
+            eval_since=first,
+            eval_steps=count,
+            eval_layer=self._eval_layer,
+        )
+
     def describe(self, step: int) -> Loop:
         unoptimized, unregistered = self._unoptimized() if step and self._updates else ((), ())
         first_sample = None if self._updates else self._first_sample

@@ -7,7 +7,7 @@ from torch.utils.hooks import unserializable_hook
 from tb_layerstats.backends.torch.loop.events import Listener, Update
 from tb_layerstats.backends.torch.model.isolation import is_isolated
 from tb_layerstats.backends.torch.model.tree import ModuleTree
-from tb_layerstats.backends.torch.tensors.transfer import numbers
+from tb_layerstats.backends.torch.tensors.transfer import Transfer, numbers
 
 _UPDATES, _MOST_PASSES = 8, 512
 """A gradient is watched for so many of its optimizer's updates."""
@@ -24,6 +24,7 @@ class _Watched:
         self.leftovers: list[torch.Tensor | float] = []
         """For each backward pass, whether it met a gradient that was not zero."""
         self.is_done = False
+        self._transfer: Transfer | None = None
 
         def look(_: torch.Tensor) -> None:
             if not (self.is_done or is_isolated()):
@@ -32,6 +33,19 @@ class _Watched:
                 self.is_done = grad is None or len(self.leftovers) > _MOST_PASSES
 
         self.handle = parameter.register_hook(unserializable_hook(look))
+
+    def has_arrived(self) -> bool:
+        """Whether `leftovers` can be read without waiting. It has them sent if they cannot."""
+        if tensors := [each for each in self.leftovers if isinstance(each, torch.Tensor)]:
+            self._transfer = self._transfer or Transfer(tensors)
+            if not self._transfer.is_done():
+                return False
+            values = iter(self._transfer.result())
+            self.leftovers = [
+                float(next(values)) if isinstance(each, torch.Tensor) else each
+                for each in self.leftovers
+            ]
+        return True
 
 
 class GradientClearing(Listener):
@@ -68,6 +82,13 @@ class GradientClearing(Listener):
     def on_close(self) -> None:
         while self._active:
             self._active.pop().handle.remove()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether more updates would tell no more, and `describe` would wait for no device."""
+        watched = self._all.values()
+        is_over = self._updates > 0 and all(each.is_done for each in watched)
+        return is_over and all([each.has_arrived() for each in watched])
 
     def describe(self) -> tuple[int, tuple[str, ...]]:
         """The updates that used stale gradients, and their layers if others were cleared."""

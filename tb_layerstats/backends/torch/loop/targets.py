@@ -21,12 +21,12 @@ from tb_layerstats.backends.torch.tensors.memory import start_copy_to_host, wait
 from tb_layerstats.task.data import EXAMPLES
 from tb_layerstats.task.study import TaskStudy
 from tb_layerstats.task.targets.audit import (
-    FIRST_BATCHES,
     INPUT_BYTES,
     MOST_VALUES,
     PART,
     TargetBatch,
 )
+from tb_layerstats.task.targets.summary import FIRST_BATCHES
 
 _MOST_BATCHES, _MOST_CALLS = 64, 512
 _CALLS_A_PASS = 4

@@ -144,11 +144,7 @@ class ShadowProbe:
             return shadow.call(self.root.module, args, kwargs)
 
     def run(self, consume: Consumer, values: WeightValues | None = None) -> Iterator[list[Scored]]:
-        if obstacle := self.network.obstacle_to_probing():  # It may have been sharded since.
-            raise CannotProbe(obstacle)
-        self._check_room()
-        if values and self._place:
-            self._check_room_for(values)
+        self._check_before_running(values)
         chunks, is_over, call = self.chunks(), False, self._call_for(values)
         while not is_over:
             scores: list[list[_Fetch]] = []
@@ -166,6 +162,10 @@ class ShadowProbe:
             # The shadow is gone whenever the caller's code runs.
             while scores:
                 yield [fetch() for fetch in scores.pop(0)]
+
+    def first_scores(self, values: WeightValues) -> list[Scored]:
+        self._check_before_running(values)
+        return []
 
     def targets(self, head: Head | None) -> list[object]:
         index = head.target_index if isinstance(head, heads.TorchHead) else 0
@@ -240,6 +240,13 @@ class ShadowProbe:
 
     def _room(self) -> int:
         return self.network.reducer.memory.room(self._place)
+
+    def _check_before_running(self, values: WeightValues | None) -> None:
+        if obstacle := self.network.obstacle_to_probing():  # It may have been sharded since.
+            raise CannotProbe(obstacle)
+        self._check_room()
+        if values and self._place:
+            self._check_room_for(values)
 
     def _check_room(self) -> None:
         """Memory that the host's allocator has kept does not show as room, but is used again."""

@@ -58,8 +58,11 @@ class RankInstrument(Instrument[TorchNetwork]):
         gradients: Gradients | None = None,
         values: WeightValues | None = None,
         summaries: bool = True,
+        is_outline: bool = False,
     ) -> Measurement:
         with self.network.unchanging():
+            if is_outline:  # The first rank takes it alone.
+                return super().measure(moment, gradients, values, summaries, is_outline)
             return self._measure(moment, gradients or Gradients(), values, summaries)
 
     def study_task(self, out: Measurement, study: TaskStudy, recent_loss: float = math.nan) -> None:
