@@ -76,6 +76,11 @@ def as_on_any_machine(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def without_lines_at_exit(monkeypatch):
+    monkeypatch.setattr("tb_layerstats.core.last_line._put_off", {})
+
+
+@pytest.fixture(autouse=True)
 def without_earlier_threads(monkeypatch):
     """Hides the threads that earlier tests have left behind, as a probe heeds who else is there."""
     every_thread = threading.enumerate

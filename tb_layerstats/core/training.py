@@ -376,7 +376,7 @@ class TrainingRun:
             self._tap.end()
 
     def report(self) -> None:
-        """Tells of the whole run's findings, and how it ended. Call it once the writer is closed."""
+        """Tells of the whole run's findings and its end. Call it once the writer is closed."""
         if self._has_report:
             self._journal.conclude(self._ending(is_postponed=False))
 

@@ -8,9 +8,9 @@ import numpy as np
 from tb_layerstats.diagnosis.answer import NotChecked
 from tb_layerstats.diagnosis.evidence.numbers import known
 from tb_layerstats.diagnosis.evidence.progress import ENOUGH_STEPS
-from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
+from tb_layerstats.diagnosis.evidence.run import LASTING, SETTLING_STEPS, RunView
 from tb_layerstats.stats.leaps import STRETCH
-from tb_layerstats.storage.record import LEFT_OUT
+from tb_layerstats.storage.record import LEFT_OUT, STOPPED
 from tb_layerstats.storage.trace import gap_notice
 from tb_layerstats.words import listed
 
@@ -20,6 +20,7 @@ EXACT_TARGETS = NotChecked(
     "The model computes its loss out of sight, as in a compiled graph, and may shift its targets.",
     "Check a few steps without compiling, or return the scores and take the loss outside.",
 )
+_MORE_STEPS = "Raise --steps, or leave it out."
 _UNTRAINED = NotChecked("The model has not been trained.", "Train it.")
 _NONFINITE = NotChecked("NaN or Inf has left too little to judge.", "Mend that first.")
 
@@ -35,7 +36,8 @@ def measurements(run: RunView, statistic: str, what: str, cure: str) -> NotCheck
     if not count:
         return NotChecked(f"No {what} were recorded.", cure)
     reason = f"Under {LASTING} measurements have {what}."
-    return NotChecked(reason, "Train for longer, or measure more often.")
+    cure = _MORE_STEPS if run.is_stopped else "Train for longer, or measure more often."
+    return NotChecked(reason, cure)
 
 
 def finite_values(run: RunView) -> NotChecked | None:
@@ -73,7 +75,8 @@ def updates(run: RunView, count: int) -> NotChecked | None:
 
 
 def activations(run: RunView) -> NotChecked | None:
-    cure = "See the run's notes." if run.history.notes else "Pass examples as data=."
+    has_notes = any(note != STOPPED for note in run.history.notes)
+    cure = "See the run's notes." if has_notes else "Pass examples as data=."
     notes = (note for moment in run.history.moments[-LASTING:] for note in moment.notes)
     left_out = next((note for note in notes if note.startswith(LEFT_OUT)), None)
     gap = NotChecked(left_out, "Check it with a smaller batch.") if left_out else None
@@ -87,6 +90,19 @@ def steps(run: RunView, count: int) -> NotChecked | None:
 def time_to_learn(run: RunView) -> NotChecked | None:
     needed = max(run.progress.steps_to_learn, ENOUGH_STEPS)
     return None if run.progress.is_long_enough else _too_short(run, needed)
+
+
+def time_to_develop(run: RunView) -> NotChecked | None:
+    """For a trouble that training itself brings about, in a run that `--steps` has stopped."""
+    return steps(run, SETTLING_STEPS) if run.is_stopped else None
+
+
+def first_validation(run: RunView) -> NotChecked | None:
+    """For a trouble that begins with validation, which a stopped run may not have reached."""
+    is_seen = any(task.validation.examples for _, task in run.progress.tasks)
+    if not run.is_stopped or is_seen or len(run.history.logged("logs/val_loss")[0]):
+        return None
+    return NotChecked("Training was stopped before any validation was seen.", _MORE_STEPS)
 
 
 def trace(run: RunView) -> NotChecked | None:
@@ -134,7 +150,8 @@ def validation(run: RunView) -> NotChecked:
         transformers="Give the Trainer an eval_dataset=, and set eval_strategy=.",
         lightning="Compute training's loss in a validation_step().",
     )
-    return NotChecked("No validation loss was seen together with its examples.", cure)
+    unseen = NotChecked("No validation loss was seen together with its examples.", cure)
+    return first_validation(run) or unseen
 
 
 def loss(run: RunView) -> NotChecked | None:
@@ -194,5 +211,5 @@ def _too_short(run: RunView, count: int) -> NotChecked:
         return _UNTRAINED
     if run.is_stopped:
         reason = f"Training was stopped before it had {count:,} steps."
-        return NotChecked(reason, "Raise --steps, or leave it out.")
+        return NotChecked(reason, _MORE_STEPS)
     return NotChecked(f"The run has under {count} steps.", TRAIN_LONGER)

@@ -51,7 +51,7 @@ def attention_collapse(run: RunView) -> Answer:
             return missing.activations(run) or CLEAR
         cure = "Use a kind of attention that the docs list, and do not exclude its layer."
         logits = missing.measurements(run, "attention_max_logit", "attention logits", cure)
-        return missing.activations(run) or logits or CLEAR
+        return missing.activations(run) or logits or missing.time_to_develop(run) or CLEAR
     start, row = min(hits)
     logit, entropy = _series(run, row)
     norm = run.words(keras="LayerNormalization", torch="nn.LayerNorm")

@@ -55,7 +55,9 @@ def collapsed(run: RunView) -> Answer:
         return answer
     if not np.isnan(run.values("activation_spread", run.outputs)).all():
         return (
-            missing.measurements(run, "activation_spread", "spreads across examples", "") or CLEAR
+            missing.measurements(run, "activation_spread", "spreads across examples", "")
+            or missing.time_to_develop(run)
+            or CLEAR
         )
     reason = "The log does not say how much the model's output varies across examples."
     cure = "Include the output layer, and give the probe several examples of one shape."

@@ -47,7 +47,8 @@ def dead_units(run: RunView) -> Answer:
         elif run.since(dead >= _limit(run, row, np.inf), dead) is not None:
             unsure.append(row)
     if not hits:
-        return missing.activations(run) or (_too_few_examples(run, unsure[0]) if unsure else CLEAR)
+        gap = missing.activations(run) or missing.time_to_develop(run)
+        return gap or (_too_few_examples(run, unsure[0]) if unsure else CLEAR)
     start, row = min(hits)
     dead = run.values("dead_fraction", row)
     evidence = f"{percent(last(dead))} of its units are zero on every probe example"

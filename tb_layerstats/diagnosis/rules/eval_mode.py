@@ -33,7 +33,10 @@ def eval_mode(run: RunView) -> Answer:
     loops = (task.loop for _, task in reversed(run.progress.tasks))
     loop = next((x for x in loops if x.eval_steps >= FEWEST_STEPS and x.eval_layer), None)
     if loop is None:
-        return missing.loop(run, FEWEST_STEPS) or CLEAR
+        layers = run.layers.values()
+        has_modes = any(x.family == "batch_norm" or "Dropout" in x.kind for x in layers)
+        to_come = missing.first_validation(run) if has_modes else None
+        return missing.loop(run, FEWEST_STEPS) or to_come or CLEAR
     evidence = (
         f"From step {loop.eval_since:,}, {counted(loop.eval_steps, 'step')} ran in inference mode. "
         "In it, dropout is off and batch normalization uses its stored statistics."

@@ -51,7 +51,7 @@ def idle_experts(run: RunView) -> Answer:
     hits = [i for i, start in enumerate(starts) if start and _are_the_same(run, mixtures[i])]
     if not hits:
         if all(len(known(share)) >= LASTING for share in shares):
-            return CLEAR
+            return missing.time_to_develop(run) or CLEAR
         reason = f"Under {LASTING} measurements show which experts had a gradient."
         return NotChecked(reason, "Train for longer, or count the examples that each expert gets.")
     mixture, share = mixtures[hits[0]], shares[hits[0]]

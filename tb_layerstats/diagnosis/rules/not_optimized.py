@@ -57,7 +57,8 @@ def not_optimized(run: RunView) -> Answer:
         return Found(evidence, "Use nn.ModuleList or nn.ModuleDict.", blames=blames)
     rows = run.not_in_an_optimizer("fresh")
     if not rows or run.steps[-1] < patience:
-        return missing.loop(run, patience) or CLEAR
+        is_in_doubt = rows or loop.idle_backwards
+        return missing.loop(run, patience if is_in_doubt else PATIENCE) or CLEAR
     evidence = (
         "It gets gradients, but no optimizer holds it, so it keeps its first weights."
         f"{run.likewise(rows[0], rows)}"

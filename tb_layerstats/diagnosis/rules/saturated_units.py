@@ -40,7 +40,7 @@ def saturated_units(run: RunView) -> Answer:
     if not hits:
         has_gates = any(run.layer(row).family == "gated_cell" for row in run.kernels)
         gates = (_saturated_gates(run) or missing.gradients(run)) if has_gates else None
-        return gates or missing.activations(run) or CLEAR
+        return gates or missing.activations(run) or missing.time_to_develop(run) or CLEAR
     start, row = min(hits)
     evidence = (
         f"{percent(last(run.values('saturated_fraction', row)))} of its values sit at the ends of "

@@ -48,7 +48,7 @@ def stale_copy(run: RunView) -> Answer:
         reason = "The weights that validation scores could not be compared with the trained ones."
         return missing.finite_values(run) or NotChecked(reason, "Evaluate the trained model too.")
     if not scored.lag > LAG:
-        return CLEAR
+        return missing.first_validation(run) or CLEAR
     loss = first(np.r_[logged[steps == scored.step], scored.loss])
     if math.isnan(loss) or not len(progress.losses):
         reason = "Evaluation uses other weights than training, and the two losses were not seen."

@@ -53,7 +53,7 @@ def validation_overlap(run: RunView) -> Answer:
     seen = [(step, task.data.overlap) for step, task in run.progress.tasks]
     overlap = seen[-1][1]
     if not overlap.examples:
-        return _without_validation(run, overlap)
+        return missing.first_validation(run) or _without_validation(run, overlap)
     if not _is_beyond_chance(overlap):
         return _unseen(overlap) or CLEAR
     evidence = (

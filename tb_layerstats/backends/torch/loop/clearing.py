@@ -88,7 +88,8 @@ class GradientClearing(Listener):
         """Whether more updates would tell no more, and `describe` would wait for no device."""
         watched = self._all.values()
         is_over = self._updates > 0 and all(each.is_done for each in watched)
-        return is_over and all([each.has_arrived() for each in watched])
+        arrivals = [each.has_arrived() for each in watched if is_over]  # Each starts its transfer.
+        return is_over and all(arrivals)
 
     def describe(self) -> tuple[int, tuple[str, ...]]:
         """The updates that used stale gradients, and their layers if others were cleared."""
