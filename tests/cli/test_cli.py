@@ -49,7 +49,7 @@ def test_check_says_where_since_when_why_and_what_to_try(call):
     sick().write(Path("logs/bad/train"))
     status, out, _ = call("check", "logs")
     assert status == 1
-    assert out.startswith("error: dead_units in b, since step 400 (run bad/train)\n  100% of")
+    assert out.startswith("error: dead_units in b (Dense), since step 400 (run bad/train)\n  100%")
     assert "\n  Try: " in out
     assert out.endswith("\n\n1 finding in 2 runs (20 measurements).\n")
     status, out, _ = call("check", "--json", "logs")

@@ -126,7 +126,7 @@ def test_an_svg_holds_every_run_with_its_findings_as_text(tmp_path):
     )
     texts = svg_texts(report(tmp_path / "logs", tmp_path / "out.svg").read_bytes())
     assert texts[:2] == ["Run $a$", "4 layers, 10 measurements, 900 steps, 9 epochs"]
-    assert {"Loss", "noise floor", "Error: Dead units in b, since step 0"} <= set(texts)
+    assert {"Loss", "noise floor", "Error: Dead units in b (Dense), since step 0"} <= set(texts)
 
 
 def test_long_names_leave_room_for_the_charts(tmp_path):

@@ -24,7 +24,7 @@ def test_one_nan_in_a_weight(tmp_path, capsys):
     assert table[0, "hidden", "kernel", "weight_std"] == pytest.approx(np.nanstd(kernel))
     assert table[0, "hidden", "output", "activation_nonfinite"] == len(X)
     assert summaries(tmp_path)["train", "weights/hidden/kernel"][0][1][:, 2].sum() == 47
-    assert capsys.readouterr().out.count("NaN or Inf in hidden/kernel at step 0") == 1
+    assert capsys.readouterr().out.count("NaN or Inf in hidden/kernel (Dense) at step 0") == 1
 
 
 def test_one_nan_in_a_probe_example(tmp_path):

@@ -54,7 +54,9 @@ def test_a_script_that_never_trains_leaves_the_directory_as_it_was(tmp_path, fai
         model(torch.ones(2, 6))
         recorder.end_epoch({"accuracy": 0.1})
         recorder.__exit__(FileNotFoundError if fails else None)
-    assert contents(tmp_path) == before and capsys.readouterr() == ("", "")
+    out, err = capsys.readouterr()
+    assert contents(tmp_path) == before and not out
+    assert f"Nothing was recorded in {tmp_path}, as no training step was seen." in err
 
 
 def test_each_new_run_keeps_the_earlier_ones_whole(tmp_path):

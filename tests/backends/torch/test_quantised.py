@@ -171,7 +171,7 @@ def test_an_offloaded_model_is_listened_to(to, gives_data, tmp_path):
     assert table.layers("weight_norm") == ["1"]
     assert moment.activation_source == FROM_TRAINING
     assert "its weights are offloaded" in moment.notes[0]
-    assert "weights that are not in memory, in 0/0." in moment.notes[1]
+    assert "weights that are not in memory, in 0/0 (Linear)." in moment.notes[1]
 
 
 def test_inspect_says_what_it_leaves_out():
