@@ -130,7 +130,7 @@ def test_texts_of_replaced_steps_give_way(tmp_path):
 def test_a_limit_brings_measurements_forward(steps, measured, tmp_path):
     observed = train(tmp_path, steps, limit=StepLimit(steps, print), data=DATA)
     assert observed.run.is_at_limit and Table(tmp_path).steps == measured
-    assert observed.tap.open_steps == min(steps, 108)
+    assert observed.tap.open_steps == steps
 
 
 def test_a_limit_counts_the_steps_of_this_process_through_several_stretches(tmp_path):
