@@ -65,12 +65,20 @@ def tell(ending: Ending, history: History, diagnosis: Diagnosis) -> None:
     say(printable(f"tb_layerstats: {text}"), sys.stderr)
 
 
+def is_first(ending: Ending) -> bool:
+    """Whether this stretch is the first of its run to end in this process. Ask only once."""
+    has_ended = (log_dir := _fixed(ending.log_dir)) in _ended
+    _ended.add(log_dir)
+    return not has_ended or ending.steps == ending.last_step or not ending.is_written
+
+
 def tell_at_exit(ending: Ending, folder: str) -> None:
     """Unless a later stretch of the run gets a line first. `folder` has the event files."""
     log_dir = _fixed(ending.log_dir)
     _put_off[log_dir] = os.getpid(), replace(ending, log_dir=log_dir), _fixed(folder)
 
 
+_ended: set[str] = set()
 _put_off: dict[str, tuple[int, Ending, str]] = {}
 
 

@@ -96,4 +96,7 @@ class Recording(abc.ABC):
             with contextlib.closing(self._writer):
                 self._flush()
                 self._training.on_train_end(interrupted)
-            self._training.report()
+            self._report()
+
+    def _report(self) -> None:
+        self._training.report()

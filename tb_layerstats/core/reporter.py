@@ -36,8 +36,6 @@ _PART = "the diagnosis"
 
 _Key = tuple[str, str, str]
 """A finding's rule, layer and severity."""
-_LAST_LINE: _Key = "", "", ""
-"""Among those printed, it says that the run has had its last line once."""
 
 
 @dataclass
@@ -120,8 +118,7 @@ class Reporter:
             if ending.is_postponed or not ending.is_interrupted:
                 withdrawn, new = self._take_back(diagnosis), self._print(diagnosis.findings)
                 self._hand_over(diagnosis.findings)
-            is_first = _LAST_LINE not in self._told.printed
-            self._told.printed.add(_LAST_LINE)
+            is_first = last_line.is_first(ending)
             if not (is_first or new or withdrawn) and ending.is_slight:
                 if self._voice.tells_last_line:
                     last_line.tell_at_exit(ending, self._writer.directory)

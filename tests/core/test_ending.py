@@ -13,7 +13,6 @@ from tqdm import tqdm
 from tb_layerstats.core import last_line
 from tb_layerstats.core.console import say
 from tb_layerstats.core.limit import StepLimit
-from tb_layerstats.core.reporter import Told
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.diagnosis import Diagnosis
 from tb_layerstats.diagnosis.answer import CLEAR
@@ -85,13 +84,13 @@ def test_a_run_that_saw_less_does_not_look_healthy(tmp_path, capsys, monkeypatch
 
 
 def test_many_short_stretches_get_a_line_first_and_at_exit(tmp_path, capsys):
-    model, told = Model(), Told()
+    model = Model()
     for start in range(0, 24, 2):
-        train(tmp_path, 2, model, start, told=told)
+        train(tmp_path, 2, model, start)
     assert capsys.readouterr().err.count("\n") == 1
     last_line._tell_the_rest()
     assert capsys.readouterr().err.startswith("tb_layerstats: Recorded 24 steps")
-    train(tmp_path, 40, model, 24, told=told)
+    train(tmp_path, 40, model, 24)
     assert "Recorded 64 steps" in capsys.readouterr().err
 
 

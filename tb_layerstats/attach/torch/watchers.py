@@ -245,6 +245,10 @@ class LoopWatcher(Watcher):
             self._training.forget_the_start()
         super()._close(interrupted or not self.has_begun)
 
+    def _report(self) -> None:
+        if self.has_begun:  # The user has never heard of a model that was only tried.
+            super()._report()
+
     def _shows_a_fault(self) -> bool:
         """Whether the rule `not_optimized` may have something to say of it."""
         if self._trial.passes:
