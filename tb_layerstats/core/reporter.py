@@ -118,17 +118,16 @@ class Reporter:
             if ending.is_postponed or not ending.is_interrupted:
                 withdrawn, new = self._take_back(diagnosis), self._print(diagnosis.findings)
                 self._hand_over(diagnosis.findings)
-            is_first = last_line.is_first(ending)
-            if not (is_first or new or withdrawn) and ending.is_slight:
-                if self._voice.tells_last_line:
-                    last_line.tell_at_exit(ending, self._writer.directory)
-                return
             if history.records:
                 verdict = textwrap.fill(last_line.verdict(ending, history, diagnosis), 88)
                 text = "\n\n".join([verdict, *_as_text(diagnosis.findings), *withdrawn])
                 self._writer.write_after_closing(ending.last_step, [summaries.findings(text)])
-            if self._voice.tells_last_line:
+            if not self._voice.tells_last_line:
+                return
+            if last_line.is_first(ending) or new or withdrawn or not ending.is_slight:
                 last_line.tell(ending, history, diagnosis)
+            else:
+                last_line.tell_at_exit(ending, self._writer.directory)
 
     def _judge(self) -> None:
         if not self._records:
