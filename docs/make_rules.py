@@ -6,7 +6,10 @@ import re
 import textwrap
 from pathlib import Path
 
+from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.catalog import HINTS, RULES
+from tb_layerstats.diagnosis.evidence import experiments, leaps
+from tb_layerstats.diagnosis.rules.output_mismatch import ending_of
 
 PAGE = Path(__file__).with_name("rules.md")
 PROGRAM = """\
@@ -63,6 +66,18 @@ These are the rules and hints of the [diagnosis](diagnosis.md), which also defin
 {PROGRAM}```
 """
 THRESHOLD = re.compile(r"^([A-Z][A-Z_, ]* = [^#\n]*?)  # (.*)$", re.M)
+BLAME = re.compile(r"\bblame\.([A-Z_]+)\b")
+SHARED_BLAMES = {"leaps.found": leaps.blames, "ending_of": ending_of, "reader": experiments.reader}
+
+
+def line_of(module):
+    """A sentence on the lines that the rule's file blames, itself or by a shared function."""
+    text = inspect.getsource(module)
+    text += "".join(inspect.getsource(f) for name, f in SHARED_BLAMES.items() if f"{name}(" in text)
+    words = [*dict.fromkeys(filter(None, (getattr(blame, n).words for n in BLAME.findall(text))))]
+    if len(words) > 1:
+        return f"Depending on the case, its line is where {', '.join(words[:-1])}, or {words[-1]}."
+    return f"Its line is where {words[0]}." if words else "It gives no line."
 
 
 def example(rule):
@@ -82,7 +97,13 @@ def section(rule):
     facts += ["It is for PyTorch loops."] * (rule.framework == "torch")
     thresholds = [f"- `{a}`: {why}" for a, why in THRESHOLD.findall(inspect.getsource(module))]
     diff = [line if line.startswith(("- ", "+ ")) else f"  {line}" for line in example(rule)]
-    parts = [f"### `{rule.name}`", " ".join(facts), module.__doc__.strip(), "\n".join(thresholds)]
+    parts = [
+        f"### `{rule.name}`",
+        " ".join(facts),
+        module.__doc__.strip(),
+        line_of(module),
+        "\n".join(thresholds),
+    ]
     return "\n\n".join([*filter(None, parts), "\n".join(["```diff", *diff, "```\n"])])
 
 

@@ -21,7 +21,7 @@ class _Place(NamedTuple):
 @dataclass(frozen=True)
 class Blame:
     words: str
-    """They follow "The line is where" in docs/rules.md."""
+    """They follow "Its line is where" in docs/rules.md."""
     places: tuple[_Place, ...]
 
     def of(self, subject: str) -> "Blame":
@@ -56,7 +56,7 @@ _CALLED_AROUND = _Place(Site.CALLED, is_around=True)
 NOTHING = _at("")
 LAYER = _at("the layer is made", Site.MADE, Site.CALLED, _CALLED_AROUND)
 CALL = _at("the layer is called", Site.CALLED, _CALLED_AROUND, Site.MADE)
-FUNCTION = _at("the layer or function is applied", Site.CALLED, Site.MADE)
+FUNCTION = _at("the layer is called", Site.CALLED, Site.MADE)
 ACTIVATION = _at("the output gets its activation", Site.ACTIVATION)
 INITIALIZER = _at("the weights are initialized", Site.WEIGHTS)
 BIAS = _at("the bias is initialized", Site.BIAS)
@@ -71,7 +71,7 @@ DROPOUT = _at("the dropout is applied", Site.DROPOUT)
 LOSS = _at("the loss is taken", Site.LOSS)
 LOSS_SETTINGS = _at("the loss is made", Site.LOSS_MADE, Site.LOSS)
 OPTIMIZER_SETTINGS = _at("the optimizer is made", Site.OPTIMIZER, Site.SETTINGS, Site.UPDATE)
-OPTIMIZER = _at("the optimizer is made, or its rate is set", Site.RATE) | OPTIMIZER_SETTINGS
+OPTIMIZER = _at("the rate is set", Site.RATE) | OPTIMIZER_SETTINGS
 IDLE_OPTIMIZER = _at("an optimizer is made for other weights", Site.IDLE_OPTIMIZER)
 SCHEDULE = _at("the schedule is made", Site.SCHEDULE, Site.SETTINGS)
 SCHEDULE_STEP = _at("the schedule is advanced at each step", Site.SCHEDULE_STEP)

@@ -97,7 +97,7 @@ def upgrade(record: Record) -> Record:
             t._replace(origin=origin(t, kinds.get(t.layer, ""), stds.get(row, 0)))
             for row, t in enumerate(layout.tensors)
         )
-        layout = Layout(layout.layers, tuple(tensors))
+        layout = Layout(layout.layers, tuple(tensors), layout.sources)
     own = _own_statistics(tuple(record.columns))
     moment = dataclasses.replace(record.moment, framework=FRAMEWORK, own_statistics=own)
     return Record(moment, layout, record.columns)
@@ -115,7 +115,7 @@ def _upgraded_layout(layout: Layout) -> Layout:
         described_weight(t, kinds.get(t.layer, "")) if t.role == "weight" else t
         for t in layout.tensors
     )
-    return Layout(tuple(map(described_layer, layout.layers)), tuple(tensors))
+    return Layout(tuple(map(described_layer, layout.layers)), tuple(tensors), layout.sources)
 
 
 def _first_true(choices: dict[str, bool]) -> str:

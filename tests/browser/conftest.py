@@ -1,7 +1,7 @@
 import pytest
 
 from tb_layerstats.storage.metadata import RECORD_TAG
-from tests.browser.runs import BIG, ODD_NAMES, STEPS, blow_up, fade, odd, sicken, stall
+from tests.browser.runs import BIG, ODD_NAMES, SOURCES, STEPS, blow_up, fade, odd, sicken, stall
 from tests.browser.tab import Tab, browser  # noqa: F401
 from tests.plugin.logs import Log, dense_names, make_record, write_run, write_spike
 from tests.plugin.server import LOADERS, eventually, tensorboard
@@ -18,7 +18,9 @@ SETUPS = {
 def served(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     write_run(root / "a", dense_names(3), STEPS, histograms=True).hparams({"<u>width": 64})
-    write_run(root / "b", dense_names(3, first=7), STEPS, 1, sicken, histograms=True)
+    write_run(
+        root / "b", dense_names(3, first=7), STEPS, 1, sicken, histograms=True, sources=SOURCES
+    )
     Log(root / "b/1234.5").hparams({"<u>width": 8})
     write_run(root / "faint", dense_names(3), STEPS, change=fade(1e-6))
     write_run(root / "fainter", dense_names(3), STEPS[:5], change=fade(1e-9))

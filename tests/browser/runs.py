@@ -4,6 +4,7 @@ import math
 
 STEPS = [0, 32, 64, *range(100, 2001, 100)]
 BIG = [f"net/block{i // 10}_conv{i % 10}" for i in range(300)]
+SOURCES = '{"lines": [["<b>net.py", 13, 0]], "sites": {"optimizer": {"": 0}}}'
 ODD_NAMES = ["<img src=x onerror=alert(1)>", "=1+1", '$x_1, "層"', "__proto__"]
 
 

@@ -26,6 +26,7 @@ def test_a_finding_leads_to_its_evidence(tab):
     findings = tab.open(runs=["a", "b"]).card("Findings")
     expect(findings).to_contain_text("Dead units in dense_8")
     expect(findings).to_contain_text(finding["advice"])
+    expect(findings.locator(".source")).to_have_text("<b>net.py:13")
     expect(findings).to_contain_text("These rules were not checked in b:")
     expect(findings).to_contain_text("No findings in a. These rules were not checked:")
     expect(findings).to_contain_text("diverged, spike: The run has no trace.")

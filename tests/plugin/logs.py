@@ -64,7 +64,7 @@ def dense_names(count, first=0):
     return [f"dense_{i}" if i else "dense" for i in range(first, first + count)]
 
 
-def make_record(step, names, seed=0, change=None, **moment):
+def make_record(step, names, seed=0, change=None, sources="", **moment):
     """A healthy network of Dense layers at `step`. `change(tensor, statistics)` may edit a row."""
     noise = np.random.default_rng([seed, step])
     learned = step / (step + 300)
@@ -100,7 +100,8 @@ def make_record(step, names, seed=0, change=None, **moment):
     epoch, epoch_step = divmod(step, EPOCH_LENGTH)
     defaults = {"epoch_length": EPOCH_LENGTH, "batch_size": 64, "estimator": "Adaptive(noise=0.1)"}
     layers = [Layer(name, "Dense", "relu") for name in names]
-    return Record.build(Moment(step, epoch, epoch_step, **defaults | moment), layers, rows)
+    moment = Moment(step, epoch, epoch_step, **defaults | moment)
+    return Record.build(moment, layers, rows, sources)
 
 
 def write_run(folder, names, steps, seed=0, change=None, histograms=False, **moment):

@@ -103,6 +103,8 @@ export interface Finding {
   statistic: string;
   /** The layer's class. */
   kind: string;
+  /** The line to change, such as "train.py:41"; empty if it is unknown. */
+  source: string;
 }
 
 export interface Summary {

@@ -91,6 +91,13 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
             </small>
           )}
         </h3>
+        {finding.source && (
+          <p>
+            <code class="source" title="The line to change">
+              {finding.source}
+            </code>
+          </p>
+        )}
         <p>{finding.evidence}</p>
         <p class="advice">{finding.advice}</p>
       </div>

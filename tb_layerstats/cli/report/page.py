@@ -92,6 +92,8 @@ def _finding(history: History, finding: Finding, mark: Mark | None) -> Iterator[
     yield f'<article class="card finding {finding.severity}"><div>'
     yield f"<h3>{heading(finding)}</h3>"
     yield f'<p class="quiet">Since step {finding.step:,} · rule {finding.rule}</p>'
+    if finding.source:
+        yield f"<p><b>Line:</b> <samp>{escaped(finding.source)}</samp></p>"
     yield f"<p>{escaped(finding.evidence)}</p><p><b>Try:</b> {escaped(finding.advice)}</p></div>"
     if mark:
         yield _around(history, mark)

@@ -69,6 +69,8 @@ class _Sheet:
         for f in report.findings:
             heading = f"{f.severity.capitalize()}: {RULES[f.rule].title} {f.place}"
             self._add(heading, 9, gap=0.1, weight="bold", color=TONES[f.severity])
+            if f.source:
+                self._add(f"Line: {f.source}")
             self._add(f.evidence)
             self._add(f"Try: {f.advice}")
         if history.records and not report.findings:

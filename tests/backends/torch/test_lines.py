@@ -123,6 +123,7 @@ CASES = {
     "an initializer": (
         "symmetric_init",
         """
+        x, y = x.repeat(6, 1), y.repeat(6)
         for weight in model.parameters():
             nn.init.constant_(weight.data, 0.05)  # here""",
     ),
@@ -155,7 +156,7 @@ def run(change, rule):
     text = START + textwrap.dedent(change) + END
     Path("train.py").write_text(text)
     runpy.run_path("train.py")
-    [source] = [each.source for each in ls.diagnose("runs", hints=True) if each.rule == rule]
+    [source] = [each.source for each in ls.diagnose("runs") if each.rule == rule]
     marks = {line.partition("  # ")[2]: n for n, line in enumerate(text.splitlines(), 1)}
     return source, lambda mark: f"train.py:{marks[mark]}"
 
