@@ -10,12 +10,18 @@ import tb_layerstats as ls
 from benchmarks.reports.catalog import Run
 
 
+@contextlib.contextmanager
+def _silence():
+    """The product would announce the same findings, and the frameworks warn of some of the bugs."""
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        yield
+
+
 def train(framework, program, variant, seed, log_dir=None):
     """Returns the program's own error."""
     importlib.import_module(f"{__package__}.{framework}_parts").prepare(seed)
-    # The product would announce the same findings, and the frameworks warn of some of the bugs.
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
+    with _silence():
         return float(program.train(Run(seed, log_dir), variant))
 
 
@@ -29,7 +35,9 @@ def findings(framework, program, variant, seed, logs, rejudge, auto):
         for directory in log_dir, unfinished:
             shutil.rmtree(directory, ignore_errors=True)
         unfinished.mkdir(parents=True)
-        with contextlib.closing(ls.auto(unfinished)) if auto else contextlib.nullcontext():
+        with _silence(), contextlib.ExitStack() as stack:
+            if auto:
+                stack.callback(ls.auto(unfinished).close)
             train(framework, program, variant, seed, None if auto else unfinished)
         unfinished.rename(log_dir)
     elif not log_dir.is_dir():

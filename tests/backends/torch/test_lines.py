@@ -10,7 +10,8 @@ from torch import nn
 
 import tb_layerstats as ls
 from tb_layerstats.backends.torch import making
-from tb_layerstats.task.sources import Site
+from tb_layerstats.storage.logdir import load_runs
+from tb_layerstats.task.sources import Site, decoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:tb_layerstats", "ignore:Using a target size")
 
@@ -188,6 +189,21 @@ def test_the_line_is_the_marked_one(case):
 def test_under_the_one_line_it_is_where_the_fault_is_used(rule, change, mark):
     source, marked = run(change, rule)
     assert source == marked(mark)
+
+
+@pytest.mark.parametrize(("batch", "source"), [("x", "train.py:4"), ("draw()", "None")])
+def test_without_a_loader_the_data_comes_from_the_loop_that_the_call_reads(batch, source):
+    Path("train.py").write_text(
+        "import torch, tb_layerstats as ls\n"
+        "model, draw = torch.nn.Linear(2, 2), lambda: torch.ones(4, 2)\n"
+        "with ls.watch(model, 'runs'):\n"
+        "    for x in torch.ones(2, 4, 2):\n"
+        f"        model({batch}).sum().backward()\n"
+        "        torch.optim.SGD(model.parameters()).step()\n"
+    )
+    runpy.run_path("train.py")
+    [history] = load_runs("runs")
+    assert str(decoded(history.records[-1].layout.sources).get(Site.DATA)) == source
 
 
 def test_the_line_that_sets_off_a_measurement_is_not_blamed():

@@ -3,6 +3,7 @@
 Those of sharding, the store and Lightning show only in test_ranks.py and test_trainers.py.
 Those of the dispatcher, of storages and of hooks show in test_shadow.py.
 Those of wrapped and packed tensors, and of Accelerate, show in test_quantised.py.
+Those of a loader's iterator show in test_lines.py.
 Those of `DataParallel` show in tests/gpu/test_devices.py.
 """
 
@@ -31,6 +32,13 @@ def test_wrappers_and_buffers():
     assert private.outline([norm]) != before
     assert "_modules" in private.MODULE_ATTRIBUTES
     assert private.has_forward(norm) and not private.has_forward(nn.ModuleList())
+
+
+def test_clipping_goes_through_one_function(monkeypatch):
+    calls, weight = [], torch.ones(1, requires_grad=True)
+    monkeypatch.setattr(*private.CLIPPING, lambda *arguments: calls.append(arguments))
+    nn.utils.clip_grad_norm_([weight], 1)
+    assert len(calls) == 1
 
 
 def test_our_dispatch_modes_are_called_directly():

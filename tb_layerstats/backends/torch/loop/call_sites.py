@@ -10,6 +10,8 @@ import sys
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
 
+from tb_layerstats.lines import Line, line_at, line_of
+
 Loop = tuple[CodeType, int]
 """A `for` loop, by its code and the offset of its first instruction."""
 
@@ -37,6 +39,22 @@ def present_pass(of_training: Container[Loop]) -> tuple:
 def are_rounds(one: tuple, other: tuple) -> bool:
     """Whether two passes are made by the same code."""
     return one[:-1] == other[:-1]
+
+
+def feeding_loop() -> Line | None:
+    """The line of the innermost `for` around the present call, if the call reads its variable."""
+    frame = next(frames(), None)
+    if frame is None or line_of(frame) is None or not (loops := _loops_around(frame)):
+        return None
+    code, (start, variable) = frame.f_code, loops[0]
+    numbers = {at: n for first, end, n in code.co_lines() for at in range(first, end, 2)}
+    read = (
+        name
+        for each in dis.get_instructions(code)
+        if each.opname.startswith("LOAD_") and numbers[each.offset] == frame.f_lineno
+        for name in (each.argval if type(each.argval) is tuple else [each.argval])
+    )
+    return line_at(code.co_filename, numbers[start]) if variable in read else None
 
 
 def frames() -> Iterator[FrameType]:

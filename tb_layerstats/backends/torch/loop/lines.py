@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tb_layerstats.backends.patch import Place, SharedPatch
 from tb_layerstats.backends.torch import making, private
 from tb_layerstats.backends.torch.loop.by_hand import ByHand
+from tb_layerstats.backends.torch.loop.call_sites import feeding_loop
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener, LossResult, Update
 from tb_layerstats.backends.torch.loop.optimizers import innermost, keys_of
 from tb_layerstats.backends.torch.model.lines import note_layers
@@ -62,6 +63,8 @@ class LoopLines(Listener):
         drawn = self._drawn_since()
         if is_first:
             self._notes.replace(Site.INPUTS, line)
+            if not drawn and (loop := feeding_loop()):
+                self._notes.note(Site.DATA, loop)
         # At first, any loader that the program has ever drawn from would count.
         for each in drawn if len(drawn) == 1 or not is_first else ():
             self._training_loaders.add(each.loader)
