@@ -24,7 +24,7 @@ early = {"numpy", "torch", "tb_layerstats"} & set(sys.modules)
 os.environ["OMP_NUM_THREADS"] = "2"
 random.seed(0)
 import logging, warnings, small, torch
-heavy = {"keras", "tensorflow", "jax", "tb_layerstats.core"} & set(sys.modules)
+heavy = {"keras", "tensorflow", "jax", "tb_layerstats.stats"} & set(sys.modules)
 print(early, heavy, type(torch.__loader__), type(torch.__spec__.loader), torch.get_num_threads())
 print(warnings.filters, logging.root.handlers, logging.root.level)
 print(small.train(), random.random())
