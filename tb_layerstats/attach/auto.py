@@ -14,6 +14,7 @@ from tb_layerstats.attach.command import Command, clear_variables, fixed, new_na
 from tb_layerstats.attach.imports import ImportHook
 from tb_layerstats.attach.ledger import Ledger, agent_folder
 from tb_layerstats.attach.process import ProcessSession
+from tb_layerstats.exiting import at_exit
 
 _DEFAULT = "runs"
 
@@ -62,7 +63,7 @@ class Watching:
         hook = ImportHook(self._session.attach)
         hook.install()
         self._undo.callback(hook.remove)
-        atexit.register(self.close)
+        at_exit(self.close)
 
     def close(self) -> None:
         """Finishes the runs and prints their findings. Later training is not recorded."""

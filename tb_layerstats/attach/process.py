@@ -13,6 +13,7 @@ from tb_layerstats.attach import endings, pickling
 from tb_layerstats.attach.command import Command
 from tb_layerstats.attach.ledger import Entry, Ledger
 from tb_layerstats.attach.session import AT_LAST_STEP, Run, Session
+from tb_layerstats.exiting import at_exit
 
 
 class ProcessSession(Session):
@@ -29,7 +30,7 @@ class ProcessSession(Session):
         self._prepared_process = 0
         """The process in which the last run began. A forked child has to prepare for itself."""
         ProcessSession.current = self
-        atexit.register(self.close)
+        at_exit(self.close)
 
     @classmethod
     def of_command(cls) -> "ProcessSession | None":

@@ -1,6 +1,5 @@
 """The line with which a run ends: where it is, what it holds, the verdict, and what is left."""
 
-import atexit
 import contextlib
 import os
 import shlex
@@ -11,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from tb_layerstats.core.console import say
 from tb_layerstats.diagnosis import Diagnosis
+from tb_layerstats.exiting import at_exit
 from tb_layerstats.storage import files
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.read_back import read_back
@@ -82,7 +82,7 @@ _ended: set[str] = set()
 _put_off: dict[str, tuple[int, Ending, str]] = {}
 
 
-@atexit.register
+@at_exit
 def _tell_the_rest() -> None:
     for process, ending, folder in list(_put_off.values()):
         with contextlib.suppress(Exception):  # The program may have removed its logs.

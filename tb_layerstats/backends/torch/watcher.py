@@ -53,6 +53,7 @@ from tb_layerstats.core.recording import Recording
 from tb_layerstats.core.resume import TrainingState
 from tb_layerstats.core.tap import StepSource
 from tb_layerstats.core.training import LoopTraits, TrainingRun
+from tb_layerstats.exiting import at_exit
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import files
 from tb_layerstats.task.summary import Recipe
@@ -103,7 +104,7 @@ class Watcher(Recording):
         self._make_way()
         self._attach(instrument, ranks, settings, trainer)
         self._live.append(self)
-        atexit.register(self._close_at_exit)
+        at_exit(self._close_at_exit)
 
     log = torch.compiler.disable(Recording.log)
 
