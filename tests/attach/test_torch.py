@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import io
 import itertools
 import logging
@@ -21,6 +20,7 @@ from torch.nn import functional as F  # noqa: E402
 import tb_layerstats as ls  # noqa: E402
 from tb_layerstats.attach.session import Session  # noqa: E402
 from tb_layerstats.attach.torch import attached  # noqa: E402
+from tb_layerstats.collector import young_collections_only  # noqa: E402
 from tests.backends.torch import loops  # noqa: E402
 from tests.backends.torch.loops import Unwatched, batches, mlp, seeded, train  # noqa: E402
 from tests.support import Table, our_warnings, quiet  # noqa: E402
@@ -231,6 +231,8 @@ def second_stage(watch):
     watch(model)
     train(model, adam(model[2]), F.cross_entropy, DATA)
     train(model, adam(model), F.cross_entropy, DATA)
+    model[2] = nn.Linear(8, 3)
+    train(model, adam(model[2]), F.cross_entropy, DATA)
     return [model]
 
 
@@ -373,7 +375,7 @@ def test_inference_attribution_and_attacks_are_no_runs(tmp_path, capfd):
 def test_a_sweep_gives_a_run_each_and_holds_no_model(keeps, tmp_path):
     made = [(model, adam(model)) for model in (mlp(), nn.Linear(6, 3), mlp()) if keeps]
     references, states = [], []
-    with quiet(), finding(tmp_path) as session:
+    with quiet(), finding(tmp_path) as session, young_collections_only():
         for trial in range(3):
             model = made[trial][0] if keeps else mlp()
             optimizer = made[trial][1] if keeps else adam(model)
@@ -383,10 +385,26 @@ def test_a_sweep_gives_a_run_each_and_holds_no_model(keeps, tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
             states.append([run.state for run in session.runs])
-        gc.collect()
         assert [each() is not None for each in references] == [keeps, keeps, True]
     assert states == [["ended"] * trial + ["training"] for trial in range(3)]
     assert [table.steps for table in tables(session)] == [[0, 4]] * 3
+
+
+def test_folds_that_reset_one_model_are_a_run_each(tmp_path):
+    def program():
+        model = mlp()
+        start = copy.deepcopy(model.state_dict())
+        train(model, adam(model), F.cross_entropy, DATA)
+        model.load_state_dict(start)
+        train(model, adam(model), F.cross_entropy, DATA)
+        optimizer = adam(model)
+        for layer in model[::2]:
+            layer.reset_parameters()
+        train(model, optimizer, F.cross_entropy, DATA)
+
+    found = found_in(program, tmp_path)
+    assert [list(table.traced("loss")) for table in found] == [[1, 2, 3, 4]] * 3
+    assert [table.steps for table in found] == [[0], [0], [0, 4]]
 
 
 def test_rivals_that_take_turns_keep_their_runs(tmp_path):

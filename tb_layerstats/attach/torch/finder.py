@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -27,7 +27,7 @@ from tb_layerstats.backends.torch.probe.graph import leaves, sources_of
 
 if TYPE_CHECKING:
     from tb_layerstats.attach.torch.runs import Runs
-    from tb_layerstats.attach.torch.watchers import LoopWatcher
+    from tb_layerstats.attach.torch.watchers import LoopWatcher, TrainersWatcher
 
 _FIRST_PASSES = 8
 """After any news, the graphs of so many backward passes are searched for other models."""
@@ -70,7 +70,8 @@ class Finder(contextlib.ExitStack):
         if self._open_runs is None:
             from tb_layerstats.attach.torch.runs import Runs
 
-            self._own_runs, self._process = Runs(self._session, self._on_closed), os.getpid()
+            runs = Runs(self._session, self._on_closed, self._take_back)
+            self._own_runs, self._process = runs, os.getpid()
         assert self._own_runs
         return self._own_runs
 
@@ -79,13 +80,14 @@ class Finder(contextlib.ExitStack):
         self._left.update((id(each), each) for each in model.parameters())
         self._others_watch = True
 
+    def follow_trainer(self, model: nn.Module, *facts: Any) -> "TrainersWatcher":
+        try:
+            return self.runs.follow_trainer(model, *facts)
+        finally:
+            self.leave(model)
+
     def is_watched_by_program(self, model: nn.Module) -> bool:
         return any(not _learning(model).isdisjoint(keys_in(m)) for m in oversight.watched_models())
-
-    def take_back(self, model: nn.Module) -> None:
-        for key in keys_in(model):
-            self._left.pop(key, None)
-        self._others_watch = False
 
     def on_optimizer(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
         if not _is_programs(optimizer):
@@ -93,19 +95,26 @@ class Finder(contextlib.ExitStack):
         self._optimizers.setdefault(optimizer, False)
         for each in parameters if self._passed else ():
             self._passed.pop(id(each), None)
-        if self._free(parameters):
+        if is_news := bool(self._free(parameters)):
+            for watcher in self._watchers:  # A model may have been given a new head.
+                watcher.refresh()
+        served = [each for each in self._watchers if not each.keys.isdisjoint(map(id, parameters))]
+        if sum(each.note_new_optimizer() for each in served) or is_news:
             self._wake()
-            if self._open_runs and self._taken().isdisjoint(map(id, parameters)):
-                self._open_runs.end_those_without_optimizer()
+        if is_news and not served and self._open_runs:
+            self._open_runs.end_those_without_optimizer()
 
     def before_call(self, module: nn.Module) -> None:
         if not (module.training or self._optimizers) or private.is_replica(module):
             return
         module = private.without_fabric(module)
         if watcher := self._watcher_of(module):
-            if not watcher.was_set_too_soon(module):
+            if watcher.was_set_too_soon(module):
+                watcher.dismiss()
+            elif watcher.has_started_over():
+                self.runs.end_for_good(watcher)
+            else:
                 return
-            watcher.dismiss()
         if not (free := self._free(module.parameters()) or self._free_beside(module)):
             return
         if models.is_of_keras(module):
@@ -196,7 +205,8 @@ class Finder(contextlib.ExitStack):
         if is_right and len(untried) < 2 and not strays:
             return
         modules = Modules(loop, held | keys)
-        found = modules.models_with(strays)
+        # FSDP2 puts other parameters in the places of a watched model's.
+        found = [each for each in modules.models_with(strays) if not self._watcher_of(each)]
         chosen = [each for each in found if not keys_in(each).isdisjoint(held)]
         unheld = [each for each in found if keys_in(each).isdisjoint(held)]
         if kept or chosen:  # The optimizer may have been denied a part of the model.
@@ -353,6 +363,12 @@ class Finder(contextlib.ExitStack):
         elif watcher.has_failed_trial:
             self._pass_over(p for model in watcher.models for p in model.parameters())
 
+    def _take_back(self, model: nn.Module) -> None:
+        """Its trainer has finished."""
+        for key in keys_in(model):
+            self._left.pop(key, None)
+        self._others_watch = False
+
     def _on_idle(self) -> None:
         if self._open_runs:
             self._open_runs.end_all()
@@ -360,9 +376,10 @@ class Finder(contextlib.ExitStack):
 
     def _adopt(self, directory: str, watched: list[nn.Module]) -> oversight.Oversight | None:
         with self._session.guard(PART):
+            adopted = self.runs.adopt(directory, watched)
             for model in watched:
                 self.leave(model)
-            return self.runs.adopt(directory, watched)
+            return adopted
         return None
 
     def _end_runs(self, kind: type | None, *_: object) -> None:

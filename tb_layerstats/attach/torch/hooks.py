@@ -5,6 +5,7 @@ PyTorch's global module hooks will not do: they make `torch.compile` warn and co
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from tb_layerstats.backends.torch.model.hooks import is_real
 
 PART = "finding what the program trains"
 _Function = Callable[..., Any]
+_lock = threading.RLock()
+_thread = threading.local()
 
 
 class Signs(Protocol):
@@ -64,7 +67,6 @@ class GlobalHooks:
 
     def __init__(self, signs: Signs, session: Session) -> None:
         self._signs, self._session = signs, session
-        self._lock, self._is_busy = threading.RLock(), False
         self._lasting = contextlib.ExitStack()
         self._listening: contextlib.ExitStack | None = None
         self._is_closed = False
@@ -101,17 +103,15 @@ class GlobalHooks:
     def _tell(self, hear: _Function, *arguments: object) -> Any:
         compiler = private.set_compiler(None)
         try:
-            if self._is_closed or private.in_backward() or not is_real():
+            is_ours = getattr(_thread, "is_busy", False) or not is_real()
+            if self._is_closed or is_ours or private.in_backward():
                 return None
-            with self._lock:
-                if self._is_busy:
-                    return None
-                self._is_busy = True
-                try:
-                    with self._session.guard(PART):
-                        return hear(*arguments)
-                finally:
-                    self._is_busy = False
+            _thread.is_busy = True
+            try:
+                with _lock, self._session.guard(PART):
+                    return hear(*arguments)
+            finally:
+                _thread.is_busy = False
         finally:
             private.set_compiler(compiler)
 
@@ -155,3 +155,13 @@ class GlobalHooks:
             self._tell(self._signs.before_step, *call)
 
         handle = optimizer.register_step_pre_hook(once)
+
+
+def _renew_lock() -> None:
+    """The thread that holds it does not live on in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,6 +1,7 @@
 """Gives each model its run, takes a run up again, and ends it when the program has gone on."""
 
 import contextlib
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.attach.session import Run, Session
+from tb_layerstats.attach.torch.loop import variables_on_stack
 from tb_layerstats.attach.torch.models import keys_in
 from tb_layerstats.attach.torch.watchers import LoopWatcher, TrainersWatcher
 from tb_layerstats.backends.torch import distributed, private
@@ -46,9 +48,14 @@ class _Course:
 
 
 class Runs:
-    def __init__(self, session: Session, on_closed: Callable[[LoopWatcher], None]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        on_closed: Callable[[LoopWatcher], None],
+        on_trainer_done: Callable[[nn.Module], None],
+    ) -> None:
         self.watchers: list[LoopWatcher] = []
-        self._session, self._on_closed = session, on_closed
+        self._session, self._on_closed, self._on_trainer_done = session, on_closed, on_trainer_done
         self._courses: dict[int, _Course] = {}
         """Those of the open watchers, by their ids."""
         self._of_trainers: list[TrainersWatcher] = []
@@ -59,6 +66,7 @@ class Runs:
         self._newcomers: list[LoopWatcher] = []
         """They have begun without an optimizer, and have yet to end their predecessors."""
         self._brief = 0
+        self._has_garbage = False
 
     def has_trained(self, model: nn.Module) -> bool:
         return private.unwrapped(model) in self._ended
@@ -74,10 +82,7 @@ class Runs:
         """`in_use` has the ids of the parameters of all optimizers that the present loop names."""
         models = list(by_key(model).values())
         keys = set().union(*map(keys_in, models))
-        for other in list(self.watchers):
-            is_replaced = other.is_untried and not (other.is_held and other.keys.isdisjoint(keys))
-            if is_replaced or other.keys <= keys:
-                other.dismiss()
+        self._end_those_replaced(keys)
         if not (known := self._course_of(models)) and self._brief >= _MOST_BRIEF:
             self._session.faults.warn(
                 f"{_MOST_BRIEF} models in a row have each trained for under {_BRIEF} steps, so "
@@ -88,6 +93,7 @@ class Runs:
             known.takes_turns |= any(each.has_begun for each in self.watchers)
         elif is_held:
             self._end_predecessors(in_use)
+        self._collect()
         course, keywords = known or self._new_course(), self._session.keywords
         if known:
             keywords["initial_step"] = known.end[0]
@@ -116,9 +122,7 @@ class Runs:
     ) -> TrainersWatcher:
         self._end_those_of([model])
         self._end_predecessors(())
-        for earlier in list(self._of_trainers):  # Transformers does not tell of an exception.
-            if earlier.thread == threading.get_ident():
-                earlier.__exit__(BaseException)
+        self._end_failed_trainers()
         # A trainer that resumes from a checkpoint knows the step, whatever the weights are.
         known = self._course_of([model], at_its_end=not state.step)
         course = known or self._new_course()
@@ -129,6 +133,7 @@ class Runs:
         def on_closed() -> None:
             self._of_trainers.remove(watcher)
             self._note_end(course, [model], watcher.position)
+            self._on_trainer_done(model)
 
         oversight = Oversight(course.limit, course.run.begin, on_closed)
         settings, place = Settings(scaler=scaler, **keywords), course.run.directory
@@ -162,9 +167,18 @@ class Runs:
                 limit.on_reached()
 
     def end_those_without_optimizer(self) -> None:
-        for watcher in self._of_this_thread():
-            if watcher.has_lost_optimizers and not self._courses[id(watcher)].takes_turns:
-                watcher.close()
+        """The program may have dropped their models, whose memory the next one will need."""
+        finished = [each for each in self._of_this_thread() if each.has_lost_optimizers]
+        finished = [each for each in finished if not self._courses[id(each)].takes_turns]
+        while finished:
+            finished.pop(0).close()
+        self._collect()
+
+    def end_for_good(self, watcher: LoopWatcher) -> None:
+        """Its model begins again, in another run."""
+        watcher.end_unmeasured()
+        for model in watcher.models:
+            self._ended.pop(private.unwrapped(model), None)
 
     def end_all(self, is_interrupted: bool = False) -> None:
         for watcher in list(self.watchers):
@@ -186,6 +200,27 @@ class Runs:
             goes_on = course.takes_turns or has_just_begun or not watcher.keys.isdisjoint(in_use)
             if watcher is not but and (watcher.has_lost_optimizers or not goes_on):
                 watcher.close()
+
+    def _end_those_replaced(self, keys: set[int]) -> None:
+        """By a watcher of these parameters."""
+        for watcher in list(self.watchers):
+            is_guess = watcher.is_untried and watcher.thread == threading.get_ident()
+            is_apart = watcher.is_held and watcher.keys.isdisjoint(keys)
+            if (is_guess and not is_apart) or watcher.keys <= keys:
+                watcher.dismiss()
+
+    def _end_failed_trainers(self) -> None:
+        """Transformers does not tell of an exception. But one trainer may also run in another."""
+        at_work = {id(value) for _, value in variables_on_stack()} if self._of_trainers else ()
+        for watcher in list(self._of_trainers):
+            if watcher.thread == threading.get_ident() and id(watcher.model) not in at_work:
+                watcher.__exit__(BaseException)
+
+    def _collect(self) -> None:
+        """A closed watcher holds its model until the collector finds it."""
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
 
     def _end_those_of(self, models: list[nn.Module]) -> None:
         keys = {id(p) for model in models for p in model.parameters() if p.requires_grad}
@@ -237,6 +272,7 @@ class Runs:
 
     def _note_end(self, course: _Course, models: list[nn.Module], end: tuple[int, int]) -> None:
         course.run.end()
+        self._has_garbage = True
         self._brief = self._brief + 1 if end[0] < _BRIEF else 0
         members = [*map(private.unwrapped, models)]
         course.members, course.end = [*map(weakref.ref, members)], end

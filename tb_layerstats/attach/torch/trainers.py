@@ -95,7 +95,7 @@ class _Trainers:
                 with self._session.guard(_PART):
                     getattr(callback, event)(args, state, control, **more)
                     if event == "on_train_end":
-                        self._end(handler, handler.model)
+                        del self._callbacks[handler]
             return control
 
         return call_event
@@ -106,21 +106,16 @@ class _Trainers:
             return
         getattr(callback, event)(trainer, trainer.lightning_module, *args)
         if is_end:
-            self._end(trainer, trainer.lightning_module)
+            del self._callbacks[trainer]
 
     def _begin(self, trainer: Any, model: nn.Module, library: str) -> Any:
         """Returns None if the program watches the model itself."""
         self._callbacks.pop(trainer, None)
         if self._finder.is_watched_by_program(model):
             return None
-        self._finder.leave(model)
         self._callbacks[trainer] = callback = _callback_class(library)()
-        callback.follow = self._finder.runs.follow_trainer
+        callback.follow = self._finder.follow_trainer
         return callback
-
-    def _end(self, trainer: object, model: nn.Module) -> None:
-        del self._callbacks[trainer]
-        self._finder.take_back(model)
 
 
 @functools.cache

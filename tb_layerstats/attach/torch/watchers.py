@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tb_layerstats.attach.torch.loop import innermost_loop
+from tb_layerstats.attach.torch.models import parameters_of
+from tb_layerstats.attach.torch.restarts import FirstWeights
 from tb_layerstats.backends.torch import private
 from tb_layerstats.backends.torch.arguments import Settings
 from tb_layerstats.backends.torch.loop.events import BackwardPass, Listener
@@ -66,8 +68,8 @@ class _Trial(Listener):
 
     part = "waiting for the first update"
 
-    def __init__(self, models: list[nn.Module], on_update: Callable[[], None]) -> None:
-        self.calls = self.passes = self.passes_in_training = 0
+    def __init__(self, models: list[nn.Module], on_update: Callable[[Optimizer], None]) -> None:
+        self.calls = self.passes = self.passes_in_training = self.other_passes = 0
         self._models, self._on_update = models, on_update
 
     def before_call(self) -> None:
@@ -77,10 +79,12 @@ class _Trial(Listener):
         if backward.reached:
             self.passes += 1
             self.passes_in_training += any(model.training for model in self._models)
+        else:
+            self.other_passes += 1
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         self.leave()
-        self._on_update()
+        self._on_update(optimizer)
 
 
 class LoopWatcher(Watcher):
@@ -110,7 +114,10 @@ class LoopWatcher(Watcher):
         self._given, self._is_late = oversight, is_late
         self._first_call: tuple[int, object] | None = None
         self._loss_hook: ModuleHook | None = None
-        self._trial = _Trial(self.models, self._begin)
+        self._first_weights: FirstWeights | None = None
+        self._stage_began = 0
+        self._has_new_optimizer = False
+        self._trial = _Trial(self.models, self._on_first_update)
         self.refresh()
         super().__init__(model, log_dir, settings)
         self._events.add(self._trial)
@@ -142,6 +149,8 @@ class LoopWatcher(Watcher):
 
     @property
     def is_hopeless(self) -> bool:
+        if self.is_untried and self._trial.other_passes > _MOST_PASSES:
+            return True
         if self.has_begun or self.idle_passes or (self.is_held and self.may_be_idle):
             return False
         return self._trial.passes > _MOST_PASSES or self._trial.calls > _MOST_CALLS
@@ -153,6 +162,22 @@ class LoopWatcher(Watcher):
 
     def note_first_call(self, module: nn.Module) -> None:
         self._first_call = id(module), innermost_loop()
+
+    def note_new_optimizer(self) -> bool:
+        """Returns whether the next call has to be looked at. Some loops make one for each step."""
+        self._has_new_optimizer |= self.has_begun and self.step > self._stage_began + 1
+        self._stage_began = self.step
+        return self._has_new_optimizer
+
+    def has_started_over(self) -> bool:
+        """Whether a new optimizer has come with weights that are untrained again."""
+        is_due, self._has_new_optimizer = self._has_new_optimizer, False
+        return bool(is_due and self._first_weights and self._first_weights.are_back())
+
+    def end_unmeasured(self) -> None:
+        """The weights are no longer those of its last step."""
+        self._close(interrupted=True)
+        self._training.report()
 
     def was_set_too_soon(self, module: nn.Module) -> bool:
         """Whether the earlier calls only tried the model out, before it was ready to train."""
@@ -223,6 +248,12 @@ class LoopWatcher(Watcher):
         for value in nested.tensors(result)[:1]:
             if value.grad_fn is not None:
                 value.grad_fn.metadata[id(self)] = True
+
+    def _on_first_update(self, optimizer: Optimizer) -> None:
+        self._begin()
+        self._stage_began = self.step
+        if self.is_held:
+            self._first_weights = FirstWeights(parameters_of(optimizer))
 
     def _begin(self) -> None:
         if not self.has_begun:

@@ -3,15 +3,16 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from tb_layerstats.core.limit import StepLimit
+if TYPE_CHECKING:  # A process that never trains does without the core.
+    from tb_layerstats.core.limit import StepLimit
 
 
 class Oversight(NamedTuple):
-    limit: StepLimit | None = None
+    limit: "StepLimit | None" = None
     on_training: Callable[[], object] | None = None
     """Called at the first backward pass into the model, or at its first update."""
     on_closed: Callable[[], object] | None = None
