@@ -59,7 +59,9 @@ class Modules:
         if not (used or is_called or self._is_used(base)):
             used = holders
         model = max([base, *used], key=_size)
-        return model if is_called and model is module else self._wrapped(model)
+        # The loop may have called the wrapper's `forward` directly.
+        is_inside = any(map(private.has_been_called, self._parents[id(model)]))
+        return model if is_called and model is module and not is_inside else self._wrapped(model)
 
     def models_with(self, parameters: Iterable[torch.Tensor]) -> list[nn.Module]:
         models: list[nn.Module] = []

@@ -87,6 +87,22 @@ class _Trial(Listener):
         self._on_update(optimizer)
 
 
+class _Meeting(Listener):
+    """Ranks pair their watchers by number, and a forward pass may be one rank's alone."""
+
+    part = _Trial.part
+
+    def __init__(self, meet: Callable[[], None]) -> None:
+        self._meet = meet
+
+    def before_autograd(self, roots: object, weights: object) -> None:
+        self.leave()
+        self._meet()
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        self.before_autograd(None, None)
+
+
 class LoopWatcher(Watcher):
     """It is on trial until the first update, and writes and says nothing if there is none."""
 
@@ -125,8 +141,8 @@ class LoopWatcher(Watcher):
         if settings.loss is not None:
             self._loss_hook = ModuleHook(self._mark, self.faults, self._trial.part)
             self._loss_hook.after(settings.loss)
-        for each in (m for model in self.models for m in model.modules()) if is_late else ():
-            if isinstance(each, nn.parallel.DistributedDataParallel):
+        for each in (m for model in self.models for m in model.modules()):
+            if private.has_been_called(each):
                 self._events.send(Listener.on_data_parallel, each)
 
     @property
@@ -224,6 +240,9 @@ class LoopWatcher(Watcher):
 
     def _make_way_for(self, new: Watcher) -> None:
         """`Runs.adopt` has seen to that."""
+
+    def _meet_ranks(self) -> None:
+        self._events.add(_Meeting(super()._meet_ranks))
 
     def _new_writer(self) -> Writer:
         is_silent = self._network.rank

@@ -178,6 +178,11 @@ def is_joining(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
 
 
+def has_been_called(wrapper: nn.Module) -> bool:
+    """Whether it is a `DistributedDataParallel` that has begun a forward pass."""
+    return bool(vars(wrapper).get("_lazy_init_ran"))
+
+
 def collectives_of(wrapper: nn.parallel.DistributedDataParallel) -> int:
     """How many collectives its group has begun. A rank that has run out of data counts them too."""
     return int(wrapper.process_group._get_sequence_number_for_group())

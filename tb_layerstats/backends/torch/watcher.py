@@ -227,8 +227,7 @@ class Watcher(Recording):
             events.close()
             raise
         backward.find_parameters()
-        with self.faults.guard("meeting the other ranks"):
-            ranks.connect([weight.layer for weight in network.weights()])
+        self._meet_ranks()
         if numerics:
             numerics.begin(network.nodes(), self.faults)
         calls.begin()
@@ -280,6 +279,10 @@ class Watcher(Recording):
 
     def _find_oversight(self) -> oversight.Oversight:
         return oversight.announce(self, self._path, self._models)
+
+    def _meet_ranks(self) -> None:
+        with self.faults.guard("meeting the other ranks"):
+            self._ranks.connect([weight.layer for weight in self._network.weights()])
 
     def _new_writer(self) -> Writer:
         return self._network.writer(self._path, self.faults)
