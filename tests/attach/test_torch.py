@@ -102,14 +102,14 @@ def made_ready_after_the_optimizer(watch):
 
 
 def with_helpers(watch):
-    model, teacher = mlp(), nn.Sequential(nn.Linear(6, 3))
+    model, labeller, teacher = mlp(), nn.Linear(6, 3), nn.Linear(6, 3)
     target, average = copy.deepcopy(model), torch.optim.swa_utils.AveragedModel(model)
     optimizer = adam(model)
     watch(model)
     for x, _ in DATA:
         with torch.no_grad():
-            wanted = teacher(x)
-        wanted = wanted + target(x).detach()
+            wanted = labeller(x)
+        wanted = wanted + target(x).detach() + teacher(x)
         optimizer.zero_grad()
         F.mse_loss(model(x), wanted).backward()
         optimizer.step()
@@ -163,6 +163,22 @@ def one_starts_later(watch):
         if step > 1:
             pair.train_generator()
     return [pair.generator, pair.critic]
+
+
+def one_warms_up_alone(watch):
+    actor, critic = mlp(), nn.Linear(6, 1)
+    of_actor, of_critic = adam(actor), adam(critic)
+    watch({"actor": actor, "critic": critic})
+    for x, _ in DATA[:2]:
+        critic(x).square().mean().backward()
+        of_critic.step()
+        of_critic.zero_grad()
+    for x, y in DATA:
+        (critic(x).square().mean() + F.cross_entropy(actor(x), y)).backward()
+        for optimizer in of_critic, of_actor:
+            optimizer.step()
+            optimizer.zero_grad()
+    return [actor, critic]
 
 
 class Agent(nn.Module):
@@ -283,6 +299,7 @@ SICK = [forgotten_encoder, optimizer_of_another_model, never_stepped, layers_in_
 PROGRAMS = [
     *(made_ready_after_the_optimizer, with_helpers, two_under_one_optimizer, one_starts_later),
     *(root_never_called, own_loss_and_scaler, by_hand, with_a_closure, second_stage, no_backward),
+    one_warms_up_alone,
 ]
 
 
@@ -405,6 +422,29 @@ def test_folds_that_reset_one_model_are_a_run_each(tmp_path):
     found = found_in(program, tmp_path)
     assert [list(table.traced("loss")) for table in found] == [[1, 2, 3, 4]] * 3
     assert [table.steps for table in found] == [[0], [0], [0, 4]]
+
+
+def test_a_new_model_around_a_trained_part_has_its_own_run(tmp_path):
+    def program():
+        encoder = nn.Linear(6, 4)
+        first, second = (nn.Sequential(encoder, nn.Linear(4, width)) for width in (6, 3))
+        earlier = adam(first)
+        train(first, earlier, F.cross_entropy, DATA)
+        train(second, adam(second), F.cross_entropy, DATA)
+
+    assert [table.steps for table in found_in(program, tmp_path)] == [[0, 4]] * 2
+
+
+def test_models_in_a_list_are_named_by_their_places(tmp_path):
+    def program():
+        members = [mlp(), mlp()]
+        optimizer = adam(*members)
+        for x, y in DATA[:1]:
+            sum(F.cross_entropy(member(x), y) for member in members).backward()
+            optimizer.step()
+
+    [table] = found_in(program, tmp_path)
+    assert table.layers("grad_norm")[::2] == ["members_0/0", "members_1/0"]
 
 
 def test_rivals_that_take_turns_keep_their_runs(tmp_path):

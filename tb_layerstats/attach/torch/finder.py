@@ -169,6 +169,8 @@ class Finder(contextlib.ExitStack):
         model = modules.model_around(module, is_called=True)
         if self._open_runs and self._open_runs.has_trained(model) and not model.training:
             return self._pass_over(module.parameters())
+        if not is_held and modules.is_helper(model) and self._optimizers:
+            return self._pass_over(module.parameters())
         if watcher := self._watcher_of(private.unwrapped(model)):  # It has gained a layer.
             return watcher.refresh()
         group = self._group([model], loop, modules)
@@ -210,7 +212,7 @@ class Finder(contextlib.ExitStack):
         chosen = [each for each in found if not keys_in(each).isdisjoint(held)]
         unheld = [each for each in found if keys_in(each).isdisjoint(held)]
         if kept or chosen:  # The optimizer may have been denied a part of the model.
-            others = (each for each in unheld if each.training)
+            others = (each for each in unheld if each.training and not modules.is_helper(each))
             chosen += [m for m in others if not any(models.are_alike(m, k) for k in kept + chosen)]
         elif not touched:  # With inputs among the leaves, `eval()` means an attribution or attack.
             chosen = [each for each in unheld if each.training or not has_inputs]
@@ -236,6 +238,10 @@ class Finder(contextlib.ExitStack):
         keys = set().union(*map(keys_in, seeds))
         own, used = self._holders(keys), [each for _, each in loop.uses(Optimizer)]
         used += [vars(each).get("optimizer") for each in used]  # A library may wrap it.
+        for later in loop.later_loops() if len(own) < len(self._optimizers) else ():
+            together = [each for _, each in later.uses(Optimizer)]
+            if any(each in own for each in together):  # The present loop is a warm-up.
+                used += together
         found: list[nn.Module] = []
         rivals: list[nn.Module] = []
         for optimizer, has_served in list(self._optimizers.items()):
@@ -272,11 +278,11 @@ class Finder(contextlib.ExitStack):
         if not group:
             return None
         self._passes = 0
-        holders = self._holders(set().union(*map(keys_in, group)))
-        in_use = {id(p) for _, each in loop.uses(Optimizer) for p in parameters_of(each)}
+        keys = set().union(*map(keys_in, group))
+        in_use = {id(p) for _, each in loop.uses(Optimizer) for p in parameters_of(each)} - keys
         with self._session.guard(f"watching {type(group[0]).__name__}", "It is not recorded"):
             named = modules.named(group)
-            return self.runs.watch(named, bool(holders), in_use, is_late, loss)
+            return self.runs.watch(named, bool(self._holders(keys)), in_use, is_late, loss)
         for model in group:
             self.leave(model)
         return None

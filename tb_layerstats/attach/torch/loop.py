@@ -42,13 +42,14 @@ class TrainingLoop:
     If there is none, it is all the loops and functions on the stack.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, frames: "Iterable[FrameType] | None" = None) -> None:
         self.names: set[str] = set()
         """Of the variables, attributes and functions that it uses."""
         self.is_loop = False
         self._strings: set[str] = set()
         self._objects: dict[int, tuple[str, Any]] = {}
-        for frame in _frames():
+        self._later: list[tuple[_Part, dict[str, Any], dict[str, Any]]] = []
+        for frame in _frames() if frames is None else frames:
             code = frame.f_code
             spans: list[_Span | None] = [*_loops_around(frame)]
             if not spans and code.co_name == "<module>":
@@ -60,6 +61,8 @@ class TrainingLoop:
                     self.is_loop = True
                     self._follow(enters_functions=True)
                     if "backward" in self.names:
+                        later = (each for each in _loops_in(code) if each[0] > span[1])
+                        self._later = [(_part(code, s), variables, frame.f_globals) for s in later]
                         return
             if code.co_name == "<module>":
                 return
@@ -69,6 +72,14 @@ class TrainingLoop:
         if not self.is_loop:
             self._follow(enters_functions=False)
         return [each for each in self._objects.values() if issubclass(type(each[1]), kind)]
+
+    def later_loops(self) -> Iterator["TrainingLoop"]:
+        """Those that follow it in the same function, as far as their variables exist yet."""
+        for each in self._later:
+            loop = TrainingLoop(frames=())
+            loop._take(*each)
+            loop._follow(enters_functions=True)
+            yield loop
 
     def _take(self, part: _Part, *scopes: dict[str, Any]) -> None:
         self.names |= part.names

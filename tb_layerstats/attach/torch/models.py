@@ -2,9 +2,10 @@
 
 import gc
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from tb_layerstats.backends.torch import private
 
 _Kind = TypeVar("_Kind")
 _VAGUE_NAMES = ("self", "module", "cls")
+_HELPER = re.compile(r"teacher|target|(\b|_)(ema|ref|reference|frozen)(\b|_)", re.IGNORECASE)
+_MOST_ENTRIES = 256
 _LOSS_FUNCTIONS = frozenset(
     name for name in vars(nn.functional) if name.endswith(("_loss", "kl_div")) or "entropy" in name
 )
@@ -76,11 +79,21 @@ class Modules:
         """Whether the loop names it, or a module in it."""
         return any(id(each) in self._used for each in model.modules())
 
+    def is_helper(self, model: nn.Module) -> bool:
+        """Whether the loop calls it a teacher or the like. Nothing else tells such a model, left in
+        training mode and with gradients, from a part that the optimizer was denied."""
+        return bool(_HELPER.search(self._used.get(id(model), "")))
+
     def named(self, models: Sequence[nn.Module]) -> nn.Module | dict[str, nn.Module]:
         """What to give `watch`. Each of several has its variable's name, or else its class's."""
         if len(models) == 1:
             return models[0]
-        variables = [*self._used.items(), *((id(v), name) for name, v in variables_on_stack())]
+        on_stack = list(variables_on_stack())
+        variables = [*self._used.items(), *((id(value), name) for name, value in on_stack)]
+        entries = [each for name, value in on_stack for each in _entries_of(name, value)]
+        # If some have no variable, another's may be that of a loop over all of them.
+        all_have_one = set(map(id, models)) <= {key for key, name in variables if _is_telling(name)}
+        variables = variables + entries if all_have_one else entries + variables
         named: dict[str, nn.Module] = {}
         for model in models:
             layers = {id(model), id(private.unwrapped(model))}
@@ -165,6 +178,15 @@ def _is_loss(name: str, module: nn.Module) -> bool:
     words = " ".join([name, *(base.__name__ for base in type(module).__mro__)]).lower()
     is_named = "loss" in words or "criterion" in words or name == "crit"
     return is_named and _is_made(module) and not any(p.requires_grad for p in module.parameters())
+
+
+def _entries_of(name: str, value: Any) -> list[tuple[int, str]]:
+    """The ids of what a plain container holds, with a name for each."""
+    if type(value) not in (list, tuple, dict) or len(value) > _MOST_ENTRIES:
+        return []
+    if type(value) is dict:
+        return [(id(each), key) for key, each in list(value.items()) if type(key) is str]
+    return [(id(each), f"{name}_{place}") for place, each in enumerate(value)]
 
 
 def _is_telling(name: str) -> bool:

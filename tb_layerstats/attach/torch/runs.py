@@ -79,7 +79,7 @@ class Runs:
         is_late: bool,
         loss: nn.Module | None,
     ) -> LoopWatcher | None:
-        """`in_use` has the ids of the parameters of all optimizers that the present loop names."""
+        """`in_use` has the ids of the other parameters that the present loop's optimizers hold."""
         models = list(by_key(model).values())
         keys = set().union(*map(keys_in, models))
         self._end_those_replaced(keys)
@@ -108,7 +108,10 @@ class Runs:
         with self._giving_back(course), young_collections_only():
             watcher = LoopWatcher(model, course.run.directory, settings, oversight, is_late)
         has_others = any(run.state != "new" for run in self._session.runs)
-        watcher.is_held, watcher.may_be_idle = is_held, not known and (is_held or not has_others)
+        watcher.is_held, watcher.may_be_idle = (
+            is_held,
+            not known and (is_held or bool(in_use) or not has_others),
+        )
         self.watchers.append(watcher)
         self._courses[id(watcher)] = course
         return watcher

@@ -35,12 +35,13 @@ def program(way, watch):
     call = (lambda x: model.forward(x)) if way == "unheard" else model
     train(call, optimizer, F.cross_entropy, DATA)
     recorder.close()
-    return [getattr(p, "to_local", p.detach)().tolist() for p in model.parameters()]
+    return [getattr(p, "to_local", p.detach)().tolist() for p in model.parameters()], optimizer
 
 
 for way in "replicated", "sharded", "unheard":
-    weights = program(way, ls.watch)
+    weights, _ = program(way, ls.watch)
     with attached(Session(str(folder / "found"), name=way)):
-        assert program(way, Unwatched) == weights
+        found, optimizer = program(way, Unwatched)  # The last record reads the optimizer.
+    assert found == weights
     dist.barrier()
 dist.destroy_process_group()
