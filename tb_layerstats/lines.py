@@ -152,7 +152,8 @@ def _cell_name(filename: str) -> str:
     """What IPython calls the cell in a traceback, such as "In[3]"."""
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
     compiler = getattr(get_shell and get_shell(), "compile", None)
-    label = compiler.format_code_name(filename) if hasattr(compiler, "format_code_name") else None
+    describe = getattr(compiler, "format_code_name", None)
+    label = describe and describe(filename)
     return label[1] if label else ""
 
 

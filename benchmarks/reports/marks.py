@@ -97,6 +97,13 @@ class Scope:
             for parameter, value in given
             if self.holds(value) or (is_marked and "fixed" in read(value))
         }
+        # A keyword may pass through `**options` on the way to its parameter.
+        marked = (k for k in call.keywords if k.arg and is_marked and "fixed" in read(k.value))
+        passed = {f"**{each.arg}" for each in marked}
+        if any(each.arg is None for each in call.keywords):
+            passed |= {name for name in self.names if name.startswith("**")}
+        parameters = {each.arg for each in (inner[0] if inner else definition(function)).args.args}
+        names |= {name[2:] if name[2:] in parameters else name for name in passed}
         if inner:
             self.names |= names
         elif names:

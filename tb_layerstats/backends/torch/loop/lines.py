@@ -26,7 +26,7 @@ from tb_layerstats.task.sources import Site
 
 _STEPS, _PASSES, _EVALUATIONS = 4, 256, 256
 """It listens for so many steps, or backward passes if no step comes, and calls of an evaluation."""
-_MOST_LOSSES = 64
+_MOST_LOSSES, _MOST_OPTIMIZERS = 64, 16
 _listening: "weakref.WeakSet[LoopLines]" = weakref.WeakSet()
 
 
@@ -104,10 +104,10 @@ class LoopLines(Listener):
         self._notes.note(Site.UPDATE, called)
         schedules = (making.line_at(Site.SCHEDULE, each) for each in (inner, optimizer))
         self._notes.note(Site.SCHEDULE, next(filter(None, schedules), None))
-        if len(self._optimizers) < _MOST_LOSSES:
+        if len(self._optimizers) < _MOST_OPTIMIZERS:
             self._optimizers.append((keys_of(optimizer), made, called))
-        if len({each[1:] for each in self._optimizers}) > 1:
-            self._note_optimizers_by_layer()
+            if len({each[1:] for each in self._optimizers}) > 1:
+                self._note_optimizers_by_layer()
 
     def before_update(self, update: Update) -> None:
         self._awaits_update = False
@@ -202,7 +202,10 @@ def _places() -> list[Place]:
         (LRScheduler, "step", LoopLines.hear_schedule),
         (*private.CLIPPING, LoopLines.hear_clipping),
     ]
-    return [(*place, making.heard_by(functools.partial(_tell, hear))) for *place, hear in hearers]
+    return [
+        (owner, name, making.heard_by(functools.partial(_tell, hear)))
+        for owner, name, hear in hearers
+    ]
 
 
 _PATCH = SharedPatch(_places)

@@ -84,7 +84,8 @@ class PassLines:
             return
         given = nested.tensors((args, kwargs))
         trails = [self._trails[each] for each in given if each in self._trails]
-        trail = _Trail(*(next(filter(None, each), None) for each in zip(*trails, strict=True)))
+        known = (next(filter(None, each), None) for each in zip(*trails, strict=True))
+        trail = _Trail._make(known) if trails else _Trail()
         if name not in _KEEP_THE_VALUES:
             trail = trail._replace(activation=None)
         if activation := conventions.ACTIVATION_FUNCTIONS.get(name):
