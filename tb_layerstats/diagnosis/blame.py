@@ -66,6 +66,8 @@ ATTENTION = _at("attention is computed", Site.ATTENTION)
 MIXING = _at("an operation runs along the batch's axis", Site.MIXING)
 CUT = _at("the gradient is stopped", Site.CUT)
 NAN = _at("the first NaN arises", Site.NAN)
+UNSAFE = _at("the program's only log, root or exp is taken", Site.UNSAFE)
+STEEP = _at("the only root, norm or power is taken", Site.STEEP)
 DROPOUT = _at("the dropout is applied", Site.DROPOUT)
 
 LOSS = _at("the loss is taken", Site.LOSS)

@@ -196,7 +196,10 @@ def _in_the_loss(run: RunView, found: Found, where: str, follows_ordinary_steps:
     advice = (
         f"Check {where} for NaN and Inf. Then look in the model and the loss for {_OPERATIONS}."
     )
-    return replace(found, evidence=evidence, advice=advice + f" {_WATCH}" * (found.row is None))
+    advice += f" {_WATCH}" * (found.row is None)
+    # At the first step, a batch or the first weights are as likely a cause.
+    blames = blame.UNSAFE if follows_ordinary_steps else None
+    return replace(found, evidence=evidence, advice=advice, blames=blames)
 
 
 def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> Found:
@@ -205,12 +208,18 @@ def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> 
         evidence += " The gradients before this layer went wrong, and none after it."
         advice = f"Look in it for {_STEEP}."
         return replace(
-            found, evidence=evidence, advice=advice, row=suspect, statistic="", blames=blame.LAYER
+            found,
+            evidence=evidence,
+            advice=advice,
+            row=suspect,
+            statistic="",
+            blames=blame.NAN | blame.LAYER,
         )
     if (deepest := _deepest_bad_layer(run, found.step)) is None:
         evidence += " Every layer's gradient went wrong."
         advice = f"Look in the loss and after the last layer for {_STEEP}."
-        return replace(found, evidence=evidence, advice=advice, blames=blame.LOSS)
+        blames = blame.LOSS if run.history.framework == "torch" else blame.STEEP
+        return replace(found, evidence=evidence, advice=advice, blames=blames)
     evidence += " It was in this layer's gradient, and in no later layer's."
     # A ReLU can turn NaN into 0, so a finite loss does not clear the layer's input.
     advice = f"Look in this layer and its neighbours for {_OPERATIONS}."

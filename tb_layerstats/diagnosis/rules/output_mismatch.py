@@ -88,7 +88,9 @@ def _unsuited(run: RunView, output: OutputSummary) -> Found | None:
         evidence = f"It has one unit, and {loss} compares several, so the loss is always 0."
         advice = f"Give it one unit for each class, or use {binary}."
         found = _certain(evidence, advice, ("nonfinite", *MISLED))
-        return replace(found, blames=blame.LAYER | blame.LOSS)
+        # One sigmoid unit is a sound output for two classes, so then the loss is what is amiss.
+        loss_line = blame.LOSS.of(loss)
+        return replace(found, blames=loss_line if gives == "sigmoid" else blame.LAYER | loss_line)
     if expects in CATEGORICAL and gives == "softmax_elsewhere":
         advice = run.words(
             keras="Set the softmax's axis to that of the classes.",

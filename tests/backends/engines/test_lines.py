@@ -88,6 +88,8 @@ def test_a_subclass_with_a_loss_of_its_own(is_auto, tmp_path):
         ("cut", "block/inner"): "cut",
         ("nan", "block"): "root",
         ("nan", "entropy"): "log",
+        ("steep", ""): "root",
+        ("unsafe", ""): None,
         ("activation", "softmax"): "softmax",
         ("loss", "entropy"): "loss",
         ("update", ""): "compile",

@@ -8,7 +8,7 @@ from types import FrameType
 
 import keras
 
-from tb_layerstats.backends.keras.model.walk import ModelTree
+from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
 from tb_layerstats.backends.keras.sources import layers, training
 from tb_layerstats.backends.keras.sources.layers import Entry
 from tb_layerstats.backends.keras.sources.notes import NOTES
@@ -73,9 +73,18 @@ class KerasSources:
         if fit and isinstance(model, keras.Model):
             yield from fit.of_data()
             yield from training.of_losses(model, fit.compiled)
+            yield from _of_operations(model, list(nodes.values()))
             if not updated and type(model).train_step is keras.Model.train_step:
                 updated[model.optimizer] = []
         yield from training.of_optimizers(updated, model, fit)
+
+
+def _of_operations(model: keras.Model, nodes: Sequence[KerasNode]) -> Iterator[Entry]:
+    unweighted = [node for node in nodes if not node.weights]
+    searches = (Site.UNSAFE, layers.UNSAFE, nodes), (Site.STEEP, layers.STEEP, unweighted)
+    for site, names, among in searches:
+        places = [line for node in among for line in layers.places_in(node.module, names)]
+        yield site, layers.only(places + training.places_in_losses(model, names)), ""
 
 
 @contextlib.contextmanager

@@ -14,7 +14,9 @@ from tb_layerstats.task.sources import Site
 Entry = tuple[Site, Line | None, str]
 """A site, its line and its subject."""
 
-UNSAFE = ("log", "log2", "log10", "log1p", "sqrt", "rsqrt", "exp", "divide", "power", "pow", "norm")
+STEEP = ("sqrt", "rsqrt", "power", "pow", "norm")
+"""The functions whose slope may be infinite at 0."""
+UNSAFE = (*STEEP, "log", "log2", "log10", "log1p", "exp", "divide")
 """The functions that give NaN or Inf, or such a gradient, for some finite input."""
 _ACTIVATIONS = ("softmax", "log_softmax", "sigmoid", "hard_sigmoid", "tanh", "relu")
 _CUTS = ("stop_gradient", "detach")
@@ -54,6 +56,17 @@ def of_unheld(layers: Sequence[keras.Layer], taken: Collection[str]) -> Iterator
             yield Site.CALLED, NOTES.of(layer).get(Site.CALLED), layer.name
 
 
+def places_in(layer: object, names: Collection[str]) -> list[Line | None]:
+    """Where its `call` or its graph applies such functions. None is a place that is unknown."""
+    if scope := _own_code(layer):
+        return scope.place_of(names)
+    return _lines_of(getattr(layer, "operations", ()), names)
+
+
+def only(lines: Collection[Line | None]) -> Line | None:
+    return next(iter(lines)) if len(set(lines)) == 1 else None
+
+
 def _lineage(node: KerasNode | None) -> Iterator[object]:
     while node:
         yield node.module
@@ -79,21 +92,20 @@ def _only_call(layer: object, names: Collection[str]) -> Line | None:
     """The one line at which it applies such a function, in its `call` or in its graph."""
     if scope := _own_code(layer):
         return scope.only_call(names)
-    return _only_line(getattr(layer, "operations", ()), names)
+    return only(places_in(layer, names))
 
 
-def _only_line(operations: Sequence[object], names: Collection[str]) -> Line | None:
+def _lines_of(operations: Sequence[object], names: Collection[str]) -> list[Line | None]:
     classes = {name.replace("_", "") for name in names}
     chosen = (op for op in operations if type(op).__name__.lower() in classes)
-    found = {NOTES.of(op).get(Site.CALLED) for op in chosen if not isinstance(op, keras.Layer)}
-    return found.pop() if len(found) == 1 else None
+    return [NOTES.of(op).get(Site.CALLED) for op in chosen if not isinstance(op, keras.Layer)]
 
 
 def _cut_after(layer: object) -> Line | None:
     """The only stop of a gradient in the function that calls it, or in what takes its output."""
     if takers := private.takers(layer):
         inside = (_only_call(each, _CUTS) for each in takers if _own_code(each))
-        if line := _only_line(takers, _CUTS) or next(filter(None, inside), None):
+        if line := only(_lines_of(takers, _CUTS)) or next(filter(None, inside), None):
             return line
     called = NOTES.of(layer).get(Site.CALLED)
     cut = (scope := syntax.scope_around(called)) and scope.only_call(_CUTS)

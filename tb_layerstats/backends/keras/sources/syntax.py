@@ -22,6 +22,10 @@ class Scope(NamedTuple):
         """The line that calls a function of one of these names, if there is just one."""
         return self._only(self._calls(names))
 
+    def place_of(self, names: Collection[str]) -> list[Line | None]:
+        """As `only_call`, but the result stands for several calls. Without any, it is empty."""
+        return [self.only_call(names) or self.result()] if self._calls(names) else []
+
     def next_call(self, names: Collection[str], line: Line) -> Line | None:
         later = [each for each in self._calls(names) if each.lineno >= line.number]
         return self._only(sorted(later, key=lambda each: each.lineno)[:1])

@@ -1,7 +1,7 @@
 """The lines of what trains the layers: the data, the losses and the optimizers."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FrameType
 
 import keras
@@ -9,7 +9,7 @@ import keras
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.model.walk import loss_name
 from tb_layerstats.backends.keras.sources import stack, syntax
-from tb_layerstats.backends.keras.sources.layers import UNSAFE, Entry
+from tb_layerstats.backends.keras.sources.layers import UNSAFE, Entry, only
 from tb_layerstats.backends.keras.sources.notes import NOTES
 from tb_layerstats.lines import Line
 from tb_layerstats.task.sources import Site
@@ -59,7 +59,7 @@ def of_losses(model: keras.Model, compiled: Line | None) -> Iterator[Entry]:
         yield Site.NAN, own.only_call(UNSAFE), "compute_loss"
         whole.append(own.result())
     for loss in filter(None, keras.tree.flatten(getattr(model, "loss", None))):
-        code = None if isinstance(loss, str) else _code_of(loss)
+        code = _code_of(loss)
         made = NOTES.of(loss).get(Site.MADE)
         line = code.result() if code else made or compiled
         yield Site.LOSS, line, loss_name(loss)
@@ -68,13 +68,19 @@ def of_losses(model: keras.Model, compiled: Line | None) -> Iterator[Entry]:
         whole += [] if own else [line]
     if step:
         whole = [step.loss()]
-    yield Site.LOSS, whole[0] if len(set(whole)) == 1 else None if step else compiled, ""
+    yield Site.LOSS, only(whole) or (None if step else compiled), ""
+
+
+def places_in_losses(model: keras.Model, names: Collection[str]) -> list[Line | None]:
+    """Where the user's own losses and step apply such functions."""
+    parts = *keras.tree.flatten(getattr(model, "loss", None)), model.compute_loss, model.train_step
+    return [line for code in map(_code_of, parts) if code for line in code.place_of(names)]
 
 
 def _code_of(loss: object) -> syntax.Scope | None:
     if isinstance(loss, keras.Loss):
         return syntax.scope_of(loss.call) or syntax.scope_of(getattr(loss, "fn", None))
-    return syntax.scope_of(loss)
+    return syntax.scope_of(loss) if callable(loss) else None
 
 
 def of_optimizers(
