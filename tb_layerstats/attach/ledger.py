@@ -45,6 +45,13 @@ class Ledger:
     def frameworks(self) -> list[str]:
         return self._read_all("framework-")
 
+    def note_obstacle(self, reason: str) -> None:
+        """Only the first is kept."""
+        self._create("obstacle", reason)
+
+    def obstacle(self) -> str:
+        return self._read("obstacle")
+
     def pythons(self) -> dict[str, str]:
         """Each interpreter that has started, and why it could not find the package, if so."""
         return self._problems("python-")

@@ -58,6 +58,12 @@ class ProcessSession(Session):
             with contextlib.suppress(OSError):  # It only words a message.
                 self._ledger.note_framework(framework)
 
+    def cannot_watch(self, reason: str) -> None:
+        """The command says it again at the end, as programs often turn warnings off."""
+        super().cannot_watch(reason)
+        with contextlib.suppress(OSError):
+            self._ledger.note_obstacle(reason)
+
     def close(self, *exception: Any) -> None:
         """Finishes the runs, and puts everything back."""
         atexit.unregister(self.close)

@@ -87,6 +87,10 @@ class Session:
         """Turns an exception into one warning."""
         return self.faults.guard(part, outcome)
 
+    def cannot_watch(self, reason: str) -> None:
+        """The program trains in a way that is not recorded. `reason` says how, and the cure."""
+        self.faults.warn(reason)
+
     def new_run(self, is_chief: bool = True) -> Run:
         """Gives a model a directory that no other model of the command has.
 

@@ -24,10 +24,12 @@ def attached(session: Session, package: str = "tf_keras") -> Iterator[None]:
         f"{_CURES[package]}"
     )
 
+    tell_once = functools.cache(lambda: session.cannot_watch(message))
+
     def telling(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
-            session.faults.warn(message)
+            tell_once()
             return original(*args, **kwargs)
 
         return method

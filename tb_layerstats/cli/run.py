@@ -209,14 +209,16 @@ def _why_nothing(ledger: Ledger, has_failed: bool) -> str:
             f"it for that Python, which has to be 3.10 or later: {shlex.quote(python)} -m pip "
             "install tb-layerstats-slim"
         )
+    if obstacle := ledger.obstacle():
+        return f"Nothing was recorded: {obstacle}"
     if has_failed and pythons:
         return "Nothing was trained before the command failed, so nothing was recorded."
     if frameworks:
         return (
             "Nothing was trained, so nothing was recorded. The command imported "
             f"{' and '.join(frameworks)}, but updated no PyTorch module and called no fit() of "
-            "Keras 3. Check that its arguments make it train. For a loop of your own in TensorFlow "
-            "or JAX, use tb_layerstats.Recorder."
+            "Keras 3. Check that its arguments make it train. A loop of your own needs "
+            "tb_layerstats.Recorder in TensorFlow, and for other Keras models fit()."
         )
     cause = "imported neither PyTorch nor Keras" if pythons else "started no Python that we reached"
     return (

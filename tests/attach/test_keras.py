@@ -1,5 +1,7 @@
 """What only Keras on TensorFlow meets under `run` and `auto`. The rest is in backends/engines."""
 
+import sys
+
 import keras
 import keras_tuner
 import pytest
@@ -12,7 +14,7 @@ from tb_layerstats.attach.keras import attached
 from tb_layerstats.attach.session import Session
 from tests.backends.engines.other_engines import environment
 from tests.backends.keras.models import LONG, LOSS, X, Y, fit, reset, stack
-from tests.support import Table, our_warnings, quiet, run_python, summaries
+from tests.support import Table, our_warnings, quiet, run_python, start_python, summaries
 
 
 class Logging(layers.Layer):
@@ -100,3 +102,17 @@ assert "tensorflow" not in sys.modules
 """
     run_python("-c", program, tmp_path, env=environment("jax"))
     assert Table(tmp_path).steps == [0, 1]
+
+
+@LONG
+def test_the_command_names_a_loop_that_it_cannot_watch_although_warnings_are_off(tmp_path):
+    program = (
+        "import keras; weight = keras.Variable(1.0); "
+        "keras.optimizers.SGD().apply([weight.value], [weight])"
+    )
+    python = sys.executable, "-W", "ignore", "-c", program
+    command = "-m", "tb_layerstats", "run", "--steps", "5", "--", *python
+    with start_python(*command, cwd=tmp_path, env=environment("torch")) as process:
+        errors = " ".join(process.communicate()[1].split())
+    assert process.returncode == 2
+    assert "Nothing was recorded: this program trains a Keras model in a loop" in errors

@@ -134,7 +134,7 @@ class _Wrappers:
     def _tell_of_loop(self, how: str, cure: str) -> None:
         if not (self._knows_of_loop or recorders.networks):
             self._knows_of_loop = True
-            self._session.faults.warn(
+            self._session.cannot_watch(
                 f"this program trains a Keras model {how}, and without an edit only fit() can be "
                 f"watched. {cure}"
             )

@@ -96,7 +96,8 @@ def _only_call(layer: object, names: Collection[str]) -> Line | None:
 
 
 def _lines_of(operations: Sequence[object], names: Collection[str]) -> list[Line | None]:
-    classes = {name.replace("_", "") for name in names}
+    """A square, written as `x**2`, is a `Power` in a graph, and is harmless."""
+    classes = {name.replace("_", "") for name in names} - {"power"}
     chosen = (op for op in operations if type(op).__name__.lower() in classes)
     return [NOTES.of(op).get(Site.CALLED) for op in chosen if not isinstance(op, keras.Layer)]
 
