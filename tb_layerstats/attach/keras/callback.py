@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -17,8 +18,6 @@ Report = Callable[[], None]
 
 class AddedLayerStats(LayerStats):
     """It writes without TensorFlow, so it neither imports that nor touches its default writer."""
-
-    _writing = staticmethod(lambda: plain)
 
     def __init__(self, log_dir: str, keywords: Mapping[str, Any]) -> None:
         # The rest of a `Recorder`'s keywords say what `fit()` knows itself.
@@ -68,6 +67,9 @@ class AddedLayerStats(LayerStats):
         except Exception as error:
             if self._on_refusal:
                 self._on_refusal(error)
+
+    def _writing(self) -> ModuleType:
+        return plain
 
     def _stock_is_profiling(self) -> bool:
         return any(map(is_profiling, self._stock_callbacks))

@@ -198,7 +198,7 @@ def _in_the_loss(run: RunView, found: Found, where: str, follows_ordinary_steps:
     )
     advice += f" {_WATCH}" * (found.row is None)
     # At the first step, a batch or the first weights are as likely a cause.
-    blames = blame.UNSAFE if follows_ordinary_steps else None
+    blames = blame.UNSAFE if follows_ordinary_steps else blame.NOTHING
     return replace(found, evidence=evidence, advice=advice, blames=blames)
 
 

@@ -119,6 +119,7 @@ def test_a_functional_model_that_is_loaded_frozen_and_saved(tmp_path):
         x = layers.Dense(6, trainable=False, dtype="bfloat16", name="fixed")(x)  # fixed
         cell = layers.GRU(3, name="gru")  # gru made
         x = cell(x[:, None])  # gru called
+        x = ops.sqrt(x**2 + 1)  # root
         return keras.Model(inputs, ops.sigmoid(x), name="model")  # sigmoid
 
     base().save_weights(tmp_path / "base.weights.h5")
@@ -141,6 +142,7 @@ def test_a_functional_model_that_is_loaded_frozen_and_saved(tmp_path):
         ("called", "gru"): "gru called",
         ("weights", "gru/gru_cell"): "gru made",
         ("activation", "sigmoid"): "sigmoid",
+        ("steep", ""): "root",
         ("rate", ""): "schedule",
         ("loss", "SparseCategoricalCrossentropy"): "loss",
         ("validation", ""): "fit",

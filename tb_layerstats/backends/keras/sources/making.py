@@ -31,7 +31,7 @@ def noting() -> contextlib.AbstractContextManager[None]:
 def _places() -> list[Place]:
     kinds = (each for each in vars(schedules).values() if isinstance(each, type))
     parts = keras.Loss, keras.Optimizer, *(each for each in kinds if "__init__" in vars(each))
-    methods = [
+    methods: list[tuple[type, str, Note]] = [
         *((each, "__init__", _part_made) for each in parts),
         (keras.DTypePolicy, "__init__", _policy_made),
         (keras.Layer, "__new__", _layer_made),

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FrameType
+from typing import Any
 
 import keras
 
@@ -25,7 +26,7 @@ class FitLines:
         self._validates = given.get("validation_data") is not None
         callbacks = getattr(given.get("callbacks"), "callbacks", ())
         kind = keras.callbacks.LearningRateScheduler
-        self.scheduler = next((c.schedule for c in callbacks if isinstance(c, kind)), None)
+        self.scheduler: Any = next((c.schedule for c in callbacks if isinstance(c, kind)), None)
         """The function of a callback that sets the rate."""
         self.compiled = NOTES.of(model).get(Site.UPDATE)
         if Site.UPDATE not in NOTES.of(model) and line and (scope := syntax.scope_around(line)):

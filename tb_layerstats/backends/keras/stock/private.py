@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -17,8 +18,6 @@ from tb_layerstats.storage import files, summaries
 
 
 class StockTensorBoard(keras.callbacks.TensorBoard):
-    _writing = staticmethod(writing)
-
     def __init__(self, *arguments: object) -> None:
         super().__init__(*arguments)
         self.__dict__.update(_unused())
@@ -28,6 +27,9 @@ class StockTensorBoard(keras.callbacks.TensorBoard):
         """The attributes that a copy starts with: no model, and no file of an earlier `fit()`."""
         unset = dict.fromkeys(("_model", "_summary_module"))
         return vars(self) | unset | {"_writers": {}, "_prev_summary_state": []} | _unused()
+
+    def _writing(self) -> ModuleType:
+        return writing()
 
     def _run(self, name: str) -> RunWriter:
         if name not in self._runs:
