@@ -2,6 +2,7 @@
 
 import gc
 import random
+import re
 import weakref
 
 import keras
@@ -12,7 +13,6 @@ from keras import layers
 import tb_layerstats as ls
 from tb_layerstats.attach.keras import attached
 from tb_layerstats.attach.session import Session
-from tb_layerstats.core.journal import Journal
 from tests.backends.keras.models import (
     BACKEND,
     BATCH,
@@ -67,9 +67,10 @@ def test_a_fit_is_recorded_as_by_the_callback_and_nothing_else_changes(tmp_path)
 
 
 @LONG
-def test_later_fits_go_on_in_the_run_and_are_reported_once(tmp_path, monkeypatch):
-    reports, conclude = [], Journal.conclude
-    monkeypatch.setattr(Journal, "conclude", lambda self: (reports.append(1), conclude(self)))
+def test_later_fits_go_on_in_the_run_and_are_reported_once(tmp_path, monkeypatch, capsys):
+    def reported_steps():
+        return re.findall(r"Recorded (\d+) steps", capsys.readouterr().err)
+
     monkeypatch.setattr("tb_layerstats.attach.keras.runs.SECONDS_BETWEEN_REPORTS", np.inf)
     with quiet(), attached(session := Session(str(tmp_path))):
         model = stack()
@@ -78,11 +79,11 @@ def test_later_fits_go_on_in_the_run_and_are_reported_once(tmp_path, monkeypatch
         model.layers[0].trainable = False
         model.compile("sgd", LOSS)
         fit(model, epochs=1)
-        assert len(reports) == 1
+        assert reported_steps() == ["6"]
         session.become_idle()
-        assert len(reports) == 2
+        assert reported_steps() == ["24"]
         fit(model, epochs=1)
-    assert len(reports) == 3
+    assert reported_steps() == ["30"]
     assert steps_of(session) == [[0, 6, 12, 18, 24, 30]]
 
 
