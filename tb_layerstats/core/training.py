@@ -220,6 +220,10 @@ class TrainingRun:
         """Its weights have changed before they could be measured."""
         self._records.initial = None
 
+    def forget_the_latest_step(self) -> None:
+        """The same for the latest step."""
+        self._timeline.mark_measured()
+
     def uneventful_steps(self) -> int:
         """How many steps from here need no `on_steps_begin`, as no window or measurement is due."""
         if self._checks_numerics or self._tap.mode != Mode.CLOSED:

@@ -407,7 +407,7 @@ def test_a_sweep_gives_a_run_each_and_holds_no_model(keeps, tmp_path):
     assert [table.steps for table in tables(session)] == [[0, 4]] * 3
 
 
-def test_folds_that_reset_one_model_are_a_run_each(tmp_path):
+def test_folds_that_reset_one_model_are_a_run_each(tmp_path, capfd):
     def program():
         model = mlp()
         start = copy.deepcopy(model.state_dict())
@@ -422,6 +422,8 @@ def test_folds_that_reset_one_model_are_a_run_each(tmp_path):
     found = found_in(program, tmp_path)
     assert [list(table.traced("loss")) for table in found] == [[1, 2, 3, 4]] * 3
     assert [table.steps for table in found] == [[0], [0], [0, 4]]
+    said = capfd.readouterr().err
+    assert said.count("Recorded 4 steps") == 3 and "interrupted" not in said
 
 
 def test_a_new_model_around_a_trained_part_has_its_own_run(tmp_path):
@@ -445,6 +447,25 @@ def test_models_in_a_list_are_named_by_their_places(tmp_path):
 
     [table] = found_in(program, tmp_path)
     assert table.layers("grad_norm")[::2] == ["members_0/0", "members_1/0"]
+
+
+def test_endless_brief_runs_stop_with_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr("tb_layerstats.attach.torch.runs._MOST_BRIEF", 1)
+    with our_warnings() as said, finding(tmp_path) as session:
+        for _ in range(4):
+            model = mlp()
+            train(model, adam(model), F.cross_entropy, DATA[:2])
+    assert len(tables(session)) == 1 and len(said) == 1 and "pass it to watch()" in said[0]
+
+
+def test_steps_end_a_program_that_never_updates(tmp_path, monkeypatch):
+    monkeypatch.setattr("tb_layerstats.attach.torch.runs._MOST_IDLE_PASSES", 4)
+    with our_warnings(), finding(tmp_path, steps=3) as session:
+        model = mlp()
+        for x, y in [*DATA, DATA[0]]:
+            F.cross_entropy(model(x), y).backward()
+        assert session.runs[0].state == "at its last step"
+    assert rules(Table(session.runs[0].directory)) == [("not_optimized", "")]
 
 
 def test_rivals_that_take_turns_keep_their_runs(tmp_path):

@@ -17,7 +17,9 @@ class FirstWeights:
     """A sample of the matrices that are about to be trained."""
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
-        learning = (each for each in parameters if each.requires_grad)
+        learning = (
+            each for each in parameters if each.requires_grad and not private.is_encoded(each)
+        )
         built = (each for each in learning if not torch.nn.parameter.is_lazy(each))
         self._matrices = [each for each in built if each.ndim > 1][:_MATRICES]
         self._first = self._sample()

@@ -285,7 +285,9 @@ class Runs:
 
 
 def _sample(models: list[nn.Module]) -> bytes:
-    """Of what floats, whether it is frozen or not."""
+    """Of the parameters that can be read without a copy, whether they are frozen or not."""
     parameters = (each for model in models for each in model.parameters())
-    plain = [p for p in parameters if p.is_floating_point() and not nn.parameter.is_lazy(p)]
-    return values_of(sample_of([each for each in plain if not each.is_meta])).tobytes()
+    made = (p for p in parameters if not (nn.parameter.is_lazy(p) or p.is_meta))
+    floats = (p for p in made if p.is_floating_point() and p.itemsize > 1)
+    plain = [p for p in floats if p.is_contiguous() and not private.is_encoded(p)]
+    return values_of(sample_of(plain)).tobytes()

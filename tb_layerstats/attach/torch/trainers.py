@@ -28,6 +28,7 @@ _Function = Callable[..., Any]
 @contextlib.contextmanager
 def following_trainers(session: Session, finder: Finder) -> Iterator[None]:
     trainers = _Trainers(session, finder)
+    wraps: dict[tuple[str, ...], _Function]
     wraps = dict.fromkeys(private.LIGHTNING_EVENTS, trainers.wrap_lightning)
     wraps[private.TRANSFORMERS_EVENTS] = trainers.wrap_transformers
     with contextlib.ExitStack() as stack:

@@ -192,8 +192,8 @@ class LoopWatcher(Watcher):
 
     def end_unmeasured(self) -> None:
         """The weights are no longer those of its last step."""
-        self._close(interrupted=True)
-        self._training.report()
+        self._training.forget_the_latest_step()
+        self.close()
 
     def was_set_too_soon(self, module: nn.Module) -> bool:
         """Whether the earlier calls only tried the model out, before it was ready to train."""

@@ -5,6 +5,7 @@ Those of the dispatcher, of storages and of hooks show in test_shadow.py.
 Those of wrapped and packed tensors, and of Accelerate, show in test_quantised.py.
 Those of a loader's iterator show in test_lines.py.
 Those of `DataParallel` show in tests/gpu/test_devices.py.
+Those that find a model without an edit show in tests/attach/test_torch.py.
 """
 
 import torch
