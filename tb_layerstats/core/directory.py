@@ -76,7 +76,7 @@ class RunDirectory:
             journal.void_findings_after(self.start)
         journal.writer.release()
         if self._rewinds_to:
-            journal.rewind_to(self._rewinds_to)
+            journal.write_record(self._rewinds_to)
         with self._faults.guard("saving a snapshot"):
             self._open_snapshots()
 

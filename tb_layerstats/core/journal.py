@@ -77,8 +77,8 @@ class Journal:
                 voids = summaries.trace(Block(0, np.empty(0, ROW))), summaries.logs(LogBlock(0, {}))
                 self.writer.write(0, [*voids, summaries.findings("A new run has begun.")])
 
-    def rewind_to(self, record: Record) -> None:
-        """Returns to a checkpoint: a record that is written again replaces all later ones."""
+    def write_record(self, record: Record) -> None:
+        """It replaces all at or after its step, so writing one again returns to a checkpoint."""
         self.writer.write(record.moment.step, [summaries.record(record)])
 
     def void_findings_after(self, step: int) -> None:

@@ -102,10 +102,9 @@ class Records:
         with self._faults.guard(_PART), self._cost.measuring(), probes.as_they_are():
             out = self._instrument.measure(initial.moment, None, values, False, is_outline=True)
             self._instrument.study_task(out, self._study)
-            if out.task:  # So few of training's examples are no yardstick for validation's.
-                task = dataclasses.replace(out.task, recipe=self._windows.tap.recipe())
-                out.task, self._outline = dataclasses.replace(task, validation=Stream()), out
-                self._journal.reporter.preview(out.record(), self._timeline.clock.step)
+            self._outline = self._as_preview(out)
+        if self._outline:
+            self._announce(self._outline)
 
     def preview_loop(self, loop: Loop, audits_targets: bool) -> None:
         """Judges what the first steps have shown since the latest measurement or outline."""
@@ -114,10 +113,9 @@ class Records:
         step = self._timeline.clock.step
         with self._faults.guard(AUDITING_TARGETS), np.errstate(all="ignore"):
             task = self._study.with_targets(task, None, [], step) if audits_targets else task
-        with self._faults.guard(_PART):
-            out = copy.copy(out)
-            out.task = dataclasses.replace(task, loop=loop)
-            self._journal.reporter.preview(out.record(), step)
+        out = copy.copy(out)
+        out.task = dataclasses.replace(task, loop=loop)
+        self._announce(out)
 
     def write_initial(self) -> None:
         """Measures the weights of the start, on the examples that the probe has by now."""
@@ -155,6 +153,26 @@ class Records:
             is_bad = not math.isfinite(numbers_in(self.logs).get("loss", 0))
             return is_bad and not self._journal.nonfinite_said
         return False
+
+    def _as_preview(self, out: Measurement) -> Measurement:
+        if out.task:  # So few of training's examples are no yardstick for validation's.
+            recipe = self._windows.tap.recipe()
+            out.task = dataclasses.replace(out.task, validation=Stream(), recipe=recipe)
+        return out
+
+    def _announce(self, preview: Measurement) -> None:
+        """Whoever hears of a finding may look at the log, or kill the program. So step 0 is first
+        measured on the examples so far. Its proper record will replace that one."""
+        with self._faults.guard(_PART):
+            reporter = self._journal.reporter
+            if not (certain := reporter.untold_in(preview.record())):
+                return
+            if self.initial:
+                with self._instrument.probes.as_they_are():
+                    out = self._measure_initial(self.initial)
+                if out:
+                    self._journal.write_record(self._as_preview(out).record())
+            reporter.announce(certain, self._timeline.clock.step)
 
     def _is_at(self, initial: InitialWeights) -> bool:
         return initial.moment.step == self._timeline.clock.step

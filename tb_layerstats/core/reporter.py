@@ -89,12 +89,14 @@ class Reporter:
         self._step = max(self._step, record.moment.step)
         self._judge()
 
-    def preview(self, record: Record, step: int) -> None:
-        """Tells what is certain by this step, from a record that will not be written."""
+    def untold_in(self, record: Record) -> list[Finding]:
+        """What is certain from a record that will not be written, and has not been told."""
+        certain = Diagnosis(History(self._run, [record]), is_live=True).certain
+        return _news(certain, set(self._told.printed))
+
+    def announce(self, certain: list[Finding], step: int) -> None:
         self._step = step
-        with self._faults.guard(_PART):
-            certain = Diagnosis(History(self._run, [record]), is_live=True).certain
-            self._tell_early(certain, certain)
+        self._tell_early(certain, certain)
 
     def add_block(self, block: Block, has_leapt: bool) -> None:
         if not self._on_finding and self._count >= _EARLY:

@@ -85,7 +85,7 @@ def test_scores_that_are_too_many_to_rank_stay_where_they_are(tmp_path, monkeypa
         callback = ls.LayerStats(tmp_path, write_graph=False)
         fit(model, callback, x=ids, y=ids, epochs=1, validation_data=(ids, ids))
     table = Table(tmp_path)
-    assert fetched == [2, 2]  # The study of the task reads these, at each measurement.
+    assert fetched == [2] * 3  # The study of the task reads these, in its preview and each record.
     assert not table.tensors("average_precision") + table.tensors("val_average_precision")
     assert (6, "out", "output", "activation_std") in table
     notes = load_folder(str(tmp_path / "train")).moments[-1].notes

@@ -37,11 +37,15 @@ def steps(model, count, clears=lambda step: True):
 )
 def test_a_certain_finding_is_told_once_and_early(make, clears, heading, step, tmp_path, capsys):
     model, heard = make(), []
-    with quiet(), ls.watch(model, tmp_path, on_finding=lambda _: heard.append(present)):
+
+    def note(finding):
+        heard.append((present, [each.rule for each in ls.diagnose(tmp_path)] == [finding.rule]))
+
+    with quiet(), ls.watch(model, tmp_path, on_finding=note):
         for present in steps(model, 40, clears):  # noqa: B007
             pass
     out = capsys.readouterr().out
-    assert heard == [step] and out.count("since step") == 1 and heading in out
+    assert heard == [(step, True)] and out.count("since step") == 1 and heading in out
     assert [(at, heading in text) for at, text in texts(tmp_path)] == [(step, True), (40, True)]
     assert Table(tmp_path).steps == [0, 32, 40]
 
