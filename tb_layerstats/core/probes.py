@@ -164,6 +164,7 @@ class ProbeSet:
 
     def outline(self, out: Measurement, values: WeightValues) -> None:
         """Names the outputs, and keeps the first scores. `measure` will report any fault."""
+        failures = dict(self._failures)
         with caught() as errors:
             try:
                 self.prepare()
@@ -177,6 +178,7 @@ class ProbeSet:
                         if self._network.selection.selects(*output.key):
                             out.add(output.describe(), {})
             except Exception as error:
+                self._failures = failures  # Otherwise it would not be tried again, nor reported.
                 return errors.append(error)
         if self._probes:
             out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)

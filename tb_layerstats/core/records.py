@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -88,7 +88,7 @@ class Records:
             with self._instrument.probes.as_they_are():
                 initial.measurement = self._measure_initial(initial, untouched)
 
-    def preview(self) -> None:
+    def preview(self, synchronise: Callable[[], None]) -> None:
         """While the record of step 0 waits for the probe's examples, the task is judged without it.
 
         The first round of experiments runs now, and not again. No activation is reduced.
@@ -100,6 +100,7 @@ class Records:
         if initial.moment.step or not (values := initial.values()):
             return
         with self._faults.guard(_PART), self._cost.measuring(), probes.as_they_are():
+            synchronise()  # On JAX, the step has used up the arrays that the variables held.
             out = self._instrument.measure(initial.moment, None, values, False, is_outline=True)
             self._instrument.study_task(out, self._study)
             self._outline = self._as_preview(out)

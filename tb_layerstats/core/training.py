@@ -255,7 +255,7 @@ class TrainingRun:
             self._synchronise()
             self._record_initial()
         elif initial and not (timeline.step_is_due or timeline.at_expected_epoch_end):
-            self._records.preview()
+            self._records.preview(self._synchronise)
         if self._traits.has_callbacks and timeline.at_expected_epoch_end:
             self.on_data_end()
         elif timeline.step_is_due:
