@@ -402,7 +402,8 @@ def test_a_sweep_gives_a_run_each_and_holds_no_model(keeps, tmp_path):
                 optimizer.step()
                 optimizer.zero_grad()
             states.append([run.state for run in session.runs])
-        assert [each() is not None for each in references] == [keeps, keeps, True]
+            assert [each() is not None for each in references] == [keeps] * trial + [True]
+            optimizer = optimizer if trial else None  # It goes before or after the next is made.
     assert states == [["ended"] * trial + ["training"] for trial in range(3)]
     assert [table.steps for table in tables(session)] == [[0, 4]] * 3
 

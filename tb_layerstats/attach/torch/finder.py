@@ -96,8 +96,7 @@ class Finder(contextlib.ExitStack):
         for each in parameters if self._passed else ():
             self._passed.pop(id(each), None)
         if is_news := bool(self._free(parameters)):
-            for watcher in self._watchers:  # A model may have been given a new head.
-                watcher.refresh()
+            self._refresh()  # A model may have been given a new head.
         served = [each for each in self._watchers if not each.keys.isdisjoint(map(id, parameters))]
         if sum(each.note_new_optimizer() for each in served) or is_news:
             self._wake()
@@ -299,6 +298,10 @@ class Finder(contextlib.ExitStack):
     def _watcher_of(self, module: nn.Module) -> "LoopWatcher | None":
         keys = id(module), id(private.unwrapped(module))
         return next((each for each in self._watchers if not each.modules.isdisjoint(keys)), None)
+
+    def _refresh(self) -> None:
+        for watcher in self._watchers:
+            watcher.refresh()
 
     def _taken(self, on_trial_too: bool = True) -> set[int]:
         watchers = (each for each in self._watchers if on_trial_too or not each.is_untried)
