@@ -552,6 +552,20 @@ def test_copies_and_scripts_are_as_without_us_and_all_is_put_back(tmp_path):
     assert attributes() == before
 
 
+def test_parameters_can_still_be_swapped(tmp_path):
+    """PyTorch does that to convert or load sharded and quantised ones."""
+    with finding(tmp_path):
+        model, teacher, own = mlp(), nn.Linear(6, 3), mlp()
+        ls.watch(own, tmp_path / "own").close()
+        optimizer = adam(model)
+        for x, _ in DATA[:2]:
+            F.mse_loss(model(x), teacher(x).detach()).backward()
+            optimizer.step()
+        for parameter in teacher.bias, own[2].bias:
+            torch.utils.swap_tensors(parameter, nn.Parameter(torch.ones(3)))
+            assert parameter.tolist() == [1, 1, 1]
+
+
 class OwnCall(nn.Sequential):
     """The compiler then traces PyTorch's own `__call__`, as for the layers of Transformers."""
 
@@ -587,7 +601,9 @@ def test_a_fault_warns_once_and_the_program_goes_on(tmp_path):
     assert tables(session) == []
 
 
-@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+@pytest.mark.parametrize(
+    "package", ["lightning.pytorch", pytest.param("pytorch_lightning", marks=pytest.mark.long)]
+)
 def test_lightning_has_one_run_for_several_fits_and_none_for_its_tuner(package, tmp_path):
     pl = pytest.importorskip(package)
     logging.getLogger(package).setLevel(logging.ERROR)
@@ -623,6 +639,7 @@ def test_lightning_has_one_run_for_several_fits_and_none_for_its_tuner(package, 
     assert table.epochs == {0: 0, 4: 1, 8: 2}
 
 
+@pytest.mark.long
 def test_fabric_and_accelerate_add_nothing_to_the_names(tmp_path):
     def program():
         fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")

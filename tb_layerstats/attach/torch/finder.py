@@ -1,4 +1,4 @@
-"""Decides when to begin watching, and which models belong together.
+"""Decides when to begin watching a model.
 
 A watcher is best set just before a model's first call, when nothing proves yet that it trains. So
 it is set on trial, by what the loop's code mentions, and the first backward pass checks that guess.
@@ -8,8 +8,6 @@ Where no call was heard, watching begins with that pass, or at the latest with t
 import contextlib
 import os
 import sys
-import weakref
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,9 +17,11 @@ from torch.optim import Optimizer
 
 from tb_layerstats.attach.session import Session
 from tb_layerstats.attach.torch import models
+from tb_layerstats.attach.torch.claims import Claims
+from tb_layerstats.attach.torch.groups import group_of
 from tb_layerstats.attach.torch.hooks import PART, GlobalHooks
 from tb_layerstats.attach.torch.loop import TrainingLoop
-from tb_layerstats.attach.torch.models import Modules, keys_in, parameters_of
+from tb_layerstats.attach.torch.models import Modules, keys_in, learning_keys, parameters_of
 from tb_layerstats.backends.torch import oversight, private
 from tb_layerstats.backends.torch.probe.graph import leaves, sources_of
 
@@ -41,12 +41,7 @@ class Finder(contextlib.ExitStack):
         super().__init__()
         self._session, self._process = session, os.getpid()
         self._own_runs: Runs | None = None
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-        """In the order of their making, each with whether it has served a run."""
-        self._left: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        """The parameters that are left to a watcher of the program's, a trainer or Keras."""
-        self._passed: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        """Those that have turned out not to be a trained model's."""
+        self._claims = Claims(self._watched_keys)
         self._passes = 0
         self._others_watch = False
 
@@ -60,7 +55,7 @@ class Finder(contextlib.ExitStack):
             self.leave(model)
         if private.COMPILER in sys.modules:  # The first optimizer imports it.
             found = (each for each in models.instances(Optimizer) if "param_groups" in vars(each))
-            self._optimizers.update(dict.fromkeys(filter(_is_programs, found), False))
+            self._claims.optimizers.update(dict.fromkeys(filter(_is_programs, found), False))
         self._hooks.listen()
         return self
 
@@ -77,7 +72,7 @@ class Finder(contextlib.ExitStack):
 
     def leave(self, model: nn.Module) -> None:
         """Someone else sees to this model."""
-        self._left.update((id(each), each) for each in model.parameters())
+        self._claims.left.add(model)
         self._others_watch = True
 
     def follow_trainer(self, model: nn.Module, *facts: Any) -> "TrainersWatcher":
@@ -87,15 +82,15 @@ class Finder(contextlib.ExitStack):
             self.leave(model)
 
     def is_watched_by_program(self, model: nn.Module) -> bool:
-        return any(not _learning(model).isdisjoint(keys_in(m)) for m in oversight.watched_models())
+        return any(
+            not learning_keys(model).isdisjoint(keys_in(m)) for m in oversight.watched_models()
+        )
 
     def on_optimizer(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
         if not _is_programs(optimizer):
             return
-        self._optimizers.setdefault(optimizer, False)
-        for each in parameters if self._passed else ():
-            self._passed.pop(id(each), None)
-        if is_news := bool(self._free(parameters)):
+        self._claims.note_optimizer(optimizer, parameters)
+        if is_news := bool(self._claims.free(parameters)):
             self._refresh()  # A model may have been given a new head.
         served = [each for each in self._watchers if not each.keys.isdisjoint(map(id, parameters))]
         if sum(each.note_new_optimizer() for each in served) or is_news:
@@ -104,7 +99,7 @@ class Finder(contextlib.ExitStack):
             self._open_runs.end_those_without_optimizer()
 
     def before_call(self, module: nn.Module) -> None:
-        if not (module.training or self._optimizers) or private.is_replica(module):
+        if not (module.training or self._claims.optimizers) or private.is_replica(module):
             return
         module = private.without_fabric(module)
         if watcher := self._watcher_of(module):
@@ -114,11 +109,11 @@ class Finder(contextlib.ExitStack):
                 self.runs.end_for_good(watcher)
             else:
                 return
-        if not (free := self._free(module.parameters()) or self._free_beside(module)):
+        if not (free := self._claims.free(module.parameters()) or self._free_beside(module)):
             return
         if models.is_of_keras(module):
             return self.leave(module)
-        is_held = bool(self._holders(set(map(id, free))))
+        is_held = bool(self._claims.holders(set(map(id, free))))
         if not is_held and not module.training:
             return
         loop = TrainingLoop()
@@ -139,7 +134,9 @@ class Finder(contextlib.ExitStack):
         parameters = [each for each in parameters_of(optimizer) if isinstance(each, nn.Parameter)]
         if any(id(each) in watcher.keys for watcher in self._watchers for each in parameters[:1]):
             return False
-        return self._is_unclaimed(parameters, heeds_passed=optimizer not in self._optimizers)
+        return self._claims.are_unclaimed(
+            parameters, heeds_passed=optimizer not in self._claims.optimizers
+        )
 
     def before_step(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, object]) -> None:
         """A closure has yet to call the model. Any other update has had a pass that was missed."""
@@ -148,40 +145,40 @@ class Finder(contextlib.ExitStack):
         # A scheduler or a checkpoint's loader may call `step()` before training.
         if not (has_closure or (loop.is_loop and any(p.grad is not None for p in parameters))):
             return
-        self._optimizers.setdefault(optimizer, False)
-        modules = Modules(loop, self._held_keys())
-        group = self._group(modules.models_with(parameters), loop, modules)
+        self._claims.optimizers.setdefault(optimizer, False)
+        modules = Modules(loop, self._claims.held_keys())
+        group = group_of(modules.models_with(parameters), loop, modules, self._claims)
         if watcher := self._watch(group, loop, modules, is_late=not has_closure):
             watcher.join_update(optimizer, args, kwargs)
         else:
-            self._pass_over(parameters)
-            del self._optimizers[optimizer]
+            self._claims.pass_over(parameters)
+            del self._claims.optimizers[optimizer]
 
     def _before_first_call(self, module: nn.Module, loop: TrainingLoop, is_held: bool) -> None:
         if not is_held and (served := self._runs_trained_by(loop)):
             # It is a teacher or the like, unless a first backward pass is yet to reach it.
             if not any(each.is_untried for each in served):
-                self._pass_over(module.parameters())
+                self._claims.pass_over(module.parameters())
             return None
-        trained = self._held_keys() if is_held else set()
+        trained = self._claims.held_keys() if is_held else set()
         modules = Modules(loop, trained)
         model = modules.model_around(module, is_called=True)
         if self._open_runs and self._open_runs.has_trained(model) and not model.training:
-            return self._pass_over(module.parameters())
-        if not is_held and modules.is_helper(model) and self._optimizers:
-            return self._pass_over(module.parameters())
+            return self._claims.pass_over(module.parameters())
+        if not is_held and modules.is_helper(model) and self._claims.optimizers:
+            return self._claims.pass_over(module.parameters())
         if watcher := self._watcher_of(private.unwrapped(model)):  # It has gained a layer.
             return watcher.refresh()
-        group = self._group([model], loop, modules)
+        group = group_of([model], loop, modules, self._claims)
         loss = models.own_loss(loop)
         if watcher := self._watch(group, loop, modules, is_late=False, loss=loss):
             watcher.note_first_call(module)
         else:
-            self._pass_over(module.parameters())
+            self._claims.pass_over(module.parameters())
 
     def _search(self, loss: torch.Tensor) -> None:
         """Checks the watchers that are on trial against this pass, and looks for other models."""
-        reached, held = leaves(loss), self._held_keys()
+        reached, held = leaves(loss), self._claims.held_keys()
         keys = set(map(id, reached))
         weights = [each for each in reached if isinstance(each, nn.Parameter) or id(each) in held]
         has_inputs = any(not isinstance(each, nn.Parameter) for each in reached)
@@ -189,11 +186,11 @@ class Finder(contextlib.ExitStack):
         untried = [each for each in touched if each.is_untried]
         for watcher in untried:
             watcher.reaches_inputs = has_inputs
-        strays = self._free(weights)
+        strays = self._claims.free(weights)
         if strays and touched:
             hidden = {id(p) for w in touched for m in w.models for p in models.unregistered_in(m)}
-            self._pass_over(each for each in strays if id(each) in hidden)
-            strays = self._free(strays)
+            self._claims.pass_over(each for each in strays if id(each) in hidden)
+            strays = self._claims.free(strays)
         guessed = [model for watcher in untried for model in watcher.models]
         kept = [each for each in guessed if not keys_in(each).isdisjoint(keys | held)]
         is_right = len(kept) == len(guessed) and all(each.has_right_loss(loss) for each in untried)
@@ -221,50 +218,11 @@ class Finder(contextlib.ExitStack):
                 watcher.dismiss()
             if len(scalers) > 1:
                 return  # The gradients could not be unscaled, so it waits for the update.
-            group = self._group(kept + chosen, loop, modules)
+            group = group_of(kept + chosen, loop, modules, self._claims)
             if late := self._watch(group, loop, modules, is_late=True):
                 late.note_scalers(scalers, loss)
                 late.reaches_inputs = has_inputs
-        self._pass_over(self._free(strays))
-
-    def _group(
-        self, seeds: list[nn.Module], loop: TrainingLoop, modules: Modules
-    ) -> list[nn.Module]:
-        """With the models that share an optimizer, and those that the same loop is to train."""
-        seeds = [*filter(self._is_ours, seeds)]
-        if not seeds:
-            return []
-        keys = set().union(*map(keys_in, seeds))
-        own, used = self._holders(keys), [each for _, each in loop.uses(Optimizer)]
-        used += [vars(each).get("optimizer") for each in used]  # A library may wrap it.
-        for later in loop.later_loops() if len(own) < len(self._optimizers) else ():
-            together = [each for _, each in later.uses(Optimizer)]
-            if any(each in own for each in together):  # The present loop is a warm-up.
-                used += together
-        found: list[nn.Module] = []
-        rivals: list[nn.Module] = []
-        for optimizer, has_served in list(self._optimizers.items()):
-            parameters = parameters_of(optimizer)
-            if optimizer in own:
-                has_served |= not self._taken(on_trial_too=False).isdisjoint(map(id, parameters))
-                if has_served and optimizer not in used:  # It is an earlier stage's.
-                    continue
-                found += modules.models_with(p for p in parameters if id(p) not in keys)
-            elif self._is_unclaimed(parameters, or_on_trial=True):
-                others = modules.models_with(parameters)
-                is_named = any(map(modules.is_used, others)) and not has_served
-                if is_named or (own and optimizer in used):
-                    rivals += others
-        if not all(any(models.are_alike(each, seed) for seed in seeds) for each in rivals):
-            found += rivals
-        group = list(seeds)
-        for model in filter(self._is_ours, found):
-            if not keys_in(model) <= keys:
-                group = [each for each in group if not keys_in(each) <= keys_in(model)] + [model]
-                keys |= keys_in(model)
-        order = [id(p) for optimizer in self._optimizers for p in parameters_of(optimizer)]
-        places = {key: place for place, key in reversed(list(enumerate(order)))}
-        return sorted(group, key=lambda m: min(places.get(key, -1) for key in _learning(m)))
+        self._claims.pass_over(self._claims.free(strays))
 
     def _watch(
         self,
@@ -281,7 +239,7 @@ class Finder(contextlib.ExitStack):
         in_use = {id(p) for _, each in loop.uses(Optimizer) for p in parameters_of(each)} - keys
         with self._session.guard(f"watching {type(group[0]).__name__}", "It is not recorded"):
             named = modules.named(group)
-            return self.runs.watch(named, bool(self._holders(keys)), in_use, is_late, loss)
+            return self.runs.watch(named, bool(self._claims.holders(keys)), in_use, is_late, loss)
         for model in group:
             self.leave(model)
         return None
@@ -303,63 +261,30 @@ class Finder(contextlib.ExitStack):
         for watcher in self._watchers:
             watcher.refresh()
 
-    def _taken(self, on_trial_too: bool = True) -> set[int]:
+    def _watched_keys(self, on_trial_too: bool) -> set[int]:
         watchers = (each for each in self._watchers if on_trial_too or not each.is_untried)
         return set().union(*(each.keys for each in watchers))
-
-    def _free(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-        """Those that may learn, and that nobody has looked into."""
-        taken, left, passed = self._taken(), self._left, self._passed
-        learning = (each for each in parameters if each.requires_grad and id(each) not in taken)
-        return [each for each in learning if id(each) not in left and id(each) not in passed]
 
     def _free_beside(self, module: nn.Module) -> list[torch.Tensor]:
         """If it is a frozen part of a model that the loop uses, that model's free parameters."""
         first = next(module.parameters(), None)
-        if first is None or first.requires_grad or id(first) in self._left:
+        if first is None or first.requires_grad:
             return []
-        if not self._has_waiting_optimizer():
+        if not self._claims.has_waiting_optimizer():
             return []
         around = (m for _, m in TrainingLoop().uses(nn.Module) if id(first) in keys_in(m))
-        return self._free(each for model in around for each in model.parameters())
-
-    def _is_unclaimed(
-        self, parameters: list[torch.Tensor], or_on_trial: bool = False, heeds_passed: bool = True
-    ) -> bool:
-        keys = {id(each) for each in parameters if each.requires_grad}
-        if not keys.isdisjoint(self._taken(not or_on_trial)) or not keys.isdisjoint(self._left):
-            return False
-        return bool(keys.difference(self._passed if heeds_passed else ()))
-
-    def _is_ours(self, model: nn.Module) -> bool:
-        if models.is_of_keras(model):
-            self.leave(model)
-        return bool(keys := _learning(model)) and keys.isdisjoint(self._left)
-
-    def _holders(self, keys: set[int]) -> list[Optimizer]:
-        return [o for o in self._optimizers if not keys.isdisjoint(map(id, parameters_of(o)))]
-
-    def _held_keys(self) -> set[int]:
-        return {id(each) for optimizer in self._optimizers for each in parameters_of(optimizer)}
+        return self._claims.free(each for model in around for each in model.parameters())
 
     def _runs_trained_by(self, loop: TrainingLoop) -> "list[LoopWatcher]":
         watched = (self._watcher_of(module) for _, module in loop.uses(nn.Module))
         return [each for each in watched if each and (each.is_held or each.has_begun)]
 
-    def _pass_over(self, parameters: Iterable[torch.Tensor]) -> None:
-        self._passed.update((id(each), each) for each in parameters)
-
     def _may_rest(self) -> bool:
         """Whether only a new optimizer could announce another model."""
         if any(not (each.is_held and each.has_begun) for each in self._watchers):
             return False
-        return bool(self._watchers or self._others_watch) and not self._has_waiting_optimizer()
-
-    def _has_waiting_optimizer(self) -> bool:
-        """Whether one holds parameters that no run has, and that may be a model's."""
-        held = map(parameters_of, self._optimizers)
-        return any(
-            self._is_unclaimed([p for p in each if isinstance(p, nn.Parameter)]) for each in held
+        return (
+            bool(self._watchers or self._others_watch) and not self._claims.has_waiting_optimizer()
         )
 
     def _wake(self) -> None:
@@ -368,14 +293,13 @@ class Finder(contextlib.ExitStack):
 
     def _on_closed(self, watcher: "LoopWatcher") -> None:
         if watcher.has_begun:
-            self._optimizers.update(dict.fromkeys(self._holders(watcher.keys), True))
+            self._claims.optimizers.update(dict.fromkeys(self._claims.holders(watcher.keys), True))
         elif watcher.has_failed_trial:
-            self._pass_over(p for model in watcher.models for p in model.parameters())
+            self._claims.pass_over(p for model in watcher.models for p in model.parameters())
 
     def _take_back(self, model: nn.Module) -> None:
         """Its trainer has finished."""
-        for key in keys_in(model):
-            self._left.pop(key, None)
+        self._claims.left.discard(model)
         self._others_watch = False
 
     def _on_idle(self) -> None:
@@ -398,10 +322,6 @@ class Finder(contextlib.ExitStack):
 
 def _is_programs(optimizer: Optimizer) -> bool:
     return not type(optimizer).__module__.startswith("tb_layerstats.")
-
-
-def _learning(model: nn.Module) -> set[int]:
-    return {id(each) for each in model.parameters() if each.requires_grad}
 
 
 def _scalers_of(loss: torch.Tensor, loop: TrainingLoop, searches: bool) -> list[GradScaler]:

@@ -132,6 +132,10 @@ def keys_in(model: nn.Module) -> set[int]:
     return set(map(id, model.parameters()))
 
 
+def learning_keys(model: nn.Module) -> set[int]:
+    return {id(each) for each in model.parameters() if each.requires_grad}
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 

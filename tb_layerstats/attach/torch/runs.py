@@ -12,7 +12,7 @@ from torch import nn
 
 from tb_layerstats.attach.session import Run, Session
 from tb_layerstats.attach.torch.loop import variables_on_stack
-from tb_layerstats.attach.torch.models import keys_in
+from tb_layerstats.attach.torch.models import keys_in, learning_keys
 from tb_layerstats.attach.torch.watchers import LoopWatcher, TrainersWatcher
 from tb_layerstats.backends.torch import distributed, private
 from tb_layerstats.backends.torch.arguments import Settings
@@ -226,7 +226,7 @@ class Runs:
             gc.collect()
 
     def _end_those_of(self, models: list[nn.Module]) -> None:
-        keys = {id(p) for model in models for p in model.parameters() if p.requires_grad}
+        keys = set().union(*map(learning_keys, models))
         for watcher in list(self.watchers):
             if not watcher.keys.isdisjoint(keys):
                 watcher.dismiss()
