@@ -75,3 +75,5 @@ class _Silence:
 
     def close(self) -> None:
         pass
+
+    write_after_closing = write
