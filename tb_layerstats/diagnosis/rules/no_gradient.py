@@ -41,6 +41,9 @@ HELD_BACK = 0.5  # With this share of its first loss left, a base has not made u
 )
 def no_gradient(run: RunView) -> Answer:
     found = _disconnected(run) or _no_slope(run) or _zero(run) or _frozen_head(run)
+    if found and not found.blames and run.history.framework == "torch":
+        # There, what follows a layer is not written where the layer is made.
+        found = replace(found, blames=blame.CUT | blame.CALL_ALONE)
     return found or _not_held(run) or missing.gradients(run) or CLEAR
 
 

@@ -22,6 +22,7 @@ _KEEP_THE_VALUES = {
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim"),
     *("contiguous", "clone", "to", "float", "double", "type_as", "dropout", "__getitem__"),
 }
+_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _CUTS = {"detach", "round", "sign", "floor", "ceil", "trunc", "argmax", "long", "int"}
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "mean", "sum", "std", "var", "amax", "amin", "cumsum"}
 
@@ -96,7 +97,7 @@ class PassLines:
             trail = trail._replace(cut=(self._line(), trail.learner))
         if name in _ALONG_AN_AXIS and given and self._is_along_batch(given[0], args, kwargs):
             trail = trail._replace(mixing=self._line())
-        if name == "scaled_dot_product_attention" or (name == "softmax" and results[0].ndim > 2):
+        if name in _ATTENTION or (name == "softmax" and results[0].ndim > 2):
             trail = trail._replace(attention=self._line())
         for each in results:
             self._trails[each] = trail
