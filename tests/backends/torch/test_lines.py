@@ -207,7 +207,8 @@ def test_without_a_loader_the_data_comes_from_the_loop_that_the_call_reads(batch
 
 
 def test_the_line_that_sets_off_a_measurement_is_not_blamed():
-    assert run("model.insert(1, nn.LogSoftmax(0))", "examples_mix")[0] == ""
+    change = "model.insert(1, nn.BatchNorm1d(16, track_running_stats=False))"
+    assert run(change, "examples_mix")[0] == ""
 
 
 def test_noting_leaves_no_trace_on_models_or_on_pytorch():
