@@ -14,6 +14,7 @@ import tb_layerstats as ls
 from tb_layerstats.backends.keras import private
 from tb_layerstats.backends.keras.stock.private import StockTensorBoard
 from tests.backends.keras.models import reset
+from tests.support import OLD_KERAS
 
 
 def test_fit_arguments_tf_functions_and_takes_batches():
@@ -91,9 +92,11 @@ def test_kept_keras_seed_generator():
 
 
 def test_the_stock_callbacks_hooks_and_counters(tmp_path):
-    ours = "_(_|stock|run$|settings$)"
+    ours = "_(_|stock|run$|settings$|writing$)"
     overridden = [name for name in vars(StockTensorBoard) if not re.match(ours, name)]
-    assert len(overridden) == 10
+    assert len(overridden) == 11
+    if OLD_KERAS:  # It calls `tf.summary` itself.
+        overridden.remove("_write_scalar")
     assert all(hasattr(keras.callbacks.TensorBoard, name) for name in overridden)
     counters = {"_global_train_batch", "_global_test_batch", "_start_batch", "_stop_batch"}
     assert counters <= set(vars(ls.LayerStats(tmp_path)))
