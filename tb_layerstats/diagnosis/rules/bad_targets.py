@@ -16,6 +16,7 @@ from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.task.losses import CATEGORICAL
 from tb_layerstats.task.summary import OutputSummary
+from tb_layerstats.task.targets.summary import FIRST_BATCHES
 
 SLACK = 1e-3  # Rounding may take a probability so far past 1.
 FEWEST_EXAMPLES = 64  # Fewer may all have one target by chance.
@@ -57,7 +58,7 @@ def bad_targets(run: RunView) -> Answer:
     if any(output.is_weighted for output in run.progress.latest_outputs):
         reason = "Some targets may be masked, or weighted by rewards."
         return NotChecked(reason, "Check them by hand.")
-    return CLEAR
+    return (missing.steps(run, FIRST_BATCHES) if run.is_stopped else None) or CLEAR
 
 
 def _ignored(run: RunView) -> Found | None:

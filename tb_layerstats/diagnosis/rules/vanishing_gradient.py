@@ -59,7 +59,7 @@ def vanishing_gradient(run: RunView) -> Answer:
     has_frozen = any(tensor.is_kernel and not tensor.trainable for tensor in run.tensors)
     if has_frozen and (gap := missing.steps(run, SETTLING_STEPS)):
         return gap
-    return _vanished(run) or missing.gradients(run) or CLEAR
+    return _vanished(run) or missing.gradients(run) or missing.time_to_develop(run) or CLEAR
 
 
 def _vanished(run: RunView) -> Found | None:
