@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from tb_layerstats.backends.keras.probe.chunked import ChunkedProbe
 from tb_layerstats.backends.keras.probe.examples import Batch, numeric
 from tb_layerstats.backends.keras.probe.heads import KerasHead, is_stock
 from tb_layerstats.backends.keras.targets import KerasTargets
+from tb_layerstats.silence import without_warnings
 from tb_layerstats.task.data import DataSample
 from tb_layerstats.task.study import MOST_VALUES, Objective, Scored
 from tb_layerstats.task.summary import HalfWeights, Loop
@@ -139,8 +139,7 @@ class KerasTask:
                 np.moveaxis(each, -1, head.class_axis) if each.ndim == outputs.ndim else each
                 for each in (targets, outputs)
             )
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Training has given those that matter.
+            with without_warnings():
                 if is_pure:
                     return float(on_host(body(primitives().as_tensors(inputs))))
                 # The user's loss may draw random numbers, or keep a state.

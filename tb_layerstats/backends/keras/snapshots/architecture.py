@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import keras
 
 from tb_layerstats.backends.keras.model.walk import KerasNode, ModelTree
 from tb_layerstats.backends.keras.primitives import Module
+from tb_layerstats.silence import without_warnings
 
 # People change these when they resume or fine-tune, and no prediction depends on them.
 _FREE_SETTINGS = {"name", "trainable", "seed", "dropout", "recurrent_dropout", "momentum"}
@@ -69,8 +69,7 @@ def _settings(layer: Module) -> dict[str, Any]:
     if not own or isinstance(layer, keras.Model) or any(w in kind.__name__ for w in _FREE_LAYERS):
         return {}
     config = {}
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with contextlib.suppress(Exception), without_warnings():
         config = layer.get_config() | {"dtype": layer.dtype_policy.name}
     plain = {k: v for k, v in config.items() if k not in _FREE_SETTINGS and _is_plain(v)}
     return dict(json.loads(json.dumps(plain)))

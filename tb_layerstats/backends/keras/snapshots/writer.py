@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
@@ -21,6 +20,7 @@ from tb_layerstats.backends.keras.snapshots.weights import WeightsFile
 from tb_layerstats.core.examples import Examples
 from tb_layerstats.core.model import WeightValues
 from tb_layerstats.faults import Faults
+from tb_layerstats.silence import without_warnings
 from tb_layerstats.storage import files
 from tb_layerstats.storage.record import RUN, Record
 
@@ -237,6 +237,5 @@ def _compiled(model: keras.Model) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Keras's warnings about saving are no concern of someone who is training."""
-    with primitives().own_random_streams(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="(?!tb_layerstats: )")
+    with primitives().own_random_streams(), without_warnings():
         yield

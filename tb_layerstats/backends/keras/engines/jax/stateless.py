@@ -11,6 +11,7 @@ from tb_layerstats.backends.keras.model.python_state import PythonState
 from tb_layerstats.backends.keras.model.walk import ModelTree, Weights
 from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.core.model import WeightValues
+from tb_layerstats.silence import without_warnings
 
 Arrays = dict[int, jax.Array]
 """The values of variables, by the ids of those variables."""
@@ -54,7 +55,8 @@ class StatelessFunction:
         return keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
 
     def _run(self, inputs: Nest, arrays: Arrays) -> Nest:
-        with primitives().own_random_streams(), self._state.set_aside(), self.scope(arrays):
+        streams = primitives().own_random_streams()
+        with streams, without_warnings(), self._state.set_aside(), self.scope(arrays):
             return self._body(inputs, arrays)
 
 

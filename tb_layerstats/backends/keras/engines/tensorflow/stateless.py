@@ -16,6 +16,7 @@ from tb_layerstats.backends.keras.primitives import Nest, primitives
 from tb_layerstats.backends.keras.tf_interop.private import as_it_is_traced, variable_dtype
 from tb_layerstats.backends.keras.tf_interop.randomness import own_streams_in_graphs
 from tb_layerstats.core.model import WeightValues
+from tb_layerstats.silence import without_warnings
 from tb_layerstats.summary.private import default_writer
 
 _function_calls = Method("__call__", lambda: [type(tf.function(id))]).listen
@@ -64,7 +65,8 @@ class StatelessFunction:
         mapping = [(w.variable, values[w.key]) for w in self._weights]
         scope = keras.StatelessScope(mapping, collect_losses=True)
         silent = default_writer(None, record=False)
-        with primitives().own_random_streams(), scope, silent, _function_calls(_inline):
+        streams = primitives().own_random_streams()
+        with streams, without_warnings(), scope, silent, _function_calls(_inline):
             return self._body(inputs, values)
 
 
