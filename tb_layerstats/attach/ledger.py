@@ -10,6 +10,9 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+UNWATCHED = ""
+"""Stands for the directory of a loop that cannot be watched, once `--steps` has stopped it."""
+
 
 class Entry(NamedTuple):
     """The state of one process's run."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from tb_layerstats.attach import endings, pickling
 from tb_layerstats.attach.command import Command
-from tb_layerstats.attach.ledger import Entry, Ledger
+from tb_layerstats.attach.ledger import UNWATCHED, Entry, Ledger
 from tb_layerstats.attach.session import AT_LAST_STEP, Run, Session
 from tb_layerstats.exiting import at_exit
 
@@ -26,7 +26,7 @@ class ProcessSession(Session):
         self._frameworks: set[str] = set()
         self._attachments = contextlib.ExitStack()
         self._noted: set[Run] = set()
-        self._last_number = 0
+        self._last_number = self._unwatched_steps = 0
         self._prepared_process = 0
         """The process in which the last run began. A forked child has to prepare for itself."""
         ProcessSession.current = self
@@ -58,11 +58,19 @@ class ProcessSession(Session):
             with contextlib.suppress(OSError):  # It only words a message.
                 self._ledger.note_framework(framework)
 
-    def cannot_watch(self, reason: str) -> None:
-        """The command says it again at the end, as programs often turn warnings off."""
-        super().cannot_watch(reason)
-        with contextlib.suppress(OSError):
-            self._ledger.note_obstacle(reason)
+    def cannot_watch(self, reason: str, is_one_step: bool = True) -> None:
+        """The command says it at the end, as programs often turn warnings off.
+
+        Such steps count towards `--steps`, unless a run is under way that will reach them itself.
+        """
+        if not self._unwatched_steps:
+            with contextlib.suppress(OSError):
+                self._ledger.note_obstacle(reason)
+        self._unwatched_steps += 1
+        if self.steps is None:
+            super().cannot_watch(reason)
+        elif (self._unwatched_steps >= self.steps or not is_one_step) and not self.is_training:
+            self._stop(Entry(os.getpid(), UNWATCHED, True, False, AT_LAST_STEP))
 
     def close(self, *exception: Any) -> None:
         """Finishes the runs, and puts everything back."""

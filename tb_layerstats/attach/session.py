@@ -87,8 +87,15 @@ class Session:
         """Turns an exception into one warning."""
         return self.faults.guard(part, outcome)
 
-    def cannot_watch(self, reason: str) -> None:
-        """The program trains in a way that is not recorded. `reason` says how, and the cure."""
+    @property
+    def is_training(self) -> bool:
+        return any(run.state == TRAINING for run in reversed(self.runs))
+
+    def cannot_watch(self, reason: str, is_one_step: bool = True) -> None:
+        """The program takes a step that is not recorded. `reason` says how, and the cure.
+
+        Unless it `is_one_step`, any number of steps follow unheard, as in a compiled function.
+        """
         self.faults.warn(reason)
 
     def new_run(self, is_chief: bool = True) -> Run:

@@ -24,12 +24,10 @@ def attached(session: Session, package: str = "tf_keras") -> Iterator[None]:
         f"{_CURES[package]}"
     )
 
-    tell_once = functools.cache(lambda: session.cannot_watch(message))
-
     def telling(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
-            tell_once()
+            session.cannot_watch(message, is_one_step=False)
             return original(*args, **kwargs)
 
         return method

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from tb_layerstats.arguments import directory
 from tb_layerstats.attach.command import Command, fixed, new_name
-from tb_layerstats.attach.ledger import Entry, Ledger
+from tb_layerstats.attach.ledger import UNWATCHED, Entry, Ledger
+from tb_layerstats.attach.session import AT_LAST_STEP
 from tb_layerstats.cli import processes
 from tb_layerstats.cli.signals import Relay
 from tb_layerstats.cli.terminal import answer, tell
@@ -153,7 +154,8 @@ def _supervise(arguments: list[str], command: Command, ledger: Ledger) -> Outcom
     was_signalled = status is not None and -status in relay.received
     entries = ledger.entries()
     is_ended = (is_ended or processes.have_all_stopped(entries)) and not was_signalled
-    return Outcome(None if is_ended else status, was_signalled, entries)
+    runs = [entry for entry in entries if entry.directory != UNWATCHED]
+    return Outcome(None if is_ended else status, was_signalled, runs)
 
 
 def _start(arguments: list[str], variables: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -184,19 +186,23 @@ def _tell_outcome(outcome: Outcome, ledger: Ledger, steps: int | None) -> None:
     elif not steps and any(entry.is_in_kernel for entry in outcome.entries):
         runs = listed(map(_shown, outcome.directories), 5)
         tell(f"Recorded {runs}. `tb-layerstats check` gives the findings of a run.")
-    if not (steps and outcome.entries):
+    if not steps or not (outcome.entries or outcome.status is None):
         return
+    if outcome.entries and (obstacle := ledger.obstacle()):
+        tell(f"Not all training was recorded: {obstacle}")
     if outcome.status is None:
+        has_reached = any(entry.state == AT_LAST_STEP for entry in outcome.entries)
+        when = f"after {counted(steps, 'step')}" if has_reached else "in that loop"
         tell(
-            f"Ended the program after {counted(steps, 'step')}, without letting it save or go on. "
-            "Files that it had written before remain."
+            f"Ended the program {when}, without letting it save or go on. Files that it had "
+            "written before remain."
         )
     elif outcome.status:
         how = "exit status" if outcome.status > 0 else "signal"
         tell(f"The program failed before step {steps:,}, with {how} {abs(outcome.status)}.")
     else:
         tell(f"The program ended by itself, without being stopped at step {steps:,}.")
-    if not outcome.directories:
+    if outcome.entries and not outcome.directories:
         tell("The job's first rank is on another machine, and its logs are checked there.")
 
 

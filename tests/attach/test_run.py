@@ -189,6 +189,19 @@ def test_steps_with_a_program_that_ends_first(run, program, status, words):
     assert done.returncode == status and words in done.stderr
 
 
+@pytest.mark.parametrize(("is_one_step", "taken"), [(True, 4), (False, 0)])
+def test_steps_end_a_loop_that_cannot_be_watched(run, is_one_step, taken):
+    program = f"""
+from tb_layerstats.attach.process import ProcessSession
+for step in range(100):
+    ProcessSession.of_command().cannot_watch("it is odd.", {is_one_step})
+    print("step")
+"""
+    done = run("--steps", 5, "--", PYTHON, "-c", program)
+    assert (done.returncode, done.stdout.count("step")) == (cli.ERROR, taken)
+    assert done.stderr.count("it is odd") == 1 and "Ended the program in that" in done.stderr
+
+
 def test_the_end_waits_for_the_rank_that_writes_and_for_a_while_for_others(monkeypatch):
     now = [0]
     monkeypatch.setattr(processes, "time", type("Clock", (), {"monotonic": lambda: now[0]}))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,11 @@ def wrapped(session: Session) -> Iterator[None]:
         stack.enter_context(SharedPatch(wrappers.places).applied())
         with session.guard("noting the program's lines", "Findings will have fewer"):
             stack.enter_context(making.noting())
+        if keras.backend.backend() == "torch":
+            from tb_layerstats.attach.keras.torch_optim import hearing_updates
+
+            tell = functools.partial(wrappers.tell_of_loop, "with an optimizer of torch.optim")
+            stack.enter_context(hearing_updates(session, tell))
         stack.enter_context(session.when_idle(wrappers.report))
         recorders.adopters.append(adopt := lambda *given: wrappers.runs.adopt_recorder(*given))
         stack.callback(recorders.adopters.remove, adopt)
@@ -50,7 +56,7 @@ class _Wrappers:
         self._fits: list[contextlib.ExitStack] = []
         """Those under way, in any thread. What is entered in one lasts until its end."""
         self._thread = threading.local()
-        self._is_closed = self._knows_of_loop = False
+        self._is_closed = False
 
     @property
     def runs(self) -> "KerasRuns":
@@ -74,7 +80,7 @@ class _Wrappers:
             runs.report()
 
     def close(self) -> None:
-        self._is_closed = self._knows_of_loop = True
+        self._is_closed = True
         if runs := self._runs.pop(os.getpid(), None):
             runs.close()
 
@@ -107,7 +113,7 @@ class _Wrappers:
     def _train_on_batch(self, original: Method) -> Method:
         @functools.wraps(original)
         def train_on_batch(*args: Any, **kwargs: Any) -> Any:
-            self._tell_of_loop("with train_on_batch()", "Call fit() in its place.")
+            self.tell_of_loop("with train_on_batch()", "Call fit() in its place.")
             with self._under_way():
                 return original(*args, **kwargs)
 
@@ -118,8 +124,8 @@ class _Wrappers:
 
         @functools.wraps(original)
         def apply(*args: Any, **kwargs: Any) -> Any:
-            if not (self._fits or self._knows_of_loop):
-                self._tell_of_loop("in a loop of its own", cure)
+            if self.is_outside_fit:
+                self.tell_of_loop("in a loop of its own", cure, not _is_traced(args[1:], kwargs))
             return original(*args, **kwargs)
 
         return apply
@@ -131,10 +137,23 @@ class _Wrappers:
             stack.callback(self._fits.remove, stack)
             yield stack
 
-    def _tell_of_loop(self, how: str, cure: str) -> None:
-        if not (self._knows_of_loop or recorders.networks):
-            self._knows_of_loop = True
-            self._session.cannot_watch(
+    @property
+    def is_outside_fit(self) -> bool:
+        return not (self._fits or self._is_closed)
+
+    def tell_of_loop(self, how: str, cure: str = _WITH_FIT, is_one_step: bool = True) -> None:
+        if self.is_outside_fit and not recorders.networks:
+            reason = (
                 f"this program trains a Keras model {how}, and without an edit only fit() can be "
                 f"watched. {cure}"
             )
+            self._session.cannot_watch(reason, is_one_step)
+
+
+def _is_traced(*arguments: object) -> bool:
+    """Whether an update with these arguments goes into a graph, which Python will not see run."""
+    backend = keras.backend.backend()
+    if backend == "jax":
+        tracer = sys.modules["jax"].core.Tracer
+        return any(isinstance(each, tracer) for each in keras.tree.flatten(arguments))
+    return backend == "tensorflow" and not sys.modules["tensorflow"].executing_eagerly()

@@ -1,8 +1,11 @@
 """`fit()` under `run` and `auto`, on every engine."""
 
+import contextlib
 import gc
 import random
 import re
+import sys
+import warnings
 import weakref
 
 import keras
@@ -178,3 +181,55 @@ def test_a_loop_that_cannot_be_watched_is_told_the_cure(tmp_path):
             weights = model.trainable_weights
             model.optimizer.apply([keras.ops.ones(each.shape) for each in weights], weights)
     assert len(said) == 1 and ("Recorder" if BACKEND == "tensorflow" else "train_step") in said[0]
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="it traces an update")
+def test_a_compiled_loop_is_known_to_take_many_steps(tmp_path):
+    heard, session = [], Session(str(tmp_path))
+    session.cannot_watch = lambda _, is_one_step: heard.append(is_one_step)
+    optimizer, weight = keras.optimizers.SGD(), keras.Variable(1.0)
+    optimizer.build([weight])
+
+    def update(gradient):
+        with keras.StatelessScope():
+            optimizer.apply([gradient], [weight])
+
+    compiled = getattr(sys.modules[BACKEND], "jit" if BACKEND == "jax" else "function")(update)
+    with attached(session):
+        update(keras.ops.ones(()))
+        compiled(keras.ops.ones(()))
+    assert heard == [True, False]
+
+
+@LONG
+@pytest.mark.skipif(BACKEND != "torch", reason="it trains with torch.optim")
+def test_a_loop_with_torch_optim_is_told_the_cure(tmp_path):
+    import torch
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(torch.as_tensor(X, dtype=torch.float32)).sum().backward()
+            optimizer.step()
+
+    with our_warnings() as said, attached(Session(str(tmp_path))):
+        train(torch.nn.Linear(6, 3))
+        assert not said
+        train(stack())
+    assert len(said) == 1 and "torch.optim" in said[0]
+
+
+@LONG
+def test_the_programs_warnings_are_neither_repeated_nor_added_to(tmp_path):
+    def shown(watching):
+        reset()
+        with warnings.catch_warnings(record=True) as caught, watching:
+            warnings.simplefilter("default")
+            model = keras.Sequential([layers.Dense(4), layers.Dense(1, "softmax")])
+            model.compile("sgd", "binary_crossentropy")
+            model.fit(X, Y > 0, BATCH, 3, 0)
+        return [str(each.message) for each in caught if each.category is UserWarning]
+
+    shown(attached(Session(str(tmp_path / "imports"))))
+    alone = shown(contextlib.nullcontext())
+    assert alone and shown(attached(Session(str(tmp_path)))) == alone
