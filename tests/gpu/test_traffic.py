@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import tb_layerstats as ls
+from tb_layerstats.task.targets.summary import FIRST_BATCHES
 from tests.backends.torch import loops
 from tests.backends.torch.test_models import Case
 from tests.gpu import promises
@@ -61,8 +62,9 @@ def test_other_steps_send_only_the_trace(tmp_path):
     program, steps = Case(lambda: wide(1), [], shape=(6, 4)), 80
     schedule = ls.schedule.steps(steps + 1)
     run = promises.assert_harmless(program, tmp_path, steps=steps, schedule=schedule)
-    sent = sum(step["bytes_to_host"] for step in run.machine.steps[2:])
-    assert sent <= steps * 4 * (1 + len(list(run.model.parameters())))
+    sent = [step["bytes_to_host"] for step in run.machine.steps]
+    assert sent.pop(FIRST_BATCHES - 1) < 1 << 20  # The first targets go to their audit.
+    assert sum(sent[2:]) <= steps * 4 * (1 + len(list(run.model.parameters())))
 
 
 @needs_simulation

@@ -217,7 +217,7 @@ class Watcher(Recording):
             FirstPass(training, network),
             Checkpoints(training),
             FirstSign(self._oversight.on_training) if self._oversight.on_training else None,
-            None if network.rank else EarlySigns(training, network, audit),
+            targets and EarlySigns(training, network, audit, targets),
             self._counter,
         )
         events.add(*filter(None, listeners))

@@ -1,7 +1,11 @@
 """Follows training's first calls into their loss, for the audit of the targets."""
 
+import contextlib
 import functools
+import weakref
 from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +22,7 @@ from tb_layerstats.backends.torch.probe.keeping import Keeper
 from tb_layerstats.backends.torch.probe.scored_call import LossTargets, Output, ScoredCall
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.backends.torch.tensors.memory import start_copy_to_host, wait_for
+from tb_layerstats.backends.torch.tensors.transfer import Transfer
 from tb_layerstats.task.data import EXAMPLES
 from tb_layerstats.task.study import TaskStudy
 from tb_layerstats.task.targets.audit import (
@@ -35,6 +40,13 @@ _LABELS_A_CLASS = 8
 """With so many, the classes' shares are known well enough for a baseline."""
 _FEWEST_ROWS = 128
 _ON_THE_DEVICE = 1 << 20
+
+
+class _Sent(NamedTuple):
+    calls: list[ScoredCall]
+    copies: list[torch.Tensor]
+    """Those that were on a device."""
+    transfer: Transfer
 
 
 class TargetListener(Listener):
@@ -55,9 +67,32 @@ class TargetListener(Listener):
         """The pass's first call. Its inputs stand in for those that modules hand to each other."""
         self._losses: dict[LossResult, tuple[ScoredCall, LossTargets]] = {}
         self._done: list[ScoredCall] = []
+        self._kept: list[weakref.ref[torch.Tensor]] = []
+        self._sent: _Sent | None = None
+        self._arrived: list[ScoredCall] | None = None
         self._is_in_pass = False
         self._step = self._calls = self._count = self._rows = self._labels = 0
         self._bytes = self._target_bytes = self._kept_bytes = 0
+
+    def send(self, devices: set[torch.device]) -> None:
+        """Starts to bring the calls so far to the host, for an audit that waits for nothing."""
+        kept = (each() for each in self._kept if self._done)
+        copies = [each for each in kept if each is not None and not each.is_cpu]
+        # These arrive after the larger copies, which are on their way already.
+        marks = [torch.empty(1, device=each) for each in devices if each.type != "meta"]
+        self._sent = _Sent(list(self._done), copies, Transfer([*copies, *marks]))
+
+    @contextlib.contextmanager
+    def arriving(self) -> Iterator[bool]:
+        """Tells once that what was sent is on the host. Inside, an audit gets only those calls."""
+        if (sent := self._sent) and sent.transfer.is_done():
+            self._sent, self._arrived = None, sent.calls
+            for copy, values in zip(sent.copies, sent.transfer.result(), strict=False):
+                copy.data = torch.from_numpy(values)
+        try:
+            yield self._arrived is not None
+        finally:
+            self._arrived = None
 
     def on_step_begin(self, steps_done: int) -> None:
         self._step = steps_done + 1
@@ -142,21 +177,25 @@ class TargetListener(Listener):
                     call.take_gradient(output, gradient.detach())
 
     def _batches(self, *_: object) -> tuple[list[TargetBatch], bool]:
-        calls, self._done = self._done, []
-        return [call.batch(self._batch_axis) for call in calls], not self.is_listening
+        calls = [each for each in self._done if self._arrived is None or each in self._arrived]
+        self._done = self._done[len(calls) :]
+        is_complete = not (self.is_listening or self._done)
+        return [call.batch(self._batch_axis) for call in calls], is_complete
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """Small copies may wait on their device, so that an ordinary step sends nothing."""
         if self._kept_bytes + tensor.nbytes <= _ON_THE_DEVICE:
             self._kept_bytes += tensor.nbytes
-            return self._keeper.copy(tensor)
+            self._kept.append(weakref.ref(copy := self._keeper.copy(tensor)))
+            return copy
         self._senders.add(tensor.device)
         return start_copy_to_host(tensor)
 
     def _wait(self) -> None:
-        self._keeper.wait()
-        wait_for(self._senders)
-        self._senders.clear()
+        if self._arrived is None:
+            self._keeper.wait()
+            wait_for(self._senders)
+            self._senders.clear()
 
     def _forget(self) -> None:
         self._recent.clear()
