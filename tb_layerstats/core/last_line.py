@@ -52,7 +52,7 @@ def verdict(ending: Ending, history: History, diagnosis: Diagnosis) -> str:
 
 def tell(ending: Ending, history: History, diagnosis: Diagnosis) -> None:
     _put_off.pop(_fixed(ending.log_dir), None)
-    where = _nearest(ending.log_dir)
+    where = nearest(ending.log_dir)
     if not (ending.is_written and history.records):
         why = "it could not be written" if ending.steps else "no training step was seen"
         text = f"Nothing was recorded in {where}, as {why}.{_mishaps(ending)}"
@@ -130,7 +130,7 @@ def _fixed(path: str) -> str:
     return path if files.is_remote(path) else os.path.abspath(path)
 
 
-def _nearest(path: str) -> str:
+def nearest(path: str) -> str:
     """A path below the working directory is given from there, and never looks like an option."""
     if files.is_remote(path):
         return path

@@ -148,7 +148,8 @@ class Reporter:
 
     def _print(self, findings: list[Finding]) -> list[Finding]:
         if (new := _news(findings, self._told.printed)) and self._voice.tells_findings:
-            say(f"\ntb_layerstats:\n{format_findings(new)}", sys.stdout)
+            shown = [replace(each, run=last_line.nearest(each.run)) for each in new]
+            say(f"\ntb_layerstats:\n{format_findings(shown)}", sys.stdout)
         return new
 
     def _hand_over(self, findings: list[Finding]) -> list[Finding]:

@@ -45,5 +45,5 @@ class Experiments:
     """Likewise for an input that holds them two or more places ahead."""
 
 
-def unknown(reason: str) -> Outcome:
-    return Outcome(UNKNOWN, reason=reason)
+def unknown(reason: str, layer: str = "") -> Outcome:
+    return Outcome(UNKNOWN, layer=layer, reason=reason)

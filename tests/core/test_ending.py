@@ -145,9 +145,10 @@ def test_a_stopped_run_is_not_taken_for_a_finished_one(tmp_path):
     for name, limit in ("finished", None), ("stopped", StepLimit(60, print)):
         Trainer().fit(Model(), tmp_path / name, [20] * 3, data=DATA, limit=limit)
         answers[name] = Diagnosis(load_folder(str(tmp_path / name))).answers
-    assert answers["finished"]["dead_units"] == answers["stopped"]["nonfinite"] == CLEAR
+    assert answers["finished"]["dead_units"] == answers["stopped"]["no_gradient"] == CLEAR
     reasons = {
         "dead_units": "Training was stopped before it had 100 steps.",
+        "nonfinite": "Training was stopped before it had 100 steps.",
         "validation_shift": "Training was stopped before any validation was seen.",
     }
     for rule, reason in reasons.items():

@@ -15,10 +15,17 @@ def found(
     """`what` is a clause on what moved, and `so` a sentence on what follows."""
     share = outcome.movement
     size = f"{number(100 * share)}% of" if share < 1 else f"{number(share)} times"
-    where = f" It first shows in {run.label(outcome.layer)}." * bool(outcome.layer)
-    evidence = f"{what} by up to {size} their size.{where} {so}"
+    evidence = f"{what} by up to {size} their size.{_where(run, outcome)} {so}"
     row, blames = row_of(run, outcome.layer), blames.of(outcome.layer)
     return Found(evidence, advice, outcome.step, row, began=0, is_certain=True, blames=blames)
+
+
+def why_unknown(run: RunView, outcome: Outcome) -> str:
+    return outcome.reason and outcome.reason + _where(run, outcome)
+
+
+def _where(run: RunView, outcome: Outcome) -> str:
+    return f" It first shows in {run.label(outcome.layer)}." * bool(outcome.layer)
 
 
 def reader(run: RunView, name: str) -> blame.Blame:
@@ -45,7 +52,7 @@ def not_found(run: RunView, outcome: Outcome, by_hand: str, applies: bool = True
         return NotChecked("The log holds no experiments.", "Record the run again.")
     if outcome.result == UNKNOWN and applies:
         cure = "Pass examples as data=." if outcome.reason == NO_EXAMPLES else by_hand
-        return NotChecked(outcome.reason, cure)
+        return NotChecked(why_unknown(run, outcome), cure)
     if outcome.result == STILL and outcome.step == 0 and run.starts_switched_off:
         reason = "It was tried only at step 0, when weights of zero could hide it."
         return NotChecked(reason, "Train the model." if run.untrained else by_hand)

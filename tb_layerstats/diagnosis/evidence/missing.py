@@ -14,7 +14,7 @@ from tb_layerstats.storage.record import LEFT_OUT, STOPPED
 from tb_layerstats.storage.trace import gap_notice
 from tb_layerstats.words import listed
 
-TRAIN_LONGER = "Train for longer."
+_TRAIN_LONGER = "Train for longer."
 NO_TRACE = NotChecked("The run has no trace.", "Train with trace=True, the default.")
 EXACT_TARGETS = NotChecked(
     "The model computes its loss out of sight, as in a compiled graph, and may shift its targets.",
@@ -85,6 +85,10 @@ def activations(run: RunView) -> NotChecked | None:
 
 def steps(run: RunView, count: int) -> NotChecked | None:
     return _too_short(run, count) if run.length < count else None
+
+
+def train_longer(run: RunView) -> str:
+    return _MORE_STEPS if run.is_stopped else _TRAIN_LONGER
 
 
 def time_to_learn(run: RunView) -> NotChecked | None:
@@ -212,4 +216,4 @@ def _too_short(run: RunView, count: int) -> NotChecked:
     if run.is_stopped:
         reason = f"Training was stopped before it had {count:,} steps."
         return NotChecked(reason, _MORE_STEPS)
-    return NotChecked(f"The run has under {count} steps.", TRAIN_LONGER)
+    return NotChecked(f"The run has under {count} steps.", _TRAIN_LONGER)

@@ -58,6 +58,9 @@ def bad_targets(run: RunView) -> Answer:
     if any(output.is_weighted for output in run.progress.latest_outputs):
         reason = "Some targets may be masked, or weighted by rewards."
         return NotChecked(reason, "Check them by hand.")
+    if run.is_stopped and run.progress.task.training.targets.std == 0:
+        reason = "All targets so far are the same, but later ones may differ."
+        return NotChecked(reason, "Check them by hand.")
     return (missing.steps(run, FIRST_BATCHES) if run.is_stopped else None) or CLEAR
 
 

@@ -53,7 +53,7 @@ def end_token(run: RunView) -> Answer:
     if ends.padded < PADDED * ends.rows:
         return CLEAR
     if ends.rows < FEWEST_ROWS:
-        return NotChecked(f"Under {FEWEST_ROWS} rows were seen.", missing.TRAIN_LONGER)
+        return NotChecked(f"Under {FEWEST_ROWS} rows were seen.", missing.train_longer(run))
     words = _never(ends) or _cut_off(ends)
     return Found(*words, is_certain=targets.is_complete) if words else CLEAR
 

@@ -7,7 +7,7 @@ It is silent on autoencoders, denoisers, copy tasks, and labels that a model tak
 
 from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
-from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence import experiments, missing
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.task.outcomes import MOVED, STILL
@@ -67,7 +67,8 @@ def _sequence(run: RunView) -> Found | NotChecked | None:
         return None
     if not shifts.is_declared and outcome.result != MOVED:
         reason = "The targets are the inputs, as in an autoencoder, and the model was not asked."
-        unasked = NotChecked(f"{reason} {outcome.reason}".strip(), "Check the shift by hand.")
+        reason = f"{reason} {experiments.why_unknown(run, outcome)}".strip()
+        unasked = NotChecked(reason, "Check the shift by hand.")
         return None if outcome.result == STILL else unasked
     if shifts.same == "values" and not run.progress.share < COPIED:
         reason = "The targets are the inputs, and the model has not learnt to copy them."

@@ -6,7 +6,7 @@ It is silent on heads that predict several tokens, on copy tasks, and on forecas
 
 from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found, NotChecked
-from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence import experiments, missing
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.task.outcomes import MOVED, STILL
@@ -46,7 +46,8 @@ def label_shift(run: RunView) -> Answer:
         reason = (
             "The targets lie ahead in an input, as in a copy task, and the model was not asked."
         )
-        unasked = NotChecked(f"{reason} {outcome.reason}".strip(), "Check the shift by hand.")
+        reason = f"{reason} {experiments.why_unknown(run, outcome)}".strip()
+        unasked = NotChecked(reason, "Check the shift by hand.")
         return CLEAR if outcome.result == STILL else unasked
     evidence = (
         f"Each target is the input {shifts.ahead} places ahead, and none is the next one. The "

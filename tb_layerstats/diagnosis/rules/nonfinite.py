@@ -58,7 +58,8 @@ def nonfinite(run: RunView) -> Answer:
         return replace(found, causes=())  # The weights are sound, so training went on.
     is_seen = any((run.values(name) >= 0).any() for name in nonfinite.needs)
     unseen = NotChecked("No values were recorded.", "Check include= and exclude=.")
-    return found or (missing.every_step(run) or CLEAR if is_seen else unseen)
+    gap = missing.every_step(run) or missing.time_to_develop(run)
+    return found or (gap or CLEAR if is_seen else unseen)
 
 
 def _in_the_inputs(run: RunView, found: Found) -> Found | None:

@@ -48,7 +48,7 @@ def not_learning(run: RunView) -> Answer:
     # A short run may still be on the plateau with which plain SGD begins.
     if progress.is_still_falling or (progress.keeps_its_pace and progress.steps < ENOUGH_STEPS):
         reason = f"The loss has yet to beat that of {answer}, but it is still falling."
-        return NotChecked(reason, missing.TRAIN_LONGER)
+        return NotChecked(reason, missing.train_longer(run))
     evidence = (
         f"After {progress.steps:,} steps the loss is {number(progress.comparable_loss)}, and "
         f"{answer} gets {number(progress.baseline)}."

@@ -33,7 +33,7 @@ def repeated_data(run: RunView) -> Answer:
         return gap
     batches, loop = run.progress.task.data.batches, run.progress.task.loop
     if batches.count < FEWEST_BATCHES:
-        return NotChecked(f"Under {FEWEST_BATCHES} batches were seen.", missing.TRAIN_LONGER)
+        return NotChecked(f"Under {FEWEST_BATCHES} batches were seen.", missing.train_longer(run))
     is_one_model = batches.is_data_parallel or loop.ranks_apart < SAME_WEIGHTS
     if is_one_model and 0 < batches.alike_ranks == batches.ranks - 1:
         evidence = (

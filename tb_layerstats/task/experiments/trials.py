@@ -24,7 +24,10 @@ _OUTPUT_FEATURES, _LAYER_FEATURES = 32, 8
 _JUMP = 8
 """A leak sets in at one layer, by this factor at least. Rounding errors grow gradually."""
 _RANDOM = "Two passes cannot be given the same random numbers, so their outputs differ anyway."
-_SWITCHES = "drops or reroutes tokens according to the rest of the batch, which would hide a leak."
+_SWITCHES = (
+    "The model drops or reroutes tokens according to the rest of the batch, which would hide a "
+    "leak."
+)
 _ADDS_UP = "Outputs have moved, but rounding errors may have added up to that."
 _REACH = 7
 """A convolution looks no further ahead."""
@@ -115,7 +118,7 @@ class Trials:
         keys = sorted(set(passes[0]).intersection(*passes[1:]))
         layers = [self._compared(trial, [each[key] for each in passes]) for key in keys]
         if switch := next((each for each in layers if each.switches), None):
-            return Explanation(unknown(f"{switch.name or 'The model'} {_SWITCHES}"))
+            return Explanation(unknown(_SWITCHES, switch.name))
         before = list(itertools.takewhile(lambda each: each.movement <= self.rounding, layers))
         if len(before) == len(layers):
             return Explanation(unknown(_RANDOM))
