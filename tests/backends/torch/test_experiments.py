@@ -1,6 +1,7 @@
 """The experiments on PyTorch's shadow. The programs are in sequences.py."""
 
 import contextlib
+import re
 import weakref
 from unittest import mock
 
@@ -63,6 +64,14 @@ def passes(monkeypatch):
 )
 def test_each_program_is_found_to_do_what_it_is_built_to(name, tmp_path):
     assert_outcomes(watched(name, tmp_path)[1], PROGRAMS[name][1])
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:tb_layerstats.*scale")
+def test_a_layer_that_drops_tokens_is_named_with_its_class(tmp_path):
+    watched("mixture that drops", tmp_path)
+    entries = {each.rule: each.evidence for each in ls.diagnose(tmp_path, hints=True)}
+    assert re.search(r"drops or reroutes .* shows in \S+ \(\w+\)\.$", entries["examples_mix"])
 
 
 @pytest.mark.parametrize("name", ["no causal mask", "dropout function"])
