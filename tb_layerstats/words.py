@@ -15,8 +15,11 @@ def listed(names: Iterable[str], most: int = 20) -> str:
 
 
 def labelled(name: str, kind: str) -> str:
-    """A layer as messages call it: "7 (Softmax)". `kind` is empty where the class is not known."""
-    return f"{name} ({kind})" if name and kind else name
+    """A layer as messages call it: "7 (Softmax)". `kind` is empty where the class is not known.
+
+    A name that ends in its kind, such as "hidden/relu", stands alone.
+    """
+    return f"{name} ({kind})" if name and kind not in ("", name.rpartition("/")[2]) else name
 
 
 def printable(text: str) -> str:

@@ -61,4 +61,5 @@ export function matcher(filter: string): (name: string) => boolean {
 }
 
 /** A layer as messages call it: "7 (Softmax)". */
-export const labelled = (name: string, kind: string) => (name && kind ? `${name} (${kind})` : name);
+export const labelled = (name: string, kind: string) =>
+  name && kind && kind !== name.split("/").at(-1) ? `${name} (${kind})` : name;

@@ -75,6 +75,7 @@ LOSS = _at("the loss is taken", Site.LOSS)
 LOSS_SETTINGS = _at("the loss is made", Site.LOSS_MADE, Site.LOSS)
 OPTIMIZER_SETTINGS = _at("the optimizer is made", Site.OPTIMIZER, Site.SETTINGS, Site.UPDATE)
 OPTIMIZER = _at("the rate is set", Site.RATE) | OPTIMIZER_SETTINGS
+LOW_RATE = _at("the rate is set", Site.LOWERED) | OPTIMIZER
 IDLE_OPTIMIZER = _at("an optimizer is made for other weights", Site.IDLE_OPTIMIZER)
 SCHEDULE = _at("the schedule is made", Site.SCHEDULE, Site.SETTINGS)
 SCHEDULE_STEP = _at("the schedule is advanced at each step", Site.SCHEDULE_STEP)

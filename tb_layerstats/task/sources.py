@@ -47,7 +47,8 @@ class Site(enum.Enum):
     UNSAFE = "unsafe"
     """The one place in the user's model and loss that takes a log, a root, an exp or the like."""
     STEEP = "steep"
-    """The one that takes a root, a norm or a power, in the loss or outside the weighted layers."""
+    """The one that takes a root, a norm or a power, in the loss or outside the weighted layers.
+    In PyTorch its subject is a layer, and it is the one between that and the next with weights."""
     OPTIMIZER = "optimizer"
     """It is made."""
     UPDATE = "update"
@@ -56,6 +57,8 @@ class Site(enum.Enum):
     """An optimizer is made, or else called, whose parameters get no gradients."""
     RATE = "rate"
     """The learning rate gets its value, where that is not as the optimizer is made."""
+    LOWERED = "lowered"
+    """From the start, the rate is held far below the one that the optimizer was made with."""
     SCHEDULE = "schedule"
     """The learning rate's schedule is made."""
     SCHEDULE_STEP = "schedule_step"

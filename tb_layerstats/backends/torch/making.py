@@ -5,6 +5,7 @@ The notes are kept beside the objects, so a model is copied and saved as it woul
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,18 +23,15 @@ from tb_layerstats.backends.torch import private
 from tb_layerstats.lines import Line, line_of, user_line
 from tb_layerstats.task.sources import Site
 
-_INITIALIZERS = (
-    *("constant_", "zeros_", "ones_", "eye_", "dirac_", "normal_", "uniform_", "trunc_normal_"),
-    *("xavier_normal_", "xavier_uniform_", "kaiming_normal_", "kaiming_uniform_", "orthogonal_"),
-    "sparse_",
-)
 _ARGUMENTS = "transformers.training_args"
 _MOST_TENSORS = 1 << 16
 NARROW = (torch.float16, torch.bfloat16)
 
 _lines: defaultdict[Site, WeakIdKeyDictionary] = defaultdict(WeakIdKeyDictionary)
-_initialized: dict[tuple, tuple[Line, int]] = {}
-"""Each tensor's line and version. A weak reference would keep PyTorch from swapping a parameter."""
+_initialized: dict[tuple, tuple[Line, int, object]] = {}
+"""Each tensor's line, version and last value. A weak reference would keep PyTorch from swapping a
+parameter."""
+_first_rates = WeakIdKeyDictionary()
 _passes = WeakIdKeyDictionary()
 
 
@@ -62,10 +60,16 @@ def line_at(site: Site, owner: object) -> Line | None:
 def initializer_of(parameter: torch.Tensor) -> Line | None:
     """Where the user's code has called `nn.init` on it, unless it has been changed since."""
     for key in _keys(parameter) if _initialized else ():
-        line, version = _initialized.get(key, (None, 0))
+        line, version, value = _initialized.get(key, (None, 0, None))
         if line and (key[0] == "memory" or version == private.version_of(parameter)):
-            return line
+            now = _last_value(parameter)  # A change by way of `.data` leaves the version as it is.
+            return line if None in (value, now) or value == now else None
     return None
+
+
+def first_rates(optimizer: Optimizer) -> list[object]:
+    """The rates that its groups were made with. It is empty if the making was not seen."""
+    return _first_rates.get(optimizer, [])
 
 
 def loader_passes() -> dict[int, LoaderPass]:
@@ -92,6 +96,7 @@ def heard_by(hear: Callable[..., None]) -> Callable[[Callable], Callable]:
                     private.set_compiler(compiler)
             return result
 
+        vars(wrapper)["__signature__"] = inspect.signature(original)  # For `getfullargspec`.
         return wrapper
 
     return wrap
@@ -99,6 +104,11 @@ def heard_by(hear: Callable[..., None]) -> Callable[[Callable], Callable]:
 
 def _made(result: None, made: object, /, *_: object, **__: object) -> None:
     _lines[Site.MADE][made] = user_line(making=made)
+
+
+def _optimizer_made(result: None, optimizer: Optimizer, /, *_: object, **__: object) -> None:
+    _made(result, optimizer)
+    _first_rates[optimizer] = [group.get("lr") for group in optimizer.param_groups]
 
 
 def _scheduled(result: None, scheduler: LRScheduler, /, *_: object, **__: object) -> None:
@@ -122,19 +132,41 @@ def _frozen(result: object, module: nn.Module, /, requires_grad: bool = True) ->
 
 def _drawn(tensor: torch.Tensor, /, *_: object, **__: object) -> None:
     """A layer's own defaults are not the user's doing, and void what was known of that address."""
-    keys = _keys(tensor)
-    for key in keys:
-        _initialized.pop(key, None)
-    if keys and (line := line_of(sys._getframe(2))):
-        _initialized[keys[0]] = line, private.version_of(tensor)
-        if len(_initialized) > _MOST_TENSORS:
-            del _initialized[next(iter(_initialized))]
+    frame = sys._getframe(2)
+    while frame.f_globals is vars(nn.init) and frame.f_back:
+        frame = frame.f_back
+    with private.without_function_modes():
+        keys = _keys(tensor)
+        for key in keys:
+            _initialized.pop(key, None)
+        if keys and (line := line_of(frame)):
+            _initialized[keys[0]] = line, private.version_of(tensor), _last_value(tensor)
+    if len(_initialized) > _MOST_TENSORS:
+        del _initialized[next(iter(_initialized))]
+
+
+@functools.cache
+def _heard_initializer(original: Callable) -> Callable:
+    """TorchScript knows such a function by its id, so the wrapper is kept alive."""
+    private.script_as(wrapper := heard_by(_drawn)(original), original.__name__)
+    return wrapper
+
+
+def _last_value(tensor: torch.Tensor) -> object:
+    """It is None where reading it would wait for a device."""
+    if not (_has_memory(tensor) and tensor.is_cpu and tensor.untyped_storage().nbytes()):
+        return None
+    return tensor.detach()[(-1,) * tensor.ndim].item() if tensor.numel() else None
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, nn.Parameter) and private.has_storage(tensor)
 
 
 def _keys(tensor: torch.Tensor) -> list[tuple]:
     """A parameter's `.data` is another object, which only its memory ties to the parameter."""
     keys = [("object", id(tensor), tensor.shape)] if isinstance(tensor, nn.Parameter) else []
-    if type(tensor) in (torch.Tensor, nn.Parameter) and private.has_storage(tensor):
+    if _has_memory(tensor):
         keys.append(("memory", private.storage_id(tensor.untyped_storage()), tensor.shape))
     return keys
 
@@ -145,7 +177,8 @@ def _iterated(iterator: object, loader: DataLoader, /) -> None:
 
 def _places() -> list[Place]:
     hearers: list[tuple[object, str, Callable[..., None]]] = [
-        *((kind, "__init__", _made) for kind in (nn.Module, Optimizer, DataLoader)),
+        *((kind, "__init__", _made) for kind in (nn.Module, DataLoader)),
+        (Optimizer, "__init__", _optimizer_made),
         (LRScheduler, "__init__", _scheduled),
         (DataLoader, "__iter__", _iterated),
         (nn.Module, "eval", functools.partial(_note, Site.EVAL)),
@@ -154,11 +187,11 @@ def _places() -> list[Place]:
         (nn.Module, "bfloat16", functools.partial(_note, Site.PRECISION)),
         (nn.Module, "to", _moved),
         (nn.Module, "requires_grad_", _frozen),
-        *((nn.init, name, _drawn) for name in _INITIALIZERS),
     ]
     if arguments := getattr(sys.modules.get(_ARGUMENTS), "TrainingArguments", None):
         hearers.append((arguments, "__post_init__", _made))
-    return [(owner, name, heard_by(hear)) for owner, name, hear in hearers]
+    places: list[Place] = [(nn.init, name, _heard_initializer) for name in private.INITIALIZERS]
+    return places + [(owner, name, heard_by(hear)) for owner, name, hear in hearers]
 
 
 _PATCH = SharedPatch(_places)

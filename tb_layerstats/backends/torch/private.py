@@ -35,6 +35,11 @@ REPLICAS_CALL = import_module("torch.nn.parallel.data_parallel"), "parallel_appl
 """Where `DataParallel`, its subclasses and the function `data_parallel` run the replicas."""
 CLIPPING = import_module("torch.nn.utils.clip_grad"), "_clip_grads_with_norm_"
 """`clip_grad_norm_` calls it, under whatever name the program has imported that."""
+SCHEDULER_STEP = import_module("torch.optim.lr_scheduler")._enable_get_lr_call, "__exit__"
+"""A scheduler's `step` calls it. A wrapper around `step` would get the blame for its warnings."""
+INITIALIZERS = "_no_grad_fill_", "_no_grad_zero_", "_no_grad_normal_", "_no_grad_uniform_"
+"""The functions of `nn.init` call these. A model may hold a public one, and if that had been
+replaced, the model could not be pickled."""
 Operator: TypeAlias = torch._ops.OpOverload
 HOOK_TABLES = frozenset(name for name in MODULE_ATTRIBUTES if "_hooks" in name)
 BUFFERS = "_buffers"
@@ -459,6 +464,11 @@ def never_compiled(function: _Function) -> _Function:
     else:  # PyTorch 2.6
         _FRAMES.skip_code(function.__code__)
     return function
+
+
+def scheduler_of(step: Any) -> Any:
+    """From the instance of `SCHEDULER_STEP`."""
+    return step.o
 
 
 def set_call_notice(notice: object) -> None:

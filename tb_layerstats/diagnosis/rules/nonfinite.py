@@ -219,7 +219,9 @@ def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> 
     if (deepest := _deepest_bad_layer(run, found.step)) is None:
         evidence += " Every layer's gradient went wrong."
         advice = f"Look in the loss and after the last layer for {_STEEP}."
-        blames = blame.LOSS if run.history.framework == "torch" else blame.STEEP
+        blames = blame.STEEP
+        if run.history.framework == "torch" and run.weights:
+            blames = blame.STEEP.of(run.name(run.weights[-1])) | blame.LOSS
         return replace(found, evidence=evidence, advice=advice, blames=blames)
     evidence += " It was in this layer's gradient, and in no later layer's."
     # A ReLU can turn NaN into 0, so a finite loss does not clear the layer's input.
@@ -233,7 +235,7 @@ def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> 
         advice=advice,
         row=deepest,
         statistic="grad_nonfinite",
-        blames=blame.CALL,
+        blames=blame.STEEP if run.history.framework == "torch" else blame.NAN,
     )
 
 

@@ -38,11 +38,22 @@ def output_mismatch(run: RunView) -> Answer:
         for step, output in run.progress.outputs:
             if found := check(run, output):
                 row = run.output_of(output.layer) if found.row is None else found.row
+                row = row if found.statistic else _without_function(run, row)
                 blames = found.blames or ending_of(run, output, found.row)
                 return replace(
                     found, step=step, row=row, began=run.progress.loss_began, blames=blames
                 )
     return missing.loss(run) or CLEAR
+
+
+def _without_function(run: RunView, row: int | None) -> int | None:
+    """For a function such as "out/softmax", this is the layer whose output it takes."""
+    if row is None:
+        return None
+    layer, _, function = run.name(row).rpartition("/")
+    before = run.output_of(layer) if layer and function == run.layer(row).kind else None
+    is_function = run.layer(row).kind == run.layer(row).activation
+    return before if is_function and before is not None and before < row else row
 
 
 def ending_of(run: RunView, output: OutputSummary, relu: int | None) -> blame.Blame:

@@ -55,7 +55,7 @@ def saturated_units(run: RunView) -> Answer:
         initializer = run.words(keras="kernel_initializer", torch="gain in nn.init")
         advice = f"Use a smaller {initializer}, or normalize what enters the activation."
     feeding = max((i for i in run.kernels if i < row), default=row)
-    blames = blame.OPTIMIZER if start else blame.INITIALIZER.of(run.name(feeding)) | blame.LAYER
+    blames = blame.OPTIMIZER if start else blame.INITIALIZER.of(run.name(feeding))
     return Found(evidence, advice, run.steps[start], row, "saturated_fraction", blames=blames)
 
 

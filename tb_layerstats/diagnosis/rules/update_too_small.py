@@ -51,7 +51,7 @@ LEFT = 0.01  # A limit that allows for the scale leaves a larger true norm than 
     needs=("update_ratio",),
     shows="small_updates",
     causes=("no_progress",),
-    blames=blame.OPTIMIZER,
+    blames=blame.LOW_RATE,
     example="""
     - optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     + optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -174,7 +174,7 @@ def _far_from_converged(run: RunView) -> Found | None:
 
 
 def _raise_the_rate(run: RunView, evidence: str, statistic: str) -> Found:
-    blames = blame.OPTIMIZER
+    blames = blame.LOW_RATE
     advice = f"Raise {run.the_rate(run.kernels[-1])} tenfold or more."
     if run.is_warming_up(run.kernels[-1]):
         warm_up = run.words(keras="the warm-up", torch="the warm-up", transformers="warmup_steps=")

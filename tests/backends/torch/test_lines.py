@@ -1,5 +1,7 @@
 """Findings give the line that a program marks, in PyTorch. The programs are real files."""
 
+import inspect
+import pickle
 import runpy
 import textwrap
 from pathlib import Path
@@ -12,6 +14,7 @@ import tb_layerstats as ls
 from tb_layerstats.backends.torch import making
 from tb_layerstats.storage.logdir import load_runs
 from tb_layerstats.task.sources import Site, decoded
+from tb_layerstats.words import labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore:tb_layerstats", "ignore:Using a target size")
 
@@ -61,6 +64,14 @@ SORTED = """
     loader = DataLoader(TensorDataset(x[order].repeat_interleave(4, 0),  # here
                                       y[order].repeat_interleave(4)), 32)"""
 LARGE_RATE = "optimizer = torch.optim.SGD(model.parameters(), 1e6)  # here"
+
+
+def between(*statements):
+    """A model that runs these between its two layers."""
+    body = "\n        ".join(["x = self.hidden(x)", *statements, "return self.out(x)"])
+    return f"class Net(Base):\n    def forward(self, x):\n        {body}\nmodel = Net()"
+
+
 # Each case has a rule and a change to the program. It is watched with the makings in sight.
 CASES = {
     "a function after the layer's call": (
@@ -127,6 +138,27 @@ CASES = {
         x, y = x.repeat(6, 1), y.repeat(6)
         for weight in model.parameters():
             nn.init.constant_(weight.data, 0.05)  # here""",
+    ),
+    "a logarithm of zero": (
+        "nonfinite",
+        between("x = x.relu()", "x = x.log()  # here", "x = 2 * x"),
+    ),
+    "a root of zero": ("nonfinite", between("x = x * (x > 0)", "x = x**0.5  # here")),
+    "data": ("no_gradient", between("x = x.data  # here")),
+    "a list": ("no_gradient", between("x = x.tolist()  # here", "x = torch.tensor(x)")),
+    "a reshape": ("examples_mix", between("x = x.reshape(16, -1)  # here", "x = x.T")),
+    "a schedule's own rate": (
+        "update_too_large",
+        """
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e7, 100)  # here""",
+    ),
+    "a schedule that holds the rate down": (
+        "update_too_small",
+        """
+        x, y = x.repeat(10, 1), y.repeat(10)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1e-6)  # here""",
     ),
     "a loader": ("data_order", SORTED),
     "a rate": ("update_too_large", LARGE_RATE),
@@ -209,6 +241,44 @@ def test_without_a_loader_the_data_comes_from_the_loop_that_the_call_reads(batch
 def test_the_line_that_sets_off_a_measurement_is_not_blamed():
     change = "model.insert(1, nn.BatchNorm1d(16, track_running_stats=False))"
     assert run(change, "examples_mix")[0] == ""
+
+
+def test_a_sound_call_is_not_blamed_for_a_term_beside_it():
+    change = """
+        def criterion(outputs, targets):
+            loss = F.cross_entropy(outputs, targets)
+            return loss + (outputs - outputs.detach()).square().sum().sqrt()"""
+    assert run(change, "nonfinite")[0] == ""
+
+
+def test_a_function_at_the_end_is_named_by_its_layer():
+    run(between().replace("self.out(x)", "F.softmax(self.out(x), 1)"), "output_mismatch")
+    assert [each.label for each in ls.diagnose("runs")] == ["out (Linear)"]
+    assert labelled("hidden/relu", "relu") == "hidden/relu"
+
+
+def test_an_initializer_that_was_overwritten_is_not_blamed():
+    with making.noting_lines():
+        weight = nn.init.xavier_uniform_(nn.Linear(2, 2).weight)
+        assert making.initializer_of(weight)
+        weight.data.fill_(0.1)
+        assert making.initializer_of(weight) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_is_wrapped_can_be_scripted_pickled_and_inspected():
+    def filled(x):
+        return nn.init.constant_(x, 2.0)
+
+    held, loader = nn.init.normal_, torch.utils.data.DataLoader
+    arguments = inspect.getfullargspec(loader.__init__).args
+    with ls.watch(model := nn.Linear(2, 2), "runs"):
+        assert torch.jit.script(filled)(torch.ones(1)) == 2
+        assert pickle.loads(pickle.dumps(held)) is held
+        assert inspect.getfullargspec(loader.__init__).args == arguments
+        with pytest.warns(UserWarning, match="before `optimizer.step") as caught:
+            torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1).step()
+        assert caught[0].filename == __file__
 
 
 def test_noting_leaves_no_trace_on_models_or_on_pytorch():

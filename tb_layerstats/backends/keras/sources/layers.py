@@ -20,6 +20,11 @@ UNSAFE = (*STEEP, "log", "log2", "log10", "log1p", "exp", "divide")
 """The functions that give NaN or Inf, or such a gradient, for some finite input."""
 _ACTIVATIONS = ("softmax", "log_softmax", "sigmoid", "hard_sigmoid", "tanh", "relu")
 _CUTS = ("stop_gradient", "detach")
+_DEFAULTS = {
+    Site.WEIGHTS: ("kernel_initializer", keras.initializers.GlorotUniform),
+    Site.BIAS: ("bias_initializer", keras.initializers.Zeros),
+}
+"""If a layer with these starts badly, something else has set its weights."""
 
 
 def of_layer(node: KerasNode) -> Iterator[Entry]:
@@ -33,8 +38,9 @@ def of_layer(node: KerasNode) -> Iterator[Entry]:
     if loaded:
         yield Site.LOADED, loaded[0], name
     if node.weights:
-        for site in (Site.WEIGHTS, Site.BIAS):
-            yield site, loaded[0] if loaded else noted.get(site, made), name
+        for site, (argument, default) in _DEFAULTS.items():
+            is_chosen = type(getattr(layer, argument, None)) is not default
+            yield site, loaded[0] if loaded else noted.get(site, made) if is_chosen else None, name
         yield Site.PRECISION, NOTES.of(getattr(layer, "dtype_policy", None)).get(Site.MADE), name
         if not getattr(layer, "trainable", True):
             yield Site.FROZEN, noted.get(Site.FROZEN, made), name

@@ -30,6 +30,15 @@ class Scope(NamedTuple):
         later = [each for each in self._calls(names) if each.lineno >= line.number]
         return self._only(sorted(later, key=lambda each: each.lineno)[:1])
 
+    def reads(self, name: str) -> bool:
+        return any(isinstance(each, ast.Name) and each.id == name for each in ast.walk(self.node))
+
+    def rate_assigned(self, after: Line | None, before: Line) -> Line | None:
+        """The one line between the two that calls `….learning_rate.assign(…)`."""
+        first = after.number if after and after.path == self.path else 0
+        calls = (each for each in self._calls(["assign"]) if first < each.lineno < before.number)
+        return self._only(c for c in calls if ast.unparse(c.func).endswith("learning_rate.assign"))
+
     def result(self) -> Line | None:
         """The statement that returns the function's result, or its heading if several do."""
         returns = (each for each in _own_nodes(self.node) if isinstance(each, ast.Return))

@@ -29,8 +29,11 @@ class FitLines:
         self.scheduler: Any = next((c.schedule for c in callbacks if isinstance(c, kind)), None)
         """The function of a callback that sets the rate."""
         self.compiled = NOTES.of(model).get(Site.UPDATE)
-        if Site.UPDATE not in NOTES.of(model) and line and (scope := syntax.scope_around(line)):
-            self.compiled = scope.compile_before(line)
+        self.rate_assigned: Line | None = None
+        if line and (scope := syntax.scope_around(line)):
+            if Site.UPDATE not in NOTES.of(model):
+                self.compiled = scope.compile_before(line)
+            self.rate_assigned = scope.rate_assigned(self.compiled, line)
 
     def of_data(self) -> Iterator[Entry]:
         yield Site.DATA, self._line, ""
@@ -96,13 +99,15 @@ def of_optimizers(
         rate = planned = code.result() if code else NOTES.of(schedule).get(Site.MADE)
         if fit and is_compiled and (code := syntax.scope_of(fit.scheduler)):
             planned = code.result()
-            # One that is given the present rate may only scale what the optimizer was made with.
-            rate = planned if len(inspect.signature(fit.scheduler).parameters) == 1 else None
+            # One that reads the present rate may only scale what the optimizer was made with.
+            present = list(inspect.signature(fit.scheduler).parameters)[1:2]
+            rate = None if any(map(code.reads, present)) else planned
         update = fit.compiled if fit and is_compiled else NOTES.of(optimizer).get(Site.UPDATE)
+        assigned = fit.rate_assigned if fit and is_compiled else None
         sites = {
             Site.OPTIMIZER: noted.get(Site.MADE),
             Site.UPDATE: update,
-            Site.RATE: rate or noted.get(Site.RATE),
+            Site.RATE: rate or noted.get(Site.RATE) or assigned,
             Site.SCHEDULE: planned,
         }
         for name in names if len(layers) > 1 else [""]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,7 +11,6 @@ from types import FrameType
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from tb_layerstats.backends.patch import Place, SharedPatch
 from tb_layerstats.backends.torch import making, private
@@ -27,6 +27,8 @@ from tb_layerstats.task.sources import Site
 _STEPS, _PASSES, _EVALUATIONS = 4, 256, 256
 """It listens for so many steps, or backward passes if no step comes, and calls of an evaluation."""
 _MOST_LOSSES, _MOST_OPTIMIZERS = 64, 16
+_FAR_BELOW = 0.01
+"""A rate that stays under this share of the optimizer's own is the doing of what has lowered it."""
 _listening: "weakref.WeakSet[LoopLines]" = weakref.WeakSet()
 
 
@@ -43,6 +45,9 @@ class LoopLines(Listener):
         self._awaits_update = False
         self._optimizers: list[tuple[set[int], Line | None, Line | None]] = []
         """Each one's parameters, and where it was made and first called."""
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._shares: list[float] = []
+        """The rate of each update, as a share of the one that the optimizer was made with."""
         self._schedule_steps: list[Line | None] = []
         self._drawn: dict[int, making.LoaderPass] | None = None
         self._training_loaders: set[int] = set()
@@ -86,7 +91,9 @@ class LoopLines(Listener):
         taken = [self._losses.pop(each) for each in backward.results if each in self._losses]
         # A loss that reaches no weight is still the one to look at, if no other ever does.
         for name, line, made in taken if backward.reached or not self._passes else ():
-            for subject in "", name:
+            # Where the program adds terms of its own, the call does not stand for the whole loss.
+            is_whole = backward.is_one_call or self._tree.loss is not None or not backward.reached
+            for subject in ("", name) if is_whole else (name,):
                 self._notes.note(Site.LOSS, line, subject)
                 self._notes.note(Site.LOSS_MADE, made, subject)
         if backward.reached:
@@ -99,6 +106,7 @@ class LoopLines(Listener):
         if isinstance(optimizer, ByHand):  # Its update was over before it was noticed.
             return
         inner = innermost(optimizer)
+        self._optimizer = weakref.ref(inner)
         made, called = making.line_at(Site.MADE, inner), user_line()
         self._notes.note(Site.OPTIMIZER, made)
         self._notes.note(Site.UPDATE, called)
@@ -111,6 +119,8 @@ class LoopLines(Listener):
 
     def before_update(self, update: Update) -> None:
         self._awaits_update = False
+        if len(self._optimizers) == 1 and (optimizer := self._optimizer and self._optimizer()):
+            self._note_rate(optimizer)
 
     def on_other_update(self, optimizer: Optimizer) -> None:
         if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
@@ -153,12 +163,27 @@ class LoopLines(Listener):
         if self._awaits_update:
             self._notes.note(Site.CLIPPING, user_line())
 
-    def hear_schedule(self, scheduler: LRScheduler, *_: object, **__: object) -> None:
+    def hear_schedule(self, step: object, *_: object, **__: object) -> None:
         """A scheduler also steps once as it is made."""
+        scheduler = private.scheduler_of(step)
         if any(keys == keys_of(scheduler.optimizer) for keys, _, _ in self._optimizers):
             if (line := user_line()) in self._schedule_steps:
                 self._notes.note(Site.SCHEDULE_STEP, line)
             self._schedule_steps.append(line)
+
+    def _note_rate(self, optimizer: Optimizer) -> None:
+        """A schedule or the loop may put another rate in the place of the optimizer's own."""
+        group, first = optimizer.param_groups[0], next(iter(making.first_rates(optimizer)), None)
+        rate = group.get("lr")
+        if not (isinstance(first, int | float) and isinstance(rate, int | float)):
+            return
+        _, _, called = self._optimizers[0]
+        line = making.line_at(Site.SCHEDULE, optimizer) or called
+        self._shares.append(rate / first if first else math.inf)
+        if rate > first or group.get("initial_lr", first) != first:
+            self._notes.note(Site.RATE, line)
+        is_held_down = len(self._shares) > 1 and max(self._shares) == self._shares[0] <= _FAR_BELOW
+        self._notes.replace(Site.LOWERED, line if is_held_down else None)
 
     def _note_optimizers_by_layer(self) -> None:
         for weight in self._tree.weights():
@@ -199,7 +224,7 @@ def _places() -> list[Place]:
     hearers: list[tuple[object, str, Callable[..., None]]] = [
         (Optimizer, "zero_grad", LoopLines.hear_clearing),
         (nn.Module, "zero_grad", LoopLines.hear_clearing),
-        (LRScheduler, "step", LoopLines.hear_schedule),
+        (*private.SCHEDULER_STEP, LoopLines.hear_schedule),
         (*private.CLIPPING, LoopLines.hear_clipping),
     ]
     return [

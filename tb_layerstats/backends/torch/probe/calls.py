@@ -18,7 +18,7 @@ from tb_layerstats.backends.torch.model import conventions
 from tb_layerstats.backends.torch.model.shadow import Shadow
 from tb_layerstats.backends.torch.model.walk import TorchNode
 from tb_layerstats.backends.torch.probe.attention_calls import AttentionCalls
-from tb_layerstats.backends.torch.probe.lines import PassLines
+from tb_layerstats.backends.torch.probe.lines import PassLines, name_of
 from tb_layerstats.backends.torch.tensors import nested
 from tb_layerstats.core.calls import CallLog, Output
 from tb_layerstats.storage.record import Layer
@@ -116,7 +116,7 @@ class ForwardPass(TorchFunctionMode):
         else:
             result = func(*args, **kwargs or {})
         if self._lines and self._stack and not self._is_busy:
-            name = getattr(func, "__name__", "")
+            name = name_of(func)
             self._tell(self._lines.hear, name, args, kwargs or {}, result, node and node.name)
         if node:
             self._visit(node, result, is_container=False)

@@ -24,6 +24,11 @@ _KEEP_THE_VALUES = {
 }
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 _CUTS = {"detach", "round", "sign", "floor", "ceil", "trunc", "argmax", "long", "int"}
+_CUTS |= {"data", "tensor"}
+_OUT_OF_PYTORCH = {"numpy", "tolist", "item", "__array__"}
+_LOGARITHMS = {"log", "log2", "log10", "log1p", "log_"}
+_STEEP = {"sqrt", "rsqrt", "norm", "linalg_norm", "linalg_vector_norm", "std", "acos", "asin"}
+_STEEP |= _LOGARITHMS
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "mean", "sum", "std", "var", "amax", "amin", "cumsum"}
 
 
@@ -81,12 +86,16 @@ class PassLines:
 
     def hear(self, name: str, args: tuple, kwargs: dict, result: object, layer: str | None) -> None:
         """A function has returned. `layer` is its name in the log, if it has one."""
-        if not (results := nested.tensors(result)):
+        if not (results := nested.tensors(result)) and name not in _OUT_OF_PYTORCH:
             return
         given = nested.tensors((args, kwargs))
         trails = [self._trails[each] for each in given if each in self._trails]
         known = (next(filter(None, each), None) for each in zip(*trails, strict=True))
         trail = _Trail._make(known) if trails else _Trail()
+        if name in _OUT_OF_PYTORCH and trail.learner:  # No trail leads back from there.
+            self._notes.note(Site.CUT, *trail.cut or (self._line(), trail.learner))
+        if trail.learner and not trail.cut and _is_steep(name, args):
+            self._notes.note(Site.STEEP, self._line(), trail.learner)
         if name not in _KEEP_THE_VALUES:
             trail = trail._replace(activation=None)
         if activation := conventions.ACTIVATION_FUNCTIONS.get(name):
@@ -96,6 +105,8 @@ class PassLines:
         if name in _CUTS and trail.learner:
             trail = trail._replace(cut=(self._line(), trail.learner))
         if name in _ALONG_AN_AXIS and given and self._is_along_batch(given[0], args, kwargs):
+            trail = trail._replace(mixing=self._line())
+        if name in ("view", "reshape") and self._splits_examples(given[0], results[0]):
             trail = trail._replace(mixing=self._line())
         if name in _ATTENTION or (name == "softmax" and results[0].ndim > 2):
             trail = trail._replace(attention=self._line())
@@ -116,6 +127,17 @@ class PassLines:
         if line and (count := self._calls[name]) <= self._most_calls:
             self._notes.note(Site.CALLED, line, name if count == 1 else f"{name}#{count}")
 
+    def _splits_examples(self, before: torch.Tensor, after: torch.Tensor) -> bool:
+        """Whether a reshape has put the batch's size on a later axis, as only a transpose may."""
+        if (
+            isinstance(before, nn.Parameter)
+            or before.is_nested
+            or before.shape[:1] != (self._size,)
+        ):
+            return False
+        first, *others = [size for size in after.shape if size != 1] or [0]
+        return bool(first % self._size) and self._size in others
+
     def _is_along_batch(self, tensor: torch.Tensor, args: tuple, kwargs: dict) -> bool:
         if (
             isinstance(tensor, nn.Parameter)
@@ -128,8 +150,22 @@ class PassLines:
         return any(axis is None or (type(axis) is int and not axis % tensor.ndim) for axis in axes)
 
 
+def name_of(function: Callable) -> str:
+    """Reading an attribute, such as `.data`, has the attribute's name."""
+    name = getattr(function, "__name__", "")
+    return (
+        getattr(getattr(function, "__self__", None), "__name__", "") if name == "__get__" else name
+    )
+
+
+def _is_steep(name: str, args: tuple) -> bool:
+    """Whether the function's slope may be infinite."""
+    exponent = args[1] if name in ("pow", "__pow__") and len(args) > 1 else 1
+    return name in _STEEP or (isinstance(exponent, int | float) and exponent < 1)
+
+
 class FirstNan(TorchFunctionMode):
-    """Follows each NaN or +∞ back to the operation that made it. −∞ is taken for a mask."""
+    """Follows each NaN or ∞ back to where it arose. −∞ is a mask, unless a logarithm gave it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -139,13 +175,18 @@ class FirstNan(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
     ) -> object:
-        bad = next(filter(_is_bad, nested.tensors((args, kwargs))), None)
+        given = nested.tensors((args, kwargs))
+        bad = next((each for each in given if _is_bad(each, each in self.origins)), None)
         result = func(*args, **kwargs or {})
-        for tensor in filter(_is_bad, nested.tensors(result)):
-            self.origins[tensor] = user_line() if bad is None else self.origins.get(bad)
+        is_no_mask = bad is not None or name_of(func) in _LOGARITHMS
+        for tensor in nested.tensors(result):
+            if _is_bad(tensor, is_no_mask):
+                self.origins[tensor] = user_line() if bad is None else self.origins.get(bad)
         return result
 
 
-def _is_bad(tensor: torch.Tensor) -> bool:
+def _is_bad(tensor: torch.Tensor, is_no_mask: bool) -> bool:
     is_readable = nested.is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
-    return bool(is_readable and tensor.numel() and not tensor.max() < math.inf)
+    if not (is_readable and tensor.numel()):
+        return False
+    return not (tensor.abs() if is_no_mask else tensor).max() < math.inf
