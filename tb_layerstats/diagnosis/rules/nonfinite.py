@@ -221,7 +221,9 @@ def _in_the_gradient(run: RunView, found: Found, where: str, has_loss: bool) -> 
         advice = f"Look in the loss and after the last layer for {_STEEP}."
         blames = blame.STEEP
         if run.history.framework == "torch" and run.weights:
-            blames = blame.STEEP.of(run.name(run.weights[-1])) | blame.LOSS
+            blames = blame.STEEP.of(run.name(run.weights[-1]))
+            # A term that the program adds by hand is a likelier cause than the call beside it.
+            blames |= blame.LOSS if run.progress.task.loop.losses_a_pass < 2 else blame.NOTHING
         return replace(found, evidence=evidence, advice=advice, blames=blames)
     evidence += " It was in this layer's gradient, and in no later layer's."
     # A ReLU can turn NaN into 0, so a finite loss does not clear the layer's input.

@@ -12,6 +12,7 @@ from keras import layers, ops
 import tb_layerstats as ls
 from tb_layerstats.attach.keras import attached
 from tb_layerstats.attach.session import Session
+from tb_layerstats.backends.keras.sources import syntax
 from tb_layerstats.storage.logdir import load_runs
 from tb_layerstats.task import sources
 from tests.backends.keras.models import LONG, LOSS, X, Y, long_except_on, only_on
@@ -43,7 +44,7 @@ def watching(folder, is_auto):
 class Block(keras.Layer):
     def __init__(self):
         super().__init__(name="block")
-        self.inner = layers.Dense(6, name="inner")  # inner made
+        self.inner = layers.Dense(6, kernel_initializer="he_normal", name="inner")  # inner made
         self.twice = layers.Dense(6, name="twice")
 
     def call(self, x):
@@ -79,6 +80,7 @@ def test_a_subclass_with_a_loss_of_its_own(is_auto, tmp_path):
         model = Net()
         optimizer = keras.optimizers.SGD()  # optimizer
         model.compile(optimizer, entropy)  # compile
+        optimizer.learning_rate.assign(0.02)  # rate
         model.fit(X, Y[:, None], verbose=0, callbacks=callbacks)  # fit
     found = lines_in(tmp_path)
     anyhow = {
@@ -93,6 +95,8 @@ def test_a_subclass_with_a_loss_of_its_own(is_auto, tmp_path):
         ("activation", "softmax"): "softmax",
         ("loss", "entropy"): "loss",
         ("update", ""): "compile",
+        ("rate", ""): "rate",
+        ("weights", "out"): None,
         ("data", ""): "fit",
         ("validation", ""): None,
         ("made", "net"): None,
@@ -117,7 +121,7 @@ def test_a_functional_model_that_is_loaded_frozen_and_saved(tmp_path):
         first.trainable = False  # frozen
         x = first(inputs := keras.Input((6,)))  # base called
         x = layers.Dense(6, trainable=False, dtype="bfloat16", name="fixed")(x)  # fixed
-        cell = layers.GRU(3, name="gru")  # gru made
+        cell = layers.GRU(3, kernel_initializer="he_normal", name="gru")  # gru made
         x = cell(x[:, None])  # gru called
         x = ops.sqrt(x**2 + 1)  # root
         return keras.Model(inputs, ops.sigmoid(x), name="model")  # sigmoid
@@ -192,3 +196,11 @@ def test_a_step_with_two_optimizers_under_autograph(tmp_path):
     assert found["update", "out"] == "second applies"
     assert found["loss", ""] == "loss"
     assert ("optimizer", "") not in found
+
+
+def test_a_schedule_that_ignores_the_present_rate_sets_its_own():
+    def fixed(epoch, rate):
+        return 0.1
+
+    assert not syntax.scope_of(fixed).reads("rate")
+    assert syntax.scope_of(lambda epoch, rate: rate / 2).reads("rate")

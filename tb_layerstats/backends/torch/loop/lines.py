@@ -91,9 +91,7 @@ class LoopLines(Listener):
         taken = [self._losses.pop(each) for each in backward.results if each in self._losses]
         # A loss that reaches no weight is still the one to look at, if no other ever does.
         for name, line, made in taken if backward.reached or not self._passes else ():
-            # Where the program adds terms of its own, the call does not stand for the whole loss.
-            is_whole = backward.is_one_call or self._tree.loss is not None or not backward.reached
-            for subject in ("", name) if is_whole else (name,):
+            for subject in "", name:
                 self._notes.note(Site.LOSS, line, subject)
                 self._notes.note(Site.LOSS_MADE, made, subject)
         if backward.reached:
