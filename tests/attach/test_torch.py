@@ -109,11 +109,24 @@ def with_helpers(watch):
     for x, _ in DATA:
         with torch.no_grad():
             wanted = labeller(x)
-        wanted = wanted + target(x).detach() + teacher(x)
+        wanted = wanted + target(x).detach()
         optimizer.zero_grad()
-        F.mse_loss(model(x), wanted).backward()
+        F.mse_loss(model(x), wanted + teacher(x)).backward()
         optimizer.step()
         average.update_parameters(model)
+    return [model]
+
+
+def with_judges(watch):
+    """Both get gradients in training mode. One is called first, and one also takes the output."""
+    model, big, features = mlp(), nn.Linear(6, 3), nn.Linear(3, 4)
+    optimizer = adam(model)
+    watch(model)
+    for x, _ in DATA:
+        optimizer.zero_grad()
+        wanted = big(x)
+        F.mse_loss(features(model(x)), features(wanted)).backward()
+        optimizer.step()
     return [model]
 
 
@@ -129,14 +142,14 @@ def two_under_one_optimizer(watch):
 
 
 def forgotten_encoder(watch):
-    encoder, decoder = nn.Linear(6, 2), nn.Linear(2, 6)
+    target_encoder, decoder = nn.Linear(6, 2), nn.Linear(2, 6)
     optimizer = adam(decoder)
-    watch({"encoder": encoder, "decoder": decoder})
+    watch({"target_encoder": target_encoder, "decoder": decoder})
     for x, _ in DATA:
         optimizer.zero_grad()
-        F.mse_loss(decoder(encoder(x)), x).backward()
+        F.mse_loss(decoder(target_encoder(x)), x).backward()
         optimizer.step()
-    return [encoder, decoder]
+    return [target_encoder, decoder]
 
 
 class Adversaries:
@@ -341,7 +354,7 @@ def own_loss_is_a_term(watch):
     return [model]
 
 
-@pytest.mark.parametrize("program", [forgotten_head, own_loss_is_a_term])
+@pytest.mark.parametrize("program", [forgotten_head, own_loss_is_a_term, with_judges])
 def test_a_wrong_guess_is_put_right_at_the_first_backward_pass(program, tmp_path):
     watched, table = against_watch(program, tmp_path)
     for statistic in "loss", "grad_global_norm":
@@ -382,6 +395,11 @@ def test_inference_attribution_and_attacks_are_no_runs(tmp_path, capfd):
         for _ in range(8):
             F.cross_entropy(model(X + noise), Y).backward()
             attack.step()
+        features, image = mlp(), nn.Parameter(X.clone())
+        painter = torch.optim.SGD([image], 0.1)
+        for _ in range(8):
+            features(image).square().mean().backward()
+            painter.step()
         return idle
 
     assert found_in(program, tmp_path) == []
@@ -450,13 +468,70 @@ def test_models_in_a_list_are_named_by_their_places(tmp_path):
     assert table.layers("grad_norm")[::2] == ["members_0/0", "members_1/0"]
 
 
-def test_endless_brief_runs_stop_with_a_warning(tmp_path, monkeypatch):
+def test_after_endless_brief_runs_only_a_longer_one_is_recorded(tmp_path, monkeypatch):
     monkeypatch.setattr("tb_layerstats.attach.torch.runs._MOST_BRIEF", 1)
     with our_warnings() as said, finding(tmp_path) as session:
-        for _ in range(4):
+        for steps in 2, 2, 35:
             model = mlp()
-            train(model, adam(model), F.cross_entropy, DATA[:2])
-    assert len(tables(session)) == 1 and len(said) == 1 and "pass it to watch()" in said[0]
+            train(model, adam(model), F.cross_entropy, (DATA * 9)[:steps])
+    assert [list(table.traced("loss")) for table in tables(session)] == [[1, 2], [33, 34, 35]]
+    assert len(said) == 1 and "pass it to watch()" in said[0]
+
+
+def test_a_partner_with_a_late_optimizer_begins_a_joint_run(tmp_path):
+    def program():
+        generator = mlp()
+        of_generator = adam(generator)
+        train(generator, of_generator, F.cross_entropy, DATA)
+        critic = nn.Linear(3, 1)
+        of_critic = adam(critic)
+        for x, _ in DATA:
+            for optimizer, sign in (of_critic, 1), (of_generator, -1):
+                optimizer.zero_grad()
+                F.softplus(sign * critic(generator(x))).mean().backward()
+                optimizer.step()
+
+    alone, joint = found_in(program, tmp_path)
+    assert alone.steps == joint.steps == [0, 4]
+    assert joint.layers("grad_norm") == ["generator/0", "generator/2", "critic"]
+
+
+def test_a_model_that_was_only_timed_and_adapted_weights_are_no_runs(tmp_path):
+    def program():
+        timed = mlp()
+        for x, y in DATA * 2:
+            F.cross_entropy(timed(x), y).backward()
+        model = mlp()
+        optimizer, weights = adam(model), dict(model.named_parameters())
+        for x, y in DATA:
+            optimizer.zero_grad()
+            grads = torch.autograd.grad(F.cross_entropy(model(x), y), [*weights.values()])
+            adapted = {name: weights[name] - g for name, g in zip(weights, grads, strict=True)}
+            F.cross_entropy(torch.func.functional_call(model, adapted, x), y).backward()
+            optimizer.step()
+
+    assert [table.steps for table in found_in(program, tmp_path)] == [[0, 4]]
+
+
+@pytest.mark.parametrize(
+    ("warm_up", "is_loaded", "expected"),
+    [(99, False, [([0], [("not_optimized", "")])]), (99, True, []), (5, False, [([0, 3], [])])],
+)
+def test_a_loop_that_only_ever_plays_is_reported(warm_up, is_loaded, expected, tmp_path):
+    def program():
+        model = mlp()
+        optimizer = adam(model)
+        if is_loaded:
+            model.load_state_dict(mlp().state_dict())
+        for step, (x, y) in enumerate(DATA * 2):
+            with torch.no_grad():
+                model(x)
+            if step >= warm_up:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+
+    assert [(table.steps, rules(table)) for table in found_in(program, tmp_path)] == expected
 
 
 def test_steps_end_a_program_that_never_updates(tmp_path, monkeypatch):

@@ -28,6 +28,7 @@ def test_all_ranks_find_the_same_model(tmp_path):
 
 INFERENCE = """
 import sys, torch, tb_layerstats as ls
+before = set(sys.modules)
 ls.auto(sys.argv[1])
 model = torch.nn.Sequential(torch.nn.Linear(2, 2))
 for step in range(3):
@@ -35,7 +36,8 @@ for step in range(3):
 model.eval()
 for step in range(3):
     model(torch.ones(2, requires_grad=True)).sum().backward()
-print({"torch._dynamo", "tb_layerstats.core", "lightning", "transformers"} & set(sys.modules))
+heavy = {"torch._dynamo", "tb_layerstats.core", "lightning", "transformers", "numpy.random"}
+print(heavy & set(sys.modules) - before)
 """
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn import functional as F
 
-from tb_layerstats.backends.torch.model.isolation import is_isolated
+from tb_layerstats.backends.torch.model.own_calls import is_isolated
 from tb_layerstats.backends.torch.tensors.ops import TorchOps
 from tests.backends.torch import loops
 from tests.backends.torch.loops import BATCH, mlp

@@ -12,6 +12,9 @@ from torch.optim import Optimizer
 
 from tb_layerstats.attach.torch.models import keys_in, parameters_of
 
+BRIEF = 32
+"""A model that trains for fewer steps may be a copy that serves another, as in meta-learning."""
+
 
 class Claims:
     def __init__(self, watched: Callable[[bool], set[int]]) -> None:
@@ -23,6 +26,24 @@ class Claims:
         self.watched = watched
         self._passed: set[int] = set()
         """The parameters that have turned out to be no trained model's."""
+        self._put_off: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Those whose models have been denied a run for now, with their updates up to `BRIEF`."""
+
+    def put_off(self, keys: set[int]) -> None:
+        for optimizer in self.holders(keys):
+            self._put_off.setdefault(optimizer, 0)
+
+    def count_if_put_off(self, optimizer: Optimizer) -> bool:
+        """Counts an update. After the last, the parameters are free again."""
+        if self._put_off.get(optimizer, BRIEF) >= BRIEF:
+            return False
+        self._put_off[optimizer] += 1
+        if self._put_off[optimizer] == BRIEF:
+            self.note_optimizer(optimizer, parameters_of(optimizer))
+        return True
+
+    def has_outlasted(self, keys: set[int]) -> bool:
+        return any(self._put_off.get(each) == BRIEF for each in self.holders(keys))
 
     def note_optimizer(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> None:
         self.optimizers.setdefault(optimizer, False)
@@ -59,4 +80,5 @@ class Claims:
         """Whether one holds parameters that no run has, and that may be a model's."""
         held = map(parameters_of, self.optimizers)
         weights = ([p for p in each if isinstance(p, nn.Parameter)] for each in held)
-        return any(map(self.are_unclaimed, weights))
+        is_counting = any(count < BRIEF for count in self._put_off.values())
+        return is_counting or any(map(self.are_unclaimed, weights))

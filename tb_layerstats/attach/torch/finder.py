@@ -18,12 +18,14 @@ from torch.optim import Optimizer
 from tb_layerstats.attach.session import Session
 from tb_layerstats.attach.torch import models
 from tb_layerstats.attach.torch.claims import Claims
-from tb_layerstats.attach.torch.groups import group_of
+from tb_layerstats.attach.torch.groups import group_of, is_joined_by, without_helpers
 from tb_layerstats.attach.torch.hooks import PART, GlobalHooks
 from tb_layerstats.attach.torch.loop import TrainingLoop
 from tb_layerstats.attach.torch.models import Modules, keys_in, learning_keys, parameters_of
 from tb_layerstats.backends.torch import oversight, private
+from tb_layerstats.backends.torch.making import line_at
 from tb_layerstats.backends.torch.probe.graph import leaves, sources_of
+from tb_layerstats.task.sources import Site
 
 if TYPE_CHECKING:
     from tb_layerstats.attach.torch.runs import Runs
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 _FIRST_PASSES = 8
 """After any news, the graphs of so many backward passes are searched for other models."""
 _REVIEW_EVERY = 64
+_FIRST_ROLLOUTS = 64
+"""So many calls without gradients are looked at, for a loop that may never get to its update."""
 
 
 class Finder(contextlib.ExitStack):
@@ -44,6 +48,7 @@ class Finder(contextlib.ExitStack):
         self._claims = Claims(self._watched_keys)
         self._passes = 0
         self._others_watch = False
+        self._rollouts_left = _FIRST_ROLLOUTS
 
     def __enter__(self) -> "Finder":
         self._hooks = GlobalHooks(self, self._session)
@@ -90,6 +95,7 @@ class Finder(contextlib.ExitStack):
         if not _is_programs(optimizer):
             return
         self._claims.note_optimizer(optimizer, parameters)
+        self._allow_rollouts(self._rollouts_left)
         if is_news := bool(self._claims.free(parameters)):
             self._refresh()  # A model may have been given a new head.
         served = [each for each in self._watchers if not each.keys.isdisjoint(map(id, parameters))]
@@ -102,7 +108,12 @@ class Finder(contextlib.ExitStack):
         if not (module.training or self._claims.optimizers) or private.is_replica(module):
             return
         module = private.without_fabric(module)
-        if watcher := self._watcher_of(module):
+        if not torch.is_grad_enabled():
+            return self._before_rollout(module)
+        watcher = self._watcher_of(module)
+        if (not watcher or watcher.is_untried) and not all(p.is_leaf for p in module.parameters()):
+            return  # `functional_call` has put other tensors in their places.
+        if watcher:
             if watcher.was_set_too_soon(module):
                 watcher.dismiss()
             elif watcher.has_started_over():
@@ -122,6 +133,7 @@ class Finder(contextlib.ExitStack):
 
     def before_backward(self, loss: torch.Tensor) -> None:
         self._passes += 1
+        self._stop_waiting()
         if self._open_runs:
             self._open_runs.review()
         is_awaited = any(each.is_untried for each in self._watchers)
@@ -131,6 +143,8 @@ class Finder(contextlib.ExitStack):
             self._hooks.rest()
 
     def is_new(self, optimizer: Optimizer) -> bool:
+        if self._claims.count_if_put_off(optimizer):
+            return False
         parameters = [each for each in parameters_of(optimizer) if isinstance(each, nn.Parameter)]
         if any(id(each) in watcher.keys for watcher in self._watchers for each in parameters[:1]):
             return False
@@ -154,6 +168,30 @@ class Finder(contextlib.ExitStack):
             self._claims.pass_over(parameters)
             del self._claims.optimizers[optimizer]
 
+    def _before_rollout(self, module: nn.Module) -> None:
+        """The watcher is set only to report it if nothing else ever happens."""
+        self._allow_rollouts(self._rollouts_left - 1)
+        if not module.training or torch.is_inference_mode_enabled() or self._session.runs:
+            return
+        if not self._claims.holders(set(map(id, self._claims.free(module.parameters())))):
+            return
+        if any(line_at(Site.LOADED, each) for each in module.modules()):
+            return  # It may only be meant to play or to be scored.
+        if "backward" in (loop := TrainingLoop()).names and not models.is_of_keras(module):
+            self._before_first_call(module, loop, is_held=True)
+            for watcher in self._watchers:
+                watcher.only_waits = True
+
+    def _allow_rollouts(self, count: int) -> None:
+        self._rollouts_left = count
+        self._hooks.hear_rollouts(count > 0)
+
+    def _stop_waiting(self) -> None:
+        self._allow_rollouts(0)
+        for watcher in list(self._watchers):
+            if watcher.only_waits and watcher.is_untried:
+                watcher.dismiss()
+
     def _before_first_call(self, module: nn.Module, loop: TrainingLoop, is_held: bool) -> None:
         if not is_held and (served := self._runs_trained_by(loop)):
             # It is a teacher or the like, unless a first backward pass is yet to reach it.
@@ -165,16 +203,22 @@ class Finder(contextlib.ExitStack):
         model = modules.model_around(module, is_called=True)
         if self._open_runs and self._open_runs.has_trained(model) and not model.training:
             return self._claims.pass_over(module.parameters())
-        if not is_held and modules.is_helper(model) and self._claims.optimizers:
-            return self._claims.pass_over(module.parameters())
         if watcher := self._watcher_of(private.unwrapped(model)):  # It has gained a layer.
             return watcher.refresh()
+        if is_held:
+            self._end_runs_joined_by(model, loop, modules)
         group = group_of([model], loop, modules, self._claims)
         loss = models.own_loss(loop)
         if watcher := self._watch(group, loop, modules, is_late=False, loss=loss):
             watcher.note_first_call(module)
         else:
             self._claims.pass_over(module.parameters())
+
+    def _end_runs_joined_by(self, model: nn.Module, loop: TrainingLoop, modules: Modules) -> None:
+        """Their models go on in the run that it is about to get."""
+        for watcher in [each for each in self._watchers if each.has_begun]:
+            if is_joined_by(model, watcher.models, loop, modules, self._claims):
+                watcher.close()
 
     def _search(self, loss: torch.Tensor) -> None:
         """Checks the watchers that are on trial against this pass, and looks for other models."""
@@ -193,6 +237,7 @@ class Finder(contextlib.ExitStack):
             strays = self._claims.free(strays)
         guessed = [model for watcher in untried for model in watcher.models]
         kept = [each for each in guessed if not keys_in(each).isdisjoint(keys | held)]
+        kept = without_helpers(kept, held, loss, kept)
         is_right = len(kept) == len(guessed) and all(each.has_right_loss(loss) for each in untried)
         if not (untried or strays):
             return
@@ -203,13 +248,18 @@ class Finder(contextlib.ExitStack):
         if is_right and len(untried) < 2 and not strays:
             return
         modules = Modules(loop, held | keys)
+        if modules.has_loose(each for each in strays if id(each) in held):
+            has_inputs = True
+            for watcher in untried:
+                watcher.reaches_inputs |= not watcher.is_held
         # FSDP2 puts other parameters in the places of a watched model's.
         found = [each for each in modules.models_with(strays) if not self._watcher_of(each)]
         chosen = [each for each in found if not keys_in(each).isdisjoint(held)]
         unheld = [each for each in found if keys_in(each).isdisjoint(held)]
         if kept or chosen:  # The optimizer may have been denied a part of the model.
-            others = (each for each in unheld if each.training and not modules.is_helper(each))
-            chosen += [m for m in others if not any(models.are_alike(m, k) for k in kept + chosen)]
+            group = without_helpers([*kept, *chosen, *unheld], held, loss, kept)
+            is_right &= all(each in group for each in kept)
+            kept, chosen = [m for m in kept if m in group], [m for m in group if m not in kept]
         elif not touched:  # With inputs among the leaves, `eval()` means an attribution or attack.
             chosen = [each for each in unheld if each.training or not has_inputs]
         if chosen or not is_right or len(untried) > 1:
@@ -235,11 +285,17 @@ class Finder(contextlib.ExitStack):
         if not group:
             return None
         self._passes = 0
+        self._stop_waiting()
         keys = set().union(*map(keys_in, group))
         in_use = {id(p) for _, each in loop.uses(Optimizer) for p in parameters_of(each)} - keys
         with self._session.guard(f"watching {type(group[0]).__name__}", "It is not recorded"):
-            named = modules.named(group)
-            return self.runs.watch(named, bool(self._claims.holders(keys)), in_use, is_late, loss)
+            named, is_held = modules.named(group), bool(self._claims.holders(keys))
+            has_outlasted = self._claims.has_outlasted(keys)
+            if not (
+                watcher := self.runs.watch(named, is_held, in_use, is_late, loss, has_outlasted)
+            ):
+                self._claims.put_off(keys)
+            return watcher
         for model in group:
             self.leave(model)
         return None

@@ -1,5 +1,6 @@
 """Decides which models train together, and so share a run."""
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,6 +14,7 @@ from tb_layerstats.attach.torch.models import (
     learning_keys,
     parameters_of,
 )
+from tb_layerstats.backends.torch.probe.graph import is_in_series
 
 
 def group_of(
@@ -38,6 +40,38 @@ def group_of(
     order = [id(each) for optimizer in claims.optimizers for each in parameters_of(optimizer)]
     places = {key: place for place, key in reversed(list(enumerate(order)))}
     return sorted(group, key=lambda model: min(places.get(key, -1) for key in learning_keys(model)))
+
+
+def is_joined_by(
+    model: nn.Module, earlier: list[nn.Module], loop: TrainingLoop, modules: Modules, claims: Claims
+) -> bool:
+    """Whether the loop trains a new model together with all of those of a run that has begun."""
+    if not loop.is_loop or "backward" not in loop.names:
+        return False
+    if any(are_alike(model, each) or keys_in(model) & keys_in(each) for each in earlier):
+        return False
+    used = _optimizers_in(loop)
+    return all(
+        modules.is_used(each) and any(one in used for one in claims.holders(keys_in(each)))
+        for each in (model, *earlier)
+    )
+
+
+def without_helpers(
+    models: list[nn.Module], held: set[int], loss: torch.Tensor, guessed: list[nn.Module]
+) -> list[nn.Module]:
+    """Those with a parameter in `held`, or else the `guessed` ones, and their parts.
+
+    A part seems meant to learn though it has no optimizer, unlike a teacher or a target network.
+    """
+    trained = [each for each in models if not keys_in(each).isdisjoint(held)] or guessed
+    keys: set[int] = set().union(*map(keys_in, trained))
+
+    def is_part(model: nn.Module) -> bool:
+        is_copy = any(are_alike(model, each) for each in trained)
+        return model.training and not is_copy and is_in_series(loss, keys_in(model), keys)
+
+    return [each for each in models if each in trained or is_part(each)]
 
 
 def _partners(

@@ -32,7 +32,7 @@ class Signs(Protocol):
         """An optimizer has been given these parameters."""
 
     def before_call(self, module: nn.Module) -> None:
-        """The module is about to be called with gradients, and not by another module."""
+        """The module is about to be called, and not by another module. See `hear_rollouts`."""
 
     def before_backward(self, loss: torch.Tensor) -> None: ...
 
@@ -46,10 +46,13 @@ class _CallNotice:
     """Stands in for the `None` that every module's call looks up first, and leaves no frame."""
 
     tell: Callable[[nn.Module], None] | None = None
+    hears_rollouts = False
 
     @private.never_compiled
     def __get__(self, module: nn.Module | None, kind: object = None) -> None:
-        if torch.compiler.is_compiling() or not (tell := self.tell) or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not (tell := self.tell):
+            return
+        if not (torch.is_grad_enabled() or self.hears_rollouts):
             return
         compiler = private.set_compiler(None)
         try:
@@ -86,6 +89,10 @@ class GlobalHooks:
         _NOTICE.tell = self._before_call
         private.set_call_notice(_NOTICE)
 
+    def hear_rollouts(self, hears: bool) -> None:
+        """Whether calls without gradients are told too."""
+        _NOTICE.hears_rollouts = hears
+
     def rest(self) -> None:
         """It must not be called from an optimizer's hook, as PyTorch is going through those."""
         stack, self._listening = self._listening, None
@@ -96,6 +103,7 @@ class GlobalHooks:
 
     def close(self) -> None:
         self._is_closed = True
+        self.hear_rollouts(False)
         self.rest()
         self._lasting.close()
 

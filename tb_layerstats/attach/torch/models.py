@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -16,7 +15,6 @@ from tb_layerstats.backends.torch import private
 
 _Kind = TypeVar("_Kind")
 _VAGUE_NAMES = ("self", "module", "cls")
-_HELPER = re.compile(r"teacher|target|(\b|_)(ema|ref|reference|frozen)(\b|_)", re.IGNORECASE)
 _MOST_ENTRIES = 256
 _LOSS_FUNCTIONS = frozenset(
     name for name in vars(nn.functional) if name.endswith(("_loss", "kl_div")) or "entropy" in name
@@ -79,10 +77,9 @@ class Modules:
         """Whether the loop names it, or a module in it."""
         return any(id(each) in self._used for each in model.modules())
 
-    def is_helper(self, model: nn.Module) -> bool:
-        """Whether the loop calls it a teacher or the like. Nothing else tells such a model, left in
-        training mode and with gradients, from a part that the optimizer was denied."""
-        return bool(_HELPER.search(self._used.get(id(model), "")))
+    def has_loose(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether one belongs to no module, as an image does that is being optimized."""
+        return any(id(each) not in self._owners for each in parameters)
 
     def named(self, models: Sequence[nn.Module]) -> nn.Module | dict[str, nn.Module]:
         """What to give `watch`. Each of several has its variable's name, or else its class's."""

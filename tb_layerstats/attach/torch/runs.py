@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.attach.session import Run, Session
+from tb_layerstats.attach.torch.claims import BRIEF
 from tb_layerstats.attach.torch.loop import variables_on_stack
 from tb_layerstats.attach.torch.models import keys_in, learning_keys
 from tb_layerstats.attach.torch.watchers import LoopWatcher, TrainersWatcher
@@ -22,12 +23,13 @@ from tb_layerstats.backends.torch.oversight import Oversight
 from tb_layerstats.collector import young_collections_only
 from tb_layerstats.core.limit import StepLimit
 from tb_layerstats.core.resume import TrainingState
+from tb_layerstats.diagnosis.rules.not_optimized import PATIENCE_WHILE_LIVE
 from tb_layerstats.task.summary import Recipe
 
 _MOST_IDLE_PASSES = 1000
 """Under `--steps`, so many backward passes without an update end the program too."""
-_BRIEF, _MOST_BRIEF = 32, 100
-"""After so many runs in a row of fewer steps, models are taken for copies that serve another."""
+_MOST_BRIEF = 100
+"""After so many runs in a row of under `BRIEF` steps, a model has to outlast those to get one."""
 
 
 @dataclass(eq=False)
@@ -78,15 +80,24 @@ class Runs:
         in_use: Collection[int],
         is_late: bool,
         loss: nn.Module | None,
+        has_outlasted: bool,
     ) -> LoopWatcher | None:
-        """`in_use` has the ids of the other parameters that the present loop's optimizers hold."""
+        """`in_use` has the ids of the other parameters that the present loop's optimizers hold.
+
+        A model that `has_outlasted` the brief ones has taken `BRIEF` steps without a run.
+        """
         models = list(by_key(model).values())
         keys = set().union(*map(keys_in, models))
         self._end_those_replaced(keys)
-        if not (known := self._course_of(models)) and self._brief >= _MOST_BRIEF:
+        if (
+            not (known := self._course_of(models))
+            and self._brief >= _MOST_BRIEF
+            and not has_outlasted
+        ):
             self._session.faults.warn(
-                f"{_MOST_BRIEF} models in a row have each trained for under {_BRIEF} steps, so "
-                "further ones are not recorded. To choose a model, pass it to watch()."
+                f"{_MOST_BRIEF} models in a row have each trained for under {BRIEF} steps, so "
+                f"further ones are recorded only from step {BRIEF} on. To have all of a model's "
+                "steps, pass it to watch()."
             )
             return None
         if known:
@@ -97,6 +108,8 @@ class Runs:
         course, keywords = known or self._new_course(), self._session.keywords
         if known:
             keywords["initial_step"] = known.end[0]
+        elif has_outlasted:
+            keywords["initial_step"] = keywords.get("initial_step") or BRIEF
         settings = Settings(loss, **keywords)
 
         def on_training() -> None:
@@ -202,6 +215,8 @@ class Runs:
             )
             goes_on = course.takes_turns or has_just_begun or not watcher.keys.isdisjoint(in_use)
             if watcher is not but and (watcher.has_lost_optimizers or not goes_on):
+                # A few passes without an optimizer have only tried a model out, or timed it.
+                watcher.may_be_idle &= watcher.is_held or watcher.idle_passes >= PATIENCE_WHILE_LIVE
                 watcher.close()
 
     def _end_those_replaced(self, keys: set[int]) -> None:
@@ -276,7 +291,7 @@ class Runs:
     def _note_end(self, course: _Course, models: list[nn.Module], end: tuple[int, int]) -> None:
         course.run.end()
         self._has_garbage = True
-        self._brief = self._brief + 1 if end[0] < _BRIEF else 0
+        self._brief = self._brief + 1 if end[0] < BRIEF else 0
         members = [*map(private.unwrapped, models)]
         course.members, course.end = [*map(weakref.ref, members)], end
         self._ended.update(dict.fromkeys(members, course))

@@ -120,10 +120,10 @@ class LoopWatcher(Watcher):
         """If it `is_late`, the first forward pass is over."""
         self.models = list(by_key(model).values())
         self.has_begun = self.has_failed_trial = False
-        self.is_held = False
-        """Whether an optimizer held some of the parameters when it was set."""
         self.may_be_idle = False
         """Whether a model that is never updated is a fault to report, and no mere helper."""
+        self.only_waits = False
+        """It was set at a call without gradients, and gives way once anything begins to train."""
         self.reaches_inputs = False
         """Its first backward pass also gave gradients to what is no parameter."""
         self.thread = threading.get_ident()
@@ -199,6 +199,8 @@ class LoopWatcher(Watcher):
         """Whether the earlier calls only tried the model out, before it was ready to train."""
         if not self.is_untried:
             return False
+        if self.only_waits:
+            return True
         if self._first_call and self._first_call[0] == id(module):
             loop, self._first_call = self._first_call[1], None
             if loop != innermost_loop():

@@ -71,6 +71,8 @@ class Watcher(Recording):
     _inherited: ClassVar[list["Watcher"]] = []
     _stated_recipe = Recipe()
     """What a trainer says of itself."""
+    is_held = False
+    """Whether an optimizer is known to have held some of the parameters when it was set."""
     _kind_of_faults: ClassVar[type[Faults]] = Faults
 
     def __init__(
@@ -352,7 +354,7 @@ class Watcher(Recording):
                 if self._start.has_trained and not interrupted:  # No step may ever have ended.
                     self._training.take_directory()
                 elif not (interrupted or self._ended_because) and self._start.is_untouched():
-                    self._audit.note_end()
+                    self._audit.note_end(self.is_held)
         finally:
             self._events.close()
             with contextlib.ExitStack() as afterwards:

@@ -2,6 +2,7 @@
 
 from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
+from tb_layerstats.diagnosis.evidence.missing import PASS_EXAMPLES
 from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.task.outcomes import NO_EXAMPLES, STILL, UNKNOWN, Outcome
@@ -51,7 +52,7 @@ def not_found(run: RunView, outcome: Outcome, by_hand: str, applies: bool = True
     if not outcome.result:
         return NotChecked("The log holds no experiments.", "Record the run again.")
     if outcome.result == UNKNOWN and applies:
-        cure = "Pass examples as data=." if outcome.reason == NO_EXAMPLES else by_hand
+        cure = PASS_EXAMPLES if outcome.reason == NO_EXAMPLES else by_hand
         return NotChecked(why_unknown(run, outcome), cure)
     if outcome.result == STILL and outcome.step == 0 and run.starts_switched_off:
         reason = "It was tried only at step 0, when weights of zero could hide it."

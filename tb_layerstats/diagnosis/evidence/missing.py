@@ -15,6 +15,7 @@ from tb_layerstats.storage.trace import gap_notice
 from tb_layerstats.words import listed
 
 _TRAIN_LONGER = "Train for longer."
+PASS_EXAMPLES = "Pass examples as data=. Under tb-layerstats run, call ls.auto(data=...) first."
 NO_TRACE = NotChecked("The run has no trace.", "Train with trace=True, the default.")
 EXACT_TARGETS = NotChecked(
     "The model computes its loss out of sight, as in a compiled graph, and may shift its targets.",
@@ -76,7 +77,7 @@ def updates(run: RunView, count: int) -> NotChecked | None:
 
 def activations(run: RunView) -> NotChecked | None:
     has_notes = any(note != STOPPED for note in run.history.notes)
-    cure = "See the run's notes." if has_notes else "Pass examples as data=."
+    cure = "See the run's notes." if has_notes else PASS_EXAMPLES
     notes = (note for moment in run.history.moments[-LASTING:] for note in moment.notes)
     left_out = next((note for note in notes if note.startswith(LEFT_OUT)), None)
     gap = NotChecked(left_out, "Check it with a smaller batch.") if left_out else None
@@ -165,7 +166,7 @@ def loss(run: RunView) -> NotChecked | None:
     if not (outputs := run.progress.latest_outputs):
         cure = run.words(
             keras="Give compile() a loss, and fit() its targets.",
-            torch="If it is a module of your own, pass it to watch() as loss=.",
+            torch="If it is a module of your own, call ls.watch() with it as loss=.",
             transformers="If it is a module of your own, pass it to LayerStats as loss=.",
             lightning="If it is a module of your own, pass it to LayerStats as loss=.",
         )

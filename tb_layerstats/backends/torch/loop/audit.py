@@ -91,11 +91,14 @@ class LoopAudit(Listener):
                 self._eval_layer = next(self._layers_with_modes(), "")
                 self._tree.sources.note(Site.EVAL, line_of_models(self._tree, Site.EVAL))
 
-    def note_end(self) -> None:
-        """The program has ended with the first weights. It may only have meant to score them."""
+    def note_end(self, was_held: bool) -> None:
+        """The program has ended with the first weights. It may only have meant to score them.
+
+        `was_held` says that an optimizer is known to have held them, which may be gone by now.
+        """
         if not (self._backwards or self._updates or self._has_evaluated):
             learning = [w.tensor for w in self._tree.weights() if w.tensor.requires_grad]
-            self._never_trained = is_held(learning)
+            self._never_trained = was_held or is_held(learning)
 
     def first_faults(self) -> Loop:
         """The part of `describe` that more steps cannot take back. It waits for no device."""

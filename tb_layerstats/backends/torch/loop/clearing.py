@@ -5,7 +5,7 @@ from torch.optim import LBFGS
 from torch.utils.hooks import unserializable_hook
 
 from tb_layerstats.backends.torch.loop.events import Listener, Update
-from tb_layerstats.backends.torch.model.isolation import is_isolated
+from tb_layerstats.backends.torch.model.own_calls import is_isolated
 from tb_layerstats.backends.torch.model.tree import ModuleTree
 from tb_layerstats.backends.torch.tensors.transfer import Transfer, numbers
 

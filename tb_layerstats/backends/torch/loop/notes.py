@@ -8,7 +8,7 @@ NO_UPDATES = (
 )
 MAYBE_SCALED = (
     "Gradient statistics are absent, since a loss under float16 may be scaled, and no GradScaler "
-    "was seen. If it is not scaled, pass scaler=torch.amp.GradScaler(enabled=False)."
+    "was seen. If it is not scaled, pass scaler=torch.amp.GradScaler(enabled=False) to ls.watch()."
 )
 NOT_AVERAGED = (
     "Gradient statistics are absent, since it is unknown when they are averaged over the ranks. "
@@ -16,11 +16,12 @@ NOT_AVERAGED = (
 )
 NO_LOSS = (
     "The loss is absent: no backward pass from a single, unscaled number was seen. Call "
-    "recorder.log(loss=value) in each step."
+    "log(loss=value) in each step, on the recorder that ls.watch(model, log_dir) returns."
 )
 NO_CALLS = (
-    "Activations are absent: no call of the model was seen, as inside a compiled graph. Pass "
-    "data=, or watch what torch.compile returns."
+    "Activations are absent: no call of the model was seen, as inside a compiled graph. Check a "
+    "few steps with the environment variable TORCH_COMPILE_DISABLE=1, give ls.watch() or ls.auto() "
+    "examples as data=, or watch what torch.compile returns."
 )
 ALONE = "The loss is the first rank's own. For the mean over all ranks, call watch() on each."
 COPYING_FAILED = "Gradient statistics are absent: copying a gradient failed."

@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from tb_layerstats.backends.torch import private
-from tb_layerstats.backends.torch.model.isolation import is_isolated
+from tb_layerstats.backends.torch.model.own_calls import is_isolated
 from tb_layerstats.backends.torch.model.replicas import this_thread
 from tb_layerstats.faults import Faults
 

@@ -1,6 +1,7 @@
 """Reads from autograd's graph which activation came last, and what a backward pass starts from."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -58,10 +59,47 @@ def leaves_of(tensor: torch.Tensor) -> set[int]:
 
 def leaves(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Their order depends on the graph alone, so it is the same on all ranks."""
+    return [node.variable for node in _reached([tensor.grad_fn]) if hasattr(node, "variable")]
+
+
+def is_in_series(loss: torch.Tensor, part: Collection[int], rest: Collection[int]) -> bool:
+    """Whether each result of one model is made from another's, or goes into that one.
+
+    They are given by the ids of their parameters. An encoder and a head are in series with the
+    body. A teacher is not, and nor is a network that compares the output with an example.
+    """
+    nodes = _reached([loss.grad_fn])
+    takers = defaultdict(list)
+    for node in nodes:
+        for each in _inputs_of(node):
+            takers[each].append(node)
+
+    def operations(keys: Collection[int]) -> set[Node]:
+        weights = [each for each in nodes if id(getattr(each, "variable", None)) in keys]
+        views = _reached(
+            weights, lambda n: (t for t in takers[n] if t.name().startswith(_RESHAPES))
+        )
+        return {taker for view in views for taker in takers[view]}.difference(views)
+
+    def beyond(starts: set[Node], step: Callable[[Node], Iterable[Node]]) -> set[Node]:
+        return set(_reached((each for start in starts for each in step(start)), step))
+
+    own, others = operations(part), operations(rest)
+    results = own - beyond(own, _inputs_of)
+    return results <= beyond(others, _inputs_of) | beyond(others, takers.__getitem__)
+
+
+def _inputs_of(node: Node) -> Iterator[Node]:
+    return (each for each, _ in node.next_functions if each is not None)
+
+
+def _reached(
+    starts: Iterable[Node | None], step: Callable[[Node], Iterable[Node]] = _inputs_of
+) -> dict[Node, None]:
     seen: dict[Node, None] = {}
-    waiting = [tensor.grad_fn]
+    waiting = list(starts)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen[node] = None
-            waiting += (each for each, _ in node.next_functions)
-    return [node.variable for node in seen if hasattr(node, "variable")]
+            waiting += step(node)
+    return seen
