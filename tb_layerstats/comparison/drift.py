@@ -1,7 +1,19 @@
-"""Differences in what was measured, beyond those between two seeds. docs/commands.md defines them.
+"""Differences in what was measured, beyond those between two seeds.
 
 Seeds pass through the same values at somewhat different times. So a value is compared with all
 that the other run showed from half to twice its step, and must lie outside that by a tolerance.
+
+These are the least tolerances. They widen for small tensors, and for narrow or deep models.
+
+- The loss of one step: the first is 3 times apart; a bad batch or a lasting NaN is in only one run;
+  or losses that were equal for 8 steps part by 5% at once.
+- `weight_norm`: 10% at step 0, or 2% if the random values are the same. Later, 1.35 times for a
+  kernel.
+- `update_ratio` and `grad_norm` of a kernel: 3 times, or 100 times once both losses are under a
+  fifth of their start.
+- `activation_std`: 1.5 times at step 0, and 2.25 times later.
+- `dead_fraction` and `saturated_fraction`: 0.15.
+- The median loss of 32 steps: twice, and by a quarter of its start.
 """
 
 import math
