@@ -165,7 +165,6 @@ class ProbeSet:
     def outline(self, out: Measurement, values: WeightValues) -> None:
         """Names the outputs, and keeps the first scores. `measure` will report any fault."""
         failures = dict(self._failures)
-        failures = dict(self._failures)
         with caught() as errors:
             try:
                 self.prepare()
@@ -180,7 +179,6 @@ class ProbeSet:
                             out.add(output.describe(), {})
             except Exception as error:
                 self._failures = failures  # Otherwise it would not be tried again, nor reported.
-                self._failures = failures
                 return errors.append(error)
         if self._probes:
             out.moment = dataclasses.replace(out.moment, activation_source=FROM_PROBE)

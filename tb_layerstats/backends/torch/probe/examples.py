@@ -176,8 +176,8 @@ class CallExamples(Examples):
         """The devices from which copies may still be on their way."""
         self.precisions: dict[str, torch.dtype | None] = {}
         """The type that each model's weights had when it first got these examples."""
-        self.trials: dict[str, Any] = {}
-        """What each model's first probe has found out, for one that is made with more examples."""
+        self.trials: dict[tuple, Any] = {}
+        """What a first probe has found out, for a later one of the same layers."""
 
     @classmethod
     def read(

@@ -79,9 +79,10 @@ class ShadowProbe:
         self._subject: ShadowSubject | None = None
         """Of the round of experiments that follows this measurement, if it shares a pass."""
         examples.wait()
-        if root.name not in examples.trials:
-            examples.trials[root.name] = self._try_out()
-        trial, self._is_set = examples.trials[root.name]
+        layers = tuple((node.name, id(node.module)) for node in self._nodes)
+        if layers not in examples.trials:
+            examples.trials[layers] = self._try_out()
+        trial, self._is_set = examples.trials[layers]
         self.outputs: list[Output] = trial.outputs
         self._axes, self._largest = trial.axes, trial.largest
         self._describe(trial, options)
