@@ -24,6 +24,16 @@ HEADS_METHOD = "_compute_attention"
 """In `MultiHeadAttention` and `GroupQueryAttention`, it takes the projected queries and keys."""
 SCORES_METHOD = "_apply_scores"
 """In `Attention`, it takes the scores."""
+LAYER_MODULES = "keras.src.layers."
+SAVING_MODULES = "keras.src.saving."
+OPERATOR_MODULES = (
+    "keras.src.ops.",
+    "keras.src.activations.",
+    "keras.src.backend.common.keras_tensor",
+)
+TRACEBACK_MODULE = "keras.src.utils.traceback_utils"
+AUTOGRAPH_MODULES = "tensorflow.python.autograph."
+"""How the names of these modules begin, by which a class or a frame on the stack is known."""
 
 
 def fit_arguments(model: keras.Model) -> dict[str, object]:

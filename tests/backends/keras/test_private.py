@@ -17,6 +17,16 @@ from tests.backends.keras.models import reset
 from tests.support import OLD_KERAS
 
 
+def test_the_names_of_modules():
+    assert layers.Dense.__module__.startswith(private.LAYER_MODULES)
+    assert keras.saving.load_model.__module__.startswith(private.SAVING_MODULES)
+    assert keras.config.disable_traceback_filtering.__module__ == private.TRACEBACK_MODULE
+    assert tf.autograph.to_graph.__module__.startswith(private.AUTOGRAPH_MODULES)
+    operators = keras.ops.log, keras.activations.relu, keras.KerasTensor
+    for operator, module in zip(operators, private.OPERATOR_MODULES, strict=True):
+        assert operator.__module__.startswith(module)
+
+
 def test_fit_arguments_tf_functions_and_takes_batches():
     model, x = keras.Sequential([layers.Dense(1)]), np.ones((4, 1), "float32")
     model.compile("sgd", "mse")

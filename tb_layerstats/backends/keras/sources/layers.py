@@ -84,7 +84,7 @@ def _made(node: KerasNode) -> Line | None:
     if line := NOTES.of(node.module).get(Site.MADE):
         return line
     parent = node.parent
-    is_stock = parent and type(parent.module).__module__.startswith("keras.src.layers.")
+    is_stock = parent and type(parent.module).__module__.startswith(private.LAYER_MODULES)
     return _made(parent) if parent and is_stock else None
 
 

@@ -76,7 +76,7 @@ def _layer_made(frame: FrameType, kind: type, layer: keras.Layer) -> None:
 
 
 def _is_loading(frame: FrameType | None) -> bool:
-    while frame and not frame.f_globals.get("__name__", "").startswith("keras.src.saving."):
+    while frame and not frame.f_globals.get("__name__", "").startswith(private.SAVING_MODULES):
         frame = frame.f_back
     return frame is not None
 

@@ -5,18 +5,17 @@ import inspect
 from types import CodeType, FrameType
 
 from tb_layerstats import lines
+from tb_layerstats.backends.keras import private
 from tb_layerstats.lines import Line
 
-_AUTOGRAPH = "tensorflow.python.autograph."
 _PASSING_ON = (
-    _AUTOGRAPH,
-    "keras.src.utils.traceback_utils",
+    private.AUTOGRAPH_MODULES,
+    private.TRACEBACK_MODULE,
     "tb_layerstats.attach.",
     "tb_layerstats.recorder",
     __package__,
 )
 """These modules only hand a call on."""
-_OPERATORS = ("keras.src.ops.", "keras.src.activations.", "keras.src.backend.common.keras_tensor")
 
 
 def calling_frame(
@@ -28,7 +27,7 @@ def calling_frame(
     it chooses their arguments.
     """
     own = set(_codes(type(owner).__mro__, method))
-    passing = _PASSING_ON + _OPERATORS * is_operator
+    passing = _PASSING_ON + private.OPERATOR_MODULES * is_operator
     while frame is not None:
         if frame.f_code in own and (method.startswith("__") or lines.is_in_library(frame)):
             own.remove(frame.f_code)  # A layer may make or call another of its own class.
@@ -52,7 +51,7 @@ def line_of(frame: FrameType | None) -> Line | None:
         return line
     place = frame.f_code.co_filename, frame.f_lineno
     while frame := frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(_AUTOGRAPH):
+        if frame.f_globals.get("__name__", "").startswith(private.AUTOGRAPH_MODULES):
             origin = getattr(frame.f_locals.get("converted_f"), "ag_source_map", {}).get(place)
             if origin and not lines.is_library(origin.loc.filename, ""):
                 return lines.line_at(origin.loc.filename, origin.loc.lineno)
