@@ -4,6 +4,7 @@
 import ast
 import email
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -173,7 +174,8 @@ def assert_it_works(name, environment, folder, variables, browser):
     options, scripts = {"cwd": folder, "env": variables}, environment / "bin"
     job = f"import tb_layerstats as ls\n{JOBS[name]}\nprint(ls.__file__)"
     said = run(scripts / "python", "-c", job, stderr=subprocess.STDOUT, **options)
-    assert str(environment) in said.splitlines()[-1] and "tb_layerstats: " not in said
+    assert str(environment) in said.splitlines()[-1]
+    assert not re.search(r"tb_layerstats: (?!Recorded )", said), said
     run(scripts / "tb-layerstats", "report", "logs", "-o", "report.html", **options)
     assert "<img" in (folder / "report.html").read_text()
     run(scripts / "tb-layerstats", "export", "logs", "-o", "logs.h5", **options)

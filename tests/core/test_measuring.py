@@ -35,6 +35,7 @@ def measured(gradient=(1.0, 2.0), **statistics):
         weights=lambda: [weight(key, name) for key, name in enumerate(VALUES)],
         nodes=list,
         notes=list,
+        sources=None,
         probe_roots=list,
         own_random_streams=contextlib.nullcontext,
     )

@@ -45,7 +45,7 @@ def test_a_certain_finding_is_told_once_and_early(make, clears, heading, step, t
         for present in steps(model, 40, clears):  # noqa: B007
             pass
     out = capsys.readouterr().out
-    assert heard == [(step, True)] and out.count("since step") == 1 and heading in out
+    assert heard == [(step, True)] and out.count("since step") == 1 and heading in out, out
     assert [(at, heading in text) for at, text in texts(tmp_path)] == [(step, True), (40, True)]
     assert Table(tmp_path).steps == [0, 32, 40]
 

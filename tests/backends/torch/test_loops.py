@@ -438,7 +438,7 @@ def test_steps_outside_a_window_read_nothing_from_the_device(tmp_path):
     model, loss = mlp(), nn.CrossEntropyLoss()
     optimizer = SGD(model.parameters(), 0.1)
     with ls.watch(model, tmp_path, loss=loss, probe_size=BATCH, schedule=ls.schedule.steps(99)):
-        train(model, optimizer, loss, batches())
+        train(model, optimizer, loss, batches(count=12))  # The first steps are audited.
         with Spy():
             train(model, optimizer, loss, batches())
     assert "cross_entropy" in names
