@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import tb_layerstats as ls
-from docs import make_rules
 from tb_layerstats import cli
 from tb_layerstats.stats.catalog import STATISTICS
 from tests.support import ROOT, quiet
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES += sorted((ROOT / "benchmarks").rglob("*.md"))
+LESSONS = sorted((ROOT / "docs").glob("*/*.md"))  # Their programs have tests of their own.
 
 
 def examples(page):
@@ -59,7 +59,7 @@ def test_the_examples_run(page, assumed, tmp_path, monkeypatch):
         names["recorder"].close()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + LESSONS, ids=lambda page: page.name)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -77,7 +77,3 @@ def table_rows(page):
 def test_every_statistic_is_defined():
     names = " ".join(row[0] for row in table_rows("statistics.md"))
     assert sorted(re.findall(r"`([a-z_]+)`", names)) == sorted(STATISTICS)
-
-
-def test_the_page_of_rules_is_made_from_their_files():
-    assert make_rules.PAGE.read_text("utf-8") == make_rules.page(), "python -m docs.make_rules"

@@ -21,7 +21,7 @@ class _Place(NamedTuple):
 @dataclass(frozen=True)
 class Blame:
     words: str
-    """They follow "Its line is where" in docs/rules.md."""
+    """They follow "Its line is where" on the pages in docs/rules/."""
     places: tuple[_Place, ...]
 
     def of(self, subject: str) -> "Blame":

@@ -39,8 +39,8 @@ class Rule:
     severity: Severity
     """With "hint", the rule is a hint, which neither hides a trouble nor is hidden by one."""
     example: str
-    """Changes to the program in docs/rules.md. Lines that begin with "- " belong only to the broken
-    program, and those with "+ " only to the mended one."""
+    """Changes to the program in docs/rule_programs.py. Lines that begin with "- " belong only to
+    the broken program, and those with "+ " only to the mended one."""
     needs: tuple[str, ...] = ()
     """The statistics in which the trouble shows. The rule needs at least one of them."""
     shows: Symptom | None = None

@@ -1,35 +1,25 @@
 """Each rule's broken program gets its finding, and the mended one does not."""
 
-import subprocess
-import sys
-
 import pytest
 
 import tb_layerstats as ls
-from docs.make_rules import program
+from docs.make_rules import shown
+from docs.rule_programs import needs_ranks, printed, train
 from tb_layerstats.diagnosis import Diagnosis
 from tb_layerstats.diagnosis.answer import CLEAR
 from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.storage.logdir import load_runs
 from tests.diagnosis.prefixes import assert_what_is_certain_stays
+from tests.printed import assert_reads_alike
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:tb_layerstats", "ignore:Using a target size")
 
 
-def needs_ranks(rule):
-    return "torchrun" in rule.example
-
-
 def trained(rule, is_broken, folder, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
-    if needs_ranks(rule):
-        (folder / "train.py").write_text(program(rule, is_broken))
-        torchrun = "torch.distributed.run", "--nproc-per-node=2", "--standalone", "train.py"
-        subprocess.run([sys.executable, "-m", *torchrun], check=True)
-    else:
-        exec(program(rule, is_broken), {})
+    train(rule, is_broken)
     [history] = load_runs("runs")
     return history
 
@@ -51,6 +41,7 @@ def test_the_example_breaks_the_program(rule, tmp_path, monkeypatch):
     else:
         assert [finding.rule for finding in ls.diagnose("runs")] == [rule.name]
     assert_what_is_certain_stays(broken)
+    assert_reads_alike(shown(rule), printed(rule), f"python -m docs.make_rules {rule.name}")
 
 
 @pytest.mark.parametrize("rule", rules(lambda rule: rule.name in ("no_gradient", "spike")))

@@ -25,7 +25,6 @@ from tb_layerstats.diagnosis.rule import Rule
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     - schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5], gamma=1000)
     + schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5], gamma=0.1)
-    validate = schedule.step
     """,
 )
 def diverged(run: RunView) -> Answer:
