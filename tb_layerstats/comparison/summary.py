@@ -76,10 +76,7 @@ def _metric(values: np.ndarray, goal: str) -> Metric:
 
 def loss_outline(history: History) -> tuple[np.ndarray, np.ndarray]:
     """A few steps, each with the mean loss since the one before, or NaN if that is not finite."""
-    has = history.trace.has("loss")
-    steps, losses = history.trace.steps[has], history.trace.rows["loss"][has].astype(np.float64)
-    if not len(steps):
-        steps, losses = history.logged("logs/loss")
+    steps, losses = history.losses()
     if not len(steps):
         return steps, losses
     edges = np.unique(np.linspace(0, len(steps), _POINTS + 1).round().astype(np.intp))

@@ -5,6 +5,7 @@ from typing import Literal
 
 from tb_layerstats.diagnosis.blame import Blame
 from tb_layerstats.diagnosis.finding import Severity
+from tb_layerstats.diagnosis.picture import Picture
 
 Symptom = Literal[
     "nonfinite",  # NaN or Inf. Only an error explains it.
@@ -58,7 +59,8 @@ class Found:
     shows: Symptom | None = None
     causes: tuple[Symptom, ...] | None = None
     blames: Blame | None = None
-    """These four replace what the rule declares."""
+    picture: Picture | None = None
+    """These five replace what the rule declares."""
 
 
 @dataclass(frozen=True)

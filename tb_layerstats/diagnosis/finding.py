@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from tb_layerstats.diagnosis.picture import Picture
 from tb_layerstats.lines import text_of
 from tb_layerstats.words import labelled, printable
 
@@ -36,6 +37,8 @@ class Finding:
     """Tells whether a file still has that line in that place. Logs hold no source text."""
     kind: str = ""
     """The class of `layer`, such as "Linear", if it is known."""
+    picture: Picture = ""
+    """The picture that shows the evidence. It is empty if the log holds nothing to draw."""
 
     @property
     def label(self) -> str:

@@ -10,6 +10,7 @@ from tb_layerstats.diagnosis.answer import Answer, Symptom
 from tb_layerstats.diagnosis.blame import NOTHING, Blame
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.finding import Severity
+from tb_layerstats.diagnosis.picture import Picture
 from tb_layerstats.storage.record import Tensor
 
 Stage = Literal["data", "loss", "loop", "optimizer", "layers"]
@@ -27,6 +28,7 @@ class Cited(NamedTuple):
     about: str
     threshold: float
     series: list[tuple[Tensor, np.ndarray]]
+    scale: Literal["log", "linear"] = "log"
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Rule:
     scope: Scope
     severity: Severity
     """With "hint", the rule is a hint, which neither hides a trouble nor is hidden by one."""
+    picture: Picture
+    """The picture that shows its evidence, unless an answer names another."""
     example: str
     """Changes to the program in docs/rule_programs.py. Lines that begin with "- " belong only to
     the broken program, and those with "+ " only to the mended one."""

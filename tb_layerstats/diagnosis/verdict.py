@@ -10,6 +10,7 @@ from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.diagnosis.causes import Trouble, causes_among
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.finding import Finding
+from tb_layerstats.diagnosis.picture import Picture
 from tb_layerstats.diagnosis.rule import Cited, Rule
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import RUN
@@ -60,10 +61,29 @@ class Diagnosis:
     @functools.cached_property
     def answers(self) -> dict[str, Answer]:
         """Each rule's answer, also where another rule's trouble explains what it found."""
+        return {rule.name: self._answer(rule) for rule in self._rules}
+
+    @property
+    def hint_answers(self) -> dict[str, Answer]:
+        return {rule.name: self._answer(rule) for rule in self._hints}
+
+    @functools.cached_property
+    def explained(self) -> dict[Finding, list[str]]:
+        """The troubles that are no findings, each with the rules whose troubles explain it."""
+        troubles = self._troubles(self._rules)
+        causes = causes_among(troubles)
         return {
-            rule.name: min((a for _, a in self._ask(rule)), key=lambda a: _TELLING.index(type(a)))
-            for rule in self._rules
+            self._finding(symptom): [
+                cause.rule.name
+                for cause in [c for c in causes if c.may_explain(symptom)]
+                or [t for t in troubles if t.may_explain(symptom)]
+            ]
+            for symptom in troubles
+            if symptom not in causes
         }
+
+    def _answer(self, rule: Rule) -> Answer:
+        return min((a for _, a in self._ask(rule)), key=lambda a: _TELLING.index(type(a)))
 
     @functools.cached_property
     def _run(self) -> RunView:
@@ -99,6 +119,7 @@ class Diagnosis:
             kind=history.kind_of(tensor.layer),
             source=str(source or ""),
             source_checksum=source.checksum if source else 0,
+            picture=_picture(trouble, bool(has_curve)),
         )
 
     def _ruled_out(self) -> str:
@@ -106,6 +127,20 @@ class Diagnosis:
         clear = (name for name, answer in self.answers.items() if isinstance(answer, Clear))
         names = [name for name in clear if "no_progress" in RULES[name].causes]
         return f" Ruled out in what was recorded: {', '.join(names)}." if names else ""
+
+
+def _picture(trouble: Trouble, has_curve: bool) -> Picture:
+    """The picture that the answer names. Where the log lacks it, another of its numbers serves."""
+    found, trace = trouble.found, trouble.run.history.trace
+    picture = trouble.rule.picture if found.picture is None else found.picture
+    if picture not in ("layer", "steps"):
+        return picture
+    # The trace has what a curve of the whole run has, at every step.
+    if len(trace) and (picture == "steps" or (found.row is None and found.statistic)):
+        return "steps"
+    if not has_curve:
+        return ""
+    return "curves" if found.row is None else "layer"
 
 
 def _answer_of(rule: Rule, run: RunView) -> Answer:
@@ -126,7 +161,7 @@ def diagnose_history(history: History, hints: bool = False) -> list[Finding]:
 
 def cited_by(history: History, finding: Finding) -> Cited | None:
     """None where the finding's own statistic is what it cites."""
-    if not (cites := RULES[finding.rule].cites):
+    if not (cites := (RULES | HINTS)[finding.rule].cites):
         return None
     with np.errstate(all="ignore"):
         curves = [cites(model) for model in RunView(history).models]

@@ -178,6 +178,12 @@ class History:
         order = np.argsort(steps)
         return steps[order], np.r_[values[has], others["value"]][order]
 
+    def losses(self) -> tuple[np.ndarray, np.ndarray]:
+        """The steps and values of training's loss: the trace's, or else those that were logged."""
+        if not (has := self.trace.has("loss")).any():
+            return self.logged("logs/loss")
+        return self.trace.steps[has], self.trace.rows["loss"][has].astype(np.float64)
+
     def logs_between_records(self, statistic: str) -> np.ndarray:
         """The logged points that no record holds."""
         points = self.logs.get(statistic, np.empty(0, POINT))

@@ -72,6 +72,14 @@ class Progress:
             return self.task.targets.baseline.loss
         return self._tried_baseline
 
+    @property
+    def training_baseline(self) -> float:
+        """The baseline in the units of training's loss; NaN if those may differ."""
+        if self._goes_by_labels:
+            return self.baseline * self._unit
+        is_own = self.task.training.is_weighted or self.comparable_loss < self.final_loss
+        return math.nan if is_own else self.baseline
+
     @functools.cached_property
     def _goes_by_labels(self) -> bool:
         """Whether the baseline is the entropy of the first labels, for want of a better one."""

@@ -32,6 +32,7 @@ FALL = 1000  # If the outputs' spread has fallen by this factor, the whole model
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("attention_max_logit",),
     shows="collapse",
     causes=("leap", *STUCK),

@@ -27,6 +27,7 @@ LEARNT = 0.1  # A fall by under this share of the first loss is too small to tel
     stage="loop",
     scope="task",
     severity="warning",
+    picture="resume",
     causes=("bad_batch", *UNSTABLE),
     blames=blame.LOADING,
     example="""

@@ -31,6 +31,7 @@ SOLVED = 1e-2  # A loss that stays under this share of its first value has met n
     stage="data",
     scope="task",
     severity="error",
+    picture="targets",
     causes=("nonfinite", "bad_batch", *MISLED),
     blames=blame.TARGETS,
     example="""
@@ -82,12 +83,14 @@ def _ignored(run: RunView) -> Found | None:
         which = f"in {seen.empty_rows:,} of the first {seen.rows:,} examples"
     elif nan_step:
         evidence = f"The loss ignores every label in {run.batch_of(nan_step)}, so it is NaN."
-        return Found(evidence, advice, nan_step, began=nan_step, causes=("nonfinite",))
+        return Found(
+            evidence, advice, nan_step, began=nan_step, causes=("nonfinite",), picture="steps"
+        )
     else:
         return None
     evidence = f"The loss ignores every label {which}, so they teach the model nothing."
     evidence += " The mean of no labels is NaN." * bool(nan_step)
-    return Found(evidence, advice, is_certain=seen.is_complete)
+    return Found(evidence, advice, is_certain=seen.is_complete, picture="positions")
 
 
 def _hidden_class(run: RunView) -> Found | None:
@@ -100,7 +103,7 @@ def _hidden_class(run: RunView) -> Found | None:
     )
     setting = run.words(keras="ignore_class", torch="ignore_index")
     advice = f"Set {setting} to a value that is no class. Give each output a loss of its own."
-    return Found(evidence, advice, is_certain=True, blames=blame.LOSS_SETTINGS)
+    return Found(evidence, advice, is_certain=True, blames=blame.LOSS_SETTINGS, picture="positions")
 
 
 def _first_step_without_labels(run: RunView) -> int:

@@ -42,6 +42,7 @@ HARDLY_LEARNT = 0.9  # This is the loss as a share of the baseline.
     stage="layers",
     scope="model",
     severity="error",
+    picture="layer",
     needs=("activation_spread",),
     shows="collapse",
     causes=BLOCKED,

@@ -12,6 +12,7 @@ from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.numbers import label
 from tb_layerstats.diagnosis.evidence.progress import Progress
 from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.picture import Picture
 from tb_layerstats.diagnosis.rule import Rule
 
 REPEATS = 0.6  # How often a label repeats, from 0 by chance to 1 always.
@@ -25,6 +26,7 @@ LEAP_STEPS = 3  # So many steps in a row that are worse than the very first are 
     stage="data",
     scope="task",
     severity="warning",
+    picture="order",
     causes=("bad_batch", "leap", "inference_gap", "stuck_units", "collapse", "no_progress"),
     blames=blame.DATA,
     example="""
@@ -41,6 +43,7 @@ def data_order(run: RunView) -> Answer:
         reason = "A step has several losses, or a loss with several terms."
         return NotChecked(reason, "Check by hand that the data is shuffled.")
     stream, is_certain = progress.task.training, False
+    picture: Picture | None = None
     others = stream.examples * (1 - max(stream.classes.values(), default=1))
     if stream.repeats > REPEATS and others >= FEWEST_OTHERS:
         evidence = (
@@ -54,11 +57,13 @@ def data_order(run: RunView) -> Answer:
         if gap := missing.time_to_learn(run):
             return gap
         evidence = f"The first {stream.examples:,} targets come in order of size."
+        picture = ""
     elif len(stream.classes) == 1 and not stream.is_whole and _leaps_later(progress):
         evidence = (
             f"The first {stream.examples:,} examples all have {label(min(stream.classes))}, "
             "and the loss leaps when others come."
         )
+        picture = "steps"
     else:
         return CLEAR
     evidence += " The model learns whatever came last."
@@ -68,7 +73,7 @@ def data_order(run: RunView) -> Answer:
         transformers="the dataset's shuffle(), since the Trainer takes a stream as it comes",
     )
     advice = f"Shuffle all of the data, as with {how}."
-    return Found(evidence, advice, statistic="logs/loss", is_certain=is_certain)
+    return Found(evidence, advice, statistic="logs/loss", is_certain=is_certain, picture=picture)
 
 
 def _leaps_later(progress: Progress) -> bool:

@@ -28,6 +28,7 @@ BATCH_NORM_STEPS = 1000  # Until moving statistics settle, a unit may be dead on
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("dead_fraction",),
     shows="stuck_units",
     causes=STUCK,

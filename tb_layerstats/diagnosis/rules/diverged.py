@@ -18,6 +18,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="optimizer",
     scope="trace",
     severity="warning",
+    picture="steps",
     needs=("loss", "grad_global_norm"),
     shows="leap",
     causes=("large_updates", *STUCK),

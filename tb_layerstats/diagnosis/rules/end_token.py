@@ -25,6 +25,7 @@ UNREAD = 0.2  # Where more rows end in a target that cannot be read, rewards wei
     stage="data",
     scope="task",
     severity="warning",
+    picture="endings",
     blames=blame.TARGETS,
     example="""
     text = torch.randint(1, 3, (640, 12)).cumsum(1) % 14 + 2

@@ -19,6 +19,7 @@ FEWEST_STEPS = 8  # A few steps in inference mode may be meant, and do little ha
     stage="loop",
     scope="task",
     severity="warning",
+    picture="loop",
     framework="torch",
     blames=blame.EVAL | blame.INPUTS,
     example="""

@@ -21,6 +21,7 @@ from tb_layerstats.task.outcomes import MOVED
     stage="layers",
     scope="task",
     severity="warning",
+    picture="mixing",
     causes=STALLED,
     example="""
     class Reader(nn.GRU):

@@ -24,6 +24,7 @@ GROWTH = 1e3  # Sound gradients differ by less than this factor, between layers 
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("grad_norm",),
     shows="large_updates",
     causes=UNSTABLE,

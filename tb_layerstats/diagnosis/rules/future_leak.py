@@ -19,6 +19,7 @@ from tb_layerstats.task.outcomes import MOVED
     stage="layers",
     scope="task",
     severity="error",
+    picture="future",
     example="""
     tokens = (torch.randint(1, 3, (640, 9)).cumsum(1) + torch.randint(12, (640, 1))) % 12
     x, y, epochs = tokens[:, :-1], tokens[:, 1:], 2

@@ -13,10 +13,16 @@ from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.experts import Mixture, gradient_seen, mixtures_of
 from tb_layerstats.diagnosis.evidence.numbers import known, last
 from tb_layerstats.diagnosis.evidence.run import LASTING, RunView
-from tb_layerstats.diagnosis.rule import Rule
+from tb_layerstats.diagnosis.rule import Cited, Rule
 
 MOST = 0.5  # Uneven routing leaves some experts idle, but not over this share.
 CHANCES = 2  # A window must hold so many examples for each busy expert, or it is just too short.
+
+
+def _curves(run: RunView) -> Cited:
+    series = [(run.tensors[each.router], _idle_shares(run, each)) for each in mixtures_of(run)]
+    about = "The share of a router's experts that got no gradient in a window."
+    return Cited("Share of idle experts", about, MOST, series, "linear")
 
 
 @Rule(
@@ -24,8 +30,10 @@ CHANCES = 2  # A window must hold so many examples for each busy expert, or it i
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("grad_norm",),
     causes=STUCK,
+    cites=_curves,
     blames=blame.LAYER,
     example="""
     class Mixture(nn.Module):
@@ -70,7 +78,7 @@ def idle_experts(run: RunView) -> Answer:
         f"Unless there is one, add a loss that balances the experts' load {how}. Check its "
         "weight, and that the router starts with small weights and no bias."
     )
-    return Found(evidence, advice, run.steps[starts[hits[0]] or 0], mixture.router)
+    return Found(evidence, advice, run.steps[starts[hits[0]] or 0], mixture.router, "weight_norm")
 
 
 def _idle_shares(run: RunView, mixture: Mixture) -> np.ndarray:

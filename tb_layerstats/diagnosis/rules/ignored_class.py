@@ -21,6 +21,7 @@ MEASUREMENTS = 2  # In so many in a row, it is no passing swing of the model.
     stage="loss",
     scope="task",
     severity="hint",
+    picture="predictions",
     blames=blame.LOSS_SETTINGS,
     example="""
     y = torch.where(torch.rand(640) < 0.08, 2, x[:, :2].argmax(1))

@@ -35,6 +35,7 @@ SIZE_MARGIN = 8  # The inputs may be so many times what the first layer's output
     stage="data",
     scope="task",
     severity="warning",
+    picture="inputs",
     causes=("nonfinite", "bad_batch", "inference_gap", *UNSTABLE),
     blames=blame.INPUTS,
     example="""

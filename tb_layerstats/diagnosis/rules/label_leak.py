@@ -20,6 +20,7 @@ COPIED = 0.02  # A model that copies real values gets under this share of the ba
     stage="data",
     scope="task",
     severity="error",
+    picture="alignment",
     causes=MISLED,
     blames=blame.TARGETS,
     example="""

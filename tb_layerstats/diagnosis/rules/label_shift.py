@@ -17,6 +17,7 @@ from tb_layerstats.task.outcomes import MOVED, STILL
     stage="data",
     scope="task",
     severity="error",
+    picture="alignment",
     causes=MISLED,
     blames=blame.TARGETS,
     example="""

@@ -19,6 +19,7 @@ LEARNT = 0.2  # Under this share of the baseline, the rate has done its job.
     stage="optimizer",
     scope="run",
     severity="hint",
+    picture="curves",
     needs=("update_ratio",),
     blames=blame.OPTIMIZER,
     example="""

@@ -30,6 +30,7 @@ HELD_BACK = 0.5  # With this share of its first loss left, a base has not made u
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("grad_norm",),
     shows="zero_gradient",
     causes=BLOCKED,
@@ -102,7 +103,14 @@ def _not_held(run: RunView) -> Found | None:
         "layer that calls them, in its __init__(). If they should not learn, set trainable=False.",
         torch="",
     )
-    return Found(evidence, advice, is_root=True, severity="error", blames=blame.CALL.of(names[0]))
+    return Found(
+        evidence,
+        advice,
+        is_root=True,
+        severity="error",
+        blames=blame.CALL.of(names[0]),
+        picture="loop",
+    )
 
 
 def _without_experts(run: RunView, rows: list[int]) -> list[int]:
@@ -180,7 +188,9 @@ def _frozen_head(run: RunView) -> Found | None:
         "modules_to_save=, or give the task_type=.",
     )
     # Where the whole model is random, a fixed head may be meant, so any other cause goes first.
-    found = Found(evidence, advice, run.steps[-1], row, shows="no_progress", causes=STALLED)
+    found = Found(
+        evidence, advice, run.steps[-1], row, shows="no_progress", causes=STALLED, picture="loss"
+    )
     if is_plain:
         found = replace(found, step=run.steps[0], is_root=True, shows=None)
     return replace(found, severity="error" if is_stuck else "warning", blames=blame.FREEZING)

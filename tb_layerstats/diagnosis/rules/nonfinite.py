@@ -39,6 +39,7 @@ _BAD_INPUTS = " Some of the inputs are NaN or Inf."
     stage="layers",
     scope="run",
     severity="error",
+    picture="layer",
     needs=("weight_nonfinite", "grad_nonfinite", "activation_nonfinite", "logs/loss"),
     shows="nonfinite",
     causes=("bad_batch", "inference_gap", *UNSTABLE),
@@ -54,12 +55,20 @@ def nonfinite(run: RunView) -> Answer:
     if not is_exact and (row := _first_bad_step(run, found)) is not None:
         found = _in_the_trace(run, row, found)
     found = found and (_in_the_inputs(run, found) or found)
+    if found and _shows_in_the_trace(run, found):
+        found = replace(found, picture="steps")
     if found and found.severity == "warning":
         return replace(found, causes=())  # The weights are sound, so training went on.
     is_seen = any((run.values(name) >= 0).any() for name in nonfinite.needs)
     unseen = NotChecked("No values were recorded.", "Check include= and exclude=.")
     gap = missing.every_step(run) or missing.time_to_develop(run)
     return found or (gap or CLEAR if is_seen else unseen)
+
+
+def _shows_in_the_trace(run: RunView, found: Found) -> bool:
+    trace = run.history.trace
+    steps = trace.steps[trace.nonfinite("loss") | trace.nonfinite("grad_global_norm")]
+    return bool(found.step in steps or (len(steps) and not found.statistic))
 
 
 def _in_the_inputs(run: RunView, found: Found) -> Found | None:

@@ -26,6 +26,7 @@ ONCE_BETTER = 0.9  # A loss that was ever under this share of its last level had
     stage="optimizer",
     scope="task",
     severity="error",
+    picture="loss",
     shows="no_progress",
     example="""
     x, y = torch.randn(6400, 8), torch.randint(3, (6400,))

@@ -21,6 +21,7 @@ PATIENCE_WHILE_LIVE = 32  # A loop that goes on may yet update, or bring in a se
     stage="loop",
     scope="task",
     severity="error",
+    picture="loop",
     framework="torch",
     causes=("unreached_targets", *BLOCKED),
     blames=blame.OPTIMIZER_SETTINGS,
@@ -47,7 +48,7 @@ def not_optimized(run: RunView) -> Answer:
             "Check the conditions around the update, such as a warm-up whose counter never "
             "advances, and that the data is not empty."
         )
-        return Found(evidence, advice, severity="warning", blames=blame.NOTHING)
+        return Found(evidence, advice, severity="warning", blames=blame.NOTHING, picture="")
     if loop.unregistered:
         evidence = (
             f"The model keeps {listed(loop.unregistered, 4)} in a plain list or dict, which "
@@ -67,4 +68,4 @@ def not_optimized(run: RunView) -> Answer:
         "Make the optimizer after the model has all of its layers. If this one should not learn, "
         "set requires_grad=False."
     )
-    return Found(evidence, advice, row=rows[0], statistic="weight_norm")
+    return Found(evidence, advice, row=rows[0], statistic="weight_norm", picture="layer")

@@ -23,6 +23,7 @@ from tb_layerstats.task.summary import OutputSummary
     stage="loss",
     scope="task",
     severity="hint",
+    picture="outputs",
     example="""
     - model.append(nn.Tanh())
     + # nn.CrossEntropyLoss takes the raw scores.

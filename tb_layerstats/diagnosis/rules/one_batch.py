@@ -20,6 +20,7 @@ FEWEST_BATCHES = 24  # A loop may take fewer steps with one batch on purpose.
     stage="data",
     scope="task",
     severity="hint",
+    picture="batches",
     blames=blame.DATA,
     example="""
     - x, y = x[:32].repeat(20, 1), y[:32].repeat(20)

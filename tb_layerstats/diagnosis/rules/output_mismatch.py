@@ -27,6 +27,7 @@ BEYOND = 1.5  # Targets of this size are clearly past that end.
     stage="loss",
     scope="task",
     severity="error",
+    picture="outputs",
     causes=MISLED,
     example="""
     - model.append(nn.Softmax(dim=1))

@@ -17,6 +17,7 @@ RISEN = 1.1  # The validation loss of a sound run wavers by less than this facto
     stage="data",
     scope="run",
     severity="hint",
+    picture="loss",
     needs=("logs/val_loss",),
     example="""
     x = torch.randn(1280, 8)

@@ -18,6 +18,7 @@ from tb_layerstats.task.outcomes import MOVED
     stage="layers",
     scope="task",
     severity="warning",
+    picture="padding",
     causes=STALLED,
     example="""
     x = torch.randint(1, 4, (640, 8)) * (torch.arange(8) < torch.randint(2, 8, (640, 1)))

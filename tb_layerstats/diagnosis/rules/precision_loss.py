@@ -28,6 +28,7 @@ TINY_EPSILON = 1e-6  # Most squared gradients are 0 in float16, and such an ε c
     stage="optimizer",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("lost_update_fraction", "epsilon_fraction"),
     shows="small_updates",
     causes=STALLED,
@@ -82,6 +83,7 @@ def _divides_by_zero(run: RunView) -> Found | None:
         severity="error",
         causes=causes,
         blames=blame.PRECISION | blame.OPTIMIZER_SETTINGS,
+        picture="steps",
     )
 
 

@@ -16,6 +16,7 @@ from tb_layerstats.task.outcomes import MOVED
     stage="layers",
     scope="task",
     severity="hint",
+    picture="dropout",
     example="""
     class Thinned(nn.Module):
         def forward(self, values):
@@ -35,11 +36,13 @@ def random_at_inference(run: RunView) -> Answer:
         "dropout_p of 0 unless self.training, and make each nn.Dropout in __init__",
     )
     where = f", in {run.label(outcome.layer)}" * bool(outcome.layer)
+    row = experiments.row_of(run, outcome.layer)
     return Found(
         f"Dropout still acts in inference mode{where}. "
         "So predictions are noisy, and validation looks worse than it is.",
         f"Unless you sample on purpose, {how}.",
         outcome.step,
-        experiments.row_of(run, outcome.layer),
+        row,
         blames=(blame.DROPOUT | blame.FUNCTION).of(outcome.layer),
+        picture="" if row is None else None,
     )

@@ -17,6 +17,7 @@ APART = 1e-4  # As a share of the weights' norm, this is far beyond rounding.
     stage="loop",
     scope="task",
     severity="error",
+    picture="ranks",
     framework="torch",
     blames=blame.INPUTS,
     example="""

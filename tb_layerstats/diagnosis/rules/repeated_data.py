@@ -20,6 +20,7 @@ SAME_WEIGHTS = 1e-4  # Ranks whose weights differ by a smaller share of their no
     stage="data",
     scope="task",
     severity="warning",
+    picture="batches",
     blames=blame.DATA,
     example="""
     torch.distributed.init_process_group("gloo")  # Start it with torchrun.

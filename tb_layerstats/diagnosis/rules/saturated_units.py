@@ -25,6 +25,7 @@ HUGE_DRIVE = 20  # Past 5, a gate is fully open or shut. This leaves room for a 
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("saturated_fraction", "grad_norm"),
     shows="stuck_units",
     causes=("collapse", *BLOCKED),

@@ -6,6 +6,7 @@ constant on the trial's values.
 """
 
 import math
+from dataclasses import replace
 
 from tb_layerstats.diagnosis import blame
 from tb_layerstats.diagnosis.answer import CLEAR, MISLED, Answer, Found
@@ -19,6 +20,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="loss",
     scope="task",
     severity="error",
+    picture="shapes",
     causes=MISLED,
     example="""
     model[-1], criterion = nn.Linear(32, 1), nn.MSELoss()
@@ -62,4 +64,6 @@ def shape_mismatch(run: RunView) -> Answer:
         advice = "Give the model one output for each target."
     row = run.output_of(output.layer)
     began, blames = run.progress.loss_began, blame.LOSS.of(output.loss_name)
-    return Found(evidence, advice, step, row, began=began, is_certain=True, blames=blames)
+    found = Found(evidence, advice, step, row, began=began, is_certain=True, blames=blames)
+    # Equal shapes show nothing, and the log holds no numbers of the trial.
+    return replace(found, picture="") if outputs == targets else found

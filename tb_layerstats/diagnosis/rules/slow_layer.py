@@ -15,6 +15,7 @@ SLOW = 0.01  # Sound layers differ by less than this factor in how far a step mo
     stage="optimizer",
     scope="run",
     severity="hint",
+    picture="layer",
     needs=("update_ratio",),
     blames=blame.OPTIMIZER,
     example="""

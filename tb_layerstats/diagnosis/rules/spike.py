@@ -30,6 +30,7 @@ _POINTS_TO = {
     stage="optimizer",
     scope="trace",
     severity="warning",
+    picture="steps",
     needs=("loss", "grad_global_norm"),
     shows="leap",
     example="""

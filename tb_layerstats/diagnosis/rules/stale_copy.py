@@ -26,6 +26,7 @@ BEHIND = 0.5  # A loss is far behind if it lacks this share of the fall that tra
     stage="loop",
     scope="task",
     severity="warning",
+    picture="scored_weights",
     causes=("inference_gap",),
     blames=blame.AVERAGE,
     example="""

@@ -19,6 +19,7 @@ STALE_UPDATES = 3  # A loop may skip the clearing once or twice as it starts.
     stage="loop",
     scope="task",
     severity="error",
+    picture="loop",
     framework="torch",
     causes=("nonfinite", "bad_batch", *MISLED),
     blames=blame.BACKWARD,

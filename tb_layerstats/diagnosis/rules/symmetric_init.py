@@ -21,6 +21,7 @@ STILL_ALIKE = 1e-2  # Training may let rounding grow so far without parting them
     stage="layers",
     scope="model",
     severity="error",
+    picture="layer",
     needs=("unit_spread",),
     shows="stuck_units",
     causes=("large_updates", *STUCK),

@@ -16,6 +16,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="loss",
     scope="task",
     severity="hint",
+    picture="",
     framework="torch",
     blames=blame.LOSS,
     example="""

@@ -28,6 +28,7 @@ SMALL = 2e-3  # Targets that vary less are lost in the noise of ordinary updates
     stage="data",
     scope="task",
     severity="error",
+    picture="targets",
     shows="unreached_targets",
     causes=("bad_batch", "inference_gap", *UNSTABLE),
     blames=blame.TARGETS,

@@ -22,6 +22,7 @@ MATTERS = 0.25  # Between two small losses, a gap under this share of the baseli
     stage="layers",
     scope="task",
     severity="warning",
+    picture="modes",
     shows="inference_gap",
     causes=("stuck_units", "collapse"),
     blames=blame.LAYER,

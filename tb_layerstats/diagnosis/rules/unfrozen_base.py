@@ -12,6 +12,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="loop",
     scope="task",
     severity="hint",
+    picture="loop",
     framework="torch",
     blames=blame.OPTIMIZER_SETTINGS,
     example="""

@@ -15,6 +15,7 @@ from tb_layerstats.diagnosis.rule import Rule
     stage="data",
     scope="task",
     severity="hint",
+    picture="positions",
     blames=blame.LAYER,
     example="""
     x = nn.functional.pad(torch.randint(1, 4, (640, 4)), (0, 4))

@@ -50,6 +50,7 @@ _SYMPTOMS = {
     stage="optimizer",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("weight_norm", "update_ratio"),
     shows="large_updates",
     causes=UNSTABLE,

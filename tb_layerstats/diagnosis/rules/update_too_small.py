@@ -48,6 +48,7 @@ LEFT = 0.01  # A limit that allows for the scale leaves a larger true norm than 
     stage="optimizer",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("update_ratio",),
     shows="small_updates",
     causes=("no_progress",),
@@ -85,6 +86,7 @@ def _clips_too_early(run: RunView) -> Found | None:
         is_root=True,
         causes=STALLED,
         blames=blame.CLIPPING,
+        picture="loop",
     )
 
 

@@ -41,6 +41,7 @@ _OBSTACLES = {
     stage="data",
     scope="task",
     severity="warning",
+    picture="overlap",
     blames=blame.VALIDATION,
     example="""
     validation = x[480:], y[480:]

@@ -31,6 +31,7 @@ WORSE = 2  # Validation does worse if its best loss is so many times training's 
     stage="data",
     scope="task",
     severity="error",
+    picture="validation",
     blames=blame.VALIDATION,
     example="""
     held_out = torch.randn(640, 8)
@@ -96,7 +97,7 @@ def _other_classes(run: RunView, ours: Stream, theirs: Stream) -> Found | None:
         torch="Split with random_split.",
         transformers="Split with the dataset's train_test_split().",
     )
-    return Found(evidence, advice, is_certain=True)
+    return Found(evidence, advice, is_certain=True, picture="classes")
 
 
 def _other_scales(ours: Stream, theirs: Stream) -> list[Found]:

@@ -43,6 +43,7 @@ def _curves(run: RunView) -> Cited:
     stage="layers",
     scope="model",
     severity="warning",
+    picture="layer",
     needs=("grad_norm",),
     shows="weak_signal",
     causes=("stuck_units", "weak_signal", *STALLED),
