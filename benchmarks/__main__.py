@@ -1,4 +1,4 @@
-"""Runs the benchmarks named, or all of them. docs/performance.md has the method and the figures."""
+"""Runs the benchmarks named, or all of them. README.md has the method and the figures."""
 
 import subprocess
 import sys

@@ -1,6 +1,8 @@
 """A temporary folder in which the processes of one command tell of their runs.
 
 Every change is one exclusive creation or one appended line, so no process waits for another.
+
+Only the rank that writes claims a run's number, so ranks need no message to agree.
 """
 
 import contextlib

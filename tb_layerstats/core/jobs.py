@@ -1,4 +1,7 @@
-"""Runs a measurement's arithmetic on helper threads, and handles the results in order."""
+"""Runs a measurement's arithmetic on helper threads, and handles the results in order.
+
+Training waits meanwhile. The model, warnings and the user's functions stay on the training thread.
+"""
 
 import collections
 import contextlib

@@ -1,4 +1,4 @@
-"""What the core asks of a back end. A framework needs these and a `Tap`, and no more."""
+"""What the core asks of a back end in order to measure, besides the protocols of `tap`."""
 
 from __future__ import annotations
 

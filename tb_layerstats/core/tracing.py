@@ -1,4 +1,14 @@
-"""Keeps the trace: fetches the steps' numbers in blocks, notices leaps, and writes both."""
+"""Keeps the trace: fetches the steps' numbers in blocks, notices leaps, and writes both.
+
+The numbers gather on the device. They are written with every measurement, after a leap, when a
+block is full, and every few seconds. No signal handler is set and no device is waited for, so steps
+that a GPU has yet to finish follow with the next step.
+
+The window of a leap's measurement opens at the second multiple of 32 after it, or the third with
+several PyTorch ranks, however soon the numbers arrive. For that, the host never runs more than 64
+steps ahead of the device. Ranks do not wait for each other, so one that is further behind brings no
+such measurement.
+"""
 
 import math
 import threading

@@ -2,6 +2,17 @@
 
 Steps are grouped in stretches. Of each, the median and the peak above that median are kept. So a
 falling loss is not mistaken for noise, and an earlier leap spoils only its own stretch.
+
+The level is the middle one of the last three medians. From the third stretch on, a value leaps if
+it rises above the level by more than all of these:
+
+- The usual noise: 3.5 times the median of the last 8 peaks.
+- Heavy tails: twice the fifth highest of the last 128 peaks, or for a norm four times. Early in a
+  run it is the second to fourth highest.
+- What matters: for a loss, 15% of the level and of the fall since the first stretch. For a norm,
+  three times the level, and all of that fall.
+
+A stretch whose median loss rises by 1.5 usual peaks, and by twice what matters, is a leap too.
 """
 
 import math

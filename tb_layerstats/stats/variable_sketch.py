@@ -4,6 +4,9 @@ A sketch gives each entry a fixed random sign, and adds it to one of a prime num
 is linear, so the sum of sketches is the sketch of the sum, and it keeps a norm to within a
 standard error of 1/√(2 × sums). With a prime, the entries of one row or column fall into different
 sums. The functions that take `ops` may be traced into a training step.
+
+Each gradient's own norm is known exactly, so the sketches only say how it divides into signal and
+noise. They are dropped if they miss its square by over 3%.
 """
 
 import math

@@ -1,4 +1,13 @@
-"""Counts how the examples and the batches of streams repeat each other."""
+"""Counts how the examples and the batches of streams repeat each other.
+
+The share of validation that chance would put among n distinct examples of training is 1 − exp(−rn),
+where r is the `near_rate` of the first 1,024. If 16 of training's examples repeat, it is at most
+twice the share of those that do.
+
+A pass is validation if it has training's loss, is followed by a log named `val_…`, or a trainer
+says so. The one that shares least is judged, and any other evaluation can clear it. Without such a
+name, a pass over the whole training set is not judged if it is made once or logged as `train…`.
+"""
 
 import functools
 import math

@@ -1,4 +1,10 @@
-"""Sets the first steps of a resumed run against the run that it continues."""
+"""Sets the first steps of a resumed run against the run that it continues.
+
+A schedule restarts if the rate moves by over 25%, or turns upward, to within 2% of the run's first
+rates, or repeats their factors from the restored rate. The weights are set against the run's first
+record and its last by then: `weights_back` is the summed relative distance of their norms from the
+last, as a share of both distances. Variables of one name and shape are pooled.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """What a record says of the task: summaries of its data, its losses and its loop.
 
-docs/task.md defines each number. One that is unknown is NaN.
+docs/task.md says where the numbers come from. One that is unknown is NaN.
 """
 
 import dataclasses

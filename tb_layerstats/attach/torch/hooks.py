@@ -1,6 +1,9 @@
 """Tells of the signs of training anywhere in the process: optimizers, calls and backward passes.
 
 PyTorch's global module hooks will not do: they make `torch.compile` warn and compile anew.
+
+So the making of optimizers is wrapped. Until each has a run, so is `Tensor.backward`, and a
+stand-in takes the place of the `_compiled_call_impl` that every module's call reads first.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Decides what the model is, given one of its layers or parameters, and what to call it."""
+"""Decides what the model is, given one of its layers or parameters, and what to call it.
+
+A parameter does not know its module, nor a module its parent, so the process's modules are listed
+through the garbage collector when a model begins.
+"""
 
 import gc
 import inspect

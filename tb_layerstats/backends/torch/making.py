@@ -1,6 +1,9 @@
 """Notes the lines at which a program makes and sets up its layers, optimizers and loaders.
 
 The notes are kept beside the objects, so a model is copied and saved as it would be without us.
+
+The initializers that count are the constant, normal, uniform and Xavier ones of `nn.init`, and only
+`Module.requires_grad_()` counts as freezing.
 """
 
 import contextlib

@@ -1,4 +1,21 @@
-"""Groups the trace's leaps into episodes, and says which matter and what brought them about."""
+"""Groups the trace's leaps into episodes, and says which matter and what brought them about.
+
+Leaps that are at most 32 steps apart make one episode, or 8 after an outlier. These raise no alarm:
+
+- Hard examples and rare classes: the rise is no outlier, lasts under three steps, and stays under
+  twice the first loss or has its like twice elsewhere. One and the same batch of every epoch is an
+  alarm. Under weights for classes or examples, an outlier alone is none.
+- A loss near zero: the rise is small beside what was learnt.
+- A warm restart or unfreezing: the rate returns to one that it had, or a variable gets its first
+  gradient, and most of what was learnt is not lost for good.
+- A GAN's swings: there are several optimizers, and the rise is under 30 times.
+- A target network's renewal: modest leaps come at a fixed interval, or five outliers at one that is
+  no epoch.
+- A loss that follows its targets: it has not fallen by more than its noise, and climbs three times
+  or is noisier than its level.
+- A policy gradient's loss: it changes its sign in 15% of the steps, and three times in the leap.
+- Another task in a later `fit()`: its very first loss is about its highest.
+"""
 
 import functools
 import math

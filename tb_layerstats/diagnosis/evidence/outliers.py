@@ -2,6 +2,11 @@
 
 The detector that runs during training takes what recurs for noise, as it cannot know better. With
 the whole trace at hand, a gap shows the difference: a heavy tail has peaks of every height.
+
+Outliers are up to 8 steps in a row, between ordinary ones, that rise by half the level and by 10
+usual peaks. They count if fewer stretches have a rise of 4 to 10 usual peaks. If the usual peak is
+over a quarter of the level, they must also be few, over twice the first loss, and three times as
+high as any other step.
 """
 
 import numpy as np

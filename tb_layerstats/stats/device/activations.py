@@ -1,4 +1,8 @@
-"""Reduces one layer's output on the device that holds it."""
+"""Reduces one layer's output on the device that holds it.
+
+An output is first reduced on the assumption that it is finite and of ordinary size. If its extremes
+say otherwise, the probe runs again for it with a careful kernel, and keeps to that.
+"""
 
 import functools
 import math

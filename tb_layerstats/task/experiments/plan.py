@@ -1,4 +1,13 @@
-"""Reads from the task which questions a batch can be asked, and whether its examples may mix."""
+"""Reads from the task which questions a batch can be asked, and whether its examples may mix.
+
+Examples are meant to mix if each one's target is its own row, as under a contrastive loss, if the
+rows are pooled into one target, or if their number varies, as a set's does. Rows may be the steps
+of one sequence if the input has one axis or a second of length 1, or is a table whose targets are
+its next rows or whose neighbouring rows correlate by over 0.5.
+
+The output is the one that the loss scores. Where a model returns only its loss, or one number for
+each token, it is that of the last layer.
+"""
 
 import dataclasses
 import math

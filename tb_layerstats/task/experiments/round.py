@@ -2,6 +2,18 @@
 
 All changes share one pass, each in examples of its own. They are made one at a time only if it is
 unclear which of them has moved something, so a sound model costs two passes.
+
+A movement proves nothing, and the outcome is unknown, if it:
+
+- also shows between two unchanged passes, or the change alters how many random numbers are drawn;
+- is under 8 times that of an earlier layer where it first passes rounding, as errors add up;
+- only switches between a few values, as when a mixture of experts drops tokens;
+- is between rows that indices or an adjacency link, as in a graph;
+- is between rows whose targets are all alike, which a discriminator may compare;
+- is between rows, and no more of them move than were changed, as the model may sort them;
+- is between rows that may be the steps of one sequence;
+- is from padding of zeros, at a sum or a convolution, in a model that reads its mask;
+- is from the future, in a model that draws normal noise, as a VAE's code describes it all.
 """
 
 import math

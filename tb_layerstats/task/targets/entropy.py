@@ -1,4 +1,9 @@
-"""The baseline of a cross-entropy from the labels alone, and whether a loss is a cross-entropy."""
+"""The baseline of a cross-entropy from the labels alone, and whether a loss is a cross-entropy.
+
+The baseline is used only if training's first losses are the model's own cross-entropy, as a mean or
+a sum, to within 5% and the error of sampling. On English text with 50,000 tokens, 16,000 labels
+give it within about 1%.
+"""
 
 import math
 from collections.abc import Sequence

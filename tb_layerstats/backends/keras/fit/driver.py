@@ -2,6 +2,9 @@
 
 Keras's batch hooks do not show the data or how many batches a call ran, and overriding the one at
 the batch's end would make the host wait for the accelerator at every step.
+
+It copies the probe's batches as they pass, and splits a call of `steps_per_execution` batches where
+a window starts or ends inside it.
 """
 
 import contextlib

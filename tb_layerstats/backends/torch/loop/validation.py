@@ -1,4 +1,18 @@
-"""Finds validation among the evaluations that come between two steps."""
+"""Finds validation among the evaluations that come between two steps.
+
+The calls that count are those of training's loss, under `no_grad` or after `eval()`: the module in
+`loss=`, the function that is all of training's loss, or the loss that the model returns. If
+training uses none of PyTorch's losses, a cross-entropy counts. A loss that sums is divided as
+training's is: by nothing, by the examples or by the terms.
+
+A pass ends where the calls come from another line, or from another round of a loop around the loop
+of batches. It is taken for training's examples if, by its first batches, it shares over half of its
+inputs or of training's bit for bit, or a far larger part than another pass does.
+
+There is no `val_loss` if training multiplies the function by a constant, a call of the model has
+several losses, two passes take turns, there are over six passes, one loop makes over two on other
+examples, or a sum is divided by something else.
+"""
 
 import weakref
 from collections.abc import Callable

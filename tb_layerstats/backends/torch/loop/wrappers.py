@@ -1,4 +1,8 @@
-"""Wraps the functions of PyTorch that have no hooks, for as long as any model is watched."""
+"""Wraps the functions of PyTorch that have no hooks, for as long as any model is watched.
+
+Those are `torch.autograd.backward`, the loss operators, `GradScaler`, the calls of DDP and
+`DataParallel`, and the start of scripting and of an export.
+"""
 
 import contextlib
 import functools

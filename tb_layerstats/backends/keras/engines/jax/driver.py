@@ -1,4 +1,8 @@
-"""Stands in for JAX's train function, which is given the model's state and returns the next."""
+"""Stands in for JAX's train function, which is given the model's state and returns the next.
+
+During `fit()` the state lives outside the variables, so it is loaded into them before a
+measurement.
+"""
 
 import functools
 from collections.abc import Callable, Iterable

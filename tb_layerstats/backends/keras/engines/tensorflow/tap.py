@@ -2,6 +2,11 @@
 
 A trace holds the tap's ops for good. A variable, the mode, decides at each step whether they run:
 tracing a second function instead would restart the streams of seeded `tf.random` ops.
+
+While Keras traces the train function, `optimizer.apply` is intercepted, and the trace gains ops
+that add each gradient to a buffer on its own device. Only the host sizes the buffers, and it reads
+them only to measure. Under XLA a condition makes the host wait for the accelerator, so there a
+second function without the branch does run between windows, if the trace has no seeded op.
 """
 
 import contextlib
