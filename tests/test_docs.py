@@ -1,5 +1,6 @@
 """The examples run, the links lead somewhere, and the tables agree with the catalogs."""
 
+import dataclasses
 import re
 import shlex
 
@@ -8,12 +9,18 @@ import pytest
 
 import tb_layerstats as ls
 from tb_layerstats import cli
+from tb_layerstats.core.options import OPTIONS
+from tb_layerstats.diagnosis import Finding
 from tb_layerstats.stats.catalog import STATISTICS
 from tests.support import ROOT, quiet
 
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted((ROOT / "docs").glob("*.md"))]
-PAGES += sorted((ROOT / "benchmarks").rglob("*.md"))
+PAGES += [*sorted((ROOT / "benchmarks").rglob("*.md")), ROOT / "tests" / "README.md"]
 LESSONS = sorted((ROOT / "docs").glob("*/*.md"))  # Their programs have tests of their own.
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def examples(page):
@@ -59,7 +66,7 @@ def test_the_examples_run(page, assumed, tmp_path, monkeypatch):
         names["recorder"].close()
 
 
-@pytest.mark.parametrize("page", PAGES + LESSONS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *LESSONS, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -74,6 +81,18 @@ def table_rows(page):
     return [row.split(" | ") for row in rows]
 
 
+def names_in_tables(page):
+    return re.findall(r"`([a-z_]+)`", " ".join(row[0] for row in table_rows(page)))
+
+
 def test_every_statistic_is_defined():
-    names = " ".join(row[0] for row in table_rows("statistics.md"))
-    assert sorted(re.findall(r"`([a-z_]+)`", names)) == sorted(STATISTICS)
+    assert sorted(names_in_tables("statistics.md")) == sorted(STATISTICS)
+
+
+def test_every_keyword_is_described():
+    assert set(OPTIONS) <= set(names_in_tables("training.md"))
+
+
+def test_every_field_of_a_finding_is_described():
+    fields = [field.name for field in dataclasses.fields(Finding)]
+    assert sorted(names_in_tables("diagnosis.md")) == sorted(fields)
