@@ -1,11 +1,12 @@
 """One run as a row of the table of runs, in the dashboard and in the report."""
 
 import math
-import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from tb_layerstats.comparison.goals import goal_of
 from tb_layerstats.stats.catalog import LOGS
 from tb_layerstats.storage.history import History
 
@@ -17,12 +18,7 @@ SETTINGS = {
     "parameters": "Parameters",
 }
 _POINTS, _RECENT_STEPS = 60, 100
-_LOWER = re.compile(
-    r"loss|error|entropy|perplexity|divergence|hinge|(\b|_)(r?mse|map?e|[wc]er)(\b|_)"
-)
-_HIGHER = re.compile(
-    r"accuracy|precision|recall|iou|(\b|_)(acc|auc|f1|fbeta|r2|bleu|dice)(\b|_|\d)"
-)
+_LEAST_DIGITS, _MOST_DIGITS = 4, 17
 
 
 class Metric(NamedTuple):
@@ -49,6 +45,23 @@ def settings_of(history: History) -> dict[str, float | str]:
     return {name: value for name, value in found.items() if value != ""}
 
 
+def setting_texts(values: Iterable[float | str]) -> list[str]:
+    """Writes one setting's values with as many digits as it takes to tell them apart."""
+    column = list(values)
+    for digits in range(_LEAST_DIGITS, _MOST_DIGITS + 1):
+        texts = [_setting_text(value, digits) for value in column]
+        numbers = {v: text for v, text in zip(column, texts, strict=True) if not isinstance(v, str)}
+        if len(set(numbers.values())) == len(numbers):
+            break
+    return texts
+
+
+def _setting_text(value: float | str, digits: int) -> str:
+    if isinstance(value, str):
+        return value
+    return f"{value:,.0f}" if float(value).is_integer() else f"{value:.{digits}g}"
+
+
 def metrics_of(history: History) -> dict[str, Metric]:
     """What training logged, and the trace's mean loss over recent steps."""
     metrics = {}
@@ -62,9 +75,8 @@ def metrics_of(history: History) -> dict[str, Metric]:
         name = statistic.removeprefix(LOGS)
         if name != statistic and name not in ("learning_rate", "lr"):
             _, values = history.logged(statistic)
-            is_lower, is_higher = (bool(way.search(name.lower())) for way in (_LOWER, _HIGHER))
             if len(values):
-                metrics[name] = _metric(values, "min" if is_lower else "max" if is_higher else "")
+                metrics[name] = _metric(values, goal_of(name))
     return metrics
 
 
