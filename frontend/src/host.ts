@@ -22,9 +22,22 @@ export function onUrlChange(listener: () => void) {
   parent.addEventListener("hashchange", listener);
 }
 
-/** TensorBoard calls this for its reload button and its timer. */
+/**
+ * TensorBoard calls this for its reload button and its timer. If its server has stopped, it covers
+ * the tab with a warning instead. The tab then stays on top, and finds that out by reloading.
+ */
 export function onReload(reload: () => void) {
-  if (frameElement) Object.assign(frameElement, { reload });
+  const frame = frameElement as HTMLElement | null;
+  if (frame) Object.assign(frame, { reload });
+  const holder = frame?.closest("plugins-component");
+  if (!frame || !holder) return;
+  new MutationObserver(() => {
+    const isCovered = !!holder.querySelector(":scope > .warning");
+    frame.style.zIndex = isCovered ? "1" : "";
+    if (!isCovered) return;
+    frame.style.position ||= "relative";
+    reload();
+  }).observe(holder, { childList: true });
 }
 
 /** Calls back at once, and on every change. Nothing but a class announces the theme. */

@@ -5,14 +5,7 @@ import type { Finding } from "../src/data/api";
 import { shownCurve, shownName, shownRuns } from "../src/data/baseline";
 import { formatValue } from "../src/data/catalog";
 import { layers } from "../src/data/layers";
-import {
-  chosenNames,
-  missingNames,
-  runColor,
-  setBaseline,
-  sharedEnds,
-  tickRuns,
-} from "../src/data/runs";
+import { chosenNames, missingNames, runColor, setBaseline, tickRuns } from "../src/data/runs";
 import { entries, loadSummaries, settings } from "../src/data/sweep";
 import { state } from "../src/state";
 import { load } from "./plugin";
@@ -67,13 +60,6 @@ test("runs have colours of their own, and keep them when another appears", async
   equal(new Set(colors).size, 50);
   await load({ first: {}, run7: {} });
   equal(runColor("run7"), colors[7]);
-});
-
-test("what the names of all runs share can give way, but never what tells them apart", async () => {
-  await load({ "sweep/lr=0.1,cosine/train": {}, "sweep/lr=0.01,cosine/train": {} });
-  deepEqual(sharedEnds.value, ["sweep/", ",cosine/train"]);
-  await load({ "model/train": {}, "model/again/train": {} });
-  deepEqual(sharedEnds.value, ["model/", ""]);
 });
 
 test("a verdict names the gravest finding, and never calls an unread run fine", async () => {

@@ -6,6 +6,7 @@ import type { Run } from "../data/run";
 import { runColor, runs } from "../data/runs";
 import { describeMoment, indexNear, moveCursorNear, timesOf, visibleRange } from "../data/time";
 import { plural } from "../format";
+import { runLabel } from "../shell/Name";
 import { dash, isHollow, shape, theme } from "../theme";
 import { cartesian, extent, isSize, timeAxis, valueAxis } from "./axes";
 import type { Chart } from "./Card";
@@ -143,9 +144,9 @@ function runLegend(
   return runs.value.flatMap((run, i) => {
     const line = lines.find((other) => other.run === run);
     if (!line) return [];
-    if (!marked) return { label: run.name, color: line.color };
+    if (!marked) return { label: runLabel(run.name), color: line.color };
     return {
-      label: run.name,
+      label: runLabel(run.name),
       color: theme.value.muted,
       shape: shape(i),
       hollow: isHollow(i),
@@ -188,7 +189,7 @@ function probe(
           color: line.color,
           dash: line.dash ?? "",
           label: [
-            namesRun && line.run.name,
+            namesRun && runLabel(line.run.name),
             line.layer && `${line.tensor.layer}/${line.tensor.name}`.replace(/\/output$/, ""),
             (namesStatistic || !line.layer) && describe(line.statistic).label,
             line.run.steps[index] !== run.steps[best.index] && `step ${line.run.steps[index]}`,

@@ -1,5 +1,7 @@
 /** The routes and their answers, as docs/routes.md describes them. */
 
+import { signal } from "@preact/signals";
+
 export interface LayerInfo {
   name: string;
   /** What matches it between runs: its name, without any numbers that Keras gave out. */
@@ -173,15 +175,23 @@ export function unpack(text: string, count: number): Float32Array | Float64Array
     : new Float64Array(bytes.buffer, 0, count);
 }
 
+/** Why the numbers on the screen cannot be brought up to date. It is empty while they can. */
+export const serverError = signal("");
+
+/** What a proxy answers for a server that has stopped. */
+const GATEWAY_ERRORS = [502, 503];
+
 /** Rejects with an error whose message is a sentence for the user. */
 export async function get<R extends keyof Routes>(
   route: R,
   query: Record<string, string> = {},
 ): Promise<Routes[R]> {
   // A relative address, so that it holds under --path_prefix.
-  const response = await fetch(`${route}?${new URLSearchParams(query)}`).catch(() => {
-    throw new Error("TensorBoard did not answer. Check that it is still running.");
-  });
+  const response = await fetch(`${route}?${new URLSearchParams(query)}`).catch(() => undefined);
+  if (!response || GATEWAY_ERRORS.includes(response.status)) {
+    serverError.value = "TensorBoard did not answer. Check that it is still running.";
+    throw new Error(serverError.peek());
+  }
   if (response.ok) return response.json();
   throw new Error(
     response.status < 500

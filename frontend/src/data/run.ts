@@ -77,7 +77,7 @@ export class Run {
 
   table(statistic: string): Resource<Table> {
     if (!this.has(statistic)) return NO_TABLE;
-    const hasAll = this.resources.has(`table ${statistic} all`);
+    const hasAll = this.resources.get(`table ${statistic} all`)?.error.value === "";
     const tensors = needsAllTensors.value || hasAll ? "all" : "largest";
     const query = { run: this.name, statistic, tensors, encoding: "base64" };
     return this.resource(

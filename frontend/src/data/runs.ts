@@ -2,21 +2,24 @@
 
 import { batch, computed, effect, signal, untracked } from "@preact/signals";
 import { listed, plural } from "../format";
+import { byName } from "../sorting";
 import { defaultRuns, openOn, state, toggled } from "../state";
 import { nthRunColor } from "../theme";
-import { get, type Routes } from "./api";
+import { get, type Routes, serverError } from "./api";
 import { Run } from "./run";
 
 const MOST_RUNS_BY_DEFAULT = 3;
 const TABLE_ABOVE = 2;
 const AT_ONCE = 3;
 const PUBLISH_MS = 4000;
+const RETRY_MS = 3000;
+/** A TensorBoard that has started again gets so many tries in which to read its logs. */
+const TRIES_AFTER_RESTART = 10;
 
 /** Undefined until TensorBoard has answered. */
 export const runNames = signal<string[] | undefined>(undefined);
 /** The built-in statistics and the rules. They arrive before the names of the runs do. */
 export const catalog = signal<Routes["catalog"] | undefined>(undefined);
-export const listError = signal("");
 export const runErrors = signal(new Map<string, string>());
 
 /** Says what TensorBoard did find, while it has found no records. */
@@ -58,22 +61,6 @@ export function setBaseline(name: string) {
   });
 }
 
-/** The longest start that all these texts share, up to a separator. A short one does not count. */
-function commonStart([first = "", ...rest]: string[]): string {
-  let length = rest.length ? first.length : 0;
-  for (const text of rest) while (!text.startsWith(first.slice(0, length))) length--;
-  return first.slice(0, length).match(/^.{4,}[/_, -]/s)?.[0] ?? "";
-}
-
-const reversed = (text: string) => [...text].reverse().join("");
-
-/** What the names of all runs start and end with. */
-export const sharedEnds = computed(() => {
-  const names = runNames.value ?? [];
-  const start = commonStart(names);
-  return [start, reversed(commonStart(names.map((name) => reversed(name.slice(start.length)))))];
-});
-
 export const chosenRuns = computed(() =>
   chosenNames.value.flatMap((name) => loaded.value.get(name) ?? []),
 );
@@ -101,19 +88,26 @@ export function runColor(name: string): string {
   return nthRunColor(colorIndex.get(name) ?? 0);
 }
 
+let triesLeft = 0;
+
 export async function reload() {
+  if (serverError.peek() && !triesLeft) triesLeft = TRIES_AFTER_RESTART;
   try {
     const [oldestFirst, declared] = await Promise.all([
       get("runs"),
       catalog.peek() ?? get("catalog"),
     ]);
     catalog.value = declared;
+    if (triesLeft && --triesLeft && runNames.peek()?.some((name) => !oldestFirst.includes(name))) {
+      serverError.value = "TensorBoard is back, and has not read all runs yet.";
+      return;
+    }
     if (!oldestFirst.length) emptyReason.value = await whyEmpty();
-    const names = oldestFirst.toSorted((a, b) => a.localeCompare(b, "en", { numeric: true }));
+    const names = oldestFirst.toSorted(byName);
     for (const name of oldestFirst)
       if (!colorIndex.has(name)) colorIndex.set(name, colorIndex.size);
     batch(() => {
-      listError.value = "";
+      serverError.value = "";
       reloads.value++;
       if (!runNames.value && names.length > TABLE_ABOVE) openOn("runs");
       if (JSON.stringify(names) === JSON.stringify(runNames.value)) return;
@@ -124,7 +118,8 @@ export async function reload() {
       runNames.value = names;
     });
   } catch (error) {
-    listError.value = (error as Error).message;
+    serverError.value = (error as Error).message;
+    triesLeft = 0;
     return;
   }
   await Promise.all(chosenNames.value.map(refresh));
@@ -147,7 +142,13 @@ export function startLoading() {
     before = chosenNames.value;
     untracked(() => added.map(refresh));
   });
-  reload();
+  reload().then(recover);
+}
+
+/** Keeps asking while TensorBoard is away, and for a while after. */
+async function recover() {
+  if (serverError.peek() || triesLeft) await reload();
+  setTimeout(recover, RETRY_MS);
 }
 
 const waiting = new Set<string>();
@@ -198,12 +199,13 @@ async function fetchRun(name: string) {
       if (model) await run.catchUpWith(model);
       else if (state.view.value === "overview")
         await run.table(state.heat.value || "grad_norm").settled;
-      arrived.set(name, run);
+      if (!(older && run.failed && serverError.peek())) arrived.set(name, run);
     }
     if (runErrors.value.has(name)) {
       runErrors.value = new Map([...runErrors.value].filter(([other]) => other !== name));
     }
   } catch (error) {
+    if (serverError.peek() && loaded.value.has(name)) return;
     runErrors.value = new Map(runErrors.value).set(name, (error as Error).message);
   }
 }

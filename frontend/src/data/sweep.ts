@@ -2,9 +2,11 @@
 
 import { computed, signal } from "@preact/signals";
 import { group } from "d3-array";
-import { get, type Routes, type Summary } from "./api";
+import { matcher } from "../format";
+import { get, type Routes, type Summary, serverError } from "./api";
 import { ruleOf } from "./catalog";
 import { runNames } from "./runs";
+import { type Setting, settingFormat, valueMatcher } from "./settings";
 
 const AT_ONCE = 4;
 const PUBLISH_MS = 1000;
@@ -21,14 +23,16 @@ export async function loadSummaries(signal?: AbortSignal) {
   let published = 0;
   const work = async () => {
     for (let run = waiting.shift(); run !== undefined && !signal?.aborted; run = waiting.shift()) {
-      found.set(run, await get("summary", { run }).catch((error: Error) => error.message));
+      const answer = await get("summary", { run }).catch((error: Error) => error.message);
+      const isOutage = typeof answer === "string" && serverError.peek();
+      if (!(isOutage && found.has(run))) found.set(run, answer);
       if (Date.now() - published < PUBLISH_MS || signal?.aborted) continue;
       published = Date.now();
       summaries.value = new Map(found);
     }
   };
   const logged = await get("hparams").catch(() => undefined);
-  if (logged) hparams.value = new Map(Object.entries(logged));
+  if (logged && !serverError.peek()) hparams.value = new Map(Object.entries(logged));
   await Promise.all(Array.from({ length: AT_ONCE }, work));
   if (!signal?.aborted) summaries.value = found;
 }
@@ -44,7 +48,7 @@ export interface Entry {
     detail: string;
   };
   /** By the heading of their column. */
-  settings: Map<string, number | string>;
+  settings: Map<string, Setting>;
 }
 
 function verdictOf(summary: Summary | string): Entry["verdict"] {
@@ -97,6 +101,42 @@ export const settings = computed(() => {
     shared: [...(read[0]?.settings ?? [])].filter(([name]) => !varies(name)),
   };
 });
+
+const formats = computed(() => {
+  const names = new Set(entries.value.flatMap((entry) => [...entry.settings.keys()]));
+  const valuesOf = (name: string) => entries.value.map((entry) => entry.settings.get(name));
+  return new Map([...names].map((name) => [name, settingFormat(valuesOf(name))]));
+});
+
+export const formatSetting = (name: string, value?: Setting) =>
+  formats.value.get(name)?.(value) ?? "";
+
+/** "Optimizer=Adam" asks for that very value. Other filters may match any part of a row's texts. */
+export function runMatcher(filter: string): (entry: Entry) => boolean {
+  const matches = matcher(filter);
+  const [, key, typed = ""] = filter.trim().match(/^(.+?)\s*=\s*(.*)$/s) ?? [];
+  const ending = [...formats.value.keys()].filter(
+    (name) => key && name.toLowerCase().endsWith(key.toLowerCase()),
+  );
+  const exact = ending.filter((name) => name.length === key.length);
+  const asked = exact.length ? exact : ending;
+  const isValue = valueMatcher(typed);
+  return ({ name, verdict, settings: own }) => {
+    const values = [...own].map(([key, value]) => [key, value, formatSetting(key, value)] as const);
+    if (asked.length) {
+      return (
+        values.some(([key, value, shown]) => asked.includes(key) && isValue(value, shown)) ||
+        (!exact.some((key) => own.has(key)) && matches(name))
+      );
+    }
+    return [
+      name,
+      verdict?.text ?? "",
+      verdict && verdict.rank < 2 ? verdict.icon : "",
+      ...values.flatMap(([key, value, shown]) => [`${key}=${value}`, `${key}=${shown}`]),
+    ].some(matches);
+  };
+}
 
 /** Validation comes first, as it says the most about which run is best. */
 export const metrics = computed(() => {

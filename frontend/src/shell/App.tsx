@@ -1,6 +1,7 @@
 import { useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Tooltip } from "../chart/Tooltip";
-import { chosenNames, listError, pendingNames, runNames, runs } from "../data/runs";
+import { serverError } from "../data/api";
+import { chosenNames, pendingNames, runNames, runs } from "../data/runs";
 import { state, type View } from "../state";
 import { Curves } from "../views/Curves";
 import { Information } from "../views/Information";
@@ -29,10 +30,10 @@ const focusTab = () => document.getElementById(`tab-${state.view.value}`)?.focus
 
 export function App() {
   if (!runNames.value?.length) {
-    if (listError.value) {
+    if (serverError.value) {
       return (
         <Page title="Layer Stats could not load.">
-          <Failed reason={listError.value} />
+          <Failed reason={serverError.value} />
         </Page>
       );
     }

@@ -1,6 +1,9 @@
 /** Names that give way where space is short, but never where they differ. */
 
-import { sharedEnds } from "../data/runs";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { abbreviated } from "../abbreviate";
+import { chosenNames } from "../data/runs";
+import { textWidth } from "../format";
 
 /** A layer's name loses its start, which it shares with its neighbours. */
 export function Name({ text }: { text: string }) {
@@ -11,22 +14,33 @@ export function Name({ text }: { text: string }) {
   );
 }
 
-const KEPT_LETTERS = 6;
+/** A run's name in so many pixels of a chart's font, told apart from the ticked runs or `among`. */
+export const runLabel = (name: string, width = 220, among = chosenNames.value) =>
+  abbreviated(name, among, (text) => textWidth(text) <= width);
 
-/** A run's name loses first what all runs share, and then its middle. */
-export function RunName({ name }: { name: string }) {
-  const [start, end] = sharedEnds.value;
-  const letters = [...name.slice(start.length, name.length - end.length)];
+/** Takes the space of the whole name if it can, and is abbreviated to the space that it gets. */
+export function RunName({ name, among }: { name: string; among?: string[] }) {
+  const ref = useRef<HTMLSpanElement>(null);
+  const [share, setShare] = useState(1);
+  useLayoutEffect(() => {
+    const box = ref.current as HTMLElement;
+    const observer = new ResizeObserver(() => setShare(box.clientWidth / box.scrollWidth));
+    observer.observe(box);
+    return () => observer.disconnect();
+  }, [name]);
   return (
-    <span class="name parted" title={name}>
-      {start && <span class="shared">{start}</span>}
-      <span>{letters.slice(0, -KEPT_LETTERS).join("")}</span>
-      <span class="kept">{letters.slice(-KEPT_LETTERS).join("")}</span>
-      {end && (
-        <span class="shared tail">
-          <bdi>{end}</bdi>
-        </span>
-      )}
+    <span ref={ref} class="name fitted" title={name}>
+      <span>{share < 1 ? runLabel(name, 0.97 * share * textWidth(name), among) : name}</span>
     </span>
   );
+}
+
+/** The list has room for whole names. The closed box, which shows the chosen one, has not. */
+export function RunOptions(props: { names: string[]; chosen: string; width: number }) {
+  const { names, chosen, width } = props;
+  return names.map((name) => (
+    <option key={name} value={name}>
+      {name === chosen ? runLabel(name, width, names) : name}
+    </option>
+  ));
 }

@@ -16,7 +16,7 @@ import { matcher } from "../format";
 import { state } from "../state";
 import { bound, Choice, Filter, Select, TextButton } from "./controls";
 import { LayerPicker } from "./LayerPicker";
-import { RunName } from "./Name";
+import { RunName, RunOptions } from "./Name";
 
 const FILTER_RUNS_ABOVE = 5;
 
@@ -73,7 +73,7 @@ function RunPicker({ isShort }: { isShort: boolean }) {
                 checked={chosenNames.value.includes(name)}
                 onChange={(event) => tickRuns([name], event.currentTarget.checked)}
               />
-              <RunName name={name} />
+              <RunName name={name} among={all} />
               {name === state.baseline.value && <span class="detail">baseline</span>}
               {pendingNames.value.includes(name) && (
                 <span class="spinner" role="status" aria-label={`Reading ${name}`} />
@@ -100,11 +100,7 @@ function Settings() {
           <span>Baseline</span>
           <Select label="Baseline" value={state.baseline.value} onChange={setBaseline}>
             <option value="">None</option>
-            {runNames.value?.map((name) => (
-              <option key={name} value={name}>
-                {name}
-              </option>
-            ))}
+            <RunOptions names={runNames.value ?? []} chosen={state.baseline.value} width={108} />
           </Select>
         </div>
       )}

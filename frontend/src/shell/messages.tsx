@@ -1,11 +1,11 @@
 /** Loading, empty and failed states. Each says what is happening, and what to do. */
 
 import type { ComponentChildren } from "preact";
+import { serverError } from "../data/api";
 import {
   chosenNames,
   chosenRuns,
   emptyReason,
-  listError,
   missingNames,
   reload,
   runErrors,
@@ -80,8 +80,8 @@ export function Notices() {
   const errors = [...runErrors.value].filter(([name]) => chosenNames.value.includes(name));
   return (
     <>
-      {listError.value && (
-        <Failed reason={`${listError.value} These are the last numbers it sent.`} />
+      {serverError.value && (
+        <Failed reason={`${serverError.value} These are the last numbers it sent.`} />
       )}
       {missingNames.value.length > 0 && (
         <p class="notice" role="status">

@@ -19,7 +19,7 @@ import { filtered, hovered, hoverProps, openLayer } from "../data/selection";
 import { describeMoment, endOf, indexAt, indexFor, moveCursorNear, timesOf } from "../data/time";
 import { formatCount, plural } from "../format";
 import { bound, Select, StatisticOptions } from "../shell/controls";
-import { Name } from "../shell/Name";
+import { Name, runLabel } from "../shell/Name";
 import { type Range, state } from "../state";
 import { theme } from "../theme";
 import { severityOf } from "./Findings";
@@ -91,7 +91,7 @@ function Extremes({ name }: { name: string }) {
             >
               <small>
                 {label} at step {formatCount(end.run.steps[end.index])}
-                {shownRuns.value.length > 1 && ` of ${end.run.name}`}
+                {shownRuns.value.length > 1 && ` of ${runLabel(end.run.name)}`}
               </small>
               <Name text={end.layer.names.get(end.run) ?? ""} />
               <b>{formatValue(shownName(name), end.value)}</b>

@@ -6,9 +6,17 @@ import { useEffect } from "preact/hooks";
 import { Download } from "../chart/Card";
 import { downloadCsv } from "../chart/download";
 import { LossOutline, outlineScale } from "../chart/LossOutline";
-import { chosenNames, reloads, runColor, setBaseline, tickRuns } from "../data/runs";
-import { type Entry, entries, loadSummaries, metrics, settings } from "../data/sweep";
-import { formatCount, formatNumber, matcher, plural } from "../format";
+import { chosenNames, reloads, runColor, runNames, setBaseline, tickRuns } from "../data/runs";
+import {
+  type Entry,
+  entries,
+  formatSetting,
+  loadSummaries,
+  metrics,
+  runMatcher,
+  settings,
+} from "../data/sweep";
+import { formatCount, formatNumber, plural } from "../format";
 import { bound, Choice, Filter } from "../shell/controls";
 import { Icon } from "../shell/Icon";
 import { RunName } from "../shell/Name";
@@ -21,13 +29,6 @@ const PAGE = 50;
 
 const metricOf = ({ summary }: Entry, name: string) =>
   summary?.metrics.find((m) => m.name === name);
-
-const formatSetting = (value: number | string = "") =>
-  typeof value === "string"
-    ? value
-    : Number.isInteger(value)
-      ? formatCount(value)
-      : formatNumber(value, 4);
 
 /** A column is named as "verdict", "steps", "metric:NAME" or "setting:NAME". */
 function keyOf(entry: Entry, column: string) {
@@ -42,14 +43,7 @@ function keyOf(entry: Entry, column: string) {
 }
 
 function shownEntries(): Entry[] {
-  const matches = matcher(state.runFilter.value);
-  const texts = ({ name, verdict, settings: own }: Entry) => [
-    name,
-    verdict?.text ?? "",
-    verdict && verdict.rank < 2 ? verdict.icon : "",
-    ...[...own].map(([key, value]) => `${key}=${value}`),
-  ];
-  const passing = entries.value.filter((entry) => texts(entry).some(matches));
+  const passing = entries.value.filter(runMatcher(state.runFilter.value));
   return sortedBy(
     passing,
     (entry) => keyOf(entry, state.runSort.value),
@@ -149,7 +143,7 @@ export function Runs() {
         Click a run to open it, or tick several for the other views. The flag makes a run the
         baseline. The leader in each metric is highlighted.
         {shared.length > 0 &&
-          ` All runs share: ${shared.map(([name, value]) => `${name} ${formatSetting(value)}`).join(", ")}.`}
+          ` All runs share: ${shared.map(([name, value]) => `${name}=${formatSetting(name, value)}`).join(", ")}.`}
       </p>
       <div class="table">
         <table>
@@ -164,7 +158,7 @@ export function Runs() {
                   onChange={() => tickRuns(names, ticked < names.length)}
                 />
               </th>
-              <SortHeading column="" label="Run" {...sorting} />
+              <SortHeading column="" label="Run" class="subject" {...sorting} />
               <SortHeading
                 column="verdict"
                 label="Verdict"
@@ -224,7 +218,7 @@ export function Runs() {
                 ))}
                 {varied.map((name) => (
                   <td key={name} class="count">
-                    {formatSetting(entry.settings.get(name))}
+                    {formatSetting(name, entry.settings.get(name))}
                   </td>
                 ))}
                 <td class="count">{entry.summary && formatCount(entry.summary.step)}</td>
@@ -242,10 +236,10 @@ export function Runs() {
 function Subject({ name }: { name: string }) {
   const isBaseline = name === state.baseline.value;
   return (
-    <th scope="row">
+    <th scope="row" class="subject">
       <span class="cell">
         <button type="button" aria-label={`Open ${name}`} onClick={() => openRun(name)}>
-          <RunName name={name} />
+          <RunName name={name} among={runNames.value} />
         </button>
         <button
           type="button"

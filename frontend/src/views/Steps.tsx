@@ -6,6 +6,7 @@ import type { Run } from "../data/run";
 import { askedSteps, openMark, tracedRun, tracedRuns, visibleSteps } from "../data/trace";
 import { bound, Choice, Select } from "../shell/controls";
 import { Page } from "../shell/messages";
+import { RunOptions } from "../shell/Name";
 import { MarkIcon, markLabel } from "../shell/Track";
 import { state } from "../state";
 import { FindingText, findings } from "./Findings";
@@ -79,11 +80,11 @@ function Toolbar({ run }: { run: Run }) {
         <span>{tracedRuns.value.length > 1 ? "Run" : "Show"}</span>
         {tracedRuns.value.length > 1 && (
           <Select label="Run" {...bound(state.run)} value={run.name}>
-            {tracedRuns.value.map(({ name }) => (
-              <option key={name} value={name}>
-                {name}
-              </option>
-            ))}
+            <RunOptions
+              names={tracedRuns.value.map(({ name }) => name)}
+              chosen={run.name}
+              width={170}
+            />
           </Select>
         )}
         <button type="button" class="chip" aria-pressed={!to} onClick={() => zoomTime()}>

@@ -30,6 +30,7 @@ import {
   timesOf,
 } from "../data/time";
 import { formatNumber } from "../format";
+import { runLabel } from "../shell/Name";
 import { state } from "../state";
 import { dash, isHollow, shape, theme } from "../theme";
 import { isPoint, type Path, Present, runIndex } from "./PlanePresent";
@@ -100,7 +101,7 @@ export function plane(): Chart | string {
       ...layerLegend(layersOf(paths)),
       ...(overlaid.value
         ? runs.value.map((run, i) => ({
-            label: run.name,
+            label: runLabel(run.name),
             color: theme.value.muted,
             shape: shape(i),
             hollow: isHollow(i),
@@ -217,7 +218,7 @@ function probe(paths: Path[], frame: Frame, px: number, py: number): Hit | undef
     dot: { x: frame.x(x[i]), y: frame.y(y[i]), color: layerColor(layer) },
     activate: () => moveCursorToStep(run, run.steps[i]),
     tip: {
-      title: overlaid.value ? `${run.name} · ${tensor.layer}` : tensor.layer,
+      title: overlaid.value ? `${runLabel(run.name)} · ${tensor.layer}` : tensor.layer,
       rows: [
         { label: "I(X;T)", value: `${formatNumber(x[i])} bits`, strong: true },
         { label: "I(T;Y)", value: `${formatNumber(y[i])} bits`, strong: true },

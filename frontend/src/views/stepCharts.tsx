@@ -15,6 +15,7 @@ import { filtered, openLayer } from "../data/selection";
 import { timeOfStep } from "../data/time";
 import { askedSteps, normsByLayer } from "../data/trace";
 import { formatCount, formatNumber, plural, textWidth } from "../format";
+import { runLabel } from "../shell/Name";
 import { type Range, state } from "../state";
 import { theme } from "../theme";
 
@@ -112,7 +113,7 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
     panels,
     stacked: true,
     legend: [
-      { label: run.name, color, dash: "" },
+      { label: runLabel(run.name), color, dash: "" },
       ...(marks.length ? [{ label: "Onset", color: accent, dash: "3 3" }] : []),
       ...(shown.some(({ broken }) => broken.size)
         ? [{ label: NOT_FINITE, color: error, shape: "M-3-3L3 3M3-3L-3 3", hollow: true }]
