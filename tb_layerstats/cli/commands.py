@@ -24,11 +24,12 @@ from tb_layerstats.diagnosis.finding import format_gaps
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.names import VIEWS, parse_views
 from tb_layerstats.storage import hparams
+from tb_layerstats.storage.damage import Flaw
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs, only_run
 from tb_layerstats.storage.output_file import checked_output, replacing
 from tb_layerstats.storage.subset import Subset
-from tb_layerstats.words import counted, listed
+from tb_layerstats.words import counted, listed, printable
 
 CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
 _PICTURES = (".png", ".pdf", ".svg")
@@ -159,6 +160,7 @@ def _diagnose(
 ) -> int:
     entries: list[Finding] = []
     gaps: dict[tuple[Finding, ...], list[str]] = {}
+    flawed: dict[Flaw, list[str]] = {}
     runs = records = 0
     for history in histories:
         diagnosis = Diagnosis(history)
@@ -166,6 +168,8 @@ def _diagnose(
         entries += diagnosis.hints + diagnosis.not_checked if hints else []
         if unnamed := tuple(dataclasses.replace(each, run="") for each in diagnosis.not_checked):
             gaps.setdefault(unnamed, []).append(history.run)
+        if history.flaw:
+            flawed.setdefault(history.flaw, []).append(history.run)
         runs, records = runs + bool(history.records), records + len(history.records)
     count = sum(entry.severity in ("error", "warning") for entry in entries)
     unchecked = [
@@ -180,7 +184,11 @@ def _diagnose(
         return FINDINGS if count else CLEAN
     shown = [entry for entry in entries if entry.severity != "not checked"]
     scope = f"{counted(runs, 'run')} ({counted(records, 'measurement')})"
+    scope = f"what could be read of {scope}" if flawed else scope
     total = f"{counted(count, 'finding') if count else 'No findings'} in {scope}."
+    for flaw, names in flawed.items():
+        whose = "" if names == ["."] else f" of {listed(names, 5)}"
+        total = f"{printable(f'The log{whose} {flaw.value}.')} {total}"
     parts = [format_findings(shown, above), *unchecked, total] if shown else [total, *unchecked]
     answer("\n\n".join(parts))
     return FINDINGS if count else CLEAN

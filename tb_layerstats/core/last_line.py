@@ -47,7 +47,7 @@ class Ending:
 def verdict(ending: Ending, history: History, diagnosis: Diagnosis) -> str:
     """Sentences on what was recorded and found."""
     contents = _contents(ending, history) + _lacks(ending, history)
-    return f"Recorded {contents}.{_mishaps(ending)} {_judgement(diagnosis)}."
+    return f"Recorded {contents}.{_mishaps(ending)} {_judgement(history, diagnosis)}."
 
 
 def tell(ending: Ending, history: History, diagnosis: Diagnosis) -> None:
@@ -58,7 +58,7 @@ def tell(ending: Ending, history: History, diagnosis: Diagnosis) -> None:
         text = f"Nothing was recorded in {where}, as {why}.{_mishaps(ending)}"
     else:
         text = f"Recorded {_contents(ending, history)} in {where}{_lacks(ending, history)}."
-        text += f"{_mishaps(ending)} {_judgement(diagnosis)}"
+        text += f"{_mishaps(ending)} {_judgement(history, diagnosis)}"
         command = ["tb-layerstats", "check", *["--hints"] * bool(diagnosis.hints), where]
         has_more = diagnosis.findings or diagnosis.not_checked or diagnosis.hints
         text += f". See: {_quoted(command)}" if has_more else "."
@@ -114,11 +114,13 @@ def _mishaps(ending: Ending) -> str:
     return " Training was interrupted." * ending.is_interrupted + failed
 
 
-def _judgement(diagnosis: Diagnosis) -> str:
+def _judgement(history: History, diagnosis: Diagnosis) -> str:
     counts = Counter(finding.severity for finding in diagnosis.findings)
     found = " and ".join(counted(counts[severity], severity) for severity in sorted(counts))
     rules, unchecked = len(diagnosis.answers), len(diagnosis.not_checked)
     text = f"Found {found}" if found else "No findings"
+    if history.flaw:
+        text = f"The log {history.flaw.value}. {text} in what could be read"
     if unchecked:
         text += f"; {unchecked} of {rules} rules could not be checked"
     else:

@@ -144,8 +144,13 @@ def _picture(trouble: Trouble, has_curve: bool) -> Picture:
 
 
 def _answer_of(rule: Rule, run: RunView) -> Answer:
-    """A rule about each layer cannot clear a model of which it has seen only a part."""
+    """A rule about each layer cannot clear a model of which it has seen only a part.
+
+    No rule can clear a run whose log has lost something, nor tell why else it cannot judge.
+    """
     answer = rule.check(run)
+    if (flaw := run.history.flaw) and not isinstance(answer, Found):
+        return NotChecked(f"The log {flaw.value}.", flaw.cure)
     is_about_layers = rule.scope == "model" or rule.stage == "layers"
     if is_about_layers and answer == CLEAR and (count := run.progress.task.layers_left_out):
         reason = f"It is not in the recorded layers, but the selection leaves out {count:,} more."

@@ -17,9 +17,11 @@ from tb_layerstats.diagnosis.evidence.missing import NO_TRACE
 from tb_layerstats.diagnosis.finding import gaps_in
 from tb_layerstats.diagnosis.marks import marks_of
 from tb_layerstats.plugin.comparing import summarize
+from tb_layerstats.plugin.folders import Condition
 from tb_layerstats.plugin.payloads import Json, describe
 from tb_layerstats.plugin.source import Source, record_bytes
 from tb_layerstats.storage import codec, logged, trace_codec
+from tb_layerstats.storage.damage import Damage
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.metadata import LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 from tb_layerstats.storage.record import Record
@@ -47,6 +49,7 @@ class _Decoded(Generic[_T]):
     size: int = 0
     notices: tuple[str, ...] = ()
     is_thinned: bool = False
+    damage: tuple[Damage, ...] = ()
 
 
 class LoadedRun:
@@ -56,16 +59,18 @@ class LoadedRun:
         records: _Decoded[Record],
         blocks: _Decoded[Block],
         logs: _Decoded[logged.LogBlock],
+        condition: Condition,
     ) -> None:
-        self.blocks = blocks
+        self.blocks, self.condition = blocks, condition
         self.parts: list[_Decoded[Any]] = [records, blocks, logs]
         notices = records.notices + blocks.notices + logs.notices
+        damage = condition.damage + records.damage + blocks.damage + logs.damage
         self.history = History(
-            run, records.items, notices, Trace(blocks.items), logged.joined(logs.items)
+            run, records.items, notices, Trace(blocks.items), logged.joined(logs.items), damage
         )
         if not blocks.is_thinned:
             self.history.note_gaps()
-        self.revision = records.revision + blocks.revision + logs.revision
+        self.revision = records.revision + blocks.revision + logs.revision + condition.revision
         # Blocks are stored compressed, and held both apart and joined.
         self.size = records.size + 2 * self.history.trace.rows.nbytes
         self.size += 2 * sum(points.nbytes for points in self.history.logs.values())
@@ -80,7 +85,8 @@ class LoadedRun:
     def judged(self) -> History:
         """The history for verdicts. Across a gap in the trace, any change would look a leap."""
         if self.blocks.is_thinned:
-            return History(self.history.run, self.history.records, logs=self.history.logs)
+            whole = self.history
+            return History(whole.run, whole.records, logs=whole.logs, damage=whole.damage)
         return self.history
 
     @functools.cached_property
@@ -89,12 +95,13 @@ class LoadedRun:
 
     @functools.cached_property
     def gaps(self) -> list[str]:
-        return gaps_in(
+        gaps = gaps_in(
             replace(entry, evidence=f"{_THINNED}.", advice=_CURE)
             if self.blocks.is_thinned and entry.evidence == NO_TRACE.reason
             else entry
             for entry in self._diagnosis.not_checked
         )
+        return gaps + [self.condition.doubt] * bool(self.condition.doubt)
 
     @property
     def findings(self) -> list[Finding]:
@@ -112,9 +119,9 @@ class RunCache:
 
     def summary(self, source: Source, run: str) -> Json:
         """These are small and outlast their runs, so that a large sweep is decoded only once."""
-        key, latest = (source.experiment, run), source.latest(run)
+        key, (latest, condition) = (source.experiment, run), source.latest(run)
         revision = "".join(_revision(latest[tag]) for tag in _DECODERS if tag in latest)
-        if self._summaries.get(key, {}).get("revision") != revision:
+        if self._summaries.get(key, {}).get("revision") != revision + condition.revision:
             loaded = self.get(source, run)
             found = summarize(loaded.history, loaded.findings)
             self._summaries[key] = {
@@ -126,7 +133,8 @@ class RunCache:
 
     def get(self, source: Source, run: str) -> LoadedRun:
         """Raises TensorBoard's `NotFoundError` for a run with no records."""
-        latest = {tag: _revision(point) for tag, point in source.latest(run).items()}
+        last_points, condition = source.latest(run)
+        latest = {tag: _revision(point) for tag, point in last_points.items()}
         if RECORD_TAG not in latest:
             raise _not_found(run)
         key = (source.experiment, run)
@@ -136,29 +144,38 @@ class RunCache:
             held = loaded.parts if loaded else [_Decoded[Any]([])] * len(_DECODERS)
             # The trace of a live run changes every few seconds, and its records seldom do.
             parts = [
-                part if part.revision == latest.get(tag, "") else self._read(source, run, tag)
+                part
+                if part.revision == latest.get(tag, "")
+                else self._read(source, run, tag, condition)
                 for tag, part in zip(_DECODERS, held, strict=True)
             ]
             if not parts[0].revision:
                 raise _not_found(run)
-            if loaded is None or any(map(operator.is_not, parts, held)):
-                loaded = LoadedRun(run, *parts)
+            is_new = any(map(operator.is_not, parts, held))
+            if loaded is None or is_new or loaded.condition.revision != condition.revision:
+                records, blocks, logs = parts
+                loaded = LoadedRun(run, records, blocks, logs, condition)
             self._keep(key, loaded)
         return loaded
 
-    def _read(self, source: Source, run: str, tag: str) -> _Decoded[Any]:
-        points, is_too_large = source.points(run, tag)
+    def _read(self, source: Source, run: str, tag: str, condition: Condition) -> _Decoded[Any]:
+        if condition.salvaged:
+            points, is_too_large, is_thinned = condition.salvaged.get(tag, []), False, False
+        else:
+            points, is_too_large = source.points(run, tag)
+            is_thinned = is_too_large or len(points) == self._samples
         if not points:
             return _Decoded([])
-        is_thinned = is_too_large or len(points) == self._samples
         blobs = [record_bytes(point) for point in points]
         decoder, noun = _DECODERS[tag]
-        items, notices = codec.decode_all(decoder.decode, blobs, noun)
+        items, damage = codec.decode_all(decoder.decode, blobs, noun)
+        notices = []
         if is_thinned and tag != LOGS_TAG:
-            notices.insert(0, _HAS_GAPS if tag == TRACE_TAG else _fewer(len(points), is_too_large))
+            notices.append(_HAS_GAPS if tag == TRACE_TAG else _fewer(len(points), is_too_large))
         # Training may have written since `get` looked, so the revision comes from what was read.
         revision = _revision(points[-1])
-        return _Decoded(items, revision, sum(map(len, blobs)), tuple(notices), is_thinned)
+        size = sum(map(len, blobs))
+        return _Decoded(items, revision, size, tuple(notices), is_thinned, tuple(damage))
 
     def _keep(self, key: tuple[str, str], loaded: LoadedRun) -> None:
         with self._lock:

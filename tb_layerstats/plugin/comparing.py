@@ -20,6 +20,7 @@ def summarize(history: History, findings: list[Finding]) -> Json:
         "step": int(np.r_[0, history.steps[-1:], history.trace.steps[-1:]].max()),
         "findings": [dataclasses.asdict(finding) for finding in findings],
         "notices": history.notices,
+        "flaw": history.flaw.value if history.flaw else "",
         "loss": {"steps": steps.tolist(), "values": nullable(losses)},
         "metrics": [
             {"name": name, "final": finite(final), "best": finite(best), "goal": goal}

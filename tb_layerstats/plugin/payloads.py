@@ -57,6 +57,7 @@ def describe(history: History) -> Json:
         "traced": history.trace.steps[[0, -1]].tolist() if len(history.trace) else None,
         "notes": history.notes,
         "notices": history.notices,
+        "flaw": history.flaw.value if history.flaw else "",
     }
 
 

@@ -13,6 +13,7 @@ from werkzeug import Request, Response
 from tb_layerstats.plugin import comparing, payloads, steps
 from tb_layerstats.plugin.cache import RunCache
 from tb_layerstats.plugin.distributions import distributions
+from tb_layerstats.plugin.folders import Folders, roots_in
 from tb_layerstats.plugin.source import Source
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.metadata import PLUGIN_NAME
@@ -33,6 +34,8 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
 
     def __init__(self, context: base_plugin.TBContext) -> None:
         self._data = context.data_provider
+        spec = getattr(context.flags, "logdir_spec", "")
+        self._folders = Folders({context.logdir: None} if context.logdir else roots_in(spec))
         self._cache = RunCache((context.sampling_hints or {}).get(PLUGIN_NAME, 0))
 
     def is_active(self) -> bool:
@@ -113,6 +116,7 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
                 self._data,
                 plugin_util.context(request.environ),
                 plugin_util.experiment_id(request.environ),
+                self._folders,
             )
             given = [*required, *(name for name in defaults if name in request.args)]
             body = answer(source, **defaults | {name: _parameter(request, name) for name in given})

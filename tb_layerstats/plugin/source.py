@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 from tensorboard.context import RequestContext
 from tensorboard.data import provider
 
+from tb_layerstats.plugin.folders import Condition, Folders
 from tb_layerstats.storage import hparams
 from tb_layerstats.storage.metadata import HPARAMS_TAG, LOGS_TAG, PLUGIN_NAME, RECORD_TAG, TRACE_TAG
 
@@ -25,10 +26,12 @@ class Source:
     data: provider.DataProvider
     context: RequestContext
     experiment: str
+    folders: Folders = field(default_factory=lambda: Folders({}))
 
     def runs(self) -> list[str]:
         """Lists the runs that have records, in the order in which they were started."""
-        found = self._series(PLUGIN_NAME, RECORD_TAG)
+        listed = self._series(PLUGIN_NAME, RECORD_TAG)
+        found = [*listed, *self.folders.hidden(listed)]
         known = self.data.list_runs(self.context, experiment_id=self.experiment)
         started = {run.run_name: run.start_time for run in known}
         return sorted(found, key=lambda run: (started.get(run) or math.inf, run))
@@ -38,10 +41,13 @@ class Source:
         logged = {run: hparams.decode(series.plugin_content) for run, series in found.items()}
         return hparams.assign(logged, set(self.runs()))
 
-    def latest(self, run: str) -> dict[str, provider.TensorDatum]:
-        """The last record and the last blocks of trace and logs, by tag, where there are any."""
+    def latest(self, run: str) -> tuple[dict[str, provider.TensorDatum], Condition]:
+        """The last record and blocks of trace and logs by tag, and the condition of the files."""
         found = self._read(PLUGIN_NAME, run, [RECORD_TAG, TRACE_TAG, LOGS_TAG], 1)
-        return {tag: points[-1] for tag, points in found.items() if points}
+        # The name comes from a request, so it is taken for a folder only if such a run exists.
+        condition = self.folders.condition(run) if found or self.folders.knows(run) else Condition()
+        by_tag = condition.salvaged or found
+        return {tag: points[-1] for tag, points in by_tag.items() if points}, condition
 
     def points(self, run: str, tag: str) -> tuple[list[provider.TensorDatum], bool]:
         """As many records or blocks as one answer can hold, and whether that limit was reached.

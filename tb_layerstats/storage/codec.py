@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tb_layerstats.storage import record_pb2 as pb
+from tb_layerstats.storage.damage import Damage, Flaw
 from tb_layerstats.storage.metadata import FORMAT_VERSION
 from tb_layerstats.storage.record import Column, Layer, Layout, Moment, Record, Tensor
 from tb_layerstats.words import counted
@@ -69,8 +70,8 @@ def unsealed(data: bytes, newest: int) -> bytes:
 
 def decode_all(
     decode: Callable[[bytes], _Decoded], blobs: Iterable[bytes], noun: str
-) -> tuple[list[_Decoded], list[str]]:
-    """Returns what can be decoded, and sentences that tell the user what was skipped."""
+) -> tuple[list[_Decoded], list[Damage]]:
+    """Returns what can be decoded, and what was skipped."""
     decoded, damaged, newer = [], 0, 0
     for blob in blobs:
         try:
@@ -79,10 +80,13 @@ def decode_all(
             newer += 1
         except UnreadableRecord:
             damaged += 1
-    notices = [f"Skipped {counted(damaged, f'damaged {noun}')}."] if damaged else []
+    damage = []
+    if damaged:
+        damage.append(Damage(Flaw.DAMAGED, f"Skipped {counted(damaged, f'damaged {noun}')}."))
     if newer:
-        notices.append(f"Skipped {counted(newer, noun)} in a newer format. Upgrade tb-layerstats.")
-    return decoded, notices
+        notice = f"Skipped {counted(newer, noun)} in a newer format. {Flaw.NEWER.cure}"
+        damage.append(Damage(Flaw.NEWER, notice))
+    return decoded, damage
 
 
 @functools.lru_cache(maxsize=1)

@@ -4,9 +4,11 @@ TensorBoard's own reader stops at the first bad byte, and trusts a length before
 A frame is: length (8 bytes), its checksum (4), the event, its checksum (4).
 """
 
+import os
+import re
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -24,31 +26,57 @@ MAX_EVENT_BYTES = 64 << 20
 """Larger events are other plugins' (graphs, images) and are stepped over unread."""
 
 
+class Link(NamedTuple):
+    """What a file's first event says of the file before it."""
+
+    key: str
+    size: int
+
+    def __str__(self) -> str:
+        return f"tb_layerstats, after {self.size} bytes of {self.key}"
+
+
+_LINK = re.compile(r"tb_layerstats, after (\d{1,18}) bytes of (.+)")
+
+
 class EventFile:
     """Iterates over encoded records, and gathers the trace, the logs and the HParams as it goes.
 
-    Afterwards `skipped_bytes` says how much was unreadable.
+    A further iteration reads only what has been added since.
     """
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.skipped_bytes = 0
+        self.path, self.name = path, os.path.basename(path)
         self.blocks: list[bytes] = []
         self.log_blocks: list[bytes] = []
         self.hparams = b""
+        self.size, self.is_read = 0, False
+        self.skipped_bytes = 0
+        self.torn_bytes = 0
+        """Those of a last frame that is right as far as it goes."""
+        self.follows: Link | None = None
+        self.first_step: int | None = None
+        """That of the first record."""
+        self.wall_time = 0.0
+        """That of the last of our events."""
+        self._position = 0
 
     def __iter__(self) -> Iterator[bytes]:
-        prefix, self.blocks, self.log_blocks = f"{PLUGIN_NAME}/".encode(), [], []
-        for data in self._events():
-            if prefix not in data and HPARAMS_TAG.encode() not in data[:_TAG_BYTES]:
+        prefix, self.is_read = f"{PLUGIN_NAME}/".encode(), False
+        for start, data in self._events():
+            if start and prefix not in data and HPARAMS_TAG.encode() not in data[:_TAG_BYTES]:
                 continue
             try:
                 event = event_pb2.Event.FromString(data)
             except (DecodeError, UnicodeDecodeError):
                 self.skipped_bytes += len(data)
                 continue
+            self.wall_time = event.wall_time
+            if not start and (link := _LINK.fullmatch(event.source_metadata.writer)):
+                self.follows = Link(link[2], int(link[1]))
             for value in event.summary.value:
                 if value.tag == RECORD_TAG:
+                    self.first_step = event.step if self.first_step is None else self.first_step
                     yield from value.tensor.string_val[:1] or [b""]
                 elif value.tag == TRACE_TAG:
                     self.blocks += value.tensor.string_val[:1] or [b""]
@@ -56,12 +84,14 @@ class EventFile:
                     self.log_blocks += value.tensor.string_val[:1] or [b""]
                 elif value.tag == HPARAMS_TAG:
                     self.hparams = value.metadata.plugin_data.content
+        self.is_read = True
 
-    def _events(self) -> Iterator[bytes]:
-        self.skipped_bytes = 0
-        position, end = 0, files.size(self.path)
+    def _events(self) -> Iterator[tuple[int, bytes]]:
+        """Yields each intact event with its position."""
+        self.torn_bytes = 0
+        self.size = end = files.size(self.path)
         with files.open_binary(self.path) as file:
-            while position < end:
+            while (position := self._position) < end:
                 file.seek(position)
                 length = _length(file.read(_HEADER.size))
                 after = position + _HEADER.size + (length or 0) + _FOOTER_BYTES
@@ -70,11 +100,16 @@ class EventFile:
                     data = file.read(length)
                     intact = _checksum(data) == int.from_bytes(file.read(_FOOTER_BYTES), "little")
                     if intact:
-                        yield data
+                        yield position, data
                 if not intact:  # A torn frame is shorter than it says, and others may follow it.
+                    is_torn = after > end and (length is not None or end - position < _HEADER.size)
                     after = _next_header(file, position + 1, end)
+                    if is_torn and after == end:
+                        # If the file has grown meanwhile, a writer is finishing the frame.
+                        self.torn_bytes = (end - position) * (files.size(self.path) <= end)
+                        return
                     self.skipped_bytes += after - position
-                position = after
+                self._position = after
 
 
 def frame(event: bytes) -> bytes:

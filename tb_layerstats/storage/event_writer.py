@@ -12,11 +12,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import earlier, files, trackers
-from tb_layerstats.storage.event_file import frame
+from tb_layerstats.storage.event_file import Link, frame
+from tb_layerstats.storage.file_chain import OWN_NAME, OWNER_FILE, key_of
+from tb_layerstats.storage.logdir import event_files
 from tb_layerstats.storage.summaries import Value
 
-OWNER_FILE = ".layerstats-writer"
-"""This file names a directory's newest writer. It is no lock, so a dead writer blocks nobody."""
 MOST_RESENT_BYTES = 128 << 10
 """An object store is sent the whole file with every write. After this much, a new file begins."""
 
@@ -129,7 +129,7 @@ class EventWriter:
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         # Trackers follow only the files that have this host's name after the time.
         name = f"events.out.tfevents.{seconds}.{socket.gethostname()}"
-        name += f".layerstats.{nanoseconds:09}.{self._identity}"
+        name += f"{OWN_NAME}{nanoseconds:09}.{self._identity}"
         if self._is_superseded():
             self._move_aside()
         if self._is_store and self._resent + self._size > MOST_RESENT_BYTES:
@@ -140,7 +140,9 @@ class EventWriter:
         if not self._size:
             files.make_folder(self.directory)
             self._is_store = self._is_store or files.is_object_store(self.directory)
-            frames = _framed(file_version="brain.Event:2") + frames
+            link = self._link()
+            source = {"writer": str(link)} if link else None
+            frames = _framed(file_version="brain.Event:2", source_metadata=source) + frames
         if files.is_remote(path):  # Few stores can append.
             files.write(path, self._uploaded + frames)
             self._uploaded += frames
@@ -157,6 +159,17 @@ class EventWriter:
         self._size += len(frames)
         if is_first and self._claim():  # Another writer has started at the same moment.
             self._end_file()
+
+    def _link(self) -> Link | None:
+        """Names the file before the new one, so that a reader knows if it is lost."""
+        with contextlib.suppress(Exception):  # A store that cannot be read may still take writes.
+            names = self._written or event_files(
+                name for name in files.names_in(self.directory) if OWN_NAME in name
+            )
+            # A run that was set aside has left empty files.
+            if names and (size := files.size(files.join(self.directory, names[-1]))):
+                return Link(key_of(names[-1]), size) if names[-1] != self._name else None
+        return None
 
     def _announce(self) -> None:
         if self._announced != self.directory:

@@ -12,6 +12,7 @@ import numpy as np
 from tb_layerstats.stats.catalog import depends_on_source
 from tb_layerstats.stats.gradients import snr_noise_floor
 from tb_layerstats.storage import codec, keras_conventions, logged, trace_codec
+from tb_layerstats.storage.damage import Damage, gravest
 from tb_layerstats.storage.logged import POINT, Logged
 from tb_layerstats.storage.record import FROM_TRAINING, Layout, Moment, Record, Tensor
 from tb_layerstats.storage.trace import Trace, gap_notice
@@ -36,13 +37,17 @@ class History:
         notices: Iterable[str] = (),
         trace: Trace | None = None,
         logs: Logged | None = None,
+        damage: Iterable[Damage] = (),
     ) -> None:
         self.run, self.trace, self.logs = run, trace or Trace(), logs or {}
         self.records = [
             record if record.moment.framework else keras_conventions.upgrade(record)
             for record in drop_overwritten(records)
         ]
-        self.notices = list(notices)
+        self.damage = list(damage)
+        self.flaw = gravest(self.damage)
+        """None if nothing of the log is known to be lost."""
+        self.notices = [*notices, *(each.notice for each in self.damage if each.notice)]
         self.moments = [record.moment for record in self.records]
         self.steps = np.array([moment.step for moment in self.moments], np.int64)
         self.epochs = np.array([moment.epoch for moment in self.moments], np.int64)
@@ -72,7 +77,7 @@ class History:
         cls,
         run: str,
         blobs: Iterable[bytes],
-        notices: Iterable[str] = (),
+        damage: Iterable[Damage] = (),
         trace_blobs: Iterable[bytes] = (),
         narrow: Callable[[Record], Record] = lambda record: record,
         log_blobs: Iterable[bytes] = (),
@@ -84,8 +89,8 @@ class History:
         records, of_records = codec.decode_all(lambda b: narrow(codec.decode(b)), blobs, "record")
         blocks, of_blocks = codec.decode_all(trace_codec.decode, trace_blobs, "trace block")
         logs, of_logs = codec.decode_all(logged.decode, log_blobs, "log block")
-        notices = [*notices, *of_records, *of_blocks, *of_logs]
-        return cls(run, records, notices, Trace(blocks), logged.joined(logs))
+        damage = [*damage, *of_records, *of_blocks, *of_logs]
+        return cls(run, records, (), Trace(blocks), logged.joined(logs), damage)
 
     def inherit(self, earlier: "History") -> None:
         """Reuses the tables that `earlier` has built, for the records with which both begin."""

@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from tb_layerstats.storage import files
+from tb_layerstats.storage.damage import Damage, Flaw
 from tb_layerstats.storage.earlier import MARK
 from tb_layerstats.storage.event_file import EventFile
+from tb_layerstats.storage.file_chain import damage_to, newest_writer
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Record
 from tb_layerstats.words import listed
@@ -33,10 +35,7 @@ def load_runs(
     """
     top = os.path.expanduser(os.fspath(logdir))
     files.require_log_dir(top)
-    walked = {
-        folder[len(top) :].replace(os.sep, "/").strip("/") or ".": (folder, names)
-        for folder, names in files.walk(top)
-    }
+    walked = folders_in(top)
     hidden = tuple(f"{run}/" for run, (_, names) in walked.items() if MARK in names and run != ".")
     folders = {
         run: (folder, names)
@@ -68,6 +67,14 @@ def load_runs(
         )
 
 
+def folders_in(top: str) -> dict[str, tuple[str, list[str]]]:
+    """The path and the files' names of each folder, by the name that a run in it would have."""
+    return {
+        folder[len(top) :].replace(os.sep, "/").strip("/") or ".": (folder, names)
+        for folder, names in files.walk(top)
+    }
+
+
 def load_folder(folder: str) -> History:
     """Loads the run in exactly this folder. The history is empty if there is none."""
     return _load(".", folder, files.names_in(folder), {})
@@ -92,26 +99,26 @@ def _load(
     hparams: dict[str, bytes],
     narrow: Callable[[Record], Record] = lambda record: record,
 ) -> History:
-    notices: list[str] = []
+    damage: list[Damage] = []
     blocks: list[bytes] = []
     log_blocks: list[bytes] = []
 
     def blobs() -> Iterator[bytes]:
-        for name in event_files(names):
-            file = EventFile(files.join(folder, name))
+        chain = [EventFile(files.join(folder, name)) for name in event_files(names)]
+        for file in chain:
             try:
                 yield from file
             except OSError as error:
-                notices.append(f"Could not read {name}: {error.strerror or error}.")
+                notice = f"Could not read {file.name}: {error.strerror or error}."
+                damage.append(Damage(Flaw.CUT, notice))
             blocks.extend(file.blocks)
             log_blocks.extend(file.log_blocks)
             if file.hparams:
                 hparams[run] = file.hparams
-            if skipped := file.skipped_bytes:
-                notices.append(f"Skipped {skipped:,} damaged or unfinished bytes of {name}.")
+        damage.extend(damage_to(chain, newest_writer(folder, names)))
 
-    # `decode` exhausts the blobs before it looks at the blocks and the notices.
-    return History.decode(run, blobs(), notices, blocks, narrow, log_blocks)
+    # `decode` exhausts the blobs before it looks at the blocks and the damage.
+    return History.decode(run, blobs(), damage, blocks, narrow, log_blocks)
 
 
 def event_files(names: Iterable[str]) -> list[str]:

@@ -10,6 +10,7 @@ import tb_layerstats as ls
 from tb_layerstats.faults import Faults
 from tb_layerstats.storage import event_file, files
 from tb_layerstats.storage import summaries as values
+from tb_layerstats.storage.damage import Flaw
 from tb_layerstats.storage.logdir import load_folder
 from tb_layerstats.summary.writer import RunWriter
 from tests.storage.samples import sample
@@ -47,6 +48,7 @@ def test_a_file_cut_at_any_byte_gives_what_is_intact(log):
         history = load_folder(str(path.parent))
         assert history.steps.tolist() == STEPS[: sum(end <= size for end in ends[1:])]
         assert bool(history.notices) == (size not in ends)
+        assert history.flaw is (None if size in ends else Flaw.UNFINISHED)
 
 
 def test_a_flipped_byte_costs_one_record_at_most(log):
@@ -57,7 +59,7 @@ def test_a_flipped_byte_costs_one_record_at_most(log):
         history = load_folder(str(path.parent))
         intact = [s for i, s in enumerate(STEPS) if not ends[i] <= at < ends[i + 1]]
         assert history.steps.tolist() == intact
-        assert "damaged" in history.notices[0]
+        assert "damaged" in history.notices[0] and history.flaw is Flaw.DAMAGED
 
 
 def test_a_torn_write_does_not_hide_the_records_after_it(log):

@@ -31,7 +31,7 @@ def plain():
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:.*damaged or unfinished")
+@pytest.mark.filterwarnings("ignore:.*ends inside a record")
 def test_kill_9_loses_no_finished_measurement_and_a_resume_continues(tmp_path):
     with start_python(PROGRAMS / "long_run.py", tmp_path, 10**6, stderr=None) as process:
         try:
@@ -49,7 +49,7 @@ def test_kill_9_loses_no_finished_measurement_and_a_resume_continues(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:.*damaged or unfinished")
+@pytest.mark.filterwarnings("ignore:.*ends inside a record")
 def test_a_full_disk_warns_once_and_writing_resumes_when_there_is_room(tmp_path):
     said = json.loads(run_python(PROGRAMS / "full_disk.py", tmp_path))
     assert ["writing the logs failed" in message for message in said] == [True]
