@@ -122,7 +122,7 @@ def test_a_directory_that_cannot_be_made_is_a_wrong_argument(start, tmp_path):
 def test_a_full_disk_warns_once_and_leaves_few_files(start, tmp_path):
     with our_warnings() as said:
         write(writer := start(tmp_path), 0)
-        with full_disk(event_size := files.size(*event_files(str(tmp_path))) + 20):
+        with full_disk(event_size := files.size(*event_files(str(tmp_path))) + 70):
             write(writer, 1)
         with full_disk(event_size // 4):
             write(writer, *range(2, 20))
