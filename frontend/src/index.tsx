@@ -11,6 +11,7 @@ import charts from "./styles/charts.css";
 import controls from "./styles/controls.css";
 import messages from "./styles/messages.css";
 import shell from "./styles/shell.css";
+import task from "./styles/task.css";
 import timeBar from "./styles/time-bar.css";
 import views from "./styles/views.css";
 import { dark } from "./theme";
@@ -23,7 +24,7 @@ function addStyle(text = "") {
 
 export function render() {
   document.documentElement.lang = "en";
-  addStyle([fontFaces(), base, controls, shell, timeBar, messages, charts, views].join("\n"));
+  addStyle([fontFaces(), base, controls, shell, timeBar, messages, charts, views, task].join("\n"));
   highlightThrough(addStyle());
   watchDarkMode((isDark) => {
     dark.value = isDark;

@@ -61,10 +61,23 @@ function choice<const T extends string>(key: string, ...options: [T, ...T[]]): S
 
 /** `null` leaves a choice to the dashboard. Times are in the unit of `heldIn`, or else of `axis`. */
 export const state = {
-  view: choice("view", "overview", "runs", "steps", "information", "snr", "curves", "layer"),
+  view: choice(
+    "view",
+    "overview",
+    "runs",
+    "task",
+    "steps",
+    "information",
+    "snr",
+    "curves",
+    "layer",
+  ),
   runs: setting<string[] | null>("runs", null, isTexts, defaultRuns),
   /** The run in question, where a view shows only one. */
   run: setting<string>("run", "", isText),
+  /** The rule whose evidence was asked for in that run, and the marked part of the Task view. */
+  rule: setting<string>("rule", "", isText),
+  part: setting<string>("part", "", isText),
   compare: choice("compare", "beside", "overlay"),
   baseline: setting<string>("baseline", "", isText),
   values: choice("values", "relative", "absolute"),

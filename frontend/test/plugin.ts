@@ -17,7 +17,8 @@ const CATALOG: Routes["catalog"] = {
     statistic("flag", { listed: false }),
     statistic("rate", { on: "model" }),
   ],
-  rules: [{ name: "dead_units", title: "Dead units", needs: ["dead"] }],
+  rules: [{ name: "dead_units", title: "Dead units", needs: ["dead"], picture: "layer" }],
+  hints: [],
 };
 
 export function weight(layer: string, is_kernel = true): TensorInfo {

@@ -1,6 +1,6 @@
 """What every rule and hint has made of one run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tb_layerstats.diagnosis.answer import Clear, NotChecked
@@ -21,6 +21,7 @@ class Check:
     """Why it was not checked and what would help, or which trouble explains it."""
     findings: tuple[Finding, ...] = ()
     """What it found. In a run with several models, there can be one for each."""
+    is_hint: bool = False
 
 
 def checklist(diagnosis: Diagnosis) -> list[Check]:
@@ -37,7 +38,7 @@ def checklist(diagnosis: Diagnosis) -> list[Check]:
             symptoms = {f: causes for f, causes in diagnosis.explained.items() if f.rule == name}
             titles = (f"“{title_of(cause)}”" for causes in symptoms.values() for cause in causes)
             checks.append(Check(name, "explained", f"Explained by {listed(titles)}.", (*symptoms,)))
-    return checks
+    return [replace(check, is_hint=check.rule in HINTS) for check in checks]
 
 
 def title_of(rule: str) -> str:

@@ -13,6 +13,7 @@ from tensorboard import errors
 from tensorboard.data import provider
 
 from tb_layerstats.diagnosis import Diagnosis, Finding
+from tb_layerstats.diagnosis.checklist import Check, checklist, title_of
 from tb_layerstats.diagnosis.evidence.missing import NO_TRACE
 from tb_layerstats.diagnosis.finding import gaps_in
 from tb_layerstats.diagnosis.marks import marks_of
@@ -95,13 +96,20 @@ class LoadedRun:
 
     @functools.cached_property
     def gaps(self) -> list[str]:
-        gaps = gaps_in(
-            replace(entry, evidence=f"{_THINNED}.", advice=_CURE)
-            if self.blocks.is_thinned and entry.evidence == NO_TRACE.reason
-            else entry
-            for entry in self._diagnosis.not_checked
-        )
+        entries = (replace(each, rule=title_of(each.rule)) for each in self._diagnosis.not_checked)
+        gaps = [self._with_true_reason(gap) for gap in gaps_in(entries)]
         return gaps + [self.condition.doubt] * bool(self.condition.doubt)
+
+    @functools.cached_property
+    def checks(self) -> list[Check]:
+        checks = checklist(self._diagnosis)
+        return [replace(check, reason=self._with_true_reason(check.reason)) for check in checks]
+
+    def _with_true_reason(self, text: str) -> str:
+        """The rules get no trace where TensorBoard has thinned it, although the run has one."""
+        if not self.blocks.is_thinned:
+            return text
+        return text.replace(f"{NO_TRACE.reason} {NO_TRACE.cure}", f"{_THINNED}. {_CURE}")
 
     @property
     def findings(self) -> list[Finding]:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tb_layerstats.diagnosis import Finding
-from tb_layerstats.diagnosis.catalog import RULES
+from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.diagnosis.verdict import cited_by
 from tb_layerstats.plugin.diffusion import diffusion_starts
@@ -23,8 +23,11 @@ _GRADIENT = "grad_nonfinite"
 
 
 def catalogs() -> Json:
-    rules = [_rule(rule) for rule in RULES.values()]
-    return {"statistics": [_statistic(s) for s in catalog.STATISTICS.values()], "rules": rules}
+    return {
+        "statistics": [_statistic(s) for s in catalog.STATISTICS.values()],
+        "rules": [_rule(rule) for rule in RULES.values()],
+        "hints": [_rule(rule) for rule in HINTS.values()],
+    }
 
 
 def describe(history: History) -> Json:
@@ -84,7 +87,8 @@ def cited(history: History, finding: Finding) -> Json:
 
 def _rule(rule: Rule) -> Json:
     others = [other for other in RULES.values() if other is not rule]
-    return {name: getattr(rule, name) for name in ("name", "title", "needs", "stage", "scope")} | {
+    fields = "name", "title", "needs", "stage", "scope", "picture"
+    return {name: getattr(rule, name) for name in fields} | {
         "explains": [other.name for other in others if other.shows in rule.causes],
         "yields_to": [other.name for other in others if rule.shows in other.causes],
     }

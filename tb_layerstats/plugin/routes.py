@@ -10,7 +10,7 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
-from tb_layerstats.plugin import comparing, payloads, steps
+from tb_layerstats.plugin import comparing, payloads, steps, task
 from tb_layerstats.plugin.cache import RunCache
 from tb_layerstats.plugin.distributions import distributions
 from tb_layerstats.plugin.folders import Folders, roots_in
@@ -56,6 +56,8 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
             "/trace": self._range_route(steps.trace),
             "/layer_norms": self._range_route(steps.layer_norms),
             "/findings": self._json_route(self._findings, "run"),
+            "/checklist": self._json_route(self._checklist, "run"),
+            "/task": self._json_route(self._task, "run"),
             "/cited": self._json_route(self._cited, "run", "rule", "layer"),
             "/summary": self._json_route(self._cache.summary, "run"),
             "/hparams": self._json_route(Source.hparams),
@@ -84,9 +86,15 @@ class LayerStatsPlugin(base_plugin.TBPlugin):
     def _findings(self, source: Source, run: str) -> list[payloads.Json]:
         return [dataclasses.asdict(finding) for finding in self._cache.get(source, run).findings]
 
+    def _checklist(self, source: Source, run: str) -> list[payloads.Json]:
+        return [dataclasses.asdict(check) for check in self._cache.get(source, run).checks]
+
+    def _task(self, source: Source, run: str) -> list[payloads.Json]:
+        return task.parts(self._cache.get(source, run).judged)
+
     def _cited(self, source: Source, run: str, rule: str, layer: str) -> payloads.Json:
         loaded = self._cache.get(source, run)
-        for finding in loaded.findings:
+        for finding in (each for check in loaded.checks for each in check.findings):
             if (finding.rule, finding.layer) == (rule, layer):
                 return payloads.cited(loaded.history, finding)
         raise errors.NotFoundError(f"run {run!r} has no finding {rule!r} in {layer!r}")

@@ -29,7 +29,7 @@ def test_a_finding_leads_to_its_evidence(tab):
     expect(findings.locator(".source")).to_have_text("<b>net.py:13")
     expect(findings).to_contain_text("These rules were not checked in b:")
     expect(findings).to_contain_text("No findings in a. These rules were not checked:")
-    expect(findings).to_contain_text("diverged, spike: The run has no trace.")
+    expect(findings).to_contain_text("Training diverged, Spike: The run has no trace.")
     tab.role("button", "Show evidence").click()
     expect(tab.role("heading", "dense_1 · dense_8")).to_be_visible()
     tab.expect_time(finding["step"])

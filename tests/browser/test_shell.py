@@ -117,6 +117,7 @@ def test_dark_mode_follows_tensorboard(tab):
 def test_every_control_has_a_name_and_the_tabs_take_keys(tab):
     tab.open(runs=["a", "b"]).role("tab", "Overview").focus()
     for view in [
+        "Task",
         "Steps",
         "Information plane",
         "Gradient SNR",

@@ -100,7 +100,7 @@ export function Card({
           <div class={chart.stacked ? "panels stacked" : "panels"}>
             {chart.panels.map((spec, i) => (
               <Panel
-                key={spec.run?.name ?? i}
+                key={`${spec.run?.name} ${i}`}
                 spec={spec}
                 label={title}
                 height={spec.height ?? chart.height ?? height}

@@ -2,6 +2,7 @@
 
 import * as Plot from "@observablehq/plot";
 import { range } from "d3-array";
+import type { Finding } from "../data/api";
 import { shortened, textWidth } from "../format";
 import { theme } from "../theme";
 import { type Axis, MARGIN, type Size, xAxisMark } from "./axes";
@@ -14,7 +15,7 @@ const MARK_PIXELS = 10;
 
 export interface StripLabel {
   name: string;
-  severity?: "error" | "warning";
+  severity?: Finding["severity"];
   /** Written on the row itself. */
   remark?: string;
 }

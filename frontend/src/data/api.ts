@@ -39,6 +39,7 @@ export interface Rule {
   name: string;
   title: string;
   needs: string[];
+  picture: string;
 }
 
 export interface Series<Values = (number | null)[]> {
@@ -98,7 +99,7 @@ export interface Finding {
   rule: string;
   layer: string;
   step: number;
-  severity: "error" | "warning";
+  severity: "error" | "warning" | "hint";
   evidence: string;
   advice: string;
   tensor: string;
@@ -107,6 +108,60 @@ export interface Finding {
   kind: string;
   /** The line to change, such as "train.py:41"; empty if it is unknown. */
   source: string;
+  /** "layer", "curves", "steps" or a part of the task. It is empty if there is nothing to draw. */
+  picture: string;
+}
+
+export interface Check {
+  rule: string;
+  is_hint: boolean;
+  state: "found" | "explained" | "not checked" | "clear";
+  /** Why it was not checked, or which trouble explains it. */
+  reason: string;
+  findings: Finding[];
+}
+
+export type Tone = "measured" | "validation" | "reference" | "fault";
+
+export interface TaskRow {
+  label: string;
+  text: string;
+  tone: Tone;
+  value: number | null;
+  std: number | null;
+  /** An end is `null` where the range is open. */
+  range: [low: number | null, high: number | null] | null;
+}
+
+interface TaskAxes {
+  axis: string;
+  caption: string;
+  levels: { label: string; value: number }[];
+}
+
+export interface TaskRows extends TaskAxes {
+  mark: "bar" | "range" | "dot";
+  rows: TaskRow[];
+  unit: "" | "share" | "count";
+  includes: number[];
+}
+
+export interface TaskLines extends TaskAxes {
+  mark: "line";
+  lines: { label: string; steps: number[]; values: (number | null)[]; tone: Tone }[];
+  is_log: boolean;
+}
+
+export type TaskChart = TaskRows | TaskLines;
+
+export interface TaskPart {
+  name: string;
+  section: string;
+  title: string;
+  reading: string;
+  charts: TaskChart[];
+  /** Where there is no chart, they say why. */
+  notes: string[];
 }
 
 export interface Summary {
@@ -140,7 +195,7 @@ export interface Distribution {
 }
 
 export interface Routes {
-  catalog: { statistics: Statistic[]; rules: Rule[] };
+  catalog: { statistics: Statistic[]; rules: Rule[]; hints: Rule[] };
   runs: string[];
   /** TensorBoard's own routes. */
   "../../runs": string[];
@@ -151,8 +206,15 @@ export interface Routes {
   trace: Trace;
   layer_norms: { count: number; steps: number[]; series: { layer: string; values: string }[] };
   findings: Finding[];
+  checklist: Check[];
+  task: TaskPart[];
   /** Without `series`, the finding cites its own statistic. */
-  cited: Routes["series"] & { label: string; about: string; threshold: number };
+  cited: Routes["series"] & {
+    label: string;
+    about: string;
+    threshold: number;
+    scale: "log" | "linear";
+  };
   summary: Summary;
   hparams: Record<string, Record<string, number | string>>;
   compare: { steps: [number, number] | null; obstacle: string; differences: Difference[] };

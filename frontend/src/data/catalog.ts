@@ -45,7 +45,10 @@ export const isOfGradient = (name: string) => ["gradient", "update"].includes(de
 export const rules = computed(() => catalog.value?.rules ?? []);
 
 export function ruleOf({ rule }: Pick<Finding, "rule">): Rule {
-  return rules.value.find(({ name }) => name === rule) ?? { name: rule, title: rule, needs: [] };
+  const all = [...rules.value, ...(catalog.value?.hints ?? [])];
+  return (
+    all.find(({ name }) => name === rule) ?? { name: rule, title: rule, needs: [], picture: "" }
+  );
 }
 
 const AXIS_LETTERS = 44;

@@ -96,6 +96,22 @@ export class Run {
     );
   }
 
+  checklist(): Resource<Routes["checklist"]> {
+    return this.resource(
+      "checklist",
+      (run) => run.checklist(),
+      () => get("checklist", { run: this.name }),
+    );
+  }
+
+  task(): Resource<Routes["task"]> {
+    return this.resource(
+      "task",
+      (run) => run.task(),
+      () => get("task", { run: this.name }),
+    );
+  }
+
   /** The curves of what a finding cites. There are none if that is its own statistic. */
   cited({ rule, layer }: Finding) {
     const request = async () => {

@@ -60,7 +60,7 @@ function verdictOf(summary: Summary | string): Entry["verdict"] {
     const more = findings.length > 1 ? `, and ${findings.length - 1} more` : "";
     return {
       rank: first.severity === "error" ? 0 : 1,
-      icon: first.severity,
+      icon: first.severity === "error" ? "error" : "warning",
       text: ruleOf(first).title,
       detail: `${first.layer && `${first.layer}, `}step ${first.step.toLocaleString("en")}${more}`,
     };

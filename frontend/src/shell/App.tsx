@@ -10,8 +10,9 @@ import { Overview } from "../views/Overview";
 import { Runs } from "../views/Runs";
 import { Snr } from "../views/Snr";
 import { Steps } from "../views/Steps";
+import { Task } from "../views/Task";
 import { Failed, Loading, NoData, Notices, Page } from "./messages";
-import { Sidebar } from "./Sidebar";
+import { hasLayerCharts, Sidebar } from "./Sidebar";
 import { TimeBar } from "./TimeBar";
 
 const PATIENCE_MS = 400;
@@ -19,6 +20,7 @@ const PATIENCE_MS = 400;
 const VIEWS = {
   runs: { title: "Runs", Content: Runs },
   overview: { title: "Overview", Content: Overview },
+  task: { title: "Task", Content: Task },
   steps: { title: "Steps", Content: Steps },
   information: { title: "Information plane", Content: Information },
   snr: { title: "Gradient SNR", Content: Snr },
@@ -47,7 +49,7 @@ export function App() {
       <Sidebar />
       <main>
         <Tabs />
-        {runs.value.length > 0 && state.view.value !== "runs" && <TimeBar />}
+        {hasLayerCharts.value && <TimeBar />}
         <Content />
       </main>
       <Tooltip />

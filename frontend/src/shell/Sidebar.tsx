@@ -1,4 +1,4 @@
-import { useSignal } from "@preact/signals";
+import { computed, useSignal } from "@preact/signals";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { baseline } from "../data/baseline";
 import { tensorRoles } from "../data/layers";
@@ -20,8 +20,13 @@ import { RunName, RunOptions } from "./Name";
 
 const FILTER_RUNS_ABOVE = 5;
 
+/** The other views have no use for the time cursor, or for a choice of layers. */
+export const hasLayerCharts = computed(
+  () => runs.value.length > 0 && !["runs", "task"].includes(state.view.value),
+);
+
 export function Sidebar() {
-  const hasCharts = runs.value.length > 0 && state.view.value !== "runs";
+  const hasCharts = hasLayerCharts.value;
   return (
     <aside aria-label="Settings">
       <RunPicker isShort={hasCharts} />

@@ -5,6 +5,7 @@ import { placeholder } from "../chart/Card";
 import { Swatch } from "../chart/Legend";
 import type { Finding } from "../data/api";
 import { ruleOf } from "../data/catalog";
+import type { Located } from "../data/checklist";
 import { type Layer, layerNamed } from "../data/layers";
 import type { Run } from "../data/run";
 import { runColor, runNotes, runs } from "../data/runs";
@@ -17,11 +18,8 @@ import { state } from "../state";
 
 const SHOWN_AT_FIRST = 3;
 
-export interface Located {
-  finding: Finding;
-  run: Run;
-  layer?: Layer;
-}
+/** The place of the checklist in the Task view. */
+export const CHECKLIST = "checklist";
 
 /** Errors first. */
 export const findings = computed<Located[]>(() =>
@@ -36,18 +34,29 @@ export const findings = computed<Located[]>(() =>
     .sort((a, b) => a.finding.severity.localeCompare(b.finding.severity)),
 );
 
-function showEvidence({ finding, run, layer }: Located) {
-  const mark = run.info.marks.find(
-    ({ kind, step }) => kind === finding.rule && step === finding.step,
-  );
-  if (mark) return openMark(run, mark);
+function openPart(name: string) {
+  batch(() => {
+    state.part.value = name;
+    state.view.value = "task";
+  });
+}
+
+export function showEvidence({ finding, run, layer }: Located) {
+  const { rule, picture, statistic } = finding;
+  const mark = run.info.marks.find(({ step }) => step === finding.step);
   batch(() => {
     state.run.value = run.name;
+    state.rule.value = rule;
+    if (!["layer", "curves", "steps"].includes(picture)) return openPart(picture);
+    if (picture === "steps" && mark) return openMark(run, mark);
     setTime({ zoom: null });
     moveCursorToStep(run, finding.step);
-    if (layer) return openLayer(layer);
-    const cited = finding.statistic || "logs/loss";
-    state.statistics.value = [...new Set([...ruleOf(finding).needs, cited])];
+    if (picture === "layer" && layer) return openLayer(layer);
+    if (picture === "steps" && run.info.traced) {
+      state.view.value = "steps";
+      return;
+    }
+    state.statistics.value = [...new Set([...ruleOf(finding).needs, statistic])];
     state.values.value = "absolute";
     state.separate.value = true;
     state.view.value = "curves";
@@ -74,7 +83,7 @@ export function SeverityMark({ layers, run }: { layers: Layer[]; run?: Run }) {
 }
 
 export function FindingText({ item, linked }: { item: Located; linked?: boolean }) {
-  const { finding, run, layer } = item;
+  const { finding, run, layer, explained } = item;
   const group = layer && linked ? [layer] : [];
   return (
     <div class={`finding entry ${layerClass(group)}`} {...hoverProps(group)}>
@@ -84,6 +93,7 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
       <div>
         <h3>
           {ruleOf(finding).title} in {labelled(finding.layer, finding.kind) || "the model"}
+          {finding.severity === "hint" && <small>hint</small>}
           <small>since step {formatCount(finding.step)}</small>
           {runs.value.length > 1 && (
             <small>
@@ -91,7 +101,7 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
             </small>
           )}
         </h3>
-        {finding.source && (
+        {finding.source && !explained && (
           <p>
             <code class="source" title="The line to change">
               {finding.source}
@@ -99,9 +109,9 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
           </p>
         )}
         <p>{finding.evidence}</p>
-        <p class="advice">{finding.advice}</p>
+        <p class="advice">{explained || finding.advice}</p>
       </div>
-      {linked && (
+      {linked && finding.picture && (
         <button type="button" class="text-button accent" onClick={() => showEvidence(item)}>
           Show evidence
           <Icon name="right" size={14} />
@@ -179,6 +189,9 @@ export function Findings() {
       )}
       {partial.length > 0 && <NotChecked partial={partial} />}
       {waiting ?? (clean.length > 0 && <NoFindings clean={clean} named={items.length > 0} />)}
+      <button type="button" class="text-button accent more" onClick={() => openPart(CHECKLIST)}>
+        Show the checklist, with hints
+      </button>
       {runNotes().map((note) => (
         <p key={note} class="clean">
           <Icon name="info" size={20} />

@@ -5,6 +5,7 @@ import { Swatch } from "../chart/Legend";
 import { lineChart } from "../chart/lineChart";
 import { type Line, tablesOf } from "../chart/lines";
 import { axisLabel, describe, layerStatistics } from "../data/catalog";
+import { asked, type Located, leadingWith } from "../data/checklist";
 import {
   curvesOf,
   type Layer,
@@ -24,9 +25,7 @@ import { Page } from "../shell/messages";
 import { state } from "../state";
 import { DIAMOND, dash, shape, theme } from "../theme";
 import { Distributions } from "./Distributions";
-import { FindingText, findings, type Located } from "./Findings";
-
-const isAsked = ({ run }: Located) => run.name === state.run.value;
+import { FindingText, findings } from "./Findings";
 
 export function LayerView() {
   const layer = focused.value;
@@ -46,10 +45,8 @@ export function LayerView() {
         </p>
       )}
       <Heading layer={layer} />
-      {findings.value
+      {leadingWith(asked.value, findings.value)
         .filter((item) => item.layer === layer)
-        // The finding that led here comes first.
-        .sort((a, b) => +isAsked(b) - +isAsked(a))
         .map((item, i) => (
           <Evidence key={i} item={item} layer={layer} />
         ))}
@@ -140,7 +137,7 @@ function Evidence({ item, layer }: { item: Located; layer: Layer }) {
         { ...line, marked: since < 0 ? undefined : since },
       ],
       label: axisLabel(line.statistic),
-      scale: cited ? "log" : "auto",
+      scale: cited ? cited.scale : "auto",
       guides: threshold ? [threshold] : [],
       groups: [[run]],
       key: [{ label: "First seen", color: theme.value.muted, shape: shape(DIAMOND), hollow: true }],
@@ -148,8 +145,8 @@ function Evidence({ item, layer }: { item: Located; layer: Layer }) {
   };
   return (
     <div class="evidence">
-      <FindingText item={item} />
-      {statistic && (
+      <FindingText item={item} linked={finding.picture !== "layer"} />
+      {finding.picture === "layer" && (
         <Card
           title={`Evidence: ${label}`}
           hint={`${about} The faint lines are other layers.`}

@@ -2,6 +2,7 @@
 
 import { Card } from "../chart/Card";
 import { zoomTime } from "../chart/overTime";
+import { asked, leadingWith } from "../data/checklist";
 import type { Run } from "../data/run";
 import { askedSteps, openMark, tracedRun, tracedRuns, visibleSteps } from "../data/trace";
 import { bound, Choice, Select } from "../shell/controls";
@@ -26,11 +27,12 @@ export function Steps() {
   const steps = visibleSteps(run);
   const marks = run.info.marks.filter(({ step }) => steps[0] <= step && step <= steps[1]);
   const file = () => [run.name, `steps ${steps.join("-")}`];
-  const explained = findings.value.filter(
-    (item) =>
-      item.run === run &&
-      marks.some(({ kind, step }) => kind === item.finding.rule && step === item.finding.step),
-  );
+  const explained = leadingWith(
+    asked.value.filter(({ finding }) => finding.picture === "steps"),
+    findings.value.filter(({ finding }) =>
+      marks.some(({ kind, step }) => kind === finding.rule && step === finding.step),
+    ),
+  ).filter((item) => item.run === run);
   return (
     <>
       <Toolbar run={run} />

@@ -126,7 +126,7 @@ class Subject(NamedTuple):
 def drawn(charts: Iterable[Chart], otherwise: str, notes: Iterable[str] = ()) -> Drawn:
     """Leaves out the charts that have no number. `otherwise` says why, if that leaves none."""
     kept = [chart for chart in charts if chart.has_number]
-    return Drawn(kept, [*filter(None, notes)]) if kept else nothing(otherwise)
+    return Drawn(kept, [*dict.fromkeys(filter(None, notes))]) if kept else nothing(otherwise)
 
 
 def nothing(reason: str) -> Drawn:
@@ -140,7 +140,7 @@ def unknown(gap: NotChecked) -> Drawn:
 def range_row(label: str, values: Values, tone: Tone = "measured") -> Row:
     if math.isnan(values.mean):
         return Row(label, "all NaN or Inf" if values.nonfinite else "not recorded")
-    text = f"mean {number(values.mean)} ± {number(values.std)}"
+    text = f"mean {number(values.mean or 0)} ± {number(values.std)}"
     if not math.isnan(values.low):
         text = f"{span(values).removeprefix('from ')}, {text}"
     text += ", and some NaN or Inf" * bool(values.nonfinite)

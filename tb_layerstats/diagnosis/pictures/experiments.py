@@ -51,9 +51,11 @@ def _beginning(run: RunView, outcome: Outcome) -> Rows:
             label = run.label(names[place])
             if place == first:
                 rows.append(Row(label, "it begins here", place + 1, "fault"))
+            elif place < first:
+                rows.append(Row(label, "not seen here", place + 1))
             else:
-                rows.append(Row(label, "", place + 1, "measured" if place < first else "reference"))
-    axis = "Layer, in the order in which they return"
+                rows.append(Row(label, "comes after it", place + 1, "reference"))
+    axis = "Place in the forward pass"
     return Rows(axis, rows, "dot", "Where it begins", unit="count", includes=[1, len(names)])
 
 

@@ -1,5 +1,6 @@
-"""The loss against its baseline, in both of the model's modes, and for a neglected class."""
+"""The loss against its baseline, the shapes that it gets, both modes, and a neglected class."""
 
+import itertools
 import math
 
 import numpy as np
@@ -14,6 +15,7 @@ from tb_layerstats.diagnosis.pictures.charts import (
     Level,
     Line,
     Lines,
+    Row,
     Rows,
     Subject,
     caption_of,
@@ -22,6 +24,7 @@ from tb_layerstats.diagnosis.pictures.charts import (
     line,
     number_row,
     summaries_of,
+    unknown,
 )
 
 _POINTS = 100  # Training's loss is drawn as the means of so many stretches of steps.
@@ -86,11 +89,32 @@ def _predictions(run: RunView) -> Drawn:
         for found in [o.neglected for _, o in summaries_of(run, output) if o.neglected.among][-1:]:
             rows = [
                 count_row(f"Have the label {found.label}", found.examples, "reference"),
-                count_row("Are predicted to", found.predictions),
+                count_row("Are given it by the model", found.predictions),
             ]
             axis = f"Examples, of {found.among:,}"
             charts.append(Rows(axis, rows, caption=caption_of(run, output), unit="count"))
     return drawn(charts, "Predictions are counted only for an output with a few classes.")
+
+
+def _shapes(run: RunView) -> Drawn:
+    if not run.progress.latest_outputs and (gap := missing.loss(run)):
+        return unknown(gap)
+    charts, notes = [], []
+    for latest in run.progress.latest_outputs:
+        output = next((o for _, o in summaries_of(run, latest) if o.broadcasts), latest)
+        axes = [*itertools.zip_longest(output.output_shape, output.target_shape)]
+        rows = [
+            Row(f"{whose}, axis {axis}", "has no such axis")
+            if size is None
+            else count_row(f"{whose}, axis {axis}", size)
+            for axis, sizes in enumerate(axes, 1)
+            for whose, size in zip(("Outputs", "Targets"), sizes, strict=True)
+        ]
+        rows = rows or [count_row("Outputs", 1), count_row("Targets", 1)]
+        caption = caption_of(run, output)
+        charts.append(Rows("Size for one example", rows, caption=caption, unit="count"))
+        notes.append(f"{output.loss_name} broadcasts one against the other." * output.broadcasts)
+    return drawn(charts, "The shapes were not recorded.", notes)
 
 
 SUBJECTS: dict[TaskPart, Subject] = {
@@ -99,6 +123,12 @@ SUBJECTS: dict[TaskPart, Subject] = {
         "A model that has learnt something lies under the baseline, and one that overfits has a "
         "validation loss that turns up.",
         _loss,
+    ),
+    "shapes": Subject(
+        "Shapes",
+        "Outputs and targets should have the same axes, except that labels have none for the "
+        "classes.",
+        _shapes,
     ),
     "modes": Subject(
         "Training and inference mode",

@@ -80,10 +80,9 @@ def _overlap(run: RunView) -> Drawn:
         if isinstance(answer, NotChecked):
             return unknown(answer)
         return nothing("No validation was compared with training.")
-    rows = [
-        share_row("Found in training", overlap.share, "validation"),
-        share_row("By chance, at most", overlap.chance, "reference"),
-    ]
+    rows = [share_row("Found in training", overlap.share, "validation")]
+    if overlap.shared:
+        rows.append(share_row("By chance, at most", overlap.chance, "reference"))
     if not math.isnan(overlap.least_share):
         rows.append(share_row("In another evaluation", overlap.least_share, "reference"))
     notes = [f"{overlap.shared:,} of {overlap.examples:,} examples of validation were found."]

@@ -1,6 +1,5 @@
-"""The values and shapes of the inputs, the targets and the outputs."""
+"""The values of the inputs, the targets and the outputs."""
 
-import itertools
 import math
 
 from tb_layerstats.diagnosis.evidence import missing
@@ -13,7 +12,6 @@ from tb_layerstats.diagnosis.pictures.charts import (
     Rows,
     Subject,
     caption_of,
-    count_row,
     drawn,
     range_row,
     summaries_of,
@@ -24,6 +22,7 @@ from tb_layerstats.task.losses import BOUNDS, CATEGORICAL
 from tb_layerstats.task.summary import OutputSummary, Values
 
 _USUAL = Row("A usual size", "mean 0 ± 1", 0, "reference", std=1)
+_IGNORED = "A label under 0, such as −100, may be one that the loss is told to ignore."
 _TAKES = {
     "values": ("any values", -math.inf, math.inf),
     "probability": ("a probability for each unit", 0, 1),
@@ -55,8 +54,8 @@ def _inputs(run: RunView) -> Drawn:
         rows += [range_row(f"Into {run.label(kernel)}", _first_values(run, r)) for r in before[-1:]]
     rows += [_USUAL] * (not has_ids and any(row.has_number for row in rows))
     notes = [
-        f"They are of {stream.examples:,} examples of training." * bool(stream.examples),
-        "They are ids for an embedding, so their size does not matter." * has_ids,
+        f"{stream.examples:,} examples of training were seen." * bool(stream.examples),
+        "The inputs are ids for an embedding, so their size does not matter." * has_ids,
     ]
     return drawn([Rows("Value", rows, "range")], "No numeric inputs were recorded.", notes)
 
@@ -77,7 +76,7 @@ def _over_time(run: RunView, output: OutputSummary, field: str) -> list[Row]:
 
 
 def _targets(run: RunView) -> Drawn:
-    charts = []
+    charts, notes = [], []
     for output in run.progress.latest_outputs:
         rows = _over_time(run, output, "targets")
         if output.expects == "values":
@@ -85,11 +84,12 @@ def _targets(run: RunView) -> Drawn:
         elif output.expects in CATEGORICAL and math.isnan(output.target_sums.mean):
             last = max(output.output_shape[-1:], default=1) - 1
             rows.append(_allowed("The loss takes", f"labels from 0 to {last:,}", 0, last))
+            notes.append(_IGNORED * (output.targets.low < 0))
         elif output.expects in _TAKES or output.goes_negative:
             rows.append(_allowed("The loss takes", "targets from 0 to 1", 0, 1))
         charts.append(Rows("Value", rows, "range", caption_of(run, output)))
     own = range_row("Training's targets", run.progress.task.training.targets)
-    return drawn(charts or [Rows("Value", [own], "range")], "The targets were not seen.")
+    return drawn(charts or [Rows("Value", [own], "range")], "The targets were not seen.", notes)
 
 
 def _outputs(run: RunView) -> Drawn:
@@ -131,27 +131,6 @@ def _activations(run: RunView, output: OutputSummary) -> list[Row]:
     return rows
 
 
-def _shapes(run: RunView) -> Drawn:
-    if not run.progress.latest_outputs and (gap := missing.loss(run)):
-        return unknown(gap)
-    charts, notes = [], []
-    for latest in run.progress.latest_outputs:
-        output = next((o for _, o in summaries_of(run, latest) if o.broadcasts), latest)
-        axes = [*itertools.zip_longest(output.output_shape, output.target_shape)]
-        rows = [
-            Row(f"{whose}, axis {axis}", "has no such axis")
-            if size is None
-            else count_row(f"{whose}, axis {axis}", size)
-            for axis, sizes in enumerate(axes, 1)
-            for whose, size in zip(("Outputs", "Targets"), sizes, strict=True)
-        ]
-        rows = rows or [count_row("Outputs", 1), count_row("Targets", 1)]
-        caption = caption_of(run, output)
-        charts.append(Rows("Size for one example", rows, caption=caption, unit="count"))
-        notes.append(f"{output.loss_name} broadcasts one against the other." * output.broadcasts)
-    return drawn(charts, "The shapes were not recorded.", notes)
-
-
 SUBJECTS: dict[TaskPart, Subject] = {
     "inputs": Subject(
         "Inputs",
@@ -168,11 +147,5 @@ SUBJECTS: dict[TaskPart, Subject] = {
         "Outputs against the loss",
         "What the output can give should be what the loss takes, and should reach the targets.",
         _outputs,
-    ),
-    "shapes": Subject(
-        "Shapes",
-        "Outputs and targets should have the same axes, except that labels have none for the "
-        "classes.",
-        _shapes,
     ),
 }
