@@ -8,8 +8,10 @@ from docs.rule_programs import needs_ranks, printed, train
 from tb_layerstats.diagnosis import Diagnosis
 from tb_layerstats.diagnosis.answer import CLEAR
 from tb_layerstats.diagnosis.catalog import HINTS, RULES
+from tb_layerstats.diagnosis.checklist import checklist
 from tb_layerstats.storage.logdir import load_runs
 from tests.diagnosis.prefixes import assert_what_is_certain_stays
+from tests.diagnosis.shown import assert_its_picture_has_data
 from tests.printed import assert_reads_alike
 
 torch = pytest.importorskip("torch")
@@ -41,6 +43,10 @@ def test_the_example_breaks_the_program(rule, tmp_path, monkeypatch):
     else:
         assert [finding.rule for finding in ls.diagnose("runs")] == [rule.name]
     assert_what_is_certain_stays(broken)
+    [finding] = next(c.findings for c in checklist(Diagnosis(broken)) if c.rule == rule.name)
+    assert bool(finding.picture) == bool(rule.picture)
+    if finding.picture:
+        assert_its_picture_has_data(broken, finding)
     assert_reads_alike(shown(rule), printed(rule), f"python -m docs.make_rules {rule.name}")
 
 
