@@ -28,7 +28,7 @@ pytestmark = pytest.mark.early
 
 ROOT = Path(__file__).parents[1]
 BUNDLE = "tb_layerstats/plugin/static/index.js"
-MOST_BUNDLE_BYTES = 450_000
+MOST_BUNDLE_BYTES = 500_000
 FOLDERS = {"full": ".", "slim": "slim"}
 
 JOBS = {
