@@ -103,6 +103,9 @@ class LoadedRun:
     @functools.cached_property
     def checks(self) -> list[Check]:
         checks = checklist(self._diagnosis)
+        if doubt := self.condition.doubt:
+            unsure = functools.partial(replace, state="not checked", reason=doubt)
+            checks = [unsure(check) if check.state == "clear" else check for check in checks]
         return [replace(check, reason=self._with_true_reason(check.reason)) for check in checks]
 
     def _with_true_reason(self, text: str) -> str:

@@ -13,6 +13,7 @@ from tb_layerstats.diagnosis.catalog import HINTS, RULES
 from tb_layerstats.diagnosis.checklist import checklist
 from tb_layerstats.diagnosis.picture import TaskPart
 from tb_layerstats.diagnosis.pictures import task_parts
+from tb_layerstats.storage.damage import Damage, Flaw
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs
 from tb_layerstats.storage.trace import NO_NORMS, Block, Trace
@@ -176,6 +177,15 @@ def test_a_released_log_says_what_it_lacks(fixture):
     if not history.tasks():
         assert {name for name, part in parts.items() if part.charts} <= {"loss"}
         assert "holds no summary of the data" in parts["inputs"].notes[0]
+
+
+def test_a_damaged_log_clears_nothing_and_denies_nothing():
+    records = history_of(resume=Resume(True)).records
+    assert task_parts(History("", records))["resume"].notes == ["Training was not resumed."]
+    damaged = History("", records, damage=[Damage(Flaw.DAMAGED, "")])
+    assert {check.state for check in checklist(Diagnosis(damaged))} == {"not checked"}
+    notes = [part.notes for part in task_parts(damaged).values()]
+    assert all("The log is damaged" in each[-1] and "not resumed" not in each[0] for each in notes)
 
 
 def test_a_run_without_records_has_no_pictures_and_no_checks():

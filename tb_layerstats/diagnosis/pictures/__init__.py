@@ -38,4 +38,10 @@ def task_parts(history: History) -> dict[TaskPart, Part]:
 def _drawn(run: RunView, name: TaskPart, subject: Subject) -> Drawn:
     # The earliest logs say nothing of the task, but they do hold the loss.
     gap = None if name == "loss" else missing.task(run)
-    return unknown(gap) if gap else subject.draw(run)
+    found = unknown(gap) if gap else subject.draw(run)
+    if not (flaw := run.history.flaw):
+        return found
+    # What is absent from such a log, such as a resume, may well have happened.
+    rest = "this shows only what could be read" if found.charts else "this may have been lost"
+    notes = [*found.notes] if found.charts else []
+    return Drawn(found.charts, [*notes, f"The log {flaw.value}, so {rest}."])
