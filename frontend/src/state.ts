@@ -10,12 +10,14 @@ const isText: Check = (value) => typeof value === "string";
 const isFlag: Check = (value) => typeof value === "boolean";
 const isTexts: Check = (value) => Array.isArray(value) && value.every(isText);
 const isShare: Check = (value) => typeof value === "number" && value >= 0 && value < 1;
+const isCount: Check = (value) => Number.isInteger(value) && (value as number) >= 0;
 const isRange: Check = (value) =>
   Array.isArray(value) && value.length === 2 && value.every(Number.isFinite) && value[0] < value[1];
 
 interface Setting {
   value: Signal<unknown>;
-  load(): void;
+  /** Returns whether the URL held something new. */
+  load(): boolean;
   /** Returns whether the URL has changed. */
   save(isNewPage?: boolean): boolean;
 }
@@ -41,9 +43,10 @@ function setting<T>(key: string, fallback: T, check: Check, implied?: Signal<T>)
   };
   const value = signal(read());
   const load = () => {
-    if (readUrl(key) === inUrl) return;
+    if (readUrl(key) === inUrl) return false;
     inUrl = readUrl(key);
     value.value = read();
+    return true;
   };
   const save = (isNewPage?: boolean) => {
     const [before, text] = [inUrl, encode(value.value ?? implied?.value ?? fallback)];
@@ -85,6 +88,7 @@ export const state = {
   runFilter: setting<string>("runFilter", "", isText),
   runSort: setting<string>("runSort", "", isText),
   runsDescending: setting<boolean>("runsDescending", false, isFlag),
+  runPage: setting<number>("runPage", 0, isCount),
   metrics: choice("metrics", "final", "best"),
 
   axis: choice("axis", "step", "epoch"),
@@ -94,7 +98,12 @@ export const state = {
   zoom: setting<Range | null>("zoom", null, isRange),
 
   layers: setting<string[] | null>("layers", null, isTexts),
+  /** The user's changes to `layers`, or to the default that each filter has. */
+  ticked: setting<string[]>("ticked", [], isTexts),
+  unticked: setting<string[]>("unticked", [], isTexts),
   filter: setting<string>("filter", "", isText),
+  /** The part of the repeated blocks that is followed, for as long as it is also the filter. */
+  followed: setting<string>("followed", "", isText),
   fold: setting<boolean | null>("fold", null, isFlag),
   unfolded: setting<string[]>("unfolded", [], isTexts),
   folded: setting<string[]>("folded", [], isTexts),
@@ -105,6 +114,7 @@ export const state = {
   heat: setting<string>("heat", "", isText),
   sort: setting<string>("sort", "", isText),
   descending: setting<boolean>("descending", false, isFlag),
+  page: setting<number>("page", 0, isCount),
 
   plane: choice("plane", "paths", "chain"),
   pathColor: choice("pathColor", "time", "layer"),
@@ -121,6 +131,45 @@ export const state = {
 };
 
 export type View = typeof state.view.value;
+
+let isRestoring = false;
+
+/** Counts the times that the address has changed the state, as Back and Forward do. */
+export const restores = signal(0);
+
+/** A table starts on its first page when the user changes its rows, but not when Back does. */
+function restartOn(page: Signal<number>, causes: Signal<unknown>[]) {
+  let isFirst = true;
+  effect(() => {
+    for (const cause of causes) cause.value;
+    if (!isFirst && !isRestoring) page.value = 0;
+    isFirst = false;
+  });
+}
+
+restartOn(state.page, [state.filter, state.fold, state.sort, state.descending, state.runs]);
+restartOn(state.runPage, [state.runFilter, state.runSort, state.runsDescending]);
+
+/** Goes back to the layers that are ticked by default, or to exactly these. */
+export function resetTicks(keys: string[] | null = null) {
+  batch(() => {
+    state.layers.value = keys;
+    state.ticked.value = [];
+    state.unticked.value = [];
+  });
+}
+
+/** Ends the cursor, the zooms and the ticks, which were set to look at one run and suit no other. */
+export function showWholeRun() {
+  const { time, zoom, planeX, planeY } = state;
+  batch(() => {
+    for (const each of [time, zoom, planeX, planeY]) each.value = null;
+    state.heldIn.value = "";
+    state.run.value = "";
+    state.rule.value = "";
+    resetTicks();
+  });
+}
 
 const settingOf = (value: Signal<unknown>) =>
   settings.find((each) => each.value === value) as Setting;
@@ -151,15 +200,20 @@ export function mirrorInUrl() {
     for (const { value } of [...settings, { value: defaultRuns }]) value.value;
     saveSoon();
   });
-  // Back must work at once, so a new page does not wait.
+  // Back must work at once, so a new page does not wait, nor does a table's place on the old one.
   effect(() => {
-    for (const value of [state.view, state.layer]) value.value;
+    for (const value of [state.view, state.layer, state.page, state.runPage]) value.value;
     queueMicrotask(save);
   });
   onUrlChange(() => {
-    batch(() => {
-      for (const { load } of settings) load();
-    });
+    isRestoring = true;
+    try {
+      batch(() => {
+        if (settings.filter(({ load }) => load()).length) restores.value++;
+      });
+    } finally {
+      isRestoring = false;
+    }
     saveSoon();
   });
 }

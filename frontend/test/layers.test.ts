@@ -3,8 +3,8 @@ import { beforeEach, test } from "node:test";
 import { outline, rows, spanOf, toggleBlock } from "../src/data/blocks";
 import { layerLabel, layers } from "../src/data/layers";
 import { families, patternOf } from "../src/data/repeats";
-import { filtered, focused, selected, tickLayers } from "../src/data/selection";
-import { state } from "../src/state";
+import { filtered, focused, followPart, selected, tickLayers } from "../src/data/selection";
+import { resetTicks, state } from "../src/state";
 import { load, weight } from "./plugin";
 
 const labels = () => layers.value.map(layerLabel);
@@ -13,7 +13,7 @@ const many = (count: number, name: (i: number) => string) =>
 
 beforeEach(() => {
   state.filter.value = "";
-  state.layers.value = null;
+  resetTicks();
   state.unfolded.value = [];
 });
 
@@ -80,10 +80,10 @@ test("one part can be followed through all repeated blocks", async () => {
   await load({ a: { names: ["embed", ...TRANSFORMER] } });
   const [places] = families.value;
   deepEqual([...new Set(places.map(({ part }) => part))], PARTS.slice(0, 4));
-  state.filter.value = patternOf(places[3]);
+  followPart(patternOf(places[0]));
   deepEqual(
     filtered.value.map(layerLabel),
-    many(24, (i) => `net/blocks/${i}/attn`),
+    many(24, (i) => `net/blocks/${i}/norm`),
   );
 });
 

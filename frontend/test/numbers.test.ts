@@ -4,7 +4,6 @@ import { exactAxis, extent } from "../src/chart/axes";
 import { csvCell, fileName } from "../src/chart/download";
 import { smoothed } from "../src/chart/lines";
 import { unpack } from "../src/data/api";
-import { normsByLayer } from "../src/data/trace";
 import { formatNumber, listed, matcher } from "../src/format";
 import { sortedBy } from "../src/sorting";
 
@@ -63,10 +62,4 @@ test("sorting puts what is absent last, in either direction", () => {
     sortedBy(values, (value) => value, true),
     [Infinity, 10, 2, -1, NaN, undefined],
   );
-});
-
-test("a layer's usual norm is its median before the leap, and absent is not broken", () => {
-  const values = Buffer.from(Float32Array.of(1, 3, -1, 20, NaN).buffer).toString("base64");
-  const answer = { count: 5, steps: [1, 2, 3, 4, 5], series: [{ layer: "a", values }] };
-  deepEqual(normsByLayer(answer, 4).get("a"), Float64Array.of(0.5, 1.5, NaN, 10, Infinity));
 });

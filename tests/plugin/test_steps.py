@@ -4,7 +4,7 @@ import numpy as np
 
 from tb_layerstats.plugin import steps
 from tb_layerstats.storage.history import History
-from tb_layerstats.storage.trace import Block, Flag, Trace
+from tb_layerstats.storage.trace import Block, Flag, LayerNorms, Trace
 from tests.plugin.logs import make_record, make_rows
 
 
@@ -24,3 +24,13 @@ def test_a_million_steps_are_thinned_and_lose_no_extreme():
     np.testing.assert_array_equal(sent, rows["loss"][np.array(answer["steps"]) - 1])
     assert steps.trace(history, 500_000, 501_999)["steps"] == list(range(500_000, 502_000))
     assert steps.trace(history, 9, 5)["steps"] == []
+
+
+def test_a_range_inside_a_leap_learns_where_that_leap_began():
+    kept = np.r_[52:140, 252:300, 400:410]
+    norms = LayerNorms(kept, ("a",), np.ones((len(kept), 1), np.float32))
+    rows = make_rows(500, spike=100)
+    rows["loss"][290] = np.nan
+    history = History("a", [make_record(0, ["a"])], trace=Trace([Block(1, rows, norms)]))
+    onsets = [steps.layer_norms(history, first, 500)["onset"] for first in (0, 130, 200, 400, 450)]
+    assert onsets == [100, 100, 291, None, None]

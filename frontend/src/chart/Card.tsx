@@ -103,6 +103,7 @@ export function Card({
                 key={`${spec.run?.name} ${i}`}
                 spec={spec}
                 label={title}
+                isZoomed={chart.zoomed}
                 height={spec.height ?? chart.height ?? height}
               />
             ))}

@@ -1,5 +1,6 @@
 import { range } from "d3-array";
 import { type Layer, layerColor, layerLabel, layers } from "../data/layers";
+import { shortName } from "../data/names";
 import { runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
 import { plural, shortened } from "../format";
@@ -80,13 +81,13 @@ function Item({ item }: { item: LegendItem }) {
     return (
       <span class="legend-ramp">
         <b>{item.label}</b>
-        <span>{shortened(item.from, 160)}</span>
+        <span>{shortName(item.from, 160)}</span>
         <svg width="128" height="10" aria-hidden="true" shape-rendering="crispEdges">
           {range(64).map((i) => (
             <rect key={i} x={2 * i} width="2" height="10" fill={item.ramp(i / 63)} />
           ))}
         </svg>
-        <span>{shortened(item.to, 160)}</span>
+        <span>{shortName(item.to, 160)}</span>
       </span>
     );
   }
@@ -94,7 +95,7 @@ function Item({ item }: { item: LegendItem }) {
   const content = (
     <>
       <Swatch {...item} />
-      <span>{shortened(label, 220)}</span>
+      <span>{(layer ? shortName : shortened)(label, 220)}</span>
     </>
   );
   if (!layer) return <span>{content}</span>;

@@ -55,18 +55,28 @@ export interface PanelSpec {
   /** Called with the dragged ranges, or with none for a double click. */
   zoom?(x?: Range, y?: Range): void;
   zoomsY?: boolean;
-  /** The cells of a grid, which the arrow keys then visit one by one. */
+  /** The rows of a grid, which the arrow keys then visit one by one. */
   rows?: number;
-  columns?: number;
+  /** The values of x that they visit, rising. */
+  xs?(): ArrayLike<number>;
 }
 
 type Point = { x: number; y: number };
+type Place = { clientX: number; clientY: number };
 type Gesture = { from?: Point; to?: Point; hit?: Hit };
 
 const LEAST_DRAG = 6;
+const DOUBLE_CLICK_MS = 400;
 const isDrag = ({ from, to }: Gesture) => !!from && !!to && Math.abs(to.x - from.x) > LEAST_DRAG;
 
-export function Panel({ spec, label, height }: { spec: PanelSpec; label: string; height: number }) {
+interface Props {
+  spec: PanelSpec;
+  label: string;
+  isZoomed?: boolean;
+}
+
+export function Panel({ height, ...props }: Props & { height: number }) {
+  const { spec } = props;
   const [box, size] = useSize();
   return (
     <div class="panel">
@@ -78,7 +88,7 @@ export function Panel({ spec, label, height }: { spec: PanelSpec; label: string;
         </div>
       )}
       <div ref={box} class="panel-area" style={{ minHeight: `${height}px` }}>
-        {size.width > 100 && <Drawing spec={spec} size={size} label={label} />}
+        {size.width > 100 && <Drawing {...props} size={size} />}
       </div>
       {spec.warning && (
         <p class="panel-warning">
@@ -116,20 +126,36 @@ function draw(spec: PanelSpec, size: Size) {
   return { svg, frame };
 }
 
-function Drawing({ spec, size, label }: { spec: PanelSpec; size: Size; label: string }) {
+function Drawing({ spec, size, label, isZoomed }: Props & { size: Size }) {
   const { svg, frame } = useMemo(() => draw(spec, size), [spec, size]);
   const holder = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => holder.current?.replaceChildren(svg), [svg]);
 
   const gesture = useSignal<Gesture>({});
-  const show = (next: Gesture, event?: { clientX: number; clientY: number }) => {
+  const shownAt = useRef<Place | undefined>(undefined);
+  const show = (next: Gesture, event?: Place) => {
     gesture.value = next;
+    shownAt.current = event;
     hover(next.hit?.layers ?? []);
     tooltip.value = next.hit && event && { ...next.hit.tip, x: event.clientX, y: event.clientY };
   };
-  useEffect(() => () => void (gesture.peek().hit && show({})), []);
+  const click = useRef<ReturnType<typeof setTimeout> | undefined>(undefined);
+  useLayoutEffect(
+    () => () => {
+      clearTimeout(click.current);
+      if (gesture.peek().hit) show({});
+    },
+    [],
+  );
+  // The chart has changed under a pointer at rest.
+  useEffect(() => {
+    const [before, place] = [gesture.peek(), shownAt.current];
+    if (!before.hit || !place) return;
+    const { x, y } = locate(place);
+    show({ ...before, hit: spec.probe?.(frame, x, y) }, place);
+  }, [frame]);
 
-  const locate = (event: PointerEvent): Point => {
+  const locate = (event: Place): Point => {
     const { left, top } = svg.getBoundingClientRect();
     return {
       x: Math.min(frame.right, Math.max(frame.left, event.clientX - left)),
@@ -138,6 +164,7 @@ function Drawing({ spec, size, label }: { spec: PanelSpec; size: Size; label: st
   };
   const press = (event: PointerEvent) => {
     if (event.button) return;
+    clearTimeout(click.current);
     isByPointer.current = true;
     (event.currentTarget as Element).setPointerCapture(event.pointerId);
     gesture.value = { ...gesture.value, from: locate(event) };
@@ -150,7 +177,13 @@ function Drawing({ spec, size, label }: { spec: PanelSpec; size: Size; label: st
     const [{ from }, to] = [gesture.value, locate(event)];
     if (!from) return;
     show({});
-    if (!isDrag({ from, to })) return spec.probe?.(frame, to.x, to.y)?.activate?.();
+    if (!isDrag({ from, to })) {
+      const activate = spec.probe?.(frame, to.x, to.y)?.activate;
+      // This may be the first half of the double click that zooms out.
+      if (activate && isZoomed) click.current = setTimeout(activate, DOUBLE_CLICK_MS);
+      else activate?.();
+      return;
+    }
     const span = (a: number, b: number) =>
       [a, b].map((end) => Number(end.toPrecision(8))).sort((p, q) => p - q) as Range;
     const tall = Math.abs(to.y - from.y) > LEAST_DRAG;
@@ -195,7 +228,10 @@ function Drawing({ spec, size, label }: { spec: PanelSpec; size: Size; label: st
         onPointerMove={move}
         onPointerUp={release}
         onPointerLeave={() => show({})}
-        onDblClick={() => spec.zoom?.()}
+        onDblClick={() => {
+          clearTimeout(click.current);
+          spec.zoom?.();
+        }}
       >
         <clipPath id={clip}>
           <rect

@@ -9,10 +9,14 @@ import type { Colors } from "./raster";
 /** Two seeds differ by up to about this ratio, which should look faint. */
 const LEAST_RATIO = 10;
 
-/** The ramp diverges from 1 for ratios, and from 0 for differences and values of both signs. */
+/**
+ * The ramp diverges from 1 for ratios, and from 0 for differences and values of both signs. Shares
+ * run from 0 to 100%, unless the scale `isTight`.
+ */
 export function colorScale(
   name: string,
   arrays: Float64Array[],
+  isTight = false,
 ): Colors & { legend: LegendItem[] } {
   const { label, unit, isRelative } = describe(name);
   let [low, high] = extent(arrays);
@@ -25,8 +29,8 @@ export function colorScale(
     hasZero && (log || isBlank) ? theme.value[isRatio ? "zeroRatio" : "zero"] : undefined;
   if (log) [low] = extent(arrays, isSize);
   if (isRatio) high = Math.max(LEAST_RATIO, high, 1 / low);
-  else if (isSigned) high = unit === "%" ? 1 : Math.max(-low, high) || 1;
-  else if (unit === "%") [low, high] = [0, 1];
+  else if (isSigned) high = unit === "%" && !isTight ? 1 : Math.max(-low, high) || 1;
+  else if (unit === "%" && !isTight) [low, high] = [0, 1];
   if (isRatio || isSigned) low = isRatio ? 1 / high : -high;
 
   const lift = log ? Math.log : Number;

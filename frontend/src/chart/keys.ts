@@ -1,5 +1,6 @@
 /** Does by keyboard what the pointer does on a chart: reading values, opening, and zooming. */
 
+import { bisectCenter, range } from "d3-array";
 import type { Range } from "../state";
 import type { Frame, PanelSpec } from "./Panel";
 
@@ -14,14 +15,23 @@ const MOVES: Record<string, [axis: 0 | 1, direction: number] | undefined> = {
   ArrowDown: [1, 1],
 };
 
-const stopsOf = (spec: PanelSpec) => [spec.columns || STOPS, spec.rows || STOPS];
+const middles = (count: number) => range(count).map((i) => (i + 0.5) / count);
 
-/** The middle of the cell that holds the spot. */
-export function pixelOf(spec: PanelSpec, { left, right, top, bottom }: Frame, spot: Spot): Spot {
-  const [x, y] = stopsOf(spec).map(
-    (stops, i) => (Math.floor(spot[i] * stops + 1e-6) + 0.5) / stops,
-  );
-  return [left + x * (right - left), top + y * (bottom - top)];
+/** The shares of the width and of the height at which the keys stop. */
+function stopsOf(spec: PanelSpec, { left, right, x }: Frame): number[][] {
+  const own = Array.from(spec.xs?.() ?? [], (value) => (x(value) - left) / (right - left));
+  const inView = own.filter((share) => share >= 0 && share <= 1);
+  return [inView.length ? inView : middles(STOPS), middles(spec.rows || STOPS)];
+}
+
+/** A spot halfway between two stops belongs to the later one. */
+const nearest = (stops: number[], share: number) => bisectCenter(stops, share + 1e-9);
+
+/** The stop that is nearest to the spot. Rounding must not put it just before its own value. */
+export function pixelOf(spec: PanelSpec, frame: Frame, spot: Spot): Spot {
+  const { left, right, top, bottom } = frame;
+  const [x, y] = stopsOf(spec, frame).map((stops, i) => stops[nearest(stops, spot[i])]);
+  return [left + x * (right - left) + 1e-7, top + y * (bottom - top)];
 }
 
 /** Acts on a key, which may move `spot`. Returns whether the key has a meaning here. */
@@ -33,9 +43,9 @@ export function operate(event: KeyboardEvent, spec: PanelSpec, frame: Frame, spo
   const move = MOVES[event.key];
   if (move) {
     const [axis, direction] = move;
-    const stride = 1 / stopsOf(spec)[axis];
-    const next = spot[axis] + direction * stride * (event.shiftKey ? 10 : 1);
-    spot[axis] = Math.min(1 - stride / 2, Math.max(0, next));
+    const stops = stopsOf(spec, frame)[axis];
+    const next = nearest(stops, spot[axis]) + direction * (event.shiftKey ? 10 : 1);
+    spot[axis] = stops[Math.min(stops.length - 1, Math.max(0, next))];
   } else if (event.key === "Enter") spec.probe?.(frame, x, y)?.activate?.();
   else if (event.key === "-") spec.zoom?.();
   else if (event.key === "+") {

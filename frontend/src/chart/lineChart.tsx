@@ -4,7 +4,14 @@ import { format } from "d3-format";
 import { describe, formatValue, wantsLog } from "../data/catalog";
 import type { Run } from "../data/run";
 import { runColor, runs } from "../data/runs";
-import { describeMoment, indexNear, moveCursorNear, timesOf, visibleRange } from "../data/time";
+import {
+  describeMoment,
+  indexNear,
+  measuredTimes,
+  moveCursorNear,
+  timesOf,
+  visibleRange,
+} from "../data/time";
 import { plural } from "../format";
 import { runLabel } from "../shell/Name";
 import { dash, isHollow, shape, theme } from "../theme";
@@ -100,6 +107,7 @@ export function lineChart(options: Options): Chart {
         overlay: (frame) => <TimeCursor frame={frame} runs={group} />,
         probe: (frame, px, py) =>
           probe(own, frame, px, py, group.length > 1, statistics.length > 1),
+        xs: () => measuredTimes(group),
         zoom: zoomTime,
       };
     }),

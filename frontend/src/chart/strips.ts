@@ -3,7 +3,8 @@
 import * as Plot from "@observablehq/plot";
 import { range } from "d3-array";
 import type { Finding } from "../data/api";
-import { shortened, textWidth } from "../format";
+import { shortName } from "../data/names";
+import { textWidth } from "../format";
 import { theme } from "../theme";
 import { type Axis, MARGIN, type Size, xAxisMark } from "./axes";
 
@@ -42,7 +43,7 @@ export function stripPlot(
   const stride = Math.ceil((LABEL_PIXELS * rows.length) / (height - MARGIN.top - MARGIN.bottom));
   const named = (last < 0 ? [] : [...range(0, last - stride + 1, stride), last]).map((row) => ({
     ...rows[row],
-    name: shortened(rows[row].name, left ? left - gap - 4 : Math.min(300, width / 3)),
+    name: shortName(rows[row].name, left ? left - gap - 4 : Math.min(300, width / 3)),
   }));
   const marginLeft = left ?? gap + 4 + Math.max(0, ...named.map(({ name }) => textWidth(name)));
   const { x, image } = paint(width - marginLeft - MARGIN.right);

@@ -4,6 +4,7 @@ import * as Plot from "@observablehq/plot";
 import { least, range } from "d3-array";
 import { format } from "d3-format";
 import type { TaskChart, TaskLines, TaskRow, TaskRows, Tone } from "../data/api";
+import { shortName } from "../data/names";
 import { formatCount, formatNumber, shortened, textWidth } from "../format";
 import type { Range } from "../state";
 import { theme } from "../theme";
@@ -89,7 +90,7 @@ function rowsPanel(chart: TaskRows, x: Axis): PanelSpec {
     caption: chart.caption,
     height: top + MARGIN.bottom + 4 + rows.length * (isPacked ? PACKED_ROW_PIXELS : ROW_PIXELS),
     rows: rows.length,
-    columns: 1,
+    xs: () => [(x.scale.domain[0] + x.scale.domain[1]) / 2],
     plot: ({ width }) => {
       const { text, muted, grid, axis, surface } = theme.value;
       const longest = Math.max(...rows.map(({ label }) => textWidth(label)));
@@ -149,7 +150,7 @@ function rowsPanel(chart: TaskRows, x: Axis): PanelSpec {
             ? [
                 Plot.text(rows, {
                   y,
-                  text: ({ label }) => shortened(label, left - SIDE),
+                  text: ({ label }) => shortName(label, left - SIDE),
                   frameAnchor: "left",
                   textAnchor: "end",
                   dx: -6,

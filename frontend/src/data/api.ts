@@ -204,7 +204,12 @@ export interface Routes {
   /** With `encoding=base64`. */
   series: { steps: number[]; series: Series<string>[] };
   trace: Trace;
-  layer_norms: { count: number; steps: number[]; series: { layer: string; values: string }[] };
+  layer_norms: {
+    count: number;
+    onset: number | null;
+    steps: number[];
+    series: { layer: string; values: string }[];
+  };
   findings: Finding[];
   checklist: Check[];
   task: TaskPart[];

@@ -2,6 +2,7 @@
 
 import { computed } from "@preact/signals";
 import { group, range } from "d3-array";
+import { plural } from "../format";
 import { state, toggled } from "../state";
 import { shownCurve } from "./baseline";
 import { type Layer, layerLabel, layers } from "./layers";
@@ -90,6 +91,9 @@ export function toggleBlock(block: Block) {
   const { value } = choiceFor(block);
   choiceFor(block).value = toggled(value, [block.name], !value.includes(block.name));
 }
+
+export const clickHint = ({ block, layers: own }: Row) =>
+  block ? `Click to unfold ${plural(own.length, "layer")}` : "Click to open the layer";
 
 export const layerRow = (layer: Layer, within: Block[] = []): Row => ({
   label: layerLabel(layer),

@@ -39,6 +39,9 @@ type Need = (run: Run) => Resource<unknown>;
 /** Otherwise each layer is shown by its largest tensor, and half of the numbers can stay behind. */
 const needsAllTensors = computed(() => state.view.value === "layer" || !!state.tensor.value);
 
+/** The trace route sends so many steps without thinning them. */
+const STRETCH = 1000;
+
 const NO_TABLE = new Resource<Table>(Promise.resolve(new Map()));
 
 function aligned(sent: Float32Array | Float64Array, columns: number[]): Float64Array {
@@ -77,7 +80,7 @@ export class Run {
 
   table(statistic: string): Resource<Table> {
     if (!this.has(statistic)) return NO_TABLE;
-    const hasAll = this.resources.get(`table ${statistic} all`)?.error.value === "";
+    const hasAll = !!this.resources.get(`table ${statistic} all`)?.data.peek();
     const tensors = needsAllTensors.value || hasAll ? "all" : "largest";
     const query = { run: this.name, statistic, tensors, encoding: "base64" };
     return this.resource(
@@ -142,14 +145,17 @@ export class Run {
     );
   }
 
-  layerNorms(steps?: Range): Resource<Routes["layer_norms"]> {
-    const need: Need = (run) => run.layerNorms(steps);
-    return this.resource(
-      `norms ${steps}`,
-      need,
-      () => get("layer_norms", this.query(steps)),
-      "norms",
-    );
+  /** Every step of the stretch that holds this one, where the whole trace comes thinned. */
+  traceAround(step: number): Resource<Routes["trace"]> {
+    const first = step - (step % STRETCH);
+    const steps: Range = [first, first + STRETCH - 1];
+    const need: Need = (run) => run.traceAround(step);
+    return this.resource(`trace ${steps}`, need, () => get("trace", this.query(steps)), "around");
+  }
+
+  layerNorms(steps?: Range, slot = "norms"): Resource<Routes["layer_norms"]> {
+    const need: Need = (run) => run.layerNorms(steps, slot);
+    return this.resource(`norms ${steps}`, need, () => get("layer_norms", this.query(steps)), slot);
   }
 
   distributions(layer: string): Resource<Routes["distributions"]> {

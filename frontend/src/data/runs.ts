@@ -3,7 +3,7 @@
 import { batch, computed, effect, signal, untracked } from "@preact/signals";
 import { listed, plural } from "../format";
 import { byName } from "../sorting";
-import { defaultRuns, openOn, state, toggled } from "../state";
+import { defaultRuns, openOn, showWholeRun, state, toggled } from "../state";
 import { nthRunColor } from "../theme";
 import { get, type Routes, serverError } from "./api";
 import { Run } from "./run";
@@ -48,6 +48,7 @@ export const missingNames = computed(() =>
 export function tickRuns(names: string[], isTicked: boolean) {
   batch(() => {
     state.runs.value = toggled(chosenNames.value, names, isTicked);
+    if (!isTicked && names.includes(state.run.value)) showWholeRun();
     const isDropped = !isTicked && names.includes(state.baseline.value);
     if (isDropped || missingNames.value.length) state.baseline.value = "";
   });

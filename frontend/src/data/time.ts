@@ -11,7 +11,15 @@ import { runs } from "./runs";
 
 /** A hand-written loop need not have epochs. */
 export const hasEpochs = computed(() => runs.value.every((run) => run.epochs.some((e) => e > 0)));
-export const byEpoch = computed(() => state.axis.value === "epoch" && hasEpochs.value);
+
+/** The Steps view is always in steps, and its cursor stops at each of them. */
+export const byEveryStep = computed(
+  () => state.view.value === "steps" && runs.value.some(({ info }) => info.traced),
+);
+export const byEpoch = computed(
+  () => state.axis.value === "epoch" && hasEpochs.value && !byEveryStep.value,
+);
+const unit = computed(() => (byEpoch.value ? "epoch" : "step"));
 export const timeName = computed(() => (byEpoch.value ? "Epoch" : "Step"));
 
 /** NaN inside an epoch of unknown length. */
@@ -26,12 +34,17 @@ function along(xs: Float64Array, ys: Float64Array): (x: number) => number {
 
 /** Places any step of a run on the time axis, also one that was not measured. */
 export const timeOfStep = (run: Run) => (byEpoch.value ? along(run.steps, run.epochs) : Number);
-export const stepOfTime = (run: Run) => (byEpoch.value ? along(run.epochs, run.steps) : Number);
 
-/** Every time at which a chosen run was measured, rising. */
-export const stops = computed(() => {
-  const all = new Set(runs.value.flatMap((run) => [...timesOf(run)].filter(Number.isFinite)));
+/** Every time at which one of these runs was measured, rising. */
+export function measuredTimes(group: Run[]): number[] {
+  const all = new Set(group.flatMap((run) => [...timesOf(run)].filter(Number.isFinite)));
   return [...all].sort((a, b) => a - b);
+}
+
+/** The times at which the cursor stops. */
+export const stops = computed(() => {
+  const measured = measuredTimes(runs.value);
+  return byEveryStep.value ? range(measured[0], (max(runs.value, endOf) ?? 0) + 1) : measured;
 });
 
 /** The trace of a live run goes on past its last measurement. */
@@ -48,7 +61,7 @@ export const fullRange = computed<Range>(() => {
  * whose epochs differ in length then each keep their own moment, until the user moves on.
  */
 const isHeld = computed(
-  () => hasEpochs.value && !!state.heldIn.value && state.heldIn.value !== state.axis.value,
+  () => hasEpochs.value && (state.heldIn.value || state.axis.value) !== unit.value,
 );
 const heldTimesOf = (run: Run) => (byEpoch.value ? run.steps : run.epochs);
 
@@ -99,6 +112,18 @@ export function indexFor(run: Run, statistic: string): number {
   return isOfGradient(statistic) && now >= 0 ? run.info.has_gradients.lastIndexOf(true, now) : now;
 }
 
+/** Why a measurement lacks a statistic in all layers, where that is known. */
+export function whyAbsent(run: Run, statistic: string, index: number): string | undefined {
+  if (!isOfGradient(statistic) || index < 0 || run.info.has_gradients[index]) return undefined;
+  return run.steps[index] === 0
+    ? "Step 0 is before training, so it has no gradient or update."
+    : `No gradient was measured at step ${formatCount(run.steps[index])}.`;
+}
+
+/** The same at the cursor, where an earlier measurement's gradients stand in if there are any. */
+export const whyAbsentNow = (run: Run, statistic: string) =>
+  indexFor(run, statistic) < 0 ? whyAbsent(run, statistic, indexNow(run)) : undefined;
+
 export const isAtCursor = (run: Run, index: number) =>
   cursorsOf([run]).includes(timesOf(run)[index]);
 
@@ -110,7 +135,7 @@ export function setTime(change: { time?: number | null; zoom?: Range | null }) {
     ...change,
   };
   batch(() => {
-    state.heldIn.value = "";
+    state.heldIn.value = unit.value === state.axis.value ? "" : unit.value;
     state.time.value = time;
     state.zoom.value = zoom;
   });
@@ -119,6 +144,14 @@ export function setTime(change: { time?: number | null; zoom?: Range | null }) {
 export function moveCursorTo(index: number) {
   const last = stops.value.length - 1;
   setTime({ time: index >= last ? null : stops.value[Math.max(0, index)] });
+}
+
+/** Moves by so many stops. In Steps, a cursor outside the zoom enters it at the near end instead. */
+export function moveCursorBy(count: number) {
+  const [from, to] = visibleRange.value;
+  const isOutside = byEveryStep.value && (cursor.value < from || cursor.value > to);
+  if (isOutside && Math.abs(count) === 1) moveCursorNear(cursor.value < from ? from : to);
+  else moveCursorTo(cursorIndex.value + count);
 }
 
 export function moveCursorNear(time: number) {
@@ -146,10 +179,10 @@ export function indexNear(run: Run, toPixel: (time: number) => number, x: number
 }
 
 export function setAxis(axis: "step" | "epoch") {
-  const unit = isHeld.value ? state.heldIn.value : byEpoch.value ? "epoch" : "step";
+  const held = isHeld.value ? state.heldIn.value || state.axis.value : unit.value;
   const isSet = state.time.value !== null || state.zoom.value !== null;
   batch(() => {
-    state.heldIn.value = isSet && unit !== axis ? unit : "";
+    state.heldIn.value = isSet && held !== axis ? held : "";
     state.axis.value = axis;
   });
 }

@@ -3,21 +3,29 @@
 import { batch, computed } from "@preact/signals";
 import { median } from "d3-array";
 import { type Range, state } from "../state";
-import { type Mark, type Routes, unpack } from "./api";
+import { type Mark, type Routes, type Trace, unpack } from "./api";
 import { describe } from "./catalog";
 import { type Run, toArray } from "./run";
 import { runs } from "./runs";
-import { fullRange, setTime, stepOfTime, visibleRange } from "./time";
+import { byEveryStep, cursor, fullRange, indexNow, setTime, visibleRange } from "./time";
+
+/** As many as a mark shows before its leap. */
+const CALM_STEPS = 32;
 
 const loggedLoss = (run: Run) =>
   ["logs/loss", ...run.info.statistics].find((name) => run.has(name) && /^logs\/.*loss/.test(name));
 
+const lossIn = ({ steps, values, nonfinite }: Trace) => ({
+  steps,
+  values: toArray(values.loss),
+  broken: nonfinite.loss,
+  isTraced: true,
+});
+
 function tracedLoss(run: Run) {
   const trace = run.info.traced ? run.trace().data.value : undefined;
-  if (!trace) return undefined;
-  const [values, broken] = [toArray(trace.values.loss), trace.nonfinite.loss];
-  const has = broken.length || values.some(Number.isFinite);
-  return has ? { steps: trace.steps, values, broken, isTraced: true } : undefined;
+  const loss = trace && lossIn(trace);
+  return loss?.broken.length || loss?.values.some(Number.isFinite) ? loss : undefined;
 }
 
 /** Each step's own loss; without a trace of it, what training logged at each measurement. */
@@ -31,6 +39,17 @@ export function lossOf(run: Run) {
       isTraced: false,
     }
   );
+}
+
+/** The loss at the cursor: NaN if there is none, and Infinity if it was not finite. */
+export function lossNow(run: Run): number {
+  const whole = lossOf(run);
+  const isExact = byEveryStep.value && whole.isTraced;
+  const step = isExact ? Math.min(cursor.value, whole.steps.at(-1) ?? 0) : run.steps[indexNow(run)];
+  const isThinnedAway = isExact && step > whole.steps[0] && !whole.steps.includes(step);
+  const near = isThinnedAway ? run.traceAround(step).data.value : undefined;
+  const { steps, values, broken } = near ? lossIn(near) : whole;
+  return broken.includes(step) ? Infinity : (values[steps.indexOf(step)] ?? NaN);
 }
 
 export function lossLabel(run: Run): string | undefined {
@@ -48,40 +67,55 @@ export const tracedRun = computed<Run | undefined>(
     tracedRuns.value[0],
 );
 
-/** The whole steps of a run that lie inside the zoom. */
-export function visibleSteps(run: Run): Range {
-  const [from, to] = visibleRange.value.map((time) => stepOfTime(run)(time));
+/** The whole steps that lie inside the zoom of the Steps view. */
+export function visibleSteps(): Range {
+  const [from, to] = visibleRange.value;
   const first = Math.max(0, Math.floor(from));
   return [first, Math.max(first + 1, Math.ceil(to))];
 }
 
 /** Without a zoom no range is asked for, so that a live run's new steps arrive with its revision. */
-export const askedSteps = (run: Run) =>
-  visibleRange.value === fullRange.value ? undefined : visibleSteps(run);
+export const askedSteps = () =>
+  visibleRange.value === fullRange.value ? undefined : visibleSteps();
 
-export function openMark(run: Run, { first, last }: Pick<Mark, "first" | "last">) {
+export function openMark(run: Run, { step, first, last }: Pick<Mark, "step" | "first" | "last">) {
   batch(() => {
     state.run.value = run.name;
-    state.axis.value = "step";
-    setTime({ time: null, zoom: [Math.min(first, last - 1), last] });
     state.view.value = "steps";
+    setTime({ time: step, zoom: [Math.min(first, last - 1), last] });
   });
 }
 
-/**
- * Each layer's norms, with NaN where it had no gradient and Infinity where that was not finite.
- * With `before`, they are divided by the layer's median over the steps before that one.
- */
-export function normsByLayer({ steps, series }: Routes["layer_norms"], before?: number) {
+/** Each layer's norms, with NaN where it had no gradient and Infinity where that was not finite. */
+export function normsByLayer({ steps, series }: Routes["layer_norms"]) {
   return new Map(
-    series.map(({ layer, values: packed }) => {
-      const norms = Float64Array.from(unpack(packed, steps.length), (value) =>
+    series.map(({ layer, values }) => [
+      layer,
+      Float64Array.from(unpack(values, steps.length), (value) =>
         value < 0 ? NaN : Number.isNaN(value) ? Infinity : value,
-      );
-      if (before === undefined) return [layer, norms];
-      const calm = norms.filter((norm, i) => steps[i] < before && norm > 0 && norm < Infinity);
-      const usual = median(calm) ?? NaN;
-      return [layer, norms.map((norm) => (norm === Infinity ? norm : norm / usual))];
+      ),
+    ]),
+  );
+}
+
+/** The steps before the leap that these norms were kept for, whatever of it the zoom shows. */
+export function calmSteps(
+  marks: Mark[],
+  { steps, onset }: Routes["layer_norms"],
+): Range | undefined {
+  const mark = marks.find(({ first, last }) => last >= steps[0] && first <= (steps.at(-1) ?? -1));
+  const step = mark?.step ?? onset ?? 0;
+  const first = mark?.first ?? Math.max(1, step - CALM_STEPS);
+  return first < step ? [first, step - 1] : undefined;
+}
+
+/** Divides each layer's norms by the median of its `calm` ones. */
+export function overUsual(norms: Map<string, Float64Array>, calm: Map<string, Float64Array>) {
+  return new Map(
+    [...norms].map(([layer, own]) => {
+      const usual =
+        median(calm.get(layer)?.filter((norm) => norm > 0 && norm < Infinity) ?? []) ?? NaN;
+      return [layer, own.map((norm) => (norm === Infinity || norm === 0 ? norm : norm / usual))];
     }),
   );
 }

@@ -2,7 +2,7 @@ import { useEffect, useErrorBoundary, useLayoutEffect, useRef, useState } from "
 import { Tooltip } from "../chart/Tooltip";
 import { serverError } from "../data/api";
 import { chosenNames, pendingNames, runNames, runs } from "../data/runs";
-import { state, type View } from "../state";
+import { restores, state, type View } from "../state";
 import { Curves } from "../views/Curves";
 import { Information } from "../views/Information";
 import { LayerView } from "../views/LayerView";
@@ -91,8 +91,19 @@ function Tabs() {
 function Content() {
   const view = state.view.value;
   const ref = useRef<HTMLDivElement>(null);
+  // Back returns to the place that was left. A view that is opened anew starts at its top.
+  const places = useRef(new Map<View, number>());
+  const shown = useRef(view);
+  const restored = useRef(restores.value);
+  const isRestored = restores.value !== restored.current;
   useLayoutEffect(() => {
-    ref.current?.scrollTo(0, 0);
+    restored.current = restores.value;
+  });
+  if (ref.current && shown.current !== view)
+    places.current.set(shown.current, ref.current.scrollTop);
+  shown.current = view;
+  useLayoutEffect(() => {
+    ref.current?.scrollTo(0, isRestored ? (places.current.get(view) ?? 0) : 0);
     // The button that led here is gone, and the keyboard would have to start over.
     if (document.hasFocus() && document.activeElement === document.body) ref.current?.focus();
   }, [view]);

@@ -6,13 +6,14 @@ import { layerColor, layers } from "../data/layers";
 import {
   filtered,
   focused,
+  hasTicks,
   hoverProps,
   layerClass,
   openLayer,
   selected,
   tickLayers,
 } from "../data/selection";
-import { state } from "../state";
+import { resetTicks, state } from "../state";
 import { SeverityMark } from "../views/Findings";
 import { bound, Filter, TextButton } from "./controls";
 import { Icon } from "./Icon";
@@ -31,11 +32,8 @@ export function LayerPicker() {
         </h2>
         {ticking() && (
           <>
-            {state.layers.value && (
-              <TextButton
-                label="Select the default layers"
-                onClick={() => (state.layers.value = null)}
-              >
+            {hasTicks.value && (
+              <TextButton label="Select the default layers" onClick={() => resetTicks()}>
                 Reset
               </TextButton>
             )}
@@ -48,7 +46,7 @@ export function LayerPicker() {
           </>
         )}
       </header>
-      <Filter label="Filter layers" {...bound(state.filter)} />
+      <Filter label="Filter layers" syntax="glob, regex" {...bound(state.filter)} />
       {hasBlocks.value && (
         <label class="switch">
           Fold by block

@@ -2,14 +2,25 @@
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { abbreviated } from "../abbreviate";
+import { type Piece, piecesOf } from "../data/names";
 import { chosenNames } from "../data/runs";
 import { textWidth } from "../format";
 
-/** A layer's name loses its start, which it shares with its neighbours. */
+/** A layer's name loses first what it shares with the others, and never a block's number. */
 export function Name({ text }: { text: string }) {
+  const pieces: Piece[] = [];
+  for (const piece of piecesOf(text)) {
+    const before = pieces.at(-1);
+    if (before?.role === piece.role) before.text += piece.text;
+    else pieces.push(piece);
+  }
   return (
-    <span class="name tail">
-      <bdi>{text}</bdi>
+    <span class="name pieces">
+      {pieces.map(({ text, role }, i) => (
+        <span key={i} class={role === "last" ? "tail" : role}>
+          <bdi>{text}</bdi>
+        </span>
+      ))}
     </span>
   );
 }

@@ -1,14 +1,9 @@
-import { useSignal } from "@preact/signals";
-import { useLayoutEffect } from "preact/hooks";
+import type { Signal } from "@preact/signals";
 import { formatCount } from "../format";
 import { IconButton } from "./controls";
 
-/** One page of `items`, and the buttons that turn it. A new `order` goes back to the first. */
-export function usePage<T>(items: T[], size: number, of: string, order: unknown[]) {
-  const wanted = useSignal(0);
-  useLayoutEffect(() => {
-    wanted.value = 0;
-  }, order);
+/** The `wanted` page of `items`, and the buttons that turn it. */
+export function paged<T>(items: T[], size: number, of: string, wanted: Signal<number>) {
   const pages = Math.ceil(items.length / size);
   const page = Math.max(0, Math.min(wanted.value, pages - 1));
   const shown = items.slice(page * size, (page + 1) * size);

@@ -11,9 +11,9 @@ import {
   setBaseline,
   tickRuns,
 } from "../data/runs";
-import { byEpoch, hasEpochs, setAxis } from "../data/time";
+import { byEpoch, byEveryStep, hasEpochs, setAxis } from "../data/time";
 import { matcher } from "../format";
-import { state } from "../state";
+import { state, type View } from "../state";
 import { bound, Choice, Filter, Select, TextButton } from "./controls";
 import { LayerPicker } from "./LayerPicker";
 import { RunName, RunOptions } from "./Name";
@@ -92,18 +92,38 @@ function RunPicker({ isShort }: { isShort: boolean }) {
   );
 }
 
+/** The views that each of these settings acts on. */
+const ACTS_ON = {
+  baseline: ["overview", "curves"],
+  compare: ["information", "snr", "curves"],
+  tensor: ["overview", "information", "snr", "curves"],
+} satisfies Record<string, View[]>;
+
+const unless = (views: View[], reason: string) =>
+  views.includes(state.view.value) ? undefined : reason;
+
 /** A setting that a view has no use for is disabled, not removed, so that nothing jumps. */
 function Settings() {
-  const view = state.view.value;
   const tensors = [...tensorRoles.value.keys()];
-  const hasRatios = view === "overview" || view === "curves";
-  const fixed = ["overview", "steps", "layer"].includes(view);
+  const noRatios = unless(ACTS_ON.baseline, "Only Overview and Curves compare with a baseline.");
+  const noLayout = unless(ACTS_ON.compare, "This view has only one way to show several runs.");
+  const noTensor = unless(ACTS_ON.tensor, "This view does not show a layer by one of its tensors.");
+  const noEpochs = byEveryStep.value
+    ? "This view counts steps."
+    : hasEpochs.value
+      ? undefined
+      : "A ticked run has no epochs.";
   return (
     <section class="settings" aria-label="Display">
       {(runNames.value?.length ?? 0) > 1 && (
-        <div class="field">
+        <div class="field" title={noRatios}>
           <span>Baseline</span>
-          <Select label="Baseline" value={state.baseline.value} onChange={setBaseline}>
+          <Select
+            label="Baseline"
+            disabled={!!noRatios}
+            value={state.baseline.value}
+            onChange={setBaseline}
+          >
             <option value="">None</option>
             <RunOptions names={runNames.value ?? []} chosen={state.baseline.value} width={108} />
           </Select>
@@ -113,21 +133,24 @@ function Settings() {
         <Choice
           label="Values"
           options={[
-            ["relative", "Ratio", !hasRatios],
-            ["absolute", "Absolute", !hasRatios],
+            ["relative", "Ratio"],
+            ["absolute", "Absolute"],
           ]}
           {...bound(state.values)}
-          value={hasRatios ? state.values.value : "absolute"}
+          value={noRatios ? "absolute" : state.values.value}
+          idle={noRatios}
         />
       )}
       {runs.value.length > 1 && (
         <Choice
           label="Compare"
           options={[
-            ["beside", "Side by side", fixed],
-            ["overlay", "Overlaid", fixed],
+            ["beside", "Side by side"],
+            ["overlay", "Overlaid"],
           ]}
           {...bound(state.compare)}
+          value={noLayout ? undefined : state.compare.value}
+          idle={noLayout}
         />
       )}
       <Choice
@@ -135,9 +158,10 @@ function Settings() {
         value={byEpoch.value ? "epoch" : "step"}
         options={[
           ["step", "Step"],
-          ["epoch", "Epoch", !hasEpochs.value],
+          ["epoch", "Epoch"],
         ]}
         onChange={setAxis}
+        idle={noEpochs}
       />
       <Choice
         label="Time scale"
@@ -147,11 +171,14 @@ function Settings() {
         ]}
         {...bound(state.timeScale)}
       />
-      <div class="field" title="Which of a layer’s variables or outputs stands for it">
+      <div
+        class="field"
+        title={noTensor ?? "Which of a layer’s variables or outputs stands for it"}
+      >
         <span>Tensor</span>
         <Select
           label="Tensor"
-          disabled={view === "layer" || view === "steps"}
+          disabled={!!noTensor}
           {...bound(state.tensor)}
           value={tensors.includes(state.tensor.value) ? state.tensor.value : ""}
         >

@@ -17,13 +17,14 @@ import {
   hasEpochs,
   indexNow,
   isAtCursor,
+  moveCursorBy,
   moveCursorNear,
   moveCursorTo,
   stops,
   timesOf,
   visibleRange,
 } from "../data/time";
-import { lossLabel, lossOf } from "../data/trace";
+import { lossLabel, lossNow } from "../data/trace";
 import { formatCount, formatNumber } from "../format";
 import type { Range } from "../state";
 import { Icon } from "./Icon";
@@ -77,7 +78,7 @@ function onKey(event: KeyboardEvent) {
   const move = { ArrowLeft: -1, ArrowRight: 1, ...(onSlider && far) }[event.key];
   if (move) {
     playing.value = false;
-    moveCursorTo(cursorIndex.value + move * (event.shiftKey ? 10 : 1));
+    moveCursorBy(move * (event.shiftKey ? 10 : 1));
   } else if (onSlider && event.key === " ") togglePlay();
   else if (onSlider && event.key === "+") zoomIn();
   else if (onSlider && event.key === "-") zoomTime();
@@ -129,9 +130,8 @@ function Moment() {
 }
 
 function Loss({ run }: { run: Run }) {
-  const step = run.steps[indexNow(run)];
-  const { steps, values, broken } = lossOf(run);
-  return broken.includes(step) ? <em>NaN/Inf</em> : formatNumber(values[steps.indexOf(step)]);
+  const loss = lossNow(run);
+  return loss === Infinity ? <em>NaN/Inf</em> : formatNumber(loss);
 }
 
 function Losses() {

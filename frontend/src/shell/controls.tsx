@@ -8,11 +8,14 @@ import { Icon } from "./Icon";
 
 interface ChoiceProps<T> {
   label: string;
-  value: T;
+  /** None where no option describes what is shown. */
+  value?: T;
   options: [value: T, text: string, disabled?: boolean][];
   onChange(value: T): void;
   /** The options speak for themselves: only a screen reader gets the label. */
   bare?: boolean;
+  /** Why it has no effect at present. It is then disabled. */
+  idle?: string;
 }
 
 /** The props that tie a control to a setting. */
@@ -31,10 +34,11 @@ export function Choice<T extends string>({
   options,
   onChange,
   bare,
+  idle,
 }: ChoiceProps<T>) {
   const name = useId();
   return (
-    <div class="field" role="radiogroup" aria-label={label}>
+    <div class="field" role="radiogroup" aria-label={label} title={idle}>
       {!bare && <span>{label}</span>}
       <div class="segments">
         {options.map(([option, text, disabled]) => (
@@ -43,7 +47,7 @@ export function Choice<T extends string>({
               type="radio"
               name={name}
               checked={option === value}
-              disabled={disabled}
+              disabled={disabled || !!idle}
               onChange={() => onChange(option)}
             />
             {text}
@@ -73,10 +77,12 @@ export function Check({
 
 export function Filter({
   label,
+  syntax = "regex",
   value,
   onChange,
 }: {
   label: string;
+  syntax?: string;
   value: string;
   onChange(value: string): void;
 }) {
@@ -86,7 +92,7 @@ export function Filter({
       <input
         type="search"
         aria-label={label}
-        placeholder={`${label} (regex)`}
+        placeholder={`${label} (${syntax})`}
         spellcheck={false}
         value={value}
         onInput={(event) => onChange(event.currentTarget.value)}

@@ -150,6 +150,7 @@ function overTime(sources: Source[], layer: Layer): Chart {
             },
           };
         },
+        xs: () => times,
         zoom: zoomTime,
       };
     }),

@@ -10,11 +10,11 @@ import { type Layer, layerNamed } from "../data/layers";
 import type { Run } from "../data/run";
 import { runColor, runNotes, runs } from "../data/runs";
 import { hoverProps, layerClass, openLayer } from "../data/selection";
-import { moveCursorToStep, setTime } from "../data/time";
+import { moveCursorNear, moveCursorToStep, setTime } from "../data/time";
 import { openMark } from "../data/trace";
 import { formatCount, labelled, listed, plural } from "../format";
 import { Icon } from "../shell/Icon";
-import { state } from "../state";
+import { resetTicks, state } from "../state";
 
 const SHOWN_AT_FIRST = 3;
 
@@ -54,8 +54,11 @@ export function showEvidence({ finding, run, layer }: Located) {
     if (picture === "layer" && layer) return openLayer(layer);
     if (picture === "steps" && run.info.traced) {
       state.view.value = "steps";
-      return;
+      return moveCursorNear(finding.step);
     }
+    // An earlier choice of layers must not hide the evidence.
+    resetTicks();
+    state.filter.value = "";
     state.statistics.value = [...new Set([...ruleOf(finding).needs, statistic])];
     state.values.value = "absolute";
     state.separate.value = true;

@@ -11,12 +11,20 @@ import type { Frame, Hit } from "../chart/Panel";
 import { raster } from "../chart/raster";
 import { stripHeight, stripPlot } from "../chart/strips";
 import { shownCurve, shownName, shownRuns } from "../data/baseline";
-import { folding, type Row, rows, type Span, spanOf, toggleBlock } from "../data/blocks";
+import { clickHint, folding, type Row, rows, type Span, spanOf, toggleBlock } from "../data/blocks";
 import { describe, formatValue, layerStatistics } from "../data/catalog";
 import { type Layer, lacksGradient } from "../data/layers";
 import type { Run } from "../data/run";
 import { filtered, hovered, hoverProps, openLayer } from "../data/selection";
-import { describeMoment, endOf, indexAt, indexFor, moveCursorNear, timesOf } from "../data/time";
+import {
+  describeMoment,
+  endOf,
+  indexAt,
+  indexFor,
+  moveCursorNear,
+  timesOf,
+  whyAbsent,
+} from "../data/time";
 import { formatCount, plural } from "../format";
 import { bound, Select, StatisticOptions } from "../shell/controls";
 import { Name, runLabel } from "../shell/Name";
@@ -168,6 +176,7 @@ function heatMap(name: string): Chart | string {
         const index = indexAt(run, frame.invertX(px));
         return strip && index >= 0 ? hit(run, name, strip, index) : undefined;
       },
+      xs: () => timesOf(run),
       rows: strips.length,
       zoom: zoomTime,
     })),
@@ -175,15 +184,21 @@ function heatMap(name: string): Chart | string {
       ...colors.legend,
       ...(hasGaps ? [{ label: "No value", color: theme.value.grid, area: 1 }] : []),
     ],
-    notes: all.some(({ block }) => block)
-      ? [`A block shows its greatest value${isSplit ? " above its least" : ""}.`]
-      : [],
+    notes: [
+      ...(all.some(({ block }) => block)
+        ? [`A block shows its greatest value${isSplit ? " above its least" : ""}.`]
+        : []),
+      ...new Set(
+        maps.flatMap(({ run }) => whyAbsent(run, name, indexAt(run, x.scale.domain[0])) ?? []),
+      ),
+    ],
     zoomed: timeZoomed.value,
     table: () => longTable(shownLines(name, filtered.value)),
   };
 }
 
-function hit(run: Run, name: string, { block, label, layers }: Strip, index: number): Hit {
+function hit(run: Run, name: string, strip: Strip, index: number): Hit {
+  const { block, label, layers } = strip;
   const all = valuesNow(run, layers, name, index).sort((a, b) => b.value - a.value);
   const ends = all
     .filter((_, i) => i === 0 || i === all.length - 1)
@@ -197,9 +212,7 @@ function hit(run: Run, name: string, { block, label, layers }: Strip, index: num
     tip: {
       title: describeMoment(run, index),
       rows: ends.length ? ends : [{ label, value: formatValue(name, NaN) }],
-      footer: block
-        ? `Click to unfold ${plural(layers.length, "layer")}`
-        : "Click to open the layer",
+      footer: whyAbsent(run, name, index) ?? clickHint(strip),
     },
     activate: () => {
       if (block) return toggleBlock(block);

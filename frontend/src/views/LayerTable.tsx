@@ -14,11 +14,11 @@ import { lacksGradient, layerColor, layerType, tensorsOf } from "../data/layers"
 import { type Run, sizeOf } from "../data/run";
 import { runColor, runs } from "../data/runs";
 import { filtered, hoverProps, layerClass, openLayer } from "../data/selection";
-import { cursorLabel, indexFor, indexNow, isAtCursor } from "../data/time";
+import { cursorLabel, indexFor, indexNow, isAtCursor, whyAbsentNow } from "../data/time";
 import { formatCompact, formatCount, plural } from "../format";
 import { Icon } from "../shell/Icon";
 import { Name, RunName } from "../shell/Name";
-import { usePage } from "../shell/Pager";
+import { paged } from "../shell/Pager";
 import { SortHeading } from "../shell/SortHeading";
 import { sortedBy } from "../sorting";
 import { state } from "../state";
@@ -128,11 +128,14 @@ export function LayerTable() {
 function Table() {
   const { sort, descending } = state;
   const sorted = ordered(asTree.value);
-  const [page, pager] = usePage(sorted, PAGE, "the layer table", [sort.value, descending.value]);
+  const [page, pager] = paged(sorted, PAGE, "the layer table", state.page);
   const several = runs.value.length > 1;
   const hasEarlier = shownRuns.value.some((run) =>
     columns.value.some((name) => !isAtCursor(run, indexFor(run, name))),
   );
+  const absence = shownRuns.value
+    .flatMap((run) => columns.value.map((name) => whyAbsentNow(run, name)))
+    .find(Boolean);
   const sorting = { sort, descending, largestFirst: true };
   return (
     <>
@@ -149,6 +152,7 @@ function Table() {
         {sorted.some(({ block }) => block) &&
           " A block shows its greatest value above its least. Sorting lists single layers."}
         {hasEarlier && " Grey values are the last that were measured before this time."}
+        {absence && ` ${absence}`}
       </p>
       <div class="table layer-table">
         <table>

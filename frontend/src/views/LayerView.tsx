@@ -11,13 +11,12 @@ import {
   type Layer,
   layerColor,
   layerLabel,
-  layers,
   layerType,
   mainCurve,
   tensorsOf,
 } from "../data/layers";
 import { runColor, runs } from "../data/runs";
-import { focused, openLayer, selected } from "../data/selection";
+import { filtered, focused, neighboursOf, openLayer, selected } from "../data/selection";
 import { formatCount, formatNumber, listed } from "../format";
 import { IconButton } from "../shell/controls";
 import { Icon } from "../shell/Icon";
@@ -58,7 +57,8 @@ export function LayerView() {
 }
 
 function Heading({ layer }: { layer: Layer }) {
-  const [before, after] = [layers.value[layer.index - 1], layers.value[layer.index + 1]];
+  const [before, after] = neighboursOf(layer);
+  const position = filtered.value.indexOf(layer) + 1;
   const descriptions = [...layer.names].map(([run, name]) => {
     const info = run.info.layers.find((other) => other.name === name);
     const shapes = tensorsOf(run, layer).map(({ name, shape, role, trainable }) => {
@@ -80,20 +80,18 @@ function Heading({ layer }: { layer: Layer }) {
           <p key={run.name}>{alike ? text : `${run.name}: ${text}`}</p>
         ))}
       </div>
-      <span>
-        {layer.index + 1} of {layers.value.length}
-      </span>
+      <span>{position ? `${position} of ${filtered.value.length}` : "Outside the filter"}</span>
       <IconButton
         label="Previous layer"
         icon="left"
         disabled={!before}
-        onClick={() => openLayer(before)}
+        onClick={() => before && openLayer(before)}
       />
       <IconButton
         label="Next layer"
         icon="right"
         disabled={!after}
-        onClick={() => openLayer(after)}
+        onClick={() => after && openLayer(after)}
       />
     </header>
   );

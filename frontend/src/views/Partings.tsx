@@ -14,7 +14,7 @@ import { moveCursorToStep } from "../data/time";
 import { openMark } from "../data/trace";
 import { formatCount, labelled, plural } from "../format";
 import { Icon } from "../shell/Icon";
-import { state } from "../state";
+import { resetTicks, showWholeRun, state } from "../state";
 
 const AROUND = 32;
 
@@ -36,16 +36,18 @@ export function Partings() {
 function opener(run: Run, { layer: name, statistic, step }: Difference) {
   const layer = layerNamed(run, name);
   if (!name && run.info.traced && step > 1 && ["loss", "learning_rate"].includes(statistic)) {
-    return () => openMark(run, { first: Math.max(0, step - AROUND), last: step + AROUND });
+    return () => openMark(run, { step, first: Math.max(0, step - AROUND), last: step + AROUND });
   }
   const curve = statistic === "loss" ? "logs/loss" : statistic;
   if (!layer && !statistics.value.includes(curve)) return undefined;
   return () =>
     batch(() => {
+      showWholeRun();
+      state.run.value = run.name;
+      state.filter.value = "";
       moveCursorToStep(run, step);
       if (layer && !layerStatistics.value.includes(curve)) return openLayer(layer);
-      if (layer) state.layers.value = [layer.key];
-      if (layer) state.filter.value = "";
+      if (layer) resetTicks([layer.key]);
       state.statistics.value = [curve];
       state.view.value = "curves";
     });

@@ -6,11 +6,12 @@ import { overlaid } from "../chart/overTime";
 import type { Frame } from "../chart/Panel";
 import type { TensorInfo } from "../data/api";
 import { type Layer, layerColor } from "../data/layers";
+import { shortName } from "../data/names";
 import type { Run } from "../data/run";
 import { runs } from "../data/runs";
 import { layerClass } from "../data/selection";
 import { indexNow, timesOf } from "../data/time";
-import { shortened, textWidth } from "../format";
+import { textWidth } from "../format";
 import { state } from "../state";
 import { dash, isHollow, shape, theme } from "../theme";
 
@@ -173,7 +174,7 @@ function placeLabels(points: { path: Path; x: number; y: number }[], frame: Fram
   if (points.length > MOST_LABELS) return [];
   const taken = points.map(({ x, y }) => ({ left: x - 6, top: y - 6, width: 12 }));
   const labels = points.toReversed().map(({ path, x, y }) => {
-    const name = shortened(path.tensor.layer, 140);
+    const name = shortName(path.tensor.layer, 140);
     const width = textWidth(name);
     const spots = [
       [-width / 2, -21],

@@ -10,8 +10,8 @@ import { stripHeight, stripPlot } from "../chart/strips";
 import { shownCurve, shownName, shownRuns } from "../data/baseline";
 import { describe, formatValue } from "../data/catalog";
 import { families, type Place, patternOf } from "../data/repeats";
-import { openLayer } from "../data/selection";
-import { describeMoment, indexFor } from "../data/time";
+import { filtered, followPart, openLayer } from "../data/selection";
+import { describeMoment, indexFor, whyAbsentNow } from "../data/time";
 import { bound, Select } from "../shell/controls";
 import { state } from "../state";
 import { theme } from "../theme";
@@ -45,7 +45,7 @@ export function Repeats() {
           )}
           <Select
             label="Follow a part"
-            {...bound(state.filter)}
+            onChange={followPart}
             value={patterns.includes(state.filter.value) ? state.filter.value : ""}
           >
             <option value="">
@@ -62,13 +62,24 @@ export function Repeats() {
       needs={tablesOf(name)}
       file={() => [shownName(name)]}
       chart={() => grid(places, name)}
-    />
+    >
+      <Absence name={name} />
+    </Card>
   );
 }
 
+/** It follows the cursor on its own, so that the grid need not be built again. */
+function Absence({ name }: { name: string }) {
+  const reason = shownRuns.value.map((run) => whyAbsentNow(run, name)).find(Boolean);
+  return reason ? <p class="note">{reason}</p> : null;
+}
+
 function grid(places: Place[], name: string): Chart | string {
+  const passes = new Set(filtered.value);
+  const passing = places.filter(({ layer }) => passes.has(layer));
+  if (!passing.length) return "No layer of these blocks passes the filter.";
   const all = shownRuns.value.flatMap((run) =>
-    places.map((place) => ({
+    passing.map((place) => ({
       ...place,
       run,
       values: shownCurve(run, place.layer, name)?.values ?? NONE,
@@ -78,9 +89,14 @@ function grid(places: Place[], name: string): Chart | string {
   const cells = all.filter(({ run, layer, part }) => layer.names.has(run) && parts.includes(part));
   if (!cells.length) return "No layer of these blocks has this statistic.";
   const blocks = [...new Set(cells.map(({ index }) => index))].sort((a, b) => a - b);
+  // A part's blocks differ far less than parts or times do, so their scale is that of the moment.
+  const isNarrowed = passing.length < places.length;
   const colors = colorScale(
     shownName(name),
-    cells.map(({ values }) => values),
+    cells.map(({ run, values }) =>
+      isNarrowed ? Float64Array.of(values[indexFor(run, name)]) : values,
+    ),
+    isNarrowed,
   );
   const fillOf = (value = NaN) =>
     Number.isNaN(value)
@@ -144,10 +160,11 @@ function grid(places: Place[], name: string): Chart | string {
           };
         },
         rows: parts.length,
-        columns: blocks.length,
+        xs: () => blocks.map((_, column) => column),
       };
     }),
     legend: [...colors.legend, { label: "No value", color: theme.value.grid, area: 1 }],
+    notes: isNarrowed ? ["The colours span the layers shown, at this time."] : [],
     table: () => [
       ["run", "step", "layer", "block", "part", shownName(name)],
       ...cells.map(({ run, layer, index, part, values }) => {

@@ -20,10 +20,10 @@ import { formatCount, formatNumber, plural } from "../format";
 import { bound, Choice, Filter } from "../shell/controls";
 import { Icon } from "../shell/Icon";
 import { RunName } from "../shell/Name";
-import { usePage } from "../shell/Pager";
+import { paged } from "../shell/Pager";
 import { SortHeading } from "../shell/SortHeading";
 import { sortedBy } from "../sorting";
-import { state } from "../state";
+import { showWholeRun, state } from "../state";
 
 const PAGE = 50;
 
@@ -82,6 +82,8 @@ function save() {
 
 function openRun(name: string) {
   batch(() => {
+    showWholeRun();
+    state.filter.value = "";
     state.runs.value = [name];
     state.view.value = "overview";
   });
@@ -111,8 +113,7 @@ export function Runs() {
   const ticked = names.filter((name) => chosenNames.value.includes(name)).length;
   const { varied, shared } = settings.value;
   const sorting = { sort: state.runSort, descending: state.runsDescending };
-  const order = [sorting.sort.value, sorting.descending.value, state.runFilter.value];
-  const [page, pager] = usePage(shown, PAGE, "the table of runs", order);
+  const [page, pager] = paged(shown, PAGE, "the table of runs", state.runPage);
   const scale = outlineScale(entries.value.flatMap(({ summary }) => summary?.loss ?? []));
   const leaders = metrics.value.map(({ own, goal }) => {
     const values = own.map((metric) => metric[state.metrics.value] ?? NaN);

@@ -1,9 +1,11 @@
 /** One run step by step: loss, norm and rate above, and each layer's gradient below. */
 
+import { batch } from "@preact/signals";
 import { Card } from "../chart/Card";
 import { zoomTime } from "../chart/overTime";
 import { asked, leadingWith } from "../data/checklist";
 import type { Run } from "../data/run";
+import { setTime } from "../data/time";
 import { askedSteps, openMark, tracedRun, tracedRuns, visibleSteps } from "../data/trace";
 import { bound, Choice, Select } from "../shell/controls";
 import { Page } from "../shell/messages";
@@ -11,7 +13,7 @@ import { RunOptions } from "../shell/Name";
 import { MarkIcon, markLabel } from "../shell/Track";
 import { state } from "../state";
 import { FindingText, findings } from "./Findings";
-import { layerChart, traceChart } from "./stepCharts";
+import { layerChart, normsNeeded, traceChart } from "./stepCharts";
 
 const MOST_CHIPS = 8;
 
@@ -24,7 +26,7 @@ export function Steps() {
       </Page>
     );
   }
-  const steps = visibleSteps(run);
+  const steps = visibleSteps();
   const marks = run.info.marks.filter(({ step }) => steps[0] <= step && step <= steps[1]);
   const file = () => [run.name, `steps ${steps.join("-")}`];
   const explained = leadingWith(
@@ -46,7 +48,7 @@ export function Steps() {
       <Card
         title="Every step"
         hint="Each step’s own loss, the norm of all its gradients, and its learning rate, the highest if there are several. Drag to zoom."
-        needs={[run.trace(askedSteps(run))]}
+        needs={[run.trace(askedSteps())]}
         file={file}
         chart={() => traceChart(run, steps, marks)}
       />
@@ -64,9 +66,9 @@ export function Steps() {
             {...bound(state.norms)}
           />
         }
-        needs={[run.layerNorms(askedSteps(run))]}
+        needs={normsNeeded(run)}
         file={file}
-        chart={() => layerChart(run, steps, marks)}
+        chart={() => layerChart(run, steps)}
       />
     </>
   );
@@ -76,12 +78,18 @@ function Toolbar({ run }: { run: Run }) {
   const { marks } = run.info;
   const [from, to] = state.zoom.value ?? [];
   const current = marks.findIndex(({ first, last }) => first === from && last === to);
+  // One run's leap is not another's, whereas steps that the user chose may be meant for comparing.
+  const turnTo = (name: string) =>
+    batch(() => {
+      if (marks[current]) setTime({ time: null, zoom: null });
+      state.run.value = name;
+    });
   return (
     <section class="toolbar" aria-label="Leaps">
       <div>
         <span>{tracedRuns.value.length > 1 ? "Run" : "Show"}</span>
         {tracedRuns.value.length > 1 && (
-          <Select label="Run" {...bound(state.run)} value={run.name}>
+          <Select label="Run" onChange={turnTo} value={run.name}>
             <RunOptions
               names={tracedRuns.value.map(({ name }) => name)}
               chosen={run.name}

@@ -1,19 +1,20 @@
-/** The two charts of the Steps view. They share their axis of steps, whatever the time is in. */
+/** The two charts of the Steps view. They share their axis of steps. */
 
 import * as Plot from "@observablehq/plot";
-import { bisectCenter, range, ticks } from "d3-array";
-import { type Axis, cartesian, extent, isSize, valueAxis } from "../chart/axes";
+import { bisectCenter, max, range } from "d3-array";
+import { type Axis, cartesian, extent, isSize, timeAxis, valueAxis } from "../chart/axes";
 import type { Chart } from "../chart/Card";
-import { timeZoomed, zoomTime } from "../chart/overTime";
+import { TimeCursor, timeZoomed, zoomTime } from "../chart/overTime";
 import type { PanelSpec } from "../chart/Panel";
 import { raster } from "../chart/raster";
 import { stripHeight, stripPlot } from "../chart/strips";
 import type { Mark, Routes, Trace, Traced } from "../data/api";
+import { clickHint, folding, rows, toggleBlock } from "../data/blocks";
 import { type Run, toArray } from "../data/run";
 import { runColor } from "../data/runs";
-import { filtered, openLayer } from "../data/selection";
-import { timeOfStep } from "../data/time";
-import { askedSteps, normsByLayer } from "../data/trace";
+import { openLayer } from "../data/selection";
+import { moveCursorNear } from "../data/time";
+import { askedSteps, calmSteps, normsByLayer, overUsual } from "../data/trace";
 import { formatCount, formatNumber, plural, textWidth } from "../format";
 import { runLabel } from "../shell/Name";
 import { type Range, state } from "../state";
@@ -25,15 +26,17 @@ const LABELS: [Traced, string][] = [
   ["learning_rate", "Learning rate"],
 ];
 const NOT_FINITE = "NaN or Inf";
+const NOT_KEPT = "The layers’ norms are kept only around a leap.";
 const LEAST_RISE = 10;
 const HEADER = ["run", "step", "layer", "statistic", "value"];
 
 /** Each step is a column, so the axis has half a step to spare at either end. */
 function stepAxis([first, last]: Range, label = "Step"): Axis {
+  const { scale, ticks } = timeAxis([first, last]);
   return {
     label,
-    scale: { type: "linear", domain: [first - 0.5, last + 0.5] },
-    ticks: (count) => ticks(first, last, count).filter(Number.isInteger),
+    scale: { ...scale, domain: [first - 0.5, last + 0.5] },
+    ticks,
     format: formatCount,
   };
 }
@@ -44,11 +47,10 @@ function margin(run: Run): number {
   return Math.max(76, Math.min(200, 16 + textWidth(longest)));
 }
 
-const zoomOf = (run: Run) => (steps?: Range) =>
-  zoomTime(steps?.map((step) => timeOfStep(run)(Math.round(step))) as Range | undefined);
+const zoom = (steps?: Range) => zoomTime(steps?.map(Math.round) as Range | undefined);
 
 export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | string {
-  const trace = run.trace(askedSteps(run)).data.value as Trace;
+  const trace = run.trace(askedSteps()).data.value as Trace;
   const shown = LABELS.map(([name, label]) => ({
     name,
     label,
@@ -65,6 +67,7 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
     const [low, high] = extent([values]);
     const y = valueAxis(label, [low, high], low > 0 && high > 30 * low);
     const isLast = position === shown.length - 1;
+    const x = stepAxis(steps, isLast ? "Step" : "");
     const isAlone = (i: number) =>
       Number.isNaN(values[i - 1] ?? NaN) && Number.isNaN(values[i + 1] ?? NaN);
     return {
@@ -72,7 +75,7 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
       plot: (size) => ({
         ...cartesian(
           size,
-          stepAxis(steps, isLast ? "Step" : ""),
+          x,
           y,
           [
             Plot.ruleX(marks, { x: "step", stroke: accent, strokeDasharray: "3 3" }),
@@ -89,6 +92,7 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
         ),
         ...(!isLast && { marginBottom: 18 }),
       }),
+      overlay: (frame) => <TimeCursor frame={frame} runs={[run]} />,
       probe: (frame, px) => {
         const i = bisectCenter(trace.steps, frame.invertX(px));
         const place = `batch ${formatCount(trace.batches[i])} of epoch ${formatCount(trace.epochs[i] + 1)}`;
@@ -96,6 +100,7 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
           dot: Number.isFinite(values[i])
             ? { x: frame.x(at(i)), y: frame.y(values[i]), color }
             : undefined,
+          activate: () => moveCursorNear(at(i)),
           tip: {
             title: `Step ${formatCount(at(i))} · ${place}`,
             rows: shown.map((each) => ({
@@ -106,7 +111,8 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
           },
         };
       },
-      zoom: zoomOf(run),
+      xs: () => trace.steps,
+      zoom,
     };
   });
   return {
@@ -137,17 +143,37 @@ export function traceChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
   };
 }
 
-export function layerChart(run: Run, steps: Range, marks: Mark[]): Chart | string {
-  const answer = run.layerNorms(askedSteps(run)).data.value as Routes["layer_norms"];
-  if (!answer.count) return "No leap lies in these steps, so the layers’ norms were not kept.";
-  const onset = marks.find(({ step }) => step > answer.steps[0])?.step;
+/** The norms in view, and those that say what is usual, which may lie outside it. */
+function normsOf(run: Run) {
+  const shown = run.layerNorms(askedSteps());
   const isRelative = state.norms.value === "relative";
+  const before = isRelative && shown.data.value && calmSteps(run.info.marks, shown.data.value);
+  return { shown, before, calm: before ? run.layerNorms(before, "usual") : undefined };
+}
+
+export function normsNeeded(run: Run) {
+  const { shown, calm } = normsOf(run);
+  return calm ? [shown, calm] : [shown];
+}
+
+export function layerChart(run: Run, steps: Range): Chart | string {
+  const { shown, before, calm } = normsOf(run);
+  const answer = shown.data.value as Routes["layer_norms"];
+  if (!answer.count) return "No leap lies in these steps, so the layers’ norms were not kept.";
   const absolute = normsByLayer(answer);
-  const norms = isRelative ? normsByLayer(answer, onset ?? Infinity) : absolute;
-  const strips = filtered.value.flatMap((layer) => {
-    const name = layer.names.get(run) ?? "";
-    const values = norms.get(name);
-    return values ? { layer, name, values } : [];
+  const usual = calm?.data.value;
+  const isRelative = !!usual?.count;
+  const norms = isRelative ? overUsual(absolute, normsByLayer(usual)) : absolute;
+  const strips = rows.value.flatMap((row) => {
+    const names = row.layers
+      .flatMap((layer) => layer.names.get(run) ?? [])
+      .filter((name) => norms.has(name));
+    if (!names.length) return [];
+    const values = Float64Array.from(
+      answer.steps,
+      (_, i) => max(names, (name) => norms.get(name)?.[i]) ?? NaN,
+    );
+    return { ...row, names, values, name: row.block ? `${row.label} ▸` : names[0] };
   });
   if (!strips.length) return "No layer that passes the filter has a gradient.";
 
@@ -168,34 +194,42 @@ export function layerChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
     arrays.map((values) => Float64Array.from(columns, ({ i }) => values[i] ?? NaN)),
     { ramp: heat, share, zero, broken: muted },
   );
+  const x = stepAxis(steps);
   const has = (value: number) => arrays.some((values) => values.includes(value));
+  const hasGaps = answer.count <= steps[1] - steps[0];
   const text = (value = NaN) => (value === Infinity ? NOT_FINITE : formatNumber(value));
   const label = `Gradient norm${isRelative ? " ÷ usual" : ""} (log scale)`;
   return {
-    height: stripHeight(strips.length),
+    height: stripHeight(strips.length, folding.value),
     panels: [
       {
-        plot: (size) => stripPlot(size, strips, () => ({ x: stepAxis(steps), image }), margin(run)),
+        plot: (size) => stripPlot(size, strips, () => ({ x, image }), margin(run)),
+        // The cursor stands before its column, so as not to hide it.
+        overlay: (frame) => (
+          <TimeCursor frame={{ ...frame, x: (step) => frame.x(step - 0.5) }} runs={[run]} onColor />
+        ),
         probe: (frame, px, py) => {
-          const { layer, name, values } =
-            strips[Math.min(strips.length - 1, Math.floor(frame.invertY(py)))];
-          const step = Math.round(frame.invertX(px));
+          const strip = strips[Math.min(strips.length - 1, Math.floor(frame.invertY(py)))];
+          const { block, layers, names, values } = strip;
+          const step = Math.max(steps[0], Math.round(frame.invertX(px)));
           const i = answer.steps.indexOf(step);
+          const name = names.find((each) => norms.get(each)?.[i] === values[i]) ?? strip.name;
           return {
-            layers: [layer],
-            activate: () => openLayer(layer),
+            layers,
+            activate: () => (block ? toggleBlock(block) : openLayer(layers[0])),
             tip: {
               title: `Step ${formatCount(step)}`,
               rows: [
                 { label: name, value: text(absolute.get(name)?.[i]), strong: true },
                 ...(isRelative ? [{ label: "÷ usual", value: text(values[i]) }] : []),
               ],
-              footer: "Click to open the layer",
+              footer: i < 0 ? NOT_KEPT : clickHint(strip),
             },
           };
         },
+        xs: () => answer.steps,
         rows: strips.length,
-        zoom: zoomOf(run),
+        zoom,
       },
     ],
     legend: [
@@ -209,11 +243,16 @@ export function layerChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
         : []),
     ],
     notes: [
-      ...(isRelative
+      ...(isRelative && before
         ? [
-            `Usual is a layer’s median over the kept steps shown${onset ? ` before step ${formatCount(onset)}` : ""}.`,
+            `Usual is a layer’s median over steps ${before.map(formatCount).join(" to ")}, before the leap.`,
           ]
         : []),
+      ...(!isRelative && state.norms.value === "relative"
+        ? ["No step before the leap was kept, so nothing is usual, and these norms are absolute."]
+        : []),
+      ...(strips.some(({ block }) => block) ? ["A block shows its greatest value."] : []),
+      ...(hasGaps ? [NOT_KEPT] : []),
       ...(answer.count > answer.steps.length
         ? [
             `Only the first ${answer.steps.length} of ${plural(answer.count, "kept step")} are shown. Zoom in to see the others.`,
@@ -223,11 +262,13 @@ export function layerChart(run: Run, steps: Range, marks: Mark[]): Chart | strin
     zoomed: timeZoomed.value,
     table: () => [
       HEADER,
-      ...strips.flatMap(({ name }) =>
-        [...(absolute.get(name) ?? [])]
-          .map((value, i) => [run.name, answer.steps[i], name, "grad_norm", value])
-          .filter((row) => !Number.isNaN(row[4])),
-      ),
+      ...strips
+        .flatMap(({ names }) => names)
+        .flatMap((name) =>
+          [...(absolute.get(name) ?? [])]
+            .map((value, i) => [run.name, answer.steps[i], name, "grad_norm", value])
+            .filter((row) => !Number.isNaN(row[4])),
+        ),
     ],
   };
 }
