@@ -46,7 +46,8 @@ def test_back_returns_to_the_tables_page_and_a_filter_to_its_first(tab):
 
 @pytest.mark.long
 def test_a_transformers_blocks_stay_apart_in_a_narrow_window(browser, tmp_path):
-    write_spike(write_run(tmp_path / "net", BLOCKS, [0, 100, 1000]), BLOCKS, 1200, 701)
+    log = write_run(tmp_path / "net", BLOCKS, [0, 100, 1000], framework="torch")
+    write_spike(log, BLOCKS, 1200, 701)
     with tensorboard(tmp_path) as server:
         server.wait_for("net", 1000)
         eventually(lambda: server.get("run", run="net")["marks"])

@@ -18,8 +18,10 @@ const MOST_PARTS = 12;
 /** The layers that play a part, with those inside them. */
 function playing(part: string): Layer[] {
   const own = [...places.value.values()].filter((place) => patternOf(place) === part);
-  const keys = new Set(own.map(({ layer }) => layer.key));
-  return layers.value.filter(({ key }) => coveringNames(key).some((name) => keys.has(name)));
+  const names = new Map(runs.value.map((run) => [run, new Set(own.map(({ layer }) => layer.names.get(run)))]));
+  return layers.value.filter((layer) =>
+    [...layer.names].some(([run, name]) => coveringNames(name).some((outer) => names.get(run)?.has(outer))),
+  );
 }
 
 function included(pattern: string): Layer[] {
