@@ -18,9 +18,13 @@ const MOST_PARTS = 12;
 /** The layers that play a part, with those inside them. */
 function playing(part: string): Layer[] {
   const own = [...places.value.values()].filter((place) => patternOf(place) === part);
-  const names = new Map(runs.value.map((run) => [run, new Set(own.map(({ layer }) => layer.names.get(run)))]));
+  const names = new Map(
+    runs.value.map((run) => [run, new Set(own.map(({ layer }) => layer.names.get(run)))]),
+  );
   return layers.value.filter((layer) =>
-    [...layer.names].some(([run, name]) => coveringNames(name).some((outer) => names.get(run)?.has(outer))),
+    [...layer.names].some(([run, name]) =>
+      coveringNames(name).some((outer) => names.get(run)?.has(outer)),
+    ),
   );
 }
 
