@@ -6,6 +6,8 @@ import functools
 import io
 import json
 import os
+import shutil
+import tempfile
 import urllib.parse
 from pathlib import Path
 
@@ -13,8 +15,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.chromium import HOW_TO_GET_ONE, find_chromium
+from tests.plugin.server import eventually
 
 PATIENCE_MS = 60_000
+NO_FIREFOX = "No Firefox was found. Install your system's package, or set FIREFOX to its path."
 
 
 @functools.cache
@@ -26,14 +30,48 @@ def _playwright():
     return playwright
 
 
+@functools.cache
+def _firefox_downloads():
+    return tempfile.TemporaryDirectory()
+
+
+def _missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="module")
+def firefox():
+    """An ordinary Firefox, driven over WebDriver BiDi, and not Playwright's patched one."""
+    path = os.environ.get("FIREFOX") or shutil.which("firefox-esr") or shutil.which("firefox")
+    if not path:
+        _missing(NO_FIREFOX)
+    launched = _playwright().firefox.launch(
+        channel="moz-firefox", executable_path=path, downloads_path=_firefox_downloads().name
+    )
+    yield launched
+    launched.close()
+
+
 @pytest.fixture(scope="session")
 def browser():
     path = find_chromium(_playwright())
     if not path:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(HOW_TO_GET_ONE)
+        _missing(HOW_TO_GET_ONE)
     chromium = _playwright().chromium.launch(executable_path=path)
     yield chromium
     chromium.close()
+
+
+def _saved_by_firefox(button):
+    """Playwright does not hear of its downloads. A file stays empty until all of it is there."""
+    folder = Path(_firefox_downloads().name)
+
+    def saved():
+        return {path for kind in ("csv", "svg") for path in folder.glob(f"*.{kind}")}
+
+    earlier = saved()
+    button.click()
+    return eventually(lambda: "".join(path.read_text("utf-8") for path in saved() - earlier))
 
 
 class Tab:
@@ -124,8 +162,11 @@ class Tab:
         self.page.mouse.up()
 
     def download(self, title, kind):
+        button = self.role("button", f"Download {title} as {kind}")
+        if self.page.context.browser.browser_type.name == "firefox":
+            return _saved_by_firefox(button)
         with self.page.expect_download() as download:
-            self.role("button", f"Download {title} as {kind}").click()
+            button.click()
         return Path(download.value.path()).read_text("utf-8")
 
     def table(self, title):
