@@ -1,6 +1,7 @@
 """The main browser tests once more, in Firefox."""
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.browser import test_charts, test_overview, test_runs, test_shell, test_sweep
 from tests.browser.tab import Tab, firefox  # noqa: F401
@@ -32,6 +33,13 @@ def shared_tab(firefox, served):  # noqa: F811
 @pytest.mark.parametrize("test", ON_MADE_UP_LOGS)
 def test_in_firefox(test, tab):
     test(tab)
+
+
+@pytest.mark.parametrize("served", ["rust"], indirect=True)
+def test_a_disabled_choice_is_not_painted_over(tab):
+    choice = tab.open(runs=["a", "b"]).role("radio", "Overlaid")
+    expect(choice).to_be_disabled()
+    expect(choice).to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
 
 def test_a_sweep_in_firefox(firefox, tmp_path):  # noqa: F811

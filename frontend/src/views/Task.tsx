@@ -13,6 +13,7 @@ import type { Run } from "../data/run";
 import { runs } from "../data/runs";
 import { listed } from "../format";
 import { Icon } from "../shell/Icon";
+import { runLabel } from "../shell/Name";
 import { state } from "../state";
 import { Checklist } from "./Checklist";
 import { CHECKLIST, FindingText, showEvidence } from "./Findings";
@@ -161,7 +162,9 @@ function Picture({ part }: { part: TaskPart }) {
               <button key={i} type="button" class="chip" onClick={() => showEvidence(item)}>
                 <Icon name={item.finding.severity} size={14} />
                 {ruleOf(item.finding).title}
-                {runs.value.length > 1 && <small class="name">{item.run.name}</small>}
+                {runs.value.length > 1 && (
+                  <small class="name">{runLabel(item.run.name, 160)}</small>
+                )}
               </button>
             ))}
           </div>
