@@ -15,7 +15,9 @@ export function Name({ text }: { text: string }) {
     else pieces.push(piece);
   }
   return (
-    <span class="name pieces">
+    // A screen reader would otherwise hear a space between the pieces.
+    // biome-ignore lint/a11y/useSemanticElements: a fieldset cannot stand inside a button.
+    <span class="name pieces" role="group" aria-label={text}>
       {pieces.map(({ text, role }, i) => (
         <span key={i} class={role === "last" ? "tail" : role}>
           <bdi>{text}</bdi>
