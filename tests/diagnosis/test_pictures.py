@@ -161,12 +161,13 @@ def test_what_could_not_be_told_is_not_drawn_as_fine():
 
 def test_a_resume_shows_both_of_its_sides():
     resume = Resume(True, 400, weights_back=1, rates=Rates(1e-4, 1e-3), losses=Losses(2, 0.5, 1.9))
-    losses, rates, weights = task_parts(history_of(resume=resume))["resume"].charts
-    assert [[*values(chart).values()] for chart in (losses, rates, weights)] == [
-        [2, 0.5, 1.9],
-        [1e-4, 1e-3],
-        [1],
+    run = Run()
+    run.moments = [
+        dataclasses.replace(m, optimizer_steps=m.step - 400 * (m.step > 400)) for m in run.moments
     ]
+    charts = task_parts(history_of(run, resume=resume))["resume"].charts
+    expected = [[2, 0.5, 1.9], [1e-4, 1e-3], [1], [400, 100, 100]]
+    assert [[*values(chart).values()] for chart in charts] == expected
 
 
 @pytest.mark.parametrize("fixture", ["format-1", "trace-1", "logs-1"])
@@ -177,6 +178,12 @@ def test_a_released_log_says_what_it_lacks(fixture):
     if not history.tasks():
         assert {name for name, part in parts.items() if part.charts} <= {"loss"}
         assert "holds no summary of the data" in parts["inputs"].notes[0]
+
+
+def test_a_hint_that_gives_way_to_a_graver_finding_is_not_clear():
+    scores = OutputSummary("out", "ce", "softmax_logits", "softmax", output_shape=(3,))
+    states = {c.rule: c.state for c in checklist(Diagnosis(history_of(fits=(scores,))))}
+    assert (states["output_mismatch"], states["odd_output"]) == ("found", "not checked")
 
 
 def test_a_damaged_log_clears_nothing_and_denies_nothing():

@@ -106,9 +106,9 @@ function NotDrawn({ parts }: { parts: TaskPart[] }) {
   if (!parts.length) return null;
   return (
     <ul class="not-drawn" aria-label="Not drawn">
-      {parts.map((part) => (
-        <li key={part.name} data-place={part.name} tabIndex={-1}>
-          <b>{part.title}:</b> {notesOf(part).join(" ")}
+      {[...group(parts, (part) => notesOf(part).join(" "))].map(([reason, alike]) => (
+        <li key={reason}>
+          <b>{alike.map(({ title }) => title).join(" · ")}:</b> {reason}
         </li>
       ))}
     </ul>

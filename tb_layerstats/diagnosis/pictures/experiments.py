@@ -89,7 +89,7 @@ SUBJECTS: dict[TaskPart, Subject] = {
         "Some examples were changed, and the others' outputs should move no more than rounding "
         "explains.",
         "examples",
-        "the output has no row for each example, or its examples are meant to mix",
+        "the batch has only one example, or its rows are meant to mix",
         "no other example's output moved",
     ),
     "padding": _subject(
@@ -104,7 +104,7 @@ SUBJECTS: dict[TaskPart, Subject] = {
         "Dropout at inference",
         "The model was run in inference mode, in which no layer should drop anything.",
         "dropout",
-        "the model has no dropout to ask about",
+        "the task does not ask for it",
         "none of the framework's dropout functions acted in inference mode",
     ),
 }

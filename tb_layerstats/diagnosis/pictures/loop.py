@@ -71,19 +71,18 @@ def _batches(run: RunView) -> Drawn:
     if gap := missing.data(run):
         return unknown(gap)
     batches = run.progress.task.data.batches
-    rows = [count_row("Compared", batches.count, "reference")]
-    if batches.are_all_alike:
-        rows.append(count_row("With the first one's examples", batches.count))
-    else:
-        rows.append(count_row("Alike in a row", max(batches.times_in_a_row, 1)))
-    charts = [Rows("Batches", rows, unit="count")]
+    times = batches.count if batches.are_all_alike else max(batches.times_in_a_row, 1)
+    rows = [count_row("Each batch comes", times), count_row("In sound data", 1, "reference")]
+    charts = [Rows("Times in a row", rows, unit="count", includes=[2])]
     if batches.ranks > 1:
         rows = [
             count_row("Compared", batches.ranks, "reference"),
             count_row("With the first one's batches", batches.alike_ranks + 1),
         ]
         charts.append(Rows("Ranks", rows, unit="count"))
-    return Drawn(charts, [f"The largest batch has {batches.size:,} examples."])
+    return Drawn(
+        charts, [f"Batches compared: {batches.count:,}, of up to {batches.size:,} examples."]
+    )
 
 
 def _order(run: RunView) -> Drawn:
@@ -136,13 +135,25 @@ def _across(run: RunView, resume: Resume) -> list[Chart]:
         number_row("After it", resume.rates.after),
     ]
     back = [share_row("The weights went back", resume.weights_back)]
-    counts = [(m.step, m.optimizer_steps) for m in run.history.moments if m.optimizer_steps]
-    return [
+    charts: list[Chart] = [
         Rows("Loss", losses),
         Rows("Learning rate", rates),
         Rows("Share of the way to their first norms", back, unit="share", includes=[1]),
-        Lines("Updates", [line("The optimizer's count", counts)], "The optimizer's own count"),
     ]
+    charts.insert(0 if resume.counts_anew else len(charts), _counts(run, resume))
+    return charts
+
+
+def _counts(run: RunView, resume: Resume) -> Rows:
+    """A count that has begun again is no higher than the steps since the resume."""
+    start = 0 if resume.is_new_run else resume.step
+    counted = [moment for moment in run.history.moments if moment.optimizer_steps]
+    before, after = [m for m in counted if m.step <= start], [m for m in counted if m.step > start]
+    rows = [count_row(f"Before, at step {m.step:,}", m.optimizer_steps) for m in before[-1:]]
+    for moment in after[:1]:
+        rows.append(count_row(f"After, at step {moment.step:,}", moment.optimizer_steps))
+        rows.append(count_row("Steps since the resume", moment.step - start, "reference"))
+    return Rows("Updates that the optimizer has counted", rows, unit="count")
 
 
 SUBJECTS: dict[TaskPart, Subject] = {
@@ -154,7 +165,7 @@ SUBJECTS: dict[TaskPart, Subject] = {
     ),
     "batches": Subject(
         "Repeated batches",
-        "Each batch should come once in a row, and on one rank only.",
+        "A batch should differ from the one before it, and from those of other ranks.",
         _batches,
     ),
     "order": Subject(

@@ -41,7 +41,7 @@ def _loss(run: RunView) -> Drawn:
     if not (levels and charts[0].has_number):
         for output in outputs:
             seen = summaries_of(run, output)
-            own = line("Measured", ((step, each.loss) for step, each in seen))
+            own = line("At each measurement", ((step, each.loss) for step, each in seen))
             same = line("Baseline", ((s, each.constant_loss) for s, each in seen), "reference")
             if np.isfinite(same.values).any():
                 charts.append(Lines("Loss", [own, same], caption_of(run, output)))

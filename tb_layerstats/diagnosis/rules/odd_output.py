@@ -5,7 +5,7 @@ activation that the framework has to undo.
 It is silent where `output_mismatch` finds harm.
 """
 
-from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found
+from tb_layerstats.diagnosis.answer import CLEAR, Answer, Found, NotChecked
 from tb_layerstats.diagnosis.evidence import missing
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.rule import Rule
@@ -31,12 +31,13 @@ from tb_layerstats.task.summary import OutputSummary
     """,
 )
 def odd_output(run: RunView) -> Answer:
-    if not isinstance(output_mismatch.check(run), Found):
-        for output in run.progress.latest_outputs:
-            if words := _oddity(run, output):
-                relu = relu_before_softmax(run, output) if "last relu" in words[1] else None
-                blames = ending_of(run, output, relu)
-                return Found(*words, row=run.output_of(output.layer), blames=blames)
+    if isinstance(output_mismatch.check(run), Found):
+        return NotChecked("The output has a graver fault.", "Mend that first.")
+    for output in run.progress.latest_outputs:
+        if words := _oddity(run, output):
+            relu = relu_before_softmax(run, output) if "last relu" in words[1] else None
+            blames = ending_of(run, output, relu)
+            return Found(*words, row=run.output_of(output.layer), blames=blames)
     return missing.loss(run) or CLEAR
 
 
