@@ -19,7 +19,16 @@ from tb_layerstats.storage.logdir import load_runs
 from tb_layerstats.storage.trace import NO_NORMS, Block, Trace
 from tb_layerstats.task.outcomes import MOVED, STILL, Experiments, Outcome, unknown
 from tb_layerstats.task.resume import Losses, Rates, Resume
-from tb_layerstats.task.summary import Loop, OutputSummary, ScaledChange, Stream, Task, Values
+from tb_layerstats.task.summary import (
+    Batches,
+    DataAudit,
+    Loop,
+    OutputSummary,
+    ScaledChange,
+    Stream,
+    Task,
+    Values,
+)
 from tb_layerstats.task.targets.summary import Baseline, Column, Shifts, TargetSummary
 from tests.diagnosis.shown import assert_its_picture_has_data
 from tests.diagnosis.synthetic import Run, in_torch
@@ -53,6 +62,7 @@ def test_every_rule_has_decided_on_its_picture():
 
 SEEN = {"calls": 8, "batches": 8, "compared": 8, "is_complete": True, "rows": 256}
 BROADCAST = dataclasses.replace(FIT, broadcasts=True)
+ALIKE_RANKS = Batches(64, 32, ranks=2, compared=64, alike_ranks=1, is_data_parallel=True)
 ANSWERS = [
     ("bad_targets", "positions", {"targets": TargetSummary(**SEEN, empty_rows=256)}),
     ("bad_targets", "positions", {"targets": TargetSummary(**SEEN, hidden_class=99)}),
@@ -90,6 +100,9 @@ ANSWERS = [
         "loop",
         {"loop": Loop(True, scaled_change=ScaledChange("a", 1e3, 4e3, 1))},
     ),
+    ("ranks_differ", "ranks", {"loop": Loop(True, ranks=2, ranks_apart=0.2)}),
+    ("repeated_data", "batches", {"data": DataAudit(True, Batches(64, 32, times_in_a_row=4))}),
+    ("repeated_data", "batches", {"data": DataAudit(True, ALIKE_RANKS)}),
     ("nonfinite", "steps", {"rows": make_rows(900, nan=500)}),
 ]
 
