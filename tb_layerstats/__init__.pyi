@@ -11,6 +11,7 @@ from .diagnosis import diagnose as diagnose
 from .inspection import inspect as inspect
 from .recorder import Recorder as Recorder
 from .replay.player import Replay as Replay
+from .reporting.document import report as report
 from .storage.table import read as read
 from .summary_layer import SummaryLayer as SummaryLayer
 

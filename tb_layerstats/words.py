@@ -1,6 +1,12 @@
 """Pieces of the messages that users read."""
 
+import re
 from collections.abc import Iterable
+
+_NUMBER = re.compile(
+    r"((?:(?<==)-)?(?:(?<!\d)(?<!\d\.)\d+\.\d+(?!\.?\d)|\d+)(?:e[-+]?\d+)?)", re.IGNORECASE
+)
+"""A decimal such as 0.01 or 3e-4, or else a whole number, as in "run10" and "v1.2.10"."""
 
 
 def counted(number: int, noun: str) -> str:
@@ -20,6 +26,12 @@ def labelled(name: str, kind: str) -> str:
     A name that ends in its kind, such as "hidden/relu", stands alone.
     """
     return f"{name} ({kind})" if name and kind not in ("", name.rpartition("/")[2]) else name
+
+
+def by_name(name: str) -> tuple[list[str | float], str]:
+    """A key that orders the numbers inside names by their size, as the dashboard does."""
+    pieces = enumerate(_NUMBER.split(name))
+    return [float(each) if i % 2 else each.rstrip("=_ -").casefold() for i, each in pieces], name
 
 
 def printable(text: str) -> str:

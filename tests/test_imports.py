@@ -11,8 +11,8 @@ import tb_layerstats as ls
 import tb_layerstats.cli, tb_layerstats.plugin.routes
 logs = {str(ROOT / "tests/fixtures/format-1")!r}
 ls.read(logs), ls.diagnose(logs), ls.estimators.Adaptive()([1, 2], [0, 1]), ls.schedule.steps(1)
-ls.figures.information_plane(logs)
-print(sorted({{"tensorflow", "keras", "matplotlib.pyplot"}} & set(sys.modules)))
+ls.figures.information_plane(logs), ls.report(logs)._repr_html_()
+print(sorted({{"tensorflow", "keras", "torch", "matplotlib.pyplot"}} & set(sys.modules)))
 """
 WATCHING = """
 import sys, torch

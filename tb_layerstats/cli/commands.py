@@ -11,19 +11,18 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tb_layerstats import __version__
 from tb_layerstats.cli import compare, export, run, signals, user_code
-from tb_layerstats.cli.terminal import Advance, answer, progress_line, tell, warnings_told
+from tb_layerstats.cli.terminal import answer, progress_line, tell, warnings_told
 from tb_layerstats.comparison.differences import differences
 from tb_layerstats.comparison.pair import Pair
 from tb_layerstats.diagnosis import Diagnosis, Finding, format_findings
 from tb_layerstats.diagnosis.finding import format_gaps
 from tb_layerstats.replay import movie
 from tb_layerstats.replay.names import VIEWS, parse_views
-from tb_layerstats.storage import hparams
 from tb_layerstats.storage.damage import Flaw
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_runs, only_run
@@ -34,7 +33,6 @@ from tb_layerstats.words import counted, listed, printable
 CLEAN, FINDINGS, ERROR, INTERRUPTED = 0, 1, 2, 130
 _PICTURES = (".png", ".pdf", ".svg")
 _LOGDIR = "a run's log_dir, or a folder of runs"
-_Writer = Callable[[list[History], Path, Advance], None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -205,16 +203,15 @@ def _compare(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from tb_layerstats.cli.report import page, sheet  # The other commands need no matplotlib.
+    from tb_layerstats.reporting import document  # The other commands need no matplotlib.
 
+    output = checked_output(args.output, document.SUFFIXES)
     logged: dict[str, bytes] = {}
-
-    def write_page(histories: list[History], path: Path, advance: Advance) -> None:
-        decoded = {folder: hparams.decode(content) for folder, content in logged.items()}
-        page.write(histories, path, advance, hparams.assign(decoded, {h.run for h in histories}))
-
-    writers = {".html": write_page, **dict.fromkeys(_PICTURES, sheet.write)}
-    return _write(_load(args.logdir, logged), args.output, writers)
+    report = document.Report(list(_load(args.logdir, logged)), logged)
+    with progress_line("Writing") as advance:
+        report.save(output, progress=advance)
+    tell(f"wrote {output}")
+    return CLEAN
 
 
 def _export(args: argparse.Namespace) -> int:
@@ -235,15 +232,6 @@ def _export(args: argparse.Namespace) -> int:
     with replacing(output) as partial, progress_line("Writing") as advance:
         write = writers[output.suffix.lower()]
         write(runs, partial, lambda share: advance((place[0] - 1 + share) / place[1]))
-    tell(f"wrote {output}")
-    return CLEAN
-
-
-def _write(runs: Iterator[History], output: Path, writers: Mapping[str, _Writer]) -> int:
-    output = checked_output(output, writers)
-    histories = list(runs)
-    with replacing(output) as partial, progress_line("Writing") as advance:
-        writers[output.suffix.lower()](histories, partial, advance)
     tell(f"wrote {output}")
     return CLEAN
 

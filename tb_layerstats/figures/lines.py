@@ -100,7 +100,8 @@ def against_threshold(history: History, cited: Cited, layer: str, ax: Axes) -> N
     limit = ax.axhline(cited.threshold, color=style.GREY, linestyle="--", linewidth=1)
     style.legend(ax, [*entries, (limit, "threshold")])
     style.step_axis(ax, history.steps[~np.isnan(own[1])])
-    style.log_axis(ax)
+    if cited.scale == "log":
+        style.log_axis(ax)
     ax.set_ylabel(cited.label.replace(" the ", " the\n"))
 
 

@@ -16,7 +16,7 @@ from tb_layerstats.storage.history import History
 from tb_layerstats.storage.trace import ABSENT, STATISTICS, Trace
 
 _STRETCHES = 400
-_LINE, _ALARM, _BROKEN = "#425066", "#f57c00", "#d32f2f"
+LINE, _ALARM, _BROKEN = "#425066", "#f57c00", "#d32f2f"
 _LABELS = dict(zip(STATISTICS, ("Loss", "Global norm", "Rate"), strict=True))
 _MARKERS = {
     "spike": ("Spike", "v", _ALARM),
@@ -45,9 +45,7 @@ def around(history: History, mark: Mark, figure: FigureBase) -> None:
     """Draws loss, norm and rate around a mark, above each layer's gradient norm."""
     trace = history.trace
     chosen = (mark.first <= trace.steps) & (trace.steps <= mark.last)
-    shown = [
-        name for name in STATISTICS if (trace.has(name) | (trace.rows[name] > 0))[chosen].any()
-    ]
+    shown = _known(trace, chosen)
     has_layers = bool(len(trace.layer_norms(mark.first, mark.last).steps))
     heights = [1] * len(shown) + [2] * has_layers
     axes = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
@@ -61,12 +59,28 @@ def around(history: History, mark: Mark, figure: FigureBase) -> None:
     figure.align_ylabels()
 
 
+def whole(history: History, step: int, figure: FigureBase) -> None:
+    """Draws loss, norm and rate over the whole run, and marks one step."""
+    chosen = np.ones(len(history.trace), bool)
+    shown = _known(history.trace, chosen) or ["loss"]
+    axes = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]
+    for name, ax in zip(shown, axes, strict=True):
+        _curve(history.trace, name, chosen, ax)
+        ax.axvline(step, color=_ALARM, linewidth=1, zorder=1)
+    style.linear_step_axis(axes[-1])
+    figure.align_ylabels()
+
+
+def _known(trace: Trace, chosen: np.ndarray) -> list[str]:
+    return [name for name in STATISTICS if (trace.has(name) | (trace.rows[name] > 0))[chosen].any()]
+
+
 def _curve(trace: Trace, statistic: str, chosen: np.ndarray, ax: Axes) -> None:
     style.prepare(ax)
     steps = trace.steps[chosen]
     values = trace.rows[statistic][chosen].astype(float)
     kept = thinned(values, _STRETCHES)
-    ax.plot(steps[kept], style.plottable(values[kept]), color=_LINE, linewidth=0.9)
+    ax.plot(steps[kept], style.plottable(values[kept]), color=LINE, linewidth=0.9)
     if style.wants_log(values):
         style.log_axis(ax)
     bad = trace.nonfinite(statistic)[chosen]

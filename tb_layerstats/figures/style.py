@@ -14,10 +14,12 @@ from matplotlib.text import Text
 from matplotlib.ticker import LogFormatterSciNotation
 from matplotlib.typing import ColorType
 
-from tb_layerstats.figures.text import literal, shorten
+from tb_layerstats.figures.text import MAX_LABEL, literal, shorten
 from tb_layerstats.storage.record import Layer
 
 GREY = "#808080"
+LIGHT_SHADES, DARK_SHADES = (0.05, 0.85), (0.3, 1.0)
+"""The stretch of viridis that layers take on a light ground, and on a dark one."""
 Point = tuple[float, float]
 
 
@@ -34,7 +36,7 @@ def layer_colors(layers: Sequence[Layer], ax: Axes) -> dict[str, ColorType]:
     """Colours layers by depth, as the dashboard does. The whole model takes the text colour."""
     *rgb, opacity = to_rgba(ax.get_facecolor())
     dark = opacity > 0 and np.mean(rgb) < 0.4
-    shades = np.linspace(*((0.3, 1.0) if dark else (0.05, 0.85)), len(layers))
+    shades = np.linspace(*(DARK_SHADES if dark else LIGHT_SHADES), len(layers))
     colors = matplotlib.colormaps["viridis"](shades)
     named = {layer.name: tuple(c) for layer, c in zip(layers, colors, strict=True)}
     return {"": matplotlib.rcParams["text.color"], **named}
@@ -110,7 +112,12 @@ class _PlainWhenNarrow(LogFormatterSciNotation):
         return f"{x:g}" if label and low > 1e-3 and high < 1e4 else label
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Line2D, str]], title: str | None = None) -> None:
+def legend(
+    ax: Axes,
+    entries: Sequence[tuple[Line2D, str]],
+    title: str | None = None,
+    most_letters: int = MAX_LABEL,
+) -> None:
     """Puts the legend beside the axes, where it hides no data."""
     # The names go in afterwards, because matplotlib drops a label that starts with an underscore.
     box = ax.legend(
@@ -127,4 +134,4 @@ def legend(ax: Axes, entries: Sequence[tuple[Line2D, str]], title: str | None = 
         handlelength=1.6,
     )
     for artist, (_, name) in zip(box.get_texts(), entries, strict=True):
-        literal(artist, shorten(name))
+        literal(artist, shorten(name, most_letters))

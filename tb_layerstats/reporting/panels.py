@@ -1,5 +1,6 @@
 """What a report shows of a run, whatever its format."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,17 +9,24 @@ from matplotlib.axes import Axes
 
 from tb_layerstats import figures
 from tb_layerstats.diagnosis import Diagnosis, Finding
+from tb_layerstats.diagnosis.checklist import title_of
 from tb_layerstats.diagnosis.finding import gaps_in
 from tb_layerstats.diagnosis.marks import Mark, marks_of
+from tb_layerstats.diagnosis.picture import TaskPart
+from tb_layerstats.diagnosis.pictures import task_parts
+from tb_layerstats.diagnosis.pictures.charts import Part
 from tb_layerstats.diagnosis.verdict import cited_by
 from tb_layerstats.figures import lines, steps
 from tb_layerstats.figures.selection import Plotted
 from tb_layerstats.storage.history import History
 from tb_layerstats.words import counted
 
+INK = "#212121"
 STYLE: list[Any] = [
     "default",  # This undoes the user's matplotlibrc.
     {
+        **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor"), INK),
+        **dict.fromkeys(("xtick.color", "ytick.color"), INK),
         "font.size": 8,
         "axes.formatter.useoffset": False,
         "axes.linewidth": 0.6,
@@ -50,15 +58,58 @@ class RunReport:
         self.history = history
         self.title = "Training run" if history.run == "." else f"Run {history.run}"
         self.remarks = [*history.notices, *history.notes]
-        diagnosis = Diagnosis(history)
+        self.diagnosis = diagnosis = Diagnosis(history)
         self.findings, self.gaps = diagnosis.findings, gaps_in(diagnosis.not_checked)
-        self.marks = marks_of(history, self.findings)
-        self.panels = list(_panels(history, self.marks))
+        self.gravest = min(self.findings, key=lambda finding: finding.severity, default=None)
         self.summary = "No readable measurement"
         if history.records:
             counts = {"layer": len(history.layers), "measurement": len(history.records)}
             counts |= {"step": int(history.steps[-1]), "epoch": int(history.epochs[-1])}
             self.summary = ", ".join(counted(n, noun) for noun, n in counts.items() if n)
+
+    @functools.cached_property
+    def marks(self) -> list[Mark]:
+        return marks_of(self.history, self.findings)
+
+    @functools.cached_property
+    def panels(self) -> list[Panel]:
+        return list(_panels(self.history, self.marks))
+
+    @functools.cached_property
+    def parts(self) -> dict[TaskPart, Part]:
+        return task_parts(self.history)
+
+    @property
+    def reported(self) -> list[Finding]:
+        """The findings, and then the hints."""
+        return self.findings + self.diagnosis.hints
+
+    @property
+    def verdict(self) -> str:
+        """A few words for a list of runs."""
+        if first := self.gravest:
+            what = f"{title_of(first.rule)} in {first.label or 'the model'}"
+            return f"{first.severity.capitalize()}: {what}{self.besides}"
+        if self.history.flaw:
+            return f"The log {self.history.flaw.value}"
+        return "No findings" + ", partly checked" * bool(self.gaps)
+
+    @property
+    def besides(self) -> str:
+        """What follows the gravest finding in a verdict."""
+        more = f", and {len(self.findings) - 1} more" * (len(self.findings) > 1)
+        return f"{more}. The log {self.history.flaw.value}" if self.history.flaw else more
+
+    @property
+    def conclusion(self) -> str:
+        """Sentences on how much was found, and how much could be checked."""
+        found = counted(len(self.findings), "finding") if self.findings else "No findings"
+        if self.history.flaw:
+            return f"The log {self.history.flaw.value}. {found} in what could be read."
+        if unchecked := len(self.diagnosis.not_checked):
+            rules = len(self.diagnosis.answers)
+            return f"{found}. {unchecked} of {rules} rules could not be checked."
+        return f"{found}. Every rule was checked."
 
     def mark_of(self, finding: Finding) -> Mark | None:
         """The mark whose surrounding steps are the finding's evidence."""
@@ -111,6 +162,10 @@ def draw_evidence(history: History, finding: Finding, ax: Axes) -> None:
         keys += [shown.tensors[-1].key] * finding.rule.endswith("_gradient")
         shown.tensors, shown.title = [t for t in history.tensors if t.key in keys], None
         lines.draw(shown, ax)
-    ax.axvline(finding.step, color="#f57c00", linewidth=1, zorder=1)
+    mark_onset(ax, finding.step)
+
+
+def mark_onset(ax: Axes, step: int) -> None:
+    ax.axvline(step, color="#f57c00", linewidth=1, zorder=1)
     mark = ax.get_xaxis_transform()
-    ax.text(finding.step, 1.03, "onset", transform=mark, color=TONES["warning"], ha="center")
+    ax.text(step, 1.03, "onset", transform=mark, color=TONES["warning"], ha="center")

@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import matplotlib.style
@@ -10,12 +11,11 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
-from tb_layerstats.cli.report.panels import STYLE, TONES, RunReport
-from tb_layerstats.cli.terminal import Advance
 from tb_layerstats.diagnosis.catalog import RULES
 from tb_layerstats.figures import heatmap
 from tb_layerstats.figures.style import note
 from tb_layerstats.figures.text import drawable, literal, shorten
+from tb_layerstats.reporting.panels import STYLE, TONES, RunReport
 from tb_layerstats.storage.history import History
 from tb_layerstats.words import printable
 
@@ -24,25 +24,25 @@ _WIDTH, _ROW_HEIGHT, _MARGIN = 9.0, 2.8, 0.12  # inches
 _QUIET = "#616161"
 
 
-def write(histories: list[History], path: Path, advance: Advance) -> None:
+def write(reports: Sequence[RunReport], path: Path, advance: Callable[[float], object]) -> None:
     """A PDF has a page for each run. In an SVG or PNG, the sheets stand one below the other."""
-    if path.suffix != ".pdf" and len(histories) > MAX_RUNS_IN_IMAGE:
+    if path.suffix != ".pdf" and len(reports) > MAX_RUNS_IN_IMAGE:
         raise ValueError(
-            f"One image holds at most {MAX_RUNS_IN_IMAGE} runs, and there are {len(histories)}. "
+            f"One image holds at most {MAX_RUNS_IN_IMAGE} runs, and there are {len(reports)}. "
             "Write .pdf or .html, or pass a directory with fewer runs."
         )
     with matplotlib.style.context(STYLE):
         if path.suffix == ".pdf":
-            matplotlib.rcParams["pdf.fonttype"] = _font_type(histories)
+            matplotlib.rcParams["pdf.fonttype"] = _font_type([each.history for each in reports])
             with PdfPages(path, metadata={"CreationDate": None}) as pdf:
-                for done, history in enumerate(histories, 1):
-                    pdf.savefig(_figure([_Sheet(history)]))
-                    advance(done / len(histories))
+                for done, report in enumerate(reports, 1):
+                    pdf.savefig(_figure([_Sheet(report)]))
+                    advance(done / len(reports))
             return
-        figure = _figure([_Sheet(history) for history in histories])
+        figure = _figure([_Sheet(report) for report in reports])
         advance(0.5)
         metadata = {"Date": None} if path.suffix == ".svg" else None
-        figure.savefig(path, dpi=300 if len(histories) <= 3 else 150, metadata=metadata)
+        figure.savefig(path, dpi=300 if len(reports) <= 3 else 150, metadata=metadata)
 
 
 def _font_type(histories: list[History]) -> int:
@@ -54,8 +54,8 @@ def _font_type(histories: list[History]) -> int:
 class _Sheet:
     """A run's title, findings and remarks, above its panels."""
 
-    def __init__(self, history: History) -> None:
-        self.history, report = history, RunReport(history)
+    def __init__(self, report: RunReport) -> None:
+        self.history = history = report.history
         # Line charts and heat maps each get a column, so that its charts share their margins.
         kinds = itertools.groupby(report.panels, lambda panel: panel.function is heatmap)
         self.columns = [list(column) for _, column in kinds]
@@ -73,8 +73,8 @@ class _Sheet:
                 self._add(f"Line: {f.source}")
             self._add(f.evidence)
             self._add(f"Try: {f.advice}")
-        if history.records and not report.findings:
-            self._add("No findings.", gap=0.1)
+        if history.flaw or not report.findings:
+            self._add(report.conclusion, gap=0.1)
         for i, gap in enumerate(report.gaps):
             self._add(f"Not checked: {gap}", gap=0.1 * (i == 0), color=_QUIET)
         self.heights = [self.lines[-1][0] + 0.15, _ROW_HEIGHT * self.rows + 0.01]

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from tb_layerstats.cli import main
-from tb_layerstats.cli.report.panels import RunReport, draw_evidence
 from tb_layerstats.diagnosis import Finding
+from tb_layerstats.reporting.panels import RunReport, draw_evidence
 from tb_layerstats.storage import codec
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Moment, Record
@@ -90,7 +90,7 @@ def test_the_table_of_runs_has_verdicts_metrics_and_the_settings_that_differ(tmp
         for row in text.split("</nav>")[0].split("<tr>")[1:]
     )
     assert header == "|Run|Verdict|Loss|loss|Peak rate|&lt;b&gt;"
-    assert "b/train</a>|No findings, partly checked|<svg" in second
+    assert "b/train</a></span>|No findings, partly checked|<svg" in second
     assert '|16<br><span class="quiet">best 0.0625</span>|0.0625|&lt;i&gt;16' in second
 
 
@@ -107,7 +107,7 @@ def test_the_table_holds_the_latest_values(tmp_path):
 def test_what_was_not_checked_is_shown_beside_a_finding(name, tmp_path):
     run = only(Run(), "grad_snr").set("b", "output", dead_fraction=1)
     text = report(run.write(tmp_path / "logs"), tmp_path / name).read_text("utf-8")
-    assert "Dead units" in text and "diverged, spike: The run has no trace." in text
+    assert "Dead units" in text and "The run has no trace." in text
     assert "No findings" not in text
 
 
