@@ -1,14 +1,18 @@
 """Each demo, for an epoch or two."""
 
 import gzip
+import os
+import sys
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 from PIL import Image
 
 import tb_layerstats as ls
 from demo import autoencoder, digits, fashion_mnist, information_bottleneck, replay
-from tests.support import Table, quiet, summaries
+from tests.support import ROOT, Table, quiet, summaries
 
 
 def run(demo, logdir, *arguments, epochs=1):
@@ -63,6 +67,21 @@ def test_replay_makes_the_composed_animation(tmp_path):
     run(replay, tmp_path)
     with Image.open(tmp_path / "replay.gif") as gif:
         assert gif.n_frames == 2 and gif.width > 1200
+
+
+@pytest.mark.long
+def test_the_notebook_runs_and_shows_its_reports(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), os.pathsep)
+    notebook = nbformat.read(ROOT / "demo/notebook.ipynb", 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    raw, both = (output.data for output in outputs if "data" in output)
+    assert "Inputs out of scale" in raw["text/html"] and "input_scale" in raw["text/plain"]
+    assert "scaled/train: No findings" in both["text/plain"]
+    assert len(raw["text/html"]) < 500_000
+    assert "raw/train" in (tmp_path / "runs/notebook/report.html").read_text("utf-8")
 
 
 def test_the_papers_task_has_every_pattern_and_nearly_balanced_labels():

@@ -38,6 +38,7 @@ const HEALTHY = {
   step: 20,
   findings: [],
   notices: [],
+  flaw: "",
   not_checked: [],
   metrics: [],
   settings: [],
@@ -68,6 +69,7 @@ function describeRun({ names = ["a"], ...fields }: FakeRun): RunInfo {
     nonfinite_logs: {},
     notes: [],
     notices: [],
+    flaw: "",
     not_checked: [],
     ...fields,
   };

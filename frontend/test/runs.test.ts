@@ -74,12 +74,14 @@ test("a verdict names the gravest finding, and never calls an unread run fine", 
     b: { summary: { settings: set(2) } },
     c: { summary: { measurements: 0 } },
     d: { summary: { settings: set(2), notices: ["Skipped 1."] } },
+    e: { summary: { settings: set(2), flaw: "is damaged" } },
   });
   await loadSummaries();
   deepEqual(
     entries.value.map(({ verdict }) => verdict?.icon),
-    ["error", "ok", "info", "info"],
+    ["error", "ok", "info", "info", "warning"],
   );
+  equal(entries.value[4].verdict?.text, "The log is damaged");
   equal(entries.value[0].verdict?.detail, "x, step 2,000, and 1 more");
   deepEqual(settings.value, { varied: ["Rate", "depth"], shared: [["Batch", 32]] });
 });

@@ -134,7 +134,7 @@ def _figures(report: RunReport) -> Iterator[str]:
 
 def _other_marks(report: RunReport) -> Iterator[str]:
     """The marks that no finding shows, each folded away."""
-    shown = [report.mark_of(finding) for finding in report.findings if finding.picture == "steps"]
+    shown = [report.mark_of(finding) for finding in report.findings]
     others = [mark for mark in report.marks if mark not in shown]
     for mark in others[:_MOST_MARKS]:
         picture = f'<div class="evidence">{evidence.around(report.history, mark)}</div>'

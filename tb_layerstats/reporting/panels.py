@@ -113,9 +113,8 @@ class RunReport:
 
     def mark_of(self, finding: Finding) -> Mark | None:
         """The mark whose surrounding steps are the finding's evidence."""
-        return next(
-            (m for m in self.marks if (m.kind, m.step) == (finding.rule, finding.step)), None
-        )
+        marks = self.marks if finding.picture == "steps" else []
+        return next((mark for mark in marks if mark.step == finding.step), None)
 
 
 def _panels(history: History, marks: list[Mark]) -> Iterator[Panel]:

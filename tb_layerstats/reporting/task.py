@@ -21,6 +21,7 @@ _COLORS = {
     "fault": "#d32f2f",
 }
 _LEVEL_DASHES = ("--", ":", "-.")
+_SHORT_TEXT = 14  # Beside texts of so few letters, the labels get more of the width.
 _Place = Callable[[float], float]
 """Gives a value's place along the axis, from 0 to 100."""
 
@@ -75,7 +76,8 @@ def _rows(chart: Rows) -> Iterator[str]:
         return float(np.interp(value, (ticks[0], ticks[-1]), (0, 100)))
 
     levels = "".join(_mark("level", place(level.value)) for level in chart.levels)
-    yield '<table class="rows">'
+    is_terse = all(len(row.text) <= _SHORT_TEXT for row in chart.rows)
+    yield f'<table class="rows{" terse" * is_terse}">'
     for row in chart.rows:
         yield f'<tr class="{row.tone}"><th>{escaped(row.label)}<td class="track">'
         yield f"<div>{levels}{_marks(chart, row, place)}</div><td>{escaped(row.text)}"

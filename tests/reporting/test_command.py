@@ -61,8 +61,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     assert not {"script", "link", "iframe"} & {tag for tag, _ in page.tags}
     assert all(attrs.get("href", "#").startswith("#") for _, attrs in page.tags)
     sources = [attrs["src"].partition(",") for tag, attrs in page.tags if tag == "img"]
-    assert [kind for kind, _, _ in sources] == ["data:image/svg+xml;base64"] * 7
-    evidence, _, plane, *_ = [svg_texts(base64.b64decode(data)) for _, _, data in sources]
+    assert [kind for kind, _, _ in sources] == ["data:image/svg+xml;base64"] * 8
+    evidence, _, _, plane, *_ = [svg_texts(base64.b64decode(data)) for _, _, data in sources]
     assert {"Dead units (%)", "100%"} <= {text.replace(".0", "") for text in evidence}
     assert {AWKWARD_NAMES[0], "=1+1", "$x_1", "_$\\bad$", "Adaptive(noise=0.1)"} <= set(plane)
 
@@ -86,7 +86,7 @@ def test_the_table_of_runs_has_verdicts_metrics_and_the_settings_that_differ(tmp
         Log(tmp_path / "logs" / name).hparams({"<b>": f"<i>{size}", "same": 1})
     text = report(tmp_path / "logs", tmp_path / "out.html").read_text("utf-8")
     header, _, second = (
-        re.sub(r"<t[dh]>", "|", row).replace("\n", "")
+        re.sub(r"<t[dh]( [^>]*)?>", "|", row).replace("\n", "")
         for row in text.split("</nav>")[0].split("<tr>")[1:]
     )
     assert header == "|Run|Verdict|Loss|loss|Peak rate|&lt;b&gt;"

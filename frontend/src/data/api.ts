@@ -92,6 +92,8 @@ export interface RunInfo {
   nonfinite_logs: Record<string, number[] | undefined>;
   notes: string[];
   notices: string[];
+  /** It completes "The log ...", and is empty if nothing is lost. */
+  flaw: string;
   not_checked: string[];
 }
 
@@ -169,6 +171,8 @@ export interface Summary {
   step: number;
   findings: Finding[];
   notices: string[];
+  /** It completes "The log ...", and is empty if nothing is lost. */
+  flaw: string;
   not_checked: string[];
   loss: { steps: number[]; values: (number | null)[] };
   metrics: { name: string; final: number | null; best: number | null; goal: "min" | "max" | "" }[];

@@ -54,7 +54,7 @@ export interface Entry {
 function verdictOf(summary: Summary | string): Entry["verdict"] {
   if (typeof summary === "string")
     return { rank: 2, icon: "info", text: "Not read", detail: summary };
-  const { findings, measurements, notices } = summary;
+  const { findings, flaw, measurements, notices } = summary;
   const first = findings.find(({ severity }) => severity === "error") ?? findings[0];
   if (first) {
     const more = findings.length > 1 ? `, and ${findings.length - 1} more` : "";
@@ -62,10 +62,11 @@ function verdictOf(summary: Summary | string): Entry["verdict"] {
       rank: first.severity === "error" ? 0 : 1,
       icon: first.severity === "error" ? "error" : "warning",
       text: ruleOf(first).title,
-      detail: `${first.layer && `${first.layer}, `}step ${first.step.toLocaleString("en")}${more}`,
+      detail: `${first.layer && `${first.layer}, `}step ${first.step.toLocaleString("en")}${more}${flaw && `. The log ${flaw}`}`,
     };
   }
   const detail = notices.join(" ");
+  if (flaw) return { rank: 2, icon: "warning", text: `The log ${flaw}`, detail };
   if (!measurements) return { rank: 2, icon: "info", text: "Not checked", detail };
   if (detail) return { rank: 2, icon: "info", text: "No findings in what was read", detail };
   if (summary.not_checked.length) {

@@ -159,6 +159,23 @@ function NoFindings({ clean, named }: { clean: Run[]; named: boolean }) {
   );
 }
 
+/** Nothing is cleared in a run whose log has lost something. */
+function Flaw({ run }: { run: Run }) {
+  const isClean = !findings.value.some((item) => item.run === run);
+  return (
+    <div class="clean">
+      <Icon name="warning" size={20} />
+      <span>
+        <b>
+          The log{runs.value.length > 1 && ` of ${run.name}`} {run.info.flaw}.
+        </b>
+        {isClean && " Nothing was found in what could be read."} The part that is missing was not
+        checked.
+      </span>
+    </div>
+  );
+}
+
 /** A run with a finding may have other troubles that could not be looked for. */
 function NotChecked({ partial }: { partial: Run[] }) {
   return (
@@ -178,8 +195,10 @@ export function Findings() {
   const items = findings.value;
   const shown =
     all.value || items.length <= SHOWN_AT_FIRST + 1 ? items : items.slice(0, SHOWN_AT_FIRST);
-  const clean = runs.value.filter((run) => !items.some((item) => item.run === run));
-  const partial = runs.value.filter((run) => !clean.includes(run) && hasGaps(run));
+  const flawed = runs.value.filter((run) => run.info.flaw);
+  const whole = runs.value.filter((run) => !run.info.flaw);
+  const clean = whole.filter((run) => !items.some((item) => item.run === run));
+  const partial = whole.filter((run) => !clean.includes(run) && hasGaps(run));
   return (
     <section class="card findings" aria-label="Findings">
       {shown.map((item, i) => (
@@ -190,8 +209,10 @@ export function Findings() {
           Show {plural(items.length - shown.length, "more finding")}
         </button>
       )}
+      {!waiting && flawed.map((run) => <Flaw key={run.name} run={run} />)}
       {partial.length > 0 && <NotChecked partial={partial} />}
-      {waiting ?? (clean.length > 0 && <NoFindings clean={clean} named={items.length > 0} />)}
+      {waiting ??
+        (clean.length > 0 && <NoFindings clean={clean} named={clean.length < runs.value.length} />)}
       <button type="button" class="text-button accent more" onClick={() => openPart(CHECKLIST)}>
         Show the checklist, with hints
       </button>
