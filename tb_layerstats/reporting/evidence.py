@@ -89,6 +89,6 @@ def _item(run: RunReport, check: Check, anchor: str) -> str:
     if check.state == "found":
         title = f'<a href="#{anchor}-{run.reported.index(check.findings[0])}">{title}</a>'
         tone = f' class="{check.findings[0].severity}"'
-    hint = ' <span class="quiet">(hint)</span>' * (check.rule in HINTS)
+    hint = ' <span class="quiet">(hint)</span>' * check.is_hint
     sign = f'<span class="sign">{_SIGNS[check.state]}</span>'
     return f'<li{tone} title="{check.rule}">{sign} {title}{hint}'

@@ -58,7 +58,7 @@ def whole(
 
 
 def inline(reports: Sequence[RunReport], hparams: Mapping[str, HParams]) -> str:
-    """All but the verdicts starts folded away."""
+    """All but the findings starts folded away."""
     chosen = sorted(reports, key=lambda r: r.gravest.severity if r.gravest else "~")
     anchors = {r: f"run-{i}" for i, r in enumerate(reports) if r in chosen[:MOST_INLINE_RUNS]}
     is_brief = len(reports) > MOST_WHOLE_RUNS
@@ -70,7 +70,8 @@ def inline(reports: Sequence[RunReport], hparams: Mapping[str, HParams]) -> str:
                 parts += [titled(2, title), *contents]
             else:
                 summary = f'{title} <span class="quiet">{escaped(report.verdict)}</span>'
-                parts += [f'<section id="{anchor}">', *fold(summary, contents), "</section>"]
+                folded = fold(summary, contents, is_open=bool(report.findings))
+                parts += [f'<section id="{anchor}">', *folded, "</section>"]
     if is_brief:
         others = " and the other runs" * (len(reports) > len(anchors))
         parts.append(

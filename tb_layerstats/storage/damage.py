@@ -26,6 +26,9 @@ class Damage(NamedTuple):
     flaw: Flaw
     notice: str
     """A sentence on what was lost. It is empty if that does not yet deserve a warning."""
+    is_superseded: bool = False
+    """A write was interrupted, and training went on in a new file. Unless steps are missing, that
+    has lost nothing."""
 
 
 def gravest(damage: Iterable[Damage]) -> Flaw | None:

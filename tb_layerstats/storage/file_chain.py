@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from tb_layerstats.storage import files
 from tb_layerstats.storage.damage import Damage, Flaw
-from tb_layerstats.storage.event_file import EventFile
+from tb_layerstats.storage.event_file import EventFile, Link
 
 OWN_NAME = ".layerstats."
 """It is in the name of each event file that we write. What follows it is unique."""
@@ -32,6 +32,7 @@ def newest_writer(folder: str, names: Collection[str]) -> str:
 def damage_to(chain: Sequence[EventFile], writer: str = "") -> list[Damage]:
     """Takes the files of one folder in the order written, once they have been read."""
     damage, by_key = [], {key_of(file.name): file for file in chain}
+    links = {file.follows for file in chain}
     for file in chain:
         # A file that starts from step 0 replaces all before it.
         if file.follows and file.first_step != 0:
@@ -48,7 +49,8 @@ def damage_to(chain: Sequence[EventFile], writer: str = "") -> list[Damage]:
                 OWN_NAME in file.name and OWN_NAME not in chain[-1].name
             )
             flaw = Flaw.UNFINISHED if is_last else Flaw.CUT
-            damage.append(Damage(flaw, f"{file.name} ends inside a record, so it {flaw.value}."))
+            notice = f"{file.name} ends inside a record, so it {flaw.value}."
+            damage.append(Damage(flaw, notice, Link(key_of(file.name), file.size) in links))
     has_run = any(file.first_step is not None for file in chain)
     if has_run and writer and not any(writer in key for key in by_key):
         damage.append(Damage(Flaw.CUT, "The newest event file is missing."))

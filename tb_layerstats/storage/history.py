@@ -44,12 +44,14 @@ class History:
             record if record.moment.framework else keras_conventions.upgrade(record)
             for record in drop_overwritten(records)
         ]
-        self.damage = list(damage)
-        self.flaw = gravest(self.damage)
-        """None if nothing of the log is known to be lost."""
-        self.notices = [*notices, *(each.notice for each in self.damage if each.notice)]
         self.moments = [record.moment for record in self.records]
         self.steps = np.array([moment.step for moment in self.moments], np.int64)
+        self.damage = list(damage)
+        has_every_step = bool(self.damage and len(self.trace) and not self.trace_gaps())
+        lost = [each for each in self.damage if not (each.is_superseded and has_every_step)]
+        self.flaw = gravest(lost)
+        """None if nothing of the log is known to be lost."""
+        self.notices = [*notices, *(each.notice for each in lost if each.notice)]
         self.epochs = np.array([moment.epoch for moment in self.moments], np.int64)
         self.statistics = list(dict.fromkeys(chain.from_iterable(r.columns for r in self.records)))
         self.own_statistics = {name for moment in self.moments for name in moment.own_statistics}

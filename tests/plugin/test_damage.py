@@ -15,6 +15,7 @@ from tb_layerstats.diagnosis import Diagnosis
 from tb_layerstats.faults import Faults
 from tb_layerstats.plugin import folders
 from tb_layerstats.storage import event_writer, files, summaries
+from tb_layerstats.storage.damage import Flaw
 from tb_layerstats.storage.event_file import frame
 from tb_layerstats.storage.logdir import load_folder
 from tb_layerstats.storage.read_back import read_back
@@ -180,6 +181,14 @@ def test_a_damaged_run_that_goes_on_is_followed_up_to_a_size(tmp_path, restless,
     monkeypatch.setattr(folders, "MOST_SALVAGED_BYTES", 1)
     path.write_bytes(data + frame(b""))
     assert watched.condition(".").damage and not watched.condition(".").salvaged
+
+
+@pytest.mark.parametrize(("resumed", "flaw"), [(30, None), (40, Flaw.CUT)])
+def test_a_kill_in_mid_write_is_a_flaw_only_if_the_resume_skips_steps(tmp_path, resumed, flaw):
+    (path,) = write(tmp_path, [range(0, 40, 10)])
+    os.truncate(path, starts(path)[4] + 99)
+    write(tmp_path, [range(resumed, 80, 10)])
+    assert load_folder(str(tmp_path)).flaw is read_back(str(tmp_path)).flaw is flaw
 
 
 def test_files_that_a_run_has_replaced_may_be_removed(tmp_path):
