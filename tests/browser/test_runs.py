@@ -11,7 +11,7 @@ from tests.browser.runs import STEPS
 def test_a_sweep_opens_on_its_table_which_sorts_filters_and_ticks(tab):
     table = tab.open().card("Table of runs")
     names = table.locator("tbody .name")
-    expect(table.get_by_role("row").filter(has_text="ruined")).to_contain_text("Not checked")
+    expect(table.get_by_role("row").filter(has_text="ruined")).to_contain_text("log is damaged")
     tab.role("button", "Verdict").click()
     expect(table.locator("tbody tr").first).to_contain_text("Dead units")
     table.get_by_role("searchbox").fill("<u>width=")
