@@ -143,10 +143,10 @@ class RunCache:
         return self._summaries[key]
 
     def get(self, source: Source, run: str) -> LoadedRun:
-        """Raises TensorBoard's `NotFoundError` for a run with no records."""
+        """Raises TensorBoard's `NotFoundError` for a run that has never had records."""
         last_points, condition = source.latest(run)
         latest = {tag: _revision(point) for tag, point in last_points.items()}
-        if RECORD_TAG not in latest:
+        if RECORD_TAG not in latest and not condition.has_lost:
             raise _not_found(run)
         key = (source.experiment, run)
         # Requests for a run wait for one decoding, and hold up no other run.
@@ -160,7 +160,7 @@ class RunCache:
                 else self._read(source, run, tag, condition)
                 for tag, part in zip(_DECODERS, held, strict=True)
             ]
-            if not parts[0].revision:
+            if not (parts[0].revision or condition.has_lost):
                 raise _not_found(run)
             is_new = any(map(operator.is_not, parts, held))
             if loaded is None or is_new or loaded.condition.revision != condition.revision:

@@ -47,6 +47,11 @@ class Condition:
     """By tag, all that is intact in files that TensorBoard has read only in part."""
 
     @property
+    def has_lost(self) -> bool:
+        """A record that a live run may still be writing does not count."""
+        return any(each.notice for each in self.damage)
+
+    @property
     def revision(self) -> str:
         text = repr((self.damage, self.doubt)).encode()
         return f"{zlib.crc32(text):08x};" if self.damage or self.doubt else ""
@@ -82,7 +87,7 @@ class Folders:
         return look.get(self._patience) if look else Condition()
 
     def hidden(self, listed: Collection[str]) -> list[str]:
-        """The runs that are not `listed`, as they are damaged before their first record."""
+        """The runs that are not `listed`, as they are damaged or cut before their first record."""
         self._listed = listed
         return [run for run in self._hidden.get(self._patience) if run not in listed]
 
@@ -101,7 +106,7 @@ class Folders:
 
     def _find_hidden(self) -> list[str]:
         looks = ((run, self._look_at(run)) for run in self._unlisted())
-        return [run for run, look in looks if look and look.get().salvaged.get(RECORD_TAG)]
+        return [run for run, look in looks if look and look.get().has_lost]
 
     def _unlisted(self) -> Iterator[str]:
         for root, name in self._roots.items():

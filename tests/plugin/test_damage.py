@@ -76,6 +76,7 @@ def logs(tmp_path_factory):
     for name, (_, harm) in HARMS.items():
         harm(write(root / name, THREE))
     overwrite(write(root / "hides_nan", nan=80)[0], 3, 1)
+    os.truncate(write(root / "emptied")[0], 20)
     return root
 
 
@@ -105,7 +106,7 @@ def test_the_commands_and_the_last_line_name_the_flaw(logs, name, capsys):
 def test_the_tab_names_the_flaw_and_finds_what_check_finds(logs, loader):
     with tensorboard(logs, LOADERS[loader]) as server:
         server.wait_for("whole", 110)
-        eventually(lambda: len(server.get("runs")) == len(HARMS) + 2)
+        eventually(lambda: len(server.get("runs")) == len(HARMS) + 3)
         for name, (flaw, _) in HARMS.items():
             steps = load_folder(str(logs / name)).steps.tolist()
             eventually(lambda: server.get("run", run=name)["steps"] == steps)  # noqa: B023
@@ -118,6 +119,8 @@ def test_the_tab_names_the_flaw_and_finds_what_check_finds(logs, loader):
         ]
         assert [finding.rule for finding in expected] == ["nonfinite"]
         assert server.get("findings", run="hides_nan") == [*map(dataclasses.asdict, expected)]
+        emptied = server.get("summary", run="emptied")
+        assert (emptied["measurements"], emptied["flaw"]) == (0, UNFINISHED)
         assert server.get("summary", run="whole")["flaw"] == ""
         assert server.fetch("run", run="../elsewhere")[0] == 404
 
