@@ -8,7 +8,7 @@ from tb_layerstats.storage import files
 from tb_layerstats.storage.damage import Damage, Flaw
 from tb_layerstats.storage.earlier import MARK
 from tb_layerstats.storage.event_file import EventFile
-from tb_layerstats.storage.file_chain import damage_to, newest_writer
+from tb_layerstats.storage.file_chain import OWN_NAME, damage_to, newest_writer
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import Record
 from tb_layerstats.words import listed
@@ -60,6 +60,11 @@ def load_runs(
         raise ValueError(f"{top} holds no readable Layer Stats record. {' '.join(notices)}")
     if not found and len(runs) < len(folders):
         raise ValueError(f"There are no Layer Stats records in {listed(runs)}. Choose other runs.")
+    if not found and any(OWN_NAME in name for _, names in folders.values() for name in names):
+        raise ValueError(
+            f"{top} holds no Layer Stats records yet. If training has just begun, try again after "
+            "some more steps. Otherwise pass the log_dir that LayerStats was given."
+        )
     if not found:
         raise ValueError(
             f"{top} holds TensorBoard logs, but no Layer Stats records. Train with "

@@ -10,7 +10,10 @@ import pytest
 
 import tb_layerstats as ls
 from tb_layerstats.diagnosis.pictures.charts import Level, Part, Row, Rows
+from tb_layerstats.faults import Faults
 from tb_layerstats.reporting import page, task
+from tb_layerstats.storage import summaries
+from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.words import by_name
 from tests.diagnosis.synthetic import Run, write_events
 from tests.plugin.logs import Log
@@ -32,6 +35,18 @@ def test_a_wrong_path_fails_at_once_with_the_cure(tmp_path):
         ls.report(tmp_path)
     with pytest.raises(ValueError, match=r"must end in one of \.html"):
         ls.report(Run().write(tmp_path)).save(tmp_path / "report.docx")
+
+
+def test_a_run_that_is_still_open_is_reported_as_it_is_then(tmp_path):
+    writer = EventWriter(str(tmp_path), Faults())
+    writer.open_or_explain()
+    with pytest.raises(ValueError, match="try again after some more steps"):
+        ls.report(tmp_path)
+    reports = []
+    for record in Run(records=2).records():
+        writer.write(record.moment.step, [summaries.record(record)])
+        reports.append(ls.report(tmp_path))
+    assert "1 measurement." in repr(reports[0]) and "2 measurements" in repr(reports[1])
 
 
 def test_it_prints_saves_and_leaves_matplotlib_as_it_was(tmp_path):

@@ -91,6 +91,9 @@ function Parting({ run, base }: { run: Run; base: Run }) {
           ) : (
             answer.obstacle || `From step ${from} to ${to}, they differ no more than two seeds do.`
           )}
+          {[base, run]
+            .filter(({ info }) => info.flaw)
+            .map(({ name, info }) => ` The log of ${name} ${info.flaw}, so not all was compared.`)}
         </p>
         {rest.length > 0 && (
           <details class="advice">
