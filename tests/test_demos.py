@@ -12,6 +12,7 @@ from PIL import Image
 
 import tb_layerstats as ls
 from demo import autoencoder, digits, fashion_mnist, information_bottleneck, replay
+from tb_layerstats.lines import text_of
 from tests.support import ROOT, Table, quiet, summaries
 
 
@@ -22,7 +23,10 @@ def run(demo, logdir, *arguments, epochs=1):
 
 def test_digits(tmp_path):
     run(digits, tmp_path)
-    assert set(ls.read(tmp_path)["run"]) == {"tanh/train", "relu/train"}
+    assert set(ls.read(tmp_path)["run"]) == {"tanh/train", "relu/train", "too_fast/train"}
+    [found] = ls.diagnose(tmp_path)
+    assert (found.run, found.rule) == ("too_fast/train", "update_too_large")
+    assert "Adam(rate)" in text_of(found.source, found.source_checksum)
     assert Table(tmp_path / "tanh").layers("val_average_precision") == ["digit"]
 
 
