@@ -21,7 +21,7 @@ from tests.browser.chromium import find_chromium
 from tests.browser.tab import Tab
 from tests.plugin.server import tensorboard
 
-WIDTH, SCALE = 1280, 1.5
+WIDTH, SCALE = 1440, 1.25  # In a narrower window, TensorBoard hides our tab behind an arrow.
 
 
 def save(page, name, height):
@@ -53,27 +53,27 @@ def tutorial(browser, framework):
     with tab_on(browser, "runs") as tab:
         sick = "sick/train" if framework == "keras" else "sick"
         show_evidence(tab.open(view="overview", runs=[sick]))
-        save(tab.page, f"{framework}-evidence", 640)
-        save(tab.open(view="runs").page, f"{framework}-runs", 400)
+        save(tab.page, f"{framework}-evidence", 570)
+        save(tab.open(view="runs").page, f"{framework}-runs", 350)
 
 
 def demo(browser):
     with tab_on(browser, "runs") as tab:
         tab.open(view="overview", runs=["too_fast/train"], heat="dead_fraction")
-        save(tab.page, "dashboard-overview", 760)
+        save(tab.page, "dashboard-overview", 660)
         tab.open(view="information", runs=["relu/train", "tanh/train"])
         save(tab.page, "dashboard", 720)
         tab.open(view="snr", runs=["tanh/train"], timeScale="log")
-        save(tab.page, "dashboard-snr", 680)
+        save(tab.page, "dashboard-snr", 640)
 
 
 def sweep(browser):
     with tab_on(browser, "runs") as tab:
-        save(tab.open(view="runs").page, "dashboard-runs", 680)
+        save(tab.open(view="runs").page, "dashboard-runs", 600)
     cli.main(["report", "runs", "-o", "report.html"])
     page = browser.new_page()
     page.goto(Path("report.html").absolute().as_uri())
-    save(page, "report", 1000)
+    save(page, "report", 860)
 
 
 def corrupt(browser):
@@ -85,7 +85,7 @@ def corrupt(browser):
 def blocks(browser):
     with tab_on(browser, "runs") as tab:
         tab.open(view="overview", runs=["today"], baseline="yesterday", heat="weight_norm")
-        save(tab.page, "dashboard-baseline", 900)
+        save(tab.page, "dashboard-baseline", 1000)
         save(tab.open(view="overview", runs=["today"]).page, "dashboard-blocks", 1300)
 
 
@@ -110,8 +110,8 @@ def main():
             from docs.picture_runs import TRAININGS
 
             folder.mkdir(parents=True, exist_ok=True)
-            os.chdir(folder)
-            TRAININGS[name]()
+            os.chdir(DOCS.parent)  # Findings name their files relative to it.
+            TRAININGS[name](folder / "runs")
 
     with sync_playwright() as playwright:
         chromium = playwright.chromium.launch(executable_path=find_chromium(playwright))

@@ -1,7 +1,7 @@
-"""Trains the runs that the manual's pictures show, into runs/ of the working directory."""
+"""Trains the runs that the manual's pictures show. Each training takes their folder."""
 
 import itertools
-from pathlib import Path
+import os
 
 import torch
 from sklearn.datasets import load_digits
@@ -12,10 +12,10 @@ from demo import digits, instability
 from docs.lessons import DOCS, follow
 
 
-def fit(model, optimizer, name, epochs):
+def fit(model, optimizer, log_dir, epochs):
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     x = x.float() / 16
-    with ls.watch(model, f"runs/{name}", probe_size=128) as recorder:
+    with ls.watch(model, log_dir, probe_size=128) as recorder:
         for _ in range(epochs):
             for batch in (300 + torch.randperm(len(x) - 300)).split(32):
                 optimizer.zero_grad()
@@ -27,13 +27,13 @@ def fit(model, optimizer, name, epochs):
             recorder.end_epoch({"val_accuracy": (scores.argmax(1) == y[:300]).float().mean()})
 
 
-def sweep():
+def sweep(runs):
     for activation, rate in itertools.product((nn.ReLU, nn.Tanh), (1e-5, 1e-3, 1e-2, 1.0)):
         torch.manual_seed(0)
         hidden = nn.Linear(64, 48), activation(), nn.Linear(48, 32), activation()
         model = nn.Sequential(*hidden, nn.Linear(32, 10))
         name = f"{activation.__name__.lower()}-{rate:g}"
-        fit(model, torch.optim.Adam(model.parameters(), rate), name, epochs=6)
+        fit(model, torch.optim.Adam(model.parameters(), rate), runs / name, epochs=6)
 
 
 class Reader(nn.Module):
@@ -52,19 +52,24 @@ class Reader(nn.Module):
         return self.head(self.norm(self.blocks(self.embed(pixels.view(-1, 8, 8)))).flatten(1))
 
 
-def blocks():
+def blocks(runs):
     for name, scale in {"yesterday": 1, "today": 1e-3}.items():
         torch.manual_seed(0)
         model = Reader()
         model.blocks[13].linear2.weight.data *= scale
-        fit(model, torch.optim.Adam(model.parameters(), 1e-3), name, epochs=3)
+        fit(model, torch.optim.Adam(model.parameters(), 1e-3), runs / name, epochs=3)
+
+
+def tutorial(runs, framework):
+    os.chdir(runs.parent)
+    follow(DOCS / "tutorials" / f"{framework}.md")
 
 
 TRAININGS = {
-    "keras": lambda: follow(DOCS / "tutorials/keras.md"),
-    "pytorch": lambda: follow(DOCS / "tutorials/pytorch.md"),
-    "demo": lambda: digits.main(["--logdir", "runs"]),
+    "keras": lambda runs: tutorial(runs, "keras"),
+    "pytorch": lambda runs: tutorial(runs, "pytorch"),
+    "demo": lambda runs: digits.main(["--logdir", str(runs)]),
     "sweep": sweep,
-    "corrupt": lambda: instability.train(Path("runs/corrupt"), 2e-3, True, 400),
+    "corrupt": lambda runs: instability.train(runs / "corrupt", 2e-3, True, 400),
     "blocks": blocks,
 }

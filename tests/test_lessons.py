@@ -76,3 +76,9 @@ def test_every_page_is_in_the_table_of_contents():
     listed = re.findall(r"\]\(([^)]+)\)", (DOCS / "README.md").read_text("utf-8"))
     pages = {path.relative_to(DOCS).as_posix() for path in DOCS.rglob("*.md")} - {"README.md"}
     assert {page for page in pages if not page.startswith("rules/")} <= set(listed)
+
+
+def test_every_picture_is_used():
+    pages = "".join(path.read_text("utf-8") for path in DOCS.rglob("*.md"))
+    for picture in (DOCS / "images").iterdir():
+        assert f"images/{picture.name})" in pages
