@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import ScalarFormatter
 
 from tb_layerstats import figures
 from tb_layerstats.diagnosis import Diagnosis, Finding
@@ -165,6 +166,9 @@ def draw_evidence(history: History, finding: Finding, ax: Axes) -> None:
 
 
 def mark_onset(ax: Axes, step: int) -> None:
+    """The label takes the place above the axis where a factor such as 1e-5 would stand."""
+    if isinstance(ax.yaxis.get_major_formatter(), ScalarFormatter):
+        ax.yaxis.set_major_formatter("{x:g}")
     ax.axvline(step, color="#f57c00", linewidth=1, zorder=1)
     mark = ax.get_xaxis_transform()
     ax.text(step, 1.03, "onset", transform=mark, color=TONES["warning"], ha="center")

@@ -11,7 +11,7 @@ import pytest
 import tb_layerstats as ls
 from tb_layerstats.diagnosis.pictures.charts import Level, Part, Row, Rows
 from tb_layerstats.faults import Faults
-from tb_layerstats.reporting import page, task
+from tb_layerstats.reporting import images, page, panels, task
 from tb_layerstats.storage import summaries
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.words import by_name
@@ -81,6 +81,15 @@ def test_a_finding_about_the_task_stands_beside_its_picture(tmp_path):
     cards = re.findall("<article.*?</article>", ls.report(run.write(tmp_path))._repr_html_(), re.S)
     (card,) = (card for card in cards if "Overfitting" in card)
     assert "Loss against its baseline" in card and "<img" in card
+
+
+@pytest.mark.parametrize("size", [1e-7, 1, 1e9])
+def test_the_onsets_label_hides_no_factor_of_the_axis(size):
+    ax = images.new_figure().add_subplot()
+    ax.plot([0, 10], [5 * size, 6 * size])
+    panels.mark_onset(ax, 0)
+    ticks = [float(t.get_text().replace("\N{MINUS SIGN}", "-")) for t in ax.get_yticklabels()]
+    assert ticks == pytest.approx(ax.get_yticks(), rel=1e-6)
 
 
 def test_rows_are_placed_along_their_axis_and_stay_text():
