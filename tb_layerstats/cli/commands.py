@@ -141,7 +141,7 @@ def _run(args: argparse.Namespace) -> int:
     if outcome.directories:
         verdict = _diagnose(_told(outcome.histories()), above=outcome.working_directories)
     if outcome.status is None and outcome.entries:
-        tell(run.BEYOND_FEW_STEPS)
+        run.tell(run.BEYOND_FEW_STEPS)
     return ERROR if status or not outcome.entries else verdict
 
 

@@ -16,9 +16,8 @@ from tb_layerstats.arguments import directory
 from tb_layerstats.attach.command import Command, fixed, new_name
 from tb_layerstats.attach.ledger import UNWATCHED, Entry, Ledger
 from tb_layerstats.attach.session import AT_LAST_STEP
-from tb_layerstats.cli import processes
+from tb_layerstats.cli import processes, terminal
 from tb_layerstats.cli.signals import Relay
-from tb_layerstats.cli.terminal import answer, tell
 from tb_layerstats.storage import files
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.logdir import load_folder
@@ -63,6 +62,11 @@ class Outcome:
                 "No step was recorded, so there is nothing to check. The program's output above "
                 "says why, if it failed or we gave a warning."
             )
+
+
+def tell(message: str) -> None:
+    """These lines stand among those from inside the program, so they begin as those do."""
+    terminal.tell(message, "tb_layerstats")
 
 
 def _shown(path: str) -> str:
@@ -176,7 +180,7 @@ def _start(arguments: list[str], variables: dict[str, str]) -> "subprocess.Popen
 
 def _tell_outcome(outcome: Outcome, ledger: Ledger, steps: int | None) -> None:
     if outcome.status is None:
-        answer("")  # A progress bar may have left its line open, on either stream.
+        terminal.answer("")  # A progress bar may have left its line open, on either stream.
         if not (sys.stdout.isatty() and sys.stderr.isatty()):
             print(file=sys.stderr)
     if not outcome.entries:

@@ -39,9 +39,9 @@ def answer(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def tell(message: str) -> None:
+def tell(message: str, speaker: str = "tb-layerstats") -> None:
     lines = "\n".join(printable(line) for line in message.split("\n"))
-    print(f"tb-layerstats: {lines}", file=sys.stderr)
+    print(f"{speaker}: {lines}", file=sys.stderr)
 
 
 @contextlib.contextmanager

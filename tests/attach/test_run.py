@@ -200,6 +200,7 @@ for step in range(100):
     done = run("--steps", 5, "--", PYTHON, "-c", program)
     assert (done.returncode, done.stdout.count("step")) == (cli.ERROR, taken)
     assert done.stderr.count("it is odd") == 1 and "Ended the program in that" in done.stderr
+    assert "tb-layerstats: " not in done.stderr
 
 
 def test_the_end_waits_for_the_rank_that_writes_and_for_a_while_for_others(monkeypatch):

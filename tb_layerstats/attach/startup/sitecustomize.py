@@ -40,7 +40,7 @@ def _attach(framework):
     except Exception as error:
         # Training may take days, so this cannot wait for the command's end.
         if _note_python(": ".join([type(error).__name__, str(error)])) and sys.stderr:
-            words = ["tb-layerstats: Nothing is recorded in", sys.executable, "(" + str(error)]
+            words = ["tb_layerstats: Nothing is recorded in", sys.executable, "(" + str(error)]
             sys.stderr.write(" ".join(words) + "). Install tb-layerstats-slim there.\n")
 
 
