@@ -207,7 +207,7 @@ def _report(args: argparse.Namespace) -> int:
 
     output = checked_output(args.output, document.SUFFIXES)
     logged: dict[str, bytes] = {}
-    report = document.Report(list(_load(args.logdir, logged)), logged)
+    report = document.Report(args.logdir, list(_load(args.logdir, logged)), logged)
     with progress_line("Writing") as advance:
         report.save(output, progress=advance)
     tell(f"wrote {output}")

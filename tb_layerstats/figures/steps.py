@@ -83,6 +83,8 @@ def _curve(trace: Trace, statistic: str, chosen: np.ndarray, ax: Axes) -> None:
     ax.plot(steps[kept], style.plottable(values[kept]), color=LINE, linewidth=0.9)
     if style.wants_log(values):
         style.log_axis(ax)
+    if not np.isfinite(values).any():
+        ax.set_yticks([])
     bad = trace.nonfinite(statistic)[chosen]
     if bad.any():
         kept = thinned(bad, _STRETCHES)

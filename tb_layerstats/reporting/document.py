@@ -33,15 +33,21 @@ def report(logdir: str | os.PathLike[str]) -> "Report":
         ValueError: It holds no records.
     """
     logged: dict[str, bytes] = {}
-    return Report(list(load_runs(logdir, hparams=logged)), logged)
+    return Report(logdir, list(load_runs(logdir, hparams=logged)), logged)
 
 
 class Report:
     """What `report` returns. It shows itself in a notebook, and prints as its verdicts."""
 
-    def __init__(self, histories: Iterable[History], logged: Mapping[str, bytes]) -> None:
+    def __init__(
+        self,
+        logdir: str | os.PathLike[str],
+        histories: Iterable[History],
+        logged: Mapping[str, bytes],
+    ) -> None:
         """`logged` has what TensorBoard's HParams logged in each folder."""
-        self._runs = [RunReport(each) for each in sorted(histories, key=lambda h: by_name(h.run))]
+        name = os.path.basename(os.path.abspath(logdir))
+        self._runs = [RunReport(h, name) for h in sorted(histories, key=lambda h: by_name(h.run))]
         decoded = {folder: hparams.decode(content) for folder, content in logged.items()}
         self._hparams = hparams.assign(decoded, {run.history.run for run in self._runs})
 

@@ -55,9 +55,11 @@ class Panel(NamedTuple):
 class RunReport:
     """The texts, findings and panels of one run."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, folder: str = ".") -> None:
+        """`folder` is the last part of the log directory, for a run that has no name of its own."""
         self.history = history
-        self.title = "Training run" if history.run == "." else f"Run {history.run}"
+        names = {".": folder, "train": f"{folder}/train"}  # The second is Keras's.
+        self.title = f"Run {names.get(history.run, history.run)}"
         self.remarks = [*history.notices, *history.notes]
         self.diagnosis = diagnosis = Diagnosis(history)
         self.findings, self.gaps = diagnosis.findings, gaps_in(diagnosis.not_checked)

@@ -1,5 +1,6 @@
 """`ls.report`, and the page's parts."""
 
+import html
 import math
 import re
 import sys
@@ -11,9 +12,11 @@ import pytest
 import tb_layerstats as ls
 from tb_layerstats.diagnosis.pictures.charts import Level, Part, Row, Rows
 from tb_layerstats.faults import Faults
+from tb_layerstats.figures import steps
 from tb_layerstats.reporting import images, page, panels, task
-from tb_layerstats.storage import summaries
+from tb_layerstats.storage import summaries, trace
 from tb_layerstats.storage.event_writer import EventWriter
+from tb_layerstats.storage.history import History
 from tb_layerstats.words import by_name
 from tests.diagnosis.synthetic import Run, write_events
 from tests.plugin.logs import Log
@@ -35,6 +38,20 @@ def test_a_wrong_path_fails_at_once_with_the_cure(tmp_path):
         ls.report(tmp_path)
     with pytest.raises(ValueError, match=r"must end in one of \.html"):
         ls.report(Run().write(tmp_path)).save(tmp_path / "report.docx")
+
+
+@pytest.mark.parametrize("run", ["<a>", "<a>/train"])
+def test_a_report_on_one_run_names_its_folder_but_no_path(tmp_path, run):
+    only(Run(["x"], 2), "logs/loss").write(tmp_path / run)
+    shown = ls.report(f"{tmp_path}/<a>/")._repr_html_()
+    assert f">Run {html.escape(run)}</h2>" in shown and tmp_path.name not in shown
+
+
+def test_a_loss_that_was_never_finite_gets_no_scale():
+    rows = np.zeros(3, trace.ROW)
+    rows["step"], rows["loss"] = [1, 2, 3], np.nan
+    history = History("", [], trace=trace.Trace([trace.Block(1, rows)]))
+    assert not len(steps.true_loss(history, [], ax=images.new_figure().add_subplot()).get_yticks())
 
 
 def test_a_run_that_is_still_open_is_reported_as_it_is_then(tmp_path):
