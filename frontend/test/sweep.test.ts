@@ -1,6 +1,8 @@
 import { deepEqual, equal, match, ok } from "node:assert/strict";
 import { test } from "node:test";
+import scales from "../../tests/fixtures/loss_scales.json";
 import { abbreviated } from "../src/abbreviate";
+import { lossScale, outlineScale } from "../src/chart/LossOutline";
 import { serverError } from "../src/data/api";
 import { reload, runNames, runs } from "../src/data/runs";
 import { entries, formatSetting, loadSummaries, runMatcher } from "../src/data/sweep";
@@ -105,4 +107,11 @@ test("what was loaded outlasts a server that stops, and then starts with no run 
   globalThis.fetch = serve;
   await reload();
   deepEqual([serverError.value, runs.value[0].failed], ["", false]);
+});
+
+test("no single run flattens the others' sparklines", () => {
+  for (const [name, { losses, scale }] of Object.entries(scales))
+    deepEqual(lossScale(losses), scale, name);
+  const { y } = outlineScale([[4, 2], [-9]].map((values) => ({ steps: [1, 2], values })));
+  deepEqual([y(4), y(-9)], [2, 28]);
 });

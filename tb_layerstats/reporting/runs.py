@@ -1,5 +1,7 @@
 """The report's table of runs: verdicts, losses and metrics, and the settings that differ."""
 
+import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +14,8 @@ from tb_layerstats.storage.hparams import HParams
 _WIDTH, _HEIGHT, _INSET = 104, 30, 3
 _CEILING = 3
 """One run that explodes would flatten all, so the scale ends at this multiple of a usual start."""
+_FAR = 100
+"""A run that is off by this factor from the middle one has no say in the scale."""
 
 
 def table(
@@ -60,19 +64,31 @@ def _metric(metric: summary.Metric | None) -> str:
     return final if best in (final, "nan") else f'{final}<br><span class="quiet">best {best}</span>'
 
 
+def loss_scale(losses: Sequence[np.ndarray]) -> tuple[float, float, bool]:
+    """The ends of the sparklines' scale, and whether it is logarithmic, as in the dashboard."""
+    if not (runs := [own for each in losses if len(own := each[np.isfinite(each)])]):
+        return 1, 1, True
+    low, high = min(map(min, runs)), max(map(max, runs))
+    positive = [own for own in runs if own.min() > 0]
+    if 2 * len(positive) < len(runs):
+        size = statistics.median_low(max(abs(own[0]), -own.min()) for own in runs)
+        reach = _CEILING * (size or math.inf)
+        return max(low, -reach), min(high, reach), False
+    most = _FAR * statistics.median_low(own[0] for own in positive)
+    start = statistics.median(own[0] for own in positive if own[0] <= most)
+    floor = min(statistics.median(own.min() for own in positive), start) / _FAR
+    return max(low, floor), min(high, _CEILING * start), True
+
+
 def _sparklines(outlines: list[tuple[np.ndarray, np.ndarray]]) -> list[str]:
-    """All share both scales, as in the dashboard. A cross marks the first NaN or Inf."""
-    finite = [own for _, losses in outlines if len(own := losses[np.isfinite(losses)])]
-    every = np.concatenate(finite) if finite else np.ones(1)
-    low, high = every.min(), every.max()
-    if low > 0 and finite:
-        high = min(high, _CEILING * np.median([losses[0] for losses in finite]))
-    lift = np.log if low > 0 else np.positive
+    """All share both scales. A cross marks the first NaN or Inf."""
+    low, high, is_log = loss_scale([losses for _, losses in outlines])
+    lift = np.log if is_log else np.positive
     last = max((steps[-1] for steps, _ in outlines if len(steps)), default=0) or 1
 
     def drawn(steps: np.ndarray, losses: np.ndarray) -> str:
         xs = np.interp(steps, (0, last), (_INSET, _WIDTH - _INSET))
-        shares = (lift(losses) - lift(low)) / (lift(high) - lift(low) or 1)
+        shares = (lift(losses.clip(low, high)) - lift(low)) / (lift(high) - lift(low) or 1)
         ys = np.interp(shares, (0, 1), (_HEIGHT - _INSET, _INSET))
         known = np.isfinite(losses)
         pens = np.where(np.r_[False, known[:-1]], "L", "M")

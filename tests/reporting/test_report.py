@@ -1,9 +1,11 @@
 """`ls.report`, and the page's parts."""
 
 import html
+import json
 import math
 import re
 import sys
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -14,6 +16,7 @@ from tb_layerstats.diagnosis.pictures.charts import Level, Part, Row, Rows
 from tb_layerstats.faults import Faults
 from tb_layerstats.figures import steps
 from tb_layerstats.reporting import images, page, panels, task
+from tb_layerstats.reporting.runs import loss_scale
 from tb_layerstats.storage import summaries, trace
 from tb_layerstats.storage.event_writer import EventWriter
 from tb_layerstats.storage.history import History
@@ -133,6 +136,13 @@ def test_the_sparklines_of_a_sweep_share_one_scale(tmp_path):
     y = {loss: round(27 - 24 * math.log(loss) / math.log(12), 1) for loss in (1, 2, 4, 12)}
     assert heights == [[y[4], y[2], y[1]], [y[4]] * 3, [y[4]], [y[4], y[12], y[12]]]
     assert ["broken" in rest for _, rest in paths] == [False, False, True, False]
+
+
+def test_no_single_run_flattens_the_others_sparklines():
+    cases = json.loads((Path(__file__).parents[1] / "fixtures/loss_scales.json").read_text())
+    for name, case in cases.items():
+        losses = [np.array(own, float) for own in case["losses"]]
+        assert [*loss_scale(losses)] == case["scale"], name
 
 
 def test_runs_are_in_numeric_order_and_what_differs_stays_visible(tmp_path):
