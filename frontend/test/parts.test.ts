@@ -34,18 +34,29 @@ test("a pattern means what it means in include=", () => {
   );
 });
 
-test("the filter takes a pattern, else a regular expression, else a pattern's end", async () => {
+test("the filter takes a pattern, else a pattern's end, else a regular expression", async () => {
   await transformer();
   for (const [filter, names] of Object.entries({
     "*/mlp/down_proj": inBlocks(12, "mlp/down_proj"),
     "model/layers/*/norm": inBlocks(12, "norm", "self_attn/norm"),
     "layers/*/mlp": inBlocks(12, ...PARTS.slice(3)),
     "model/layers/1": PARTS.map((part) => `model/layers/1/${part}`),
+    " layers/1": PARTS.map((part) => `model/layers/1/${part}`),
+    "x*": [],
+    "own*j": inBlocks(12, "mlp/down_proj"),
     "s/[01]/.*up": inBlocks(2, "mlp/up_proj"),
   })) {
     state.filter.value = filter;
     deepEqual(namesOf(filtered.value), names);
   }
+});
+
+test("in PyTorch a pattern may have dots, as in include=", async () => {
+  await load({ a: { names: inBlocks(12, ...PARTS), framework: "torch" } });
+  state.filter.value = "*.mlp.down_proj";
+  deepEqual(namesOf(filtered.value), inBlocks(12, "mlp/down_proj"));
+  state.filter.value = "model.layers.1";
+  equal(filtered.value.length, PARTS.length);
 });
 
 test("a part is followed with its children in all blocks, whatever was ticked", async () => {

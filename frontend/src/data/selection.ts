@@ -28,11 +28,14 @@ function playing(part: string): Layer[] {
   );
 }
 
+/** In PyTorch, `include=` also takes dots between the names. */
 function included(pattern: string): Layer[] {
-  const isIncluded = includes(pattern);
+  const [plain, dotted] = [pattern, pattern.replaceAll(".", "/")].map(includes);
   const tensors = (run: Run, layer: Layer) => tensorsOf(run, layer).map(({ name }) => name);
   return layers.value.filter((layer) =>
-    [...layer.names].some(([run, name]) => isIncluded(name, tensors(run, layer))),
+    [...layer.names].some(([run, name]) =>
+      (run.info.framework === "torch" ? dotted : plain)(name, tensors(run, layer)),
+    ),
   );
 }
 
@@ -43,14 +46,16 @@ function containing(text: string): Layer[] {
 
 /** The first reading of the filter that finds a layer counts. */
 export const filtered = computed(() => {
-  const filter = state.filter.value;
-  const isPattern = /[*?[/]/.test(filter);
+  const filter = state.filter.value.trim();
+  const isPattern = /[*?[/.]/.test(filter);
+  // As a regular expression, "x*" would find every layer.
+  const hasWildcard = /[\w/]\*/.test(filter) && !/[\\|^$(]/.test(filter);
   const readings = [
     filter === state.followed.value && playing,
     isPattern && included,
-    containing,
     // A pattern may leave out the start of the names, such as "model/".
     isPattern && (() => included(`*/${filter}`)),
+    hasWildcard ? () => included(`*${filter}*`) : containing,
   ];
   for (const read of readings) {
     const found = read ? read(filter) : [];
