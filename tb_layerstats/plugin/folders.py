@@ -149,7 +149,7 @@ class _Run:
             self._read(folder, sizes)
         found = list(self._files.values())
         damage = damage_to(found, newest_writer(folder, sizes))
-        if found and time.time() - found[-1].wall_time < _LIVE_SECONDS:
+        if any(time.time() - file.wall_time < _LIVE_SECONDS for file in found):
             torn = [each for each in damage if each.flaw is Flaw.UNFINISHED]
             damage = [each for each in damage if each not in torn]
             damage += [] if self._has_grown else [Damage(each.flaw, "") for each in torn]

@@ -33,6 +33,7 @@ def damage_to(chain: Sequence[EventFile], writer: str = "") -> list[Damage]:
     """Takes the files of one folder in the order written, once they have been read."""
     damage, by_key = [], {key_of(file.name): file for file in chain}
     links = {file.follows for file in chain}
+    has_own = any(OWN_NAME in file.name for file in chain)
     for file in chain:
         # A file that starts from step 0 replaces all before it.
         if file.follows and file.first_step != 0:
@@ -44,7 +45,9 @@ def damage_to(chain: Sequence[EventFile], writer: str = "") -> list[Damage]:
         if file.skipped_bytes:
             notice = f"Skipped {file.skipped_bytes:,} damaged bytes of {file.name}."
             damage.append(Damage(Flaw.DAMAGED, notice))
-        if file.torn_bytes:
+        # Another writer's file in the same folder often ends in mid-event, and loses us nothing.
+        is_others = has_own and OWN_NAME not in file.name and file.first_step is None
+        if file.torn_bytes and not is_others:
             is_last = file is chain[-1] or (
                 OWN_NAME in file.name and OWN_NAME not in chain[-1].name
             )

@@ -158,6 +158,18 @@ def test_a_live_run_is_not_damaged_and_no_byte_is_read_twice(tmp_path, restless,
     assert not read
 
 
+@pytest.mark.parametrize("began", [1, 9_999_999_999])
+def test_another_writers_half_written_event_is_no_flaw(tmp_path, restless, began):
+    (path,) = write(tmp_path)
+    (tmp_path / f"events.out.tfevents.{began}.host").write_bytes(frame(b"") + frame(bytes(99))[:50])
+    watched = folders.Folders({str(tmp_path): None})
+    assert watched.condition(".") == folders.Condition()
+    assert load_folder(str(tmp_path)).flaw is None
+    with path.open("ab") as file:
+        file.write(frame(bytes(99))[:50])
+    assert watched.condition(".") == folders.Condition()
+
+
 def test_a_remote_run_is_in_doubt_until_it_has_been_read(tmp_path, monkeypatch):
     root, gate, sizes_in = f"memory://{tmp_path.name}", threading.Event(), files.sizes_in
     monkeypatch.setattr(event_writer, "MOST_RESENT_BYTES", 1)
