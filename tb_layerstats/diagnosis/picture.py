@@ -22,6 +22,7 @@ TaskPart = Literal[
     "padding",
     "dropout",
     "loop",
+    "updates",
     "batches",
     "order",
     "ranks",

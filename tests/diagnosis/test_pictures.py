@@ -55,8 +55,8 @@ def values(chart):
 def test_every_rule_has_decided_on_its_picture():
     pictures = {name: rule.picture for name, rule in (RULES | HINTS).items()}
     assert [name for name, picture in pictures.items() if not picture] == ["target_has_gradient"]
-    # Only an answer of `validation_shift` rests on the classes.
-    assert {*pictures.values(), "classes"} == {*PARTS, "", "layer", "curves", "steps"}
+    # On two parts, only answers of `validation_shift` and `update_too_large` rest.
+    assert {*pictures.values(), "classes", "updates"} == {*PARTS, "", "layer", "curves", "steps"}
     assert tuple(task_parts(history_of())) == PARTS
 
 

@@ -8,6 +8,7 @@ import pytest
 from tb_layerstats.diagnosis import diagnose_history
 from tb_layerstats.diagnosis.evidence import steps
 from tb_layerstats.diagnosis.evidence.run import RunView
+from tb_layerstats.diagnosis.pictures import task_parts
 from tb_layerstats.task.summary import OutputSummary, Recipe, Task
 from tests.core.tracing import Story
 from tests.diagnosis.synthetic import Run
@@ -84,7 +85,9 @@ def test_a_loss_that_relapses_while_the_weights_swell():
         story.loss[:40] = np.linspace(3, 1, 40)
         return trained(swelling(Run(), factor), "Adam", 0.3, story)
 
-    assert "update_too_large" in rules(run(5, 1.8))
+    [found] = (f for f in diagnose_history(run(5, 1.8).history()) if f.rule == "update_too_large")
+    [chart] = task_parts(run(5, 1.8).history())[found.picture].charts
+    assert chart.rows[0].value == pytest.approx(0.3 * 8) and "unit by 2.4," in found.evidence
     assert "update_too_large" not in rules(run(2, 1.8)) + rules(run(5, 0.5))
 
 
@@ -114,6 +117,8 @@ def test_steps_of_sgd_that_run_away():
     [found] = diagnose_history(run(0.5).history())
     assert (found.rule, found.severity) == ("update_too_large", "error")
     assert "NaN or Inf at step 8" in found.evidence
+    [sizes] = task_parts(run(0.5).history())[found.picture].charts[0].lines
+    assert f"step 1 moved the weights by {sizes.values[0]:.2g} of" in found.evidence
     assert rules(run(1e-3)) == rules(run(0.5, recipe=Recipe(clips=True))) == ["nonfinite"]
 
 

@@ -3,7 +3,8 @@
 from tb_layerstats.diagnosis.evidence import recipe
 from tb_layerstats.diagnosis.evidence.run import RunView
 
-USUAL_UPDATE = "about 0.001 is usual"
+USUAL_STEP = 0.001
+USUAL_UPDATE = f"about {USUAL_STEP} is usual"
 
 
 def either(*choices: str) -> str:

@@ -36,8 +36,8 @@ def task_parts(history: History) -> dict[TaskPart, Part]:
 
 
 def _drawn(run: RunView, name: TaskPart, subject: Subject) -> Drawn:
-    # The earliest logs say nothing of the task, but they do hold the loss.
-    gap = None if name == "loss" else missing.task(run)
+    # The earliest logs say nothing of the task, but they do hold the loss and the rate.
+    gap = None if name in ("loss", "updates") else missing.task(run)
     found = unknown(gap) if gap else subject.draw(run)
     if not (flaw := run.history.flaw):
         return found

@@ -1,7 +1,11 @@
 """What the loop, the batches, the ranks and a resume were seen to do."""
 
+import numpy as np
+
 from tb_layerstats.diagnosis.answer import NotChecked
-from tb_layerstats.diagnosis.evidence import missing
+from tb_layerstats.diagnosis.evidence import missing, steps
+from tb_layerstats.diagnosis.evidence.advice import USUAL_STEP
+from tb_layerstats.diagnosis.evidence.numbers import number
 from tb_layerstats.diagnosis.evidence.run import RunView
 from tb_layerstats.diagnosis.picture import TaskPart
 from tb_layerstats.diagnosis.pictures.charts import (
@@ -21,13 +25,15 @@ from tb_layerstats.diagnosis.pictures.charts import (
     unknown,
 )
 from tb_layerstats.diagnosis.rule import Rule
-from tb_layerstats.diagnosis.rules import data_order, ranks_differ
+from tb_layerstats.diagnosis.rules import data_order, ranks_differ, update_too_large
 from tb_layerstats.diagnosis.rules.bad_resume import bad_resume
 from tb_layerstats.diagnosis.rules.eval_mode import eval_mode
 from tb_layerstats.diagnosis.rules.not_optimized import not_optimized
 from tb_layerstats.diagnosis.rules.stale_gradients import stale_gradients
 from tb_layerstats.task.resume import Resume
 from tb_layerstats.words import listed
+
+_RUNAWAY = 100  # A line of steps' sizes ends before it passes this, or the rest would look flat.
 
 
 def _loop(run: RunView) -> Drawn:
@@ -65,6 +71,28 @@ def _loop(run: RunView) -> Drawn:
         charts.append(Rows("Gradient norm", rows, caption="Changed under the loss scale"))
     reason = "No update was seen." if is_torch else "Only a loop in PyTorch is audited."
     return drawn(charts, reason, notes)
+
+
+def _updates(run: RunView) -> Drawn:
+    if (reach := steps.reach(run)) >= 0:
+        rows = [
+            number_row("One step can change it by", reach),
+            number_row("Its usual size", 1, "reference"),
+        ]
+        notes = [f"That is at the highest learning rate, {number(run.highest_rate())}."]
+        return Drawn([Rows("What enters a typical unit", rows)], notes)
+    sizes = steps.plain_steps(run)[: update_too_large.JUMP_STEPS]
+    end = max(min(np.flatnonzero(sizes > _RUNAWAY), default=len(sizes)), 1)
+    points = zip(run.history.trace.steps[:end], sizes[:end], strict=True)
+    levels = [Level("Large above this", update_too_large.LARGE_UPDATE), Level("Usual", USUAL_STEP)]
+    axis = "Share of the first norm"
+    chart = Lines(
+        axis,
+        [line("Rate × gradient norm", points)],
+        "How far each of the first steps moved the weights",
+        levels,
+    )
+    return drawn([chart], "It is known only under Adam and its kin, and under unclipped SGD.")
 
 
 def _batches(run: RunView) -> Drawn:
@@ -162,6 +190,11 @@ SUBJECTS: dict[TaskPart, Subject] = {
         "A sound loop clears its gradients, trains in training mode and updates every layer that "
         "gets a gradient.",
         _loop,
+    ),
+    "updates": Subject(
+        "Size of a step",
+        "One step should change the weights, and what enters a unit, by a small share.",
+        _updates,
     ),
     "batches": Subject(
         "Repeated batches",

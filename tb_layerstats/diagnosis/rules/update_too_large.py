@@ -136,9 +136,8 @@ def _rate_harms(run: RunView) -> Found | None:
 
     def with_harm(harm: str, step: float, severity: Severity) -> Found:
         evidence, step = f"{found.evidence} {harm}", int(min(found.step, step))
-        return Found(
-            evidence, found.advice, step, None, "logs/loss", severity=severity, causes=_causes(run)
-        )
+        own = Found(evidence, found.advice, step, None, "logs/loss", picture="updates")
+        return replace(own, severity=severity, causes=_causes(run))
 
     if overflow := _overflow(run):
         return with_harm(overflow, math.inf, "error")
@@ -146,7 +145,7 @@ def _rate_harms(run: RunView) -> Found | None:
         if isinstance(harm := rule.check(run), Found) and harm.step > run.steps[0]:
             text = words.format(run.label(harm.row or 0))
             own = with_harm(text, harm.step, harm.severity or rule.severity)
-            return replace(own, row=harm.row, statistic=harm.statistic)
+            return replace(own, row=harm.row, statistic=harm.statistic, picture=None)
     severity: Severity = "error" if run.progress.has_learnt_nothing else "warning"
     if (growth := steps.growth(run)) <= SWOLLEN or math.isnan(growth):
         return None
