@@ -97,3 +97,19 @@ def test_the_loss_in_training_mode_is_that_of_trainings_own_batches(tmp_path):
     [fit] = summary.decoded(loops.records(tmp_path)[-1].moment.task).fits
     expected = np.mean([loss(model(x), y).item() for x, y in data])
     assert fit.training_mode_loss == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("has_critic", [True, False])
+def test_a_loss_is_not_put_down_to_a_model_whose_outputs_it_does_not_get(tmp_path, has_critic):
+    models = {"maker": nn.Sequential(nn.Linear(6, 3)), "critic": nn.Sequential(nn.Linear(3, 3))}
+    optimizer = torch.optim.SGD(nn.ModuleDict(models).parameters(), 0.1)
+    with ls.watch(models, tmp_path):
+        for x, _ in loops.batches(size=32):
+            optimizer.zero_grad()
+            made = models["maker"](x)
+            nn.functional.mse_loss(
+                models["critic"](made) if has_critic else made, x[:, :3]
+            ).backward()
+            optimizer.step()
+    [fit] = summary.decoded(loops.records(tmp_path)[-1].moment.task).fits
+    assert fit.layer in (("", "critic/0") if has_critic else ("maker/0",))

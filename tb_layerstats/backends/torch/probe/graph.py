@@ -1,6 +1,6 @@
 """Reads from autograd's graph which activation came last, and what a backward pass starts from."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class LossCall(NamedTuple):
     activation: str
     is_swapped: bool = False
     """The targets came first."""
+    last_weight: int | None = None
+    """The id of the weight that is nearest to the outputs in their graph."""
 
 
 def last_activation(node: Node | None) -> str:
@@ -38,6 +40,18 @@ def last_activation(node: Node | None) -> str:
     while node is not None and node.name().startswith(_RESHAPES):
         node = node.next_functions[0][0]
     return "" if node is None else _ACTIVATIONS.get(node.name(), "")
+
+
+def last_weight(node: Node | None) -> int | None:
+    """The id of the nearest tensor that gets a gradient through a node."""
+    waiting, seen = deque([node] if node else []), set()
+    while waiting:
+        if hasattr(node := waiting.popleft(), "variable"):
+            return id(node.variable)
+        if node not in seen:
+            seen.add(node)
+            waiting += _inputs_of(node)
+    return None
 
 
 def sources_of(root: torch.Tensor) -> Iterator[Node]:

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tb_layerstats.backends.torch.probe import heads
-from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation
+from tb_layerstats.backends.torch.probe.graph import LossCall, last_activation, last_weight
 from tb_layerstats.backends.torch.tensors.memory import HOST, start_copy_to_host, wait_for
 from tb_layerstats.backends.torch.tensors.nested import is_plain
 from tb_layerstats.memory import LEAST, Memory
@@ -70,7 +70,10 @@ class Keeper:
             pair = thinned
         elif len(outputs) > (rows := max(most // width, 1)):
             pair = pair[0][:rows], pair[1][:rows]
-        return LossCall(loss, self.copy(pair[0]), self.copy(pair[1]), activation, learning[1])
+        weight = last_weight(outputs.grad_fn)
+        return LossCall(
+            loss, self.copy(pair[0]), self.copy(pair[1]), activation, learning[1], weight
+        )
 
     def _may_stay(self, device: torch.device) -> bool:
         if device not in self._has_budget and self._memory.has_updated:

@@ -44,6 +44,7 @@ class TorchTask:
         self._loss: nn.Module = nn.Identity()
         self._activation, self._is_swapped = "", False
         self._class_axis: int | None = None
+        self._last_weight: int | None = None
 
     def read(self, tensor: torch.Tensor) -> np.ndarray:
         self.keeper.wait()
@@ -57,6 +58,7 @@ class TorchTask:
         loss, outputs, targets = call[:3]
         if not self._first:
             self._loss, self._activation, self._is_swapped = loss, call.activation, call.is_swapped
+            self._last_weight = call.last_weight
             self._class_axis = 1 if has_classes_first(loss, outputs, targets) else None
         elif type(loss) is not type(self._loss) or (outputs.ndim, targets.ndim) != (
             self._first[0][0].ndim,
@@ -101,6 +103,7 @@ class TorchTask:
         loss = self._loss
         outputs = [each for each in (probe.outputs if probe else ()) if each.is_output]
         layer = outputs[0].layer.name if len(outputs) == 1 else ""
+        layer = "" if self._comes_from_another_model(layer) else layer
         head = 0 if probe and len(probe.heads) == len(scored) == 1 else None
 
         def call(outputs: np.ndarray, targets: np.ndarray) -> float:
@@ -154,6 +157,13 @@ class TorchTask:
         modules = [node.module for node in self._network.nodes()]
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in modules)
         return not is_recurrent or any(getattr(m, "padding_idx", None) is not None for m in modules)
+
+    def _comes_from_another_model(self, layer: str) -> bool:
+        """The probe may run one model, and the loss get the outputs of a critic or a head."""
+        if len(self._network.models) == 1:
+            return False
+        owners = (w.layer for w in self._network.weights() if w.key == self._last_weight)
+        return next(owners, layer).partition("/")[0] != layer.partition("/")[0]
 
     def _forget_surplus(self) -> None:
         sizes = self._sizes
