@@ -18,9 +18,9 @@ def titled(level: int, markup: str) -> str:
 
 
 def heading(finding: Finding) -> str:
-    where = f"<code>{escaped(finding.label)}</code>" if finding.layer else "the model"
+    where = f" in <code>{escaped(finding.label)}</code>" if finding.layer else ""
     title = escaped(title_of(finding.rule))
-    return f'<span class="severity">{finding.severity}</span> {title} in {where}'
+    return f'<span class="severity">{finding.severity}</span> {title}{where}'
 
 
 def fold(summary: str, contents: Iterable[str], is_open: bool = False) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Keeping and leaving a place: the cursor, the zoom, the highlight, a part and a page."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -30,6 +32,7 @@ def test_what_was_set_for_one_run_or_one_page_ends_with_it(tab):
     expect(tab.slider).not_to_have_attribute("aria-valuenow", str(STEPS[-1]))
     tab.view("Runs").role("button", "Open a").click()
     tab.expect_time(STEPS[-1])
+    expect(tab.page).not_to_have_url(re.compile(r"\.layer="))
 
 
 @pytest.mark.long

@@ -100,4 +100,4 @@ def test_it_follows_a_live_run_beside_a_log_that_says_nothing_of_the_task(tab, o
     tab.server.wait_for("live", 400)
     tab.reload()
     expect(tab.card("Values of both sets")).to_contain_text("0 to 255, mean 70 ± 80")
-    expect(tab.card("Checklist of live")).to_contain_text("Validation differs in the model")
+    expect(tab.card("Checklist of live")).to_contain_text("Validation differssince step")

@@ -177,7 +177,7 @@ def test_a_finding_without_a_curve_gets_no_picture(tmp_path):
     for layer in ("a", "out"):
         run.set(layer, "kernel", slice(1, None), weight_nonfinite=64)
     page = Page(report(run.write(tmp_path / "logs"), tmp_path / "out.html"))
-    assert "NaN or infinite values in the model" in page.text
+    assert "NaN or infinite values" in page.text and "values in the model" not in page.text
     assert "img" not in {tag for tag, _ in page.tags}
 
 

@@ -122,7 +122,7 @@ export function runMatcher(filter: string): (entry: Entry) => boolean {
   const exact = ending.filter((name) => name.length === key.length);
   const asked = exact.length ? exact : ending;
   const isValue = valueMatcher(typed);
-  return ({ name, verdict, settings: own }) => {
+  return ({ name, verdict, summary, settings: own }) => {
     const values = [...own].map(([key, value]) => [key, value, formatSetting(key, value)] as const);
     if (asked.length) {
       return (
@@ -133,6 +133,7 @@ export function runMatcher(filter: string): (entry: Entry) => boolean {
     return [
       name,
       verdict?.text ?? "",
+      summary?.flaw ?? "",
       verdict && verdict.rank < 2 ? verdict.icon : "",
       ...values.flatMap(([key, value, shown]) => [`${key}=${value}`, `${key}=${shown}`]),
     ].some(matches);

@@ -60,7 +60,7 @@ export function Checklist({ run }: { run: Run }) {
       )}
       {clear && (
         <section aria-label="Clear">
-          <h3>Clear</h3>
+          <h3>Clear: these were looked for and not found</h3>
           <Titles checks={clear} icon="ok" />
         </section>
       )}

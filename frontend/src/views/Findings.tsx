@@ -95,7 +95,8 @@ export function FindingText({ item, linked }: { item: Located; linked?: boolean 
       </span>
       <div>
         <h3>
-          {ruleOf(finding).title} in {labelled(finding.layer, finding.kind) || "the model"}
+          {ruleOf(finding).title}
+          {finding.layer && ` in ${labelled(finding.layer, finding.kind)}`}
           {finding.severity === "hint" && <small>hint</small>}
           <small>since step {formatCount(finding.step)}</small>
           {runs.value.length > 1 && (

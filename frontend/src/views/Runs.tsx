@@ -84,6 +84,7 @@ function openRun(name: string) {
   batch(() => {
     showWholeRun();
     state.filter.value = "";
+    state.layer.value = "";
     state.runs.value = [name];
     state.view.value = "overview";
   });

@@ -37,7 +37,7 @@ export function Steps() {
   ).filter((item) => item.run === run);
   return (
     <>
-      <Toolbar run={run} />
+      <Toolbar run={run} told={explained.map(({ finding }) => finding.evidence)} />
       {explained.length > 0 && (
         <section class="card findings" aria-label="Findings">
           {explained.map((item, i) => (
@@ -74,7 +74,8 @@ export function Steps() {
   );
 }
 
-function Toolbar({ run }: { run: Run }) {
+/** `told` has the sentences of the findings below, which a leap need not repeat. */
+function Toolbar({ run, told }: { run: Run; told: string[] }) {
   const { marks } = run.info;
   const [from, to] = state.zoom.value ?? [];
   const current = marks.findIndex(({ first, last }) => first === from && last === to);
@@ -129,7 +130,7 @@ function Toolbar({ run }: { run: Run }) {
           ))
         )}
       </div>
-      {marks[current] && <p>{marks[current].about}</p>}
+      {marks[current] && !told.includes(marks[current].about) && <p>{marks[current].about}</p>}
     </section>
   );
 }

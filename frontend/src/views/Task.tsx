@@ -147,8 +147,10 @@ function Picture({ part }: { part: TaskPart }) {
   const isMarked = state.part.value === part.name;
   const isHere = ({ finding }: { finding: { picture: string } }) => finding.picture === part.name;
   const troubles = leadingWith(asked.value, runs.value.flatMap(troublesOf)).filter(isHere);
+  // Evidence stands alone, and of a flawed log the picture's own note tells.
+  const isQuiet = (run: Run) => run.info.flaw || (isMarked && troubles.some((t) => t.run === run));
   const unchecked = merged((run) =>
-    checksOf(run)
+    (isQuiet(run) ? [] : checksOf(run))
       .filter((check) => check.state === "not checked" && ruleOf(check).picture === part.name)
       .map((check) => `“${ruleOf(check).title}” was not checked. ${check.reason}`),
   );
