@@ -71,12 +71,12 @@ def idle_experts(run: RunView) -> Answer:
     )
     how = run.words(
         keras="with add_loss()",
-        torch="to the one that is backpropagated",
+        torch="before backward()",
         transformers="with output_router_logits=True in the model's configuration",
     )
     advice = (
-        f"Unless there is one, add a loss that balances the experts' load {how}. Check its "
-        "weight, and that the router starts with small weights and no bias."
+        f"Unless there is one, add a load-balancing loss {how}. Check its weight, and that the "
+        "router starts with small weights and no bias."
     )
     return Found(evidence, advice, run.steps[starts[hits[0]] or 0], mixture.router, "weight_norm")
 
