@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tb_layerstats.diagnosis import diagnose_history
+from tb_layerstats.diagnosis import Diagnosis, diagnose_history
 from tb_layerstats.diagnosis.marks import marks_of
 from tb_layerstats.storage.history import History
 from tb_layerstats.task.summary import (
@@ -71,6 +71,12 @@ def test_a_policy_gradients_loss_swings_wider_as_its_episodes_grow(swings, rules
     wide = np.resize([9, 14, 11, 16, -5, 12, -7, 20] if swings else [9, 14, 11, 20], 40)
     story.spoil(1, 900, loss=story.rng.normal(0, 0.3, 900) + 8 * 0.95 ** np.arange(900))
     assert [found.rule for found in findings(story.spoil(401, 440, loss=wide))] == rules
+
+
+def test_a_loss_that_ends_in_nan_is_not_said_to_end_at_a_number():
+    trace = building_up().spoil(420, 900, loss=np.nan, norm=np.nan).trace()
+    found = Diagnosis(History("run", Run().records(), trace=trace)).answers["diverged"]
+    assert found.evidence.endswith("later it is at NaN or Inf.")
 
 
 def test_unstable_weights_name_the_layer_that_rose_first():

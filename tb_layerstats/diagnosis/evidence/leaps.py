@@ -32,6 +32,8 @@ def unjudged(run: RunView) -> NotChecked | None:
 def outcome(run: RunView, episode: Episode) -> str:
     """A sentence on what came of it."""
     trace, final = run.history.trace, number(episode.final)
+    if trace.nonfinite(episode.statistic)[-1]:  # `final` is the level of the last finite values.
+        final = "NaN or Inf"
     if episode.has_diverged:
         steps = counted(int(trace.steps[-1]) - episode.step, "step")
         return f"It has not come back: {steps} later it is at {final}."
