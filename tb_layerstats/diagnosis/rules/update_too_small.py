@@ -124,7 +124,7 @@ def _creeps(run: RunView) -> Found | None:
     if not len(fastest) or np.median(fastest) > CREEPING:
         return None
     evidence = (
-        f"A step moves no layer by more than {number(np.median(fastest))} of its norm; "
+        f"A median step moves no layer by more than {number(np.median(fastest))} of its norm; "
         f"{USUAL_UPDATE}. After {progress.steps:,} steps the loss is still falling, at "
         f"{number(progress.comparable_loss)}, and {same_answer(*progress.latest_outputs)} gets "
         f"{number(progress.baseline)}."
