@@ -27,6 +27,8 @@ from tb_layerstats.task.targets.audit import PART as AUDITING_TARGETS
 _PART = "measuring"
 _FEWEST_TO_PREVIEW = 8
 """The trials of the loss take so many examples."""
+_STEPS_TO_PREVIEW = 3
+"""The experiments tell a set from a batch by sizes that vary, which takes so many batches."""
 
 
 @dataclass
@@ -94,7 +96,9 @@ class Records:
         The first round of experiments runs now, and not again. No activation is reduced.
         """
         initial, probes = self.initial, self._instrument.probes
-        if self._has_previewed or not initial or probes.gathered < _FEWEST_TO_PREVIEW:
+        if self._has_previewed or not initial or self._timeline.clock.step < _STEPS_TO_PREVIEW:
+            return
+        if probes.gathered < _FEWEST_TO_PREVIEW:
             return
         self._has_previewed = True
         if initial.moment.step or not (values := initial.values()):

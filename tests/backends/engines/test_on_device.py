@@ -178,7 +178,7 @@ def test_a_fit_has_the_same_numbers_and_one_transfer_a_measurement(tmp_path):
     assert Table(tmp_path / "device").cells == pytest.approx(expected, 2e-3, 1e-6)
     # The wide output alone has 4 × N × WIDE bytes. Most of what comes back is its sketch.
     assert 4 * N * 500 < max(transfers) < 4 * N * WIDE / 10
-    # The first step's look fetches one batch's scores, and each of the two rounds of experiments
+    # The third step's look fetches one batch's scores, and each of the two rounds of experiments
     # a few from its two passes.
     assert [size > 1000 for size in transfers] == [False] * 3 + [True] * 2 + [False] * 2
 

@@ -30,7 +30,7 @@ def steps(model, count, clears=lambda step: True):
 @pytest.mark.parametrize(
     ("make", "clears", "heading", "step"),
     [
-        (lambda: mlp(nn.Softmax(1)), bool, "output_mismatch in 3 (Softmax), since step 0", 1),
+        (lambda: mlp(nn.Softmax(1)), bool, "output_mismatch in 3 (Softmax), since step 0", 3),
         (lambda: mlp().eval(), bool, "eval_mode in 1 (Dropout), since step 1", 8),
         (mlp, lambda step: False, "stale_gradients in the model, since step 0", 9),
     ],
