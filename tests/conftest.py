@@ -75,6 +75,19 @@ def as_on_any_machine(monkeypatch):
     monkeypatch.setattr(memory, "host_usage", memory.Usage)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_open_recorders():
+    """One that is left open would see later tests make their layers, and print into their output.
+
+    Once all are closed, PyTorch has to be as it was.
+    """
+    yield
+    if module := sys.modules.get("tb_layerstats.backends.torch.watcher"):
+        for watcher in list(module.Watcher._live):
+            watcher._close(interrupted=True)
+        assert not hasattr(module.torch.nn.Module.__init__, "__wrapped__")
+
+
 @pytest.fixture(autouse=True)
 def without_lines_at_exit(monkeypatch):
     monkeypatch.setattr("tb_layerstats.core.last_line._put_off", {})

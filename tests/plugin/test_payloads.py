@@ -40,6 +40,7 @@ def test_the_catalog_says_how_to_show_a_statistic_and_a_rule():
         "needs": ["update_ratio"],
         "stage": "optimizer",
         "scope": "model",
+        "picture": "layer",
         "explains": ["not_learning"],
     }
 
