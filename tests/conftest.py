@@ -77,15 +77,11 @@ def as_on_any_machine(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def without_open_recorders():
-    """One that is left open would see later tests make their layers, and print into their output.
-
-    Once all are closed, PyTorch has to be as it was.
-    """
+    """One that is left open would see later tests make their layers, and print in their output."""
     yield
     if module := sys.modules.get("tb_layerstats.backends.torch.watcher"):
         for watcher in list(module.Watcher._live):
             watcher._close(interrupted=True)
-        assert not hasattr(module.torch.nn.Module.__init__, "__wrapped__")
 
 
 @pytest.fixture(autouse=True)

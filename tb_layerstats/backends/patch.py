@@ -21,6 +21,11 @@ class SharedPatch:
         self._users = 0
         self._applied: list[tuple[object, str, Any, Any]] = []
 
+    @property
+    def is_applied(self) -> bool:
+        """A wrapper that another library has wrapped in turn cannot be removed, and asks this."""
+        return self._users > 0
+
     @contextlib.contextmanager
     def applied(self, afresh: bool = False) -> Iterator[None]:
         """With `afresh`, it also wraps the places that have appeared since the first entered."""

@@ -194,7 +194,12 @@ def _places() -> list[Place]:
     if arguments := getattr(sys.modules.get(_ARGUMENTS), "TrainingArguments", None):
         hearers.append((arguments, "__post_init__", _made))
     places: list[Place] = [(nn.init, name, _heard_initializer) for name in private.INITIALIZERS]
-    return places + [(owner, name, heard_by(hear)) for owner, name, hear in hearers]
+    return places + [(owner, name, heard_by(_while_noting(hear))) for owner, name, hear in hearers]
+
+
+def _while_noting(hear: Callable[..., None]) -> Callable[..., None]:
+    """`torch.compile` wraps `Module.__init__` for good, and our wrapper of it with that."""
+    return lambda *args, **kwargs: hear(*args, **kwargs) if _PATCH.is_applied else None
 
 
 _PATCH = SharedPatch(_places)

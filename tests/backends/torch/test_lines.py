@@ -243,6 +243,20 @@ def test_the_line_that_sets_off_a_measurement_is_not_blamed():
     assert run(change, "examples_mix")[0] == ""
 
 
+def test_a_wrapper_that_outlives_the_run_notes_nothing():
+    Path("make.py").write_text("from torch import nn\nlayer = nn.ReLU()\n")
+
+    def line():
+        return making.line_at(Site.MADE, runpy.run_path("make.py")["layer"])
+
+    with making.noting_lines():
+        ours = nn.Module.__init__
+        assert line() is not None
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.Module, "__init__", ours)
+        assert line() is None
+
+
 def test_a_sound_call_is_not_blamed_for_a_term_beside_it():
     change = """
         def criterion(outputs, targets):
