@@ -77,7 +77,7 @@ class Recorder(Recording):
         # This module has to load where Keras is not installed, for `help` and `import *`.
         from tb_layerstats.backends.keras.engines.choice import keras_network
 
-        network = keras_network(models, options.selection)
+        self._network = network = keras_network(models, options.selection)
         instrument = Instrument(network, options, Faults())
         self._tap = network.tap(options)
         if data is not None:
@@ -138,6 +138,10 @@ class Recorder(Recording):
             return False
         self._tap.refuse_tracing(method)
         return True
+
+    def _close(self, interrupted: bool) -> None:
+        recorders.withdraw(self._network)
+        super()._close(interrupted)
 
 
 def _plain(value: object) -> object:

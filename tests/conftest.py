@@ -82,6 +82,8 @@ def without_open_recorders():
     if module := sys.modules.get("tb_layerstats.backends.torch.watcher"):
         for watcher in list(module.Watcher._live):
             watcher._close(interrupted=True)
+    if module := sys.modules.get("tb_layerstats.backends.keras.recorders"):
+        module.networks.clear()
 
 
 @pytest.fixture(autouse=True)

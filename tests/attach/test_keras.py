@@ -71,9 +71,23 @@ def test_a_recorder_is_left_to_the_program_and_stopped_at_the_last_step(tmp_path
             recorder.observe(gradients := [tf.ones_like(each) for each in weights], weights)
             model.optimizer.apply(gradients, weights)
             recorder.step()
-        fit(model, epochs=1)
     assert [(run.is_adopted, run.state) for run in session.runs] == [(True, "at its last step")]
     assert Table(tmp_path).steps == [0, 1, 2, 3]
+
+
+def test_a_recorder_has_its_model_only_until_it_is_closed(tmp_path):
+    def update():
+        weights = model.trainable_weights
+        model.optimizer.apply([tf.ones_like(each) for each in weights], weights)
+
+    with our_warnings() as said, attached(session := Session(str(tmp_path))):
+        with ls.Recorder(tmp_path / "own", model := stack()) as recorder:
+            update(), fit(model, epochs=1)
+        assert not said and [run.is_adopted for run in session.runs] == [True]
+        update(), fit(model, epochs=1)
+    assert len(said) == 1 and "loop of its own" in said[0]
+    assert [run.is_adopted for run in session.runs] == [True, False]
+    del recorder  # It was alive all along, so its being closed is what counted.
 
 
 @LONG

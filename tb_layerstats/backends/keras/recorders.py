@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tb_layerstats.core.limit import StepLimit
 
 networks: "weakref.WeakSet[KerasNetwork]" = weakref.WeakSet()
+"""Those of the open recorders."""
 adopters: "list[Callable[[KerasNetwork, str], StepLimit | None]]" = []
 """The last one hears of each new `Recorder`, and may say at which step it is to stop."""
 
@@ -16,6 +17,10 @@ adopters: "list[Callable[[KerasNetwork, str], StepLimit | None]]" = []
 def announce(network: "KerasNetwork", directory: str) -> "StepLimit | None":
     networks.add(network)
     return adopters[-1](network, directory) if adopters else None
+
+
+def withdraw(network: "KerasNetwork") -> None:
+    networks.discard(network)
 
 
 def is_recorded(model: object) -> bool:
