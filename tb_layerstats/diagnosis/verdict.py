@@ -14,7 +14,6 @@ from tb_layerstats.diagnosis.picture import Picture
 from tb_layerstats.diagnosis.rule import Cited, Rule
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import RUN
-from tb_layerstats.task import sources
 
 _TELLING = (Found, NotChecked, Clear)
 """Where a run's models give different answers, the run's answer is the earliest of these."""
@@ -104,8 +103,7 @@ class Diagnosis:
         found, history = trouble.found, self._history
         tensor = RUN if found.row is None else history.tensors[found.row]
         has_curve = np.isfinite(history.get(found.statistic, tensor.layer, tensor.name)).any()
-        lines = sources.decoded(history.records[-1].layout.sources)
-        source = (found.blames or trouble.rule.blames).source(lines, tensor.layer)
+        source = (found.blames or trouble.rule.blames).source(trouble.run.sources, tensor.layer)
         return Finding(
             trouble.rule.name,
             history.run,

@@ -9,6 +9,7 @@ from tb_layerstats.diagnosis.evidence.numbers import known, largest, number
 from tb_layerstats.diagnosis.evidence.progress import Progress
 from tb_layerstats.storage.history import History
 from tb_layerstats.storage.record import STOPPED, Layer
+from tb_layerstats.task.sources import Sources, decoded
 
 LASTING = 3  # Trouble in training counts once so many measurements in a row show it.
 LOSS_STANDS = 0.9  # A loss that keeps more of its first value than this has not really fallen.
@@ -40,6 +41,10 @@ class RunView:
         self.kernels = [i for i in self.weights if tensors[i].is_kernel]
         self.biases = [i for i in self.weights if tensors[i].purpose == "bias"]
         self.untrained = self.steps[-1] == 0 and not is_live
+
+    @property
+    def sources(self) -> Sources:
+        return decoded(self.history.records[-1].layout.sources)
 
     @functools.cached_property
     def models(self) -> list["RunView"]:

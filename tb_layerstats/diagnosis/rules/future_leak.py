@@ -46,13 +46,21 @@ def future_leak(run: RunView) -> Answer:
         transformers="is_decoder=True in the configuration of an encoder such as BERT, and a "
         "causal pattern in any attention_mask of four axes",
     )
+    advice = (
+        f"Let each position see only itself and earlier ones: {how}. Nothing may normalize or pool "
+        "over time."
+    )
+    if blame.RESHAPE.source(run.sources, outcome.layer):
+        advice = (
+            "Split and join attention's heads with a transpose, as in x.view(batch, length, heads, "
+            "-1).transpose(1, 2). A reshape alone mixes positions with heads, whatever the mask."
+        )
     return experiments.found(
         run,
         outcome,
         "The model predicts the next position, yet changing later inputs moves earlier outputs",
         "So it can read its targets, and its loss says nothing of how well it will generate or "
         "forecast.",
-        f"Let each position see only itself and earlier ones: {how}. Nothing may normalize or pool "
-        "over time.",
-        blame.ATTENTION | experiments.reader(run, outcome.layer),
+        advice,
+        blame.RESHAPE | blame.ATTENTION | experiments.reader(run, outcome.layer),
     )

@@ -73,12 +73,14 @@ def _disconnected(run: RunView) -> Found | None:
         f"uses. If it should not learn, set {freeze}."
     )
     blames = None
+    if run.history.framework == "torch":
+        blames = blame.CUT | blame.HANDED_OUT | blame.CALL_ALONE
     if _was_not_called(run, row):
         blames = blame.LAYER
         advice = f"No call of this layer was seen. If it is not meant to be used, set {freeze}."
     if len(hits) == len(run.weights):
         evidence = "No weight had a gradient when the optimizer made its update."
-        blames = blame.CLEARING | blame.CUT | blame.LOSS
+        blames = blame.CLEARING | blame.CUT | blame.LOSS | blame.IDLE_BACKWARD
         advice = run.words(
             keras=advice,
             torch="Call zero_grad(), backward() and step() in that order. If you do, look between "

@@ -20,6 +20,7 @@ from tb_layerstats.diagnosis.evidence.series import AROUND
 from tb_layerstats.diagnosis.finding import Severity
 from tb_layerstats.diagnosis.rule import Rule
 from tb_layerstats.storage.trace import Flag
+from tb_layerstats.task.sources import Site
 from tb_layerstats.task.summary import BadInputs
 
 HUGE = 1e12  # Past this, the square of a norm is about to overflow, although no gradient has.
@@ -29,6 +30,10 @@ GROWTH = 100  # A gradient's norm that grew by this factor just before had diver
 
 _OPERATIONS = "a log, square root, division or exp that can meet zero or a huge value"
 _STEEP = "a square root, norm or power at 0, where the slope is infinite. Add about 1e-6 inside it"
+_HIDDEN_KEYS = (
+    "Look for a mask that hides every key from some query, as the softmax of such a row is NaN. If "
+    "none does, look for scores that overflow."
+)
 _WATCH = "Pass check_numerics=True to learn the exact step and layer."
 _CLEAN = "Drop those examples, or fill them in."
 _BAD_INPUTS = " Some of the inputs are NaN or Inf."
@@ -335,6 +340,8 @@ def _in_the_measurements(run: RunView) -> Found | None:
         advice = f"Look in it for {_OPERATIONS}."
         if row in run.activations[:1]:
             advice = f"Check the input data for NaN and Inf, then look in it for {_OPERATIONS}."
+        if _arises_in_attention(run, row):
+            advice = _HIDDEN_KEYS
         return found(row, "activation_nonfinite", evidence, advice, blame.NAN | blame.CALL)
     growth = _growth(run.overall("grad_global_norm")[:record])
     if not np.isnan(watched).all():
@@ -368,6 +375,11 @@ def _in_the_measurements(run: RunView) -> Found | None:
             f"{len(set(layers))} layers, so its source no longer shows."
         )
     return found(None, "logs/loss", evidence + growth, advice)
+
+
+def _arises_in_attention(run: RunView, row: int) -> bool:
+    line = run.sources.get(Site.NAN)
+    return line is not None and line == run.sources.get(Site.ATTENTION, run.name(row))
 
 
 def _without_masks(run: RunView, kind: str) -> np.ndarray:

@@ -64,12 +64,57 @@ SORTED = """
     loader = DataLoader(TensorDataset(x[order].repeat_interleave(4, 0),  # here
                                       y[order].repeat_interleave(4)), 32)"""
 LARGE_RATE = "optimizer = torch.optim.SGD(model.parameters(), 1e6)  # here"
+SPLIT, JOIN = "x.view(-1, 8, 2, 3).transpose(1, 2)", "x.transpose(1, 2).reshape(-1, 8, 6)"
+NO_GRAD = "with torch.no_grad():  # here\n" + 20 * " "
 
 
 def between(*statements):
     """A model that runs these between its two layers."""
     body = "\n        ".join(["x = self.hidden(x)", *statements, "return self.out(x)"])
     return f"class Net(Base):\n    def forward(self, x):\n        {body}\nmodel = Net()"
+
+
+def residual(outer="x = self.block(x)", inner="x = x + self.branch(x)"):
+    """A model whose block has two residual branches. These statements call it, and the second."""
+    return f"""
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.branch = nn.Linear(16, 16), nn.Linear(16, 16)
+            def forward(self, x):
+                x = x + self.first(x)
+                {inner}
+                return x
+        class Net(Base):
+            def __init__(self):
+                super().__init__()
+                self.block = Block()
+            def forward(self, x):
+                x = self.hidden(x)
+                {outer}
+                return self.out(x)
+        model = Net()"""
+
+
+def attention(split=SPLIT, join=JOIN, mask="triu(1)"):
+    """Causal attention that is written by hand, with two heads over 8 positions."""
+    return f"""
+        tokens = (torch.randint(1, 3, (384, 9)).cumsum(1) + torch.randint(12, (384, 1))) % 12
+        x, y = tokens[:, :-1], tokens[:, 1:]
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.table, self.head = nn.Embedding(12, 6), nn.Linear(6, 12)
+                self.drop = nn.Dropout(0.1)
+            def forward(self, ids):
+                x = self.table(ids)
+                x = {split}
+                scores = (x @ x.mT).masked_fill(torch.ones(8, 8).{mask} > 0, -torch.inf)
+                weights = scores.softmax(3)  # softmax
+                x = self.drop(weights) @ x
+                x = {join}
+                return self.head(x).mT
+        model = Net()"""
 
 
 # Each case has a rule and a change to the program. It is watched with the makings in sight.
@@ -146,6 +191,35 @@ CASES = {
     "a root of zero": ("nonfinite", between("x = x * (x > 0)", "x = x**0.5  # here")),
     "data": ("no_gradient", between("x = x.data  # here")),
     "a list": ("no_gradient", between("x = x.tolist()  # here", "x = torch.tensor(x)")),
+    "a comparison": ("no_gradient", between("x = x > 0  # here", "x = x.float()")),
+    "a detach between masks": (
+        "no_gradient",
+        between("x = (x > 0) * x", "x = x.detach()  # here", "x = (x > 0) * x"),
+    ),
+    "a detached block": (
+        "no_gradient",
+        residual("x = self.block(x)\n" + 16 * " " + "x = x.data  # here"),
+    ),
+    "an unused block": ("no_gradient", residual("self.block(x)  # here")),
+    "an unused branch": ("no_gradient", residual(inner="self.branch(x)  # here")),
+    "a block without gradients": ("no_gradient", residual(NO_GRAD + "x = self.block(x)")),
+    "a branch without gradients": ("no_gradient", residual(inner=NO_GRAD + "x = self.branch(x)")),
+    "a block after one without gradients": (
+        "no_gradient",
+        residual("with torch.no_grad(): x.sum()\n" + 16 * " " + "self.block(x)  # here"),
+    ),
+    "a root after a block": (
+        "nonfinite",
+        residual("x = self.block(x)\n" + 16 * " " + "x = torch.where(x > 0, x.sqrt(), x)  # here"),
+    ),
+    "a loss that is made anew": (
+        "no_gradient",
+        """
+        def step(inputs, targets):
+            loss = torch.tensor(criterion(model(inputs), targets).item(), requires_grad=True)
+            loss.backward()  # here
+            optimizer.step()""",
+    ),
     "a reshape": ("examples_mix", between("x = x.reshape(16, -1)  # here", "x = x.T")),
     "a schedule's own rate": (
         "update_too_large",
@@ -236,6 +310,22 @@ def test_without_a_loader_the_data_comes_from_the_loop_that_the_call_reads(batch
     runpy.run_path("train.py")
     [history] = load_runs("runs")
     assert str(decoded(history.records[-1].layout.sources).get(Site.DATA)) == source
+
+
+@pytest.mark.parametrize(
+    ("rule", "change", "mark", "advice"),
+    [
+        ("future_leak", attention(split="x.view(-1, 2, 8, 3)  # here"), "here", "transpose"),
+        ("future_leak", attention(join="x.reshape(-1, 8, 6)  # here"), "here", "transpose"),
+        ("future_leak", attention(mask="tril(-1)"), "softmax", "is_causal"),
+        ("nonfinite", attention(mask="triu(0)"), "softmax", "hides every key"),
+    ],
+    ids=["split", "join", "mask", "empty row"],
+)
+def test_the_line_and_the_advice_tell_faults_of_attention_apart(rule, change, mark, advice):
+    source, marked = run(change, rule)
+    assert source == marked(mark)
+    assert [advice in each.advice for each in ls.diagnose("runs") if each.rule == rule] == [True]
 
 
 def test_the_line_that_sets_off_a_measurement_is_not_blamed():

@@ -97,6 +97,8 @@ class LoopLines(Listener):
         if backward.reached:
             self._notes.note(Site.BACKWARD, self._backward)
             self._passes, self._awaits_update = self._passes + 1, True
+        elif not self._passes:
+            self._notes.note(Site.IDLE_BACKWARD, self._backward)
         if self._passes >= _PASSES:
             self._end_first_steps()
 

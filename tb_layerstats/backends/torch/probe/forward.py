@@ -28,8 +28,9 @@ from tb_layerstats.backends.torch.probe.examples import (
     precision_of,
     sampled,
 )
+from tb_layerstats.backends.torch.probe.first_nan import FirstNan
 from tb_layerstats.backends.torch.probe.joining import joined, plan_joining
-from tb_layerstats.backends.torch.probe.lines import FirstNan, PassLines
+from tb_layerstats.backends.torch.probe.lines import PassLines
 from tb_layerstats.backends.torch.probe.subject import ShadowSubject
 from tb_layerstats.backends.torch.probe.trial import Trial, try_out
 from tb_layerstats.backends.torch.tensors import nested

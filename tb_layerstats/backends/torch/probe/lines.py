@@ -1,6 +1,8 @@
 """Notes the lines of a model's own code, as a shadow runs it."""
 
+import itertools
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
@@ -8,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tb_layerstats.backends.torch import making, private
@@ -23,13 +24,16 @@ _KEEP_THE_VALUES = {
     *("contiguous", "clone", "to", "float", "double", "type_as", "dropout", "__getitem__"),
 }
 _ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
-_CUTS = {"detach", "round", "sign", "floor", "ceil", "trunc", "argmax", "long", "int"}
-_CUTS |= {"data", "tensor"}
+_CUTS = {"detach", "round", "sign", "floor", "ceil", "trunc", "data", "tensor"}
+"""So does any function whose result is of whole numbers or of truth values."""
 _OUT_OF_PYTORCH = {"numpy", "tolist", "item", "__array__"}
-_LOGARITHMS = {"log", "log2", "log10", "log1p", "log_"}
+LOGARITHMS = {"log", "log2", "log10", "log1p", "log_"}
 _STEEP = {"sqrt", "rsqrt", "norm", "linalg_norm", "linalg_vector_norm", "std", "acos", "asin"}
-_STEEP |= _LOGARITHMS
+_STEEP |= LOGARITHMS
 _ALONG_AN_AXIS = {"softmax", "log_softmax", "mean", "sum", "std", "var", "amax", "amin", "cumsum"}
+_GRAD_MODES = torch.no_grad, torch.set_grad_enabled
+_ENTERING = {each.__enter__.__code__ for each in _GRAD_MODES}
+_LEAVING = {each.__exit__.__code__ for each in _GRAD_MODES}
 
 
 class _Trail(NamedTuple):
@@ -43,12 +47,21 @@ class _Trail(NamedTuple):
     mixing: Line | None = None
     """These two are since the latest layer."""
     activation: tuple[Line | None, str] | None = None
+    length: int = 0
+    """The number of positions in the attention that it has passed since the `learner`."""
+    reshape: tuple[Line | None, set[int]] | None = None
+    """A reshape since then that has put axes in other places, and their sizes."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.cut is not None and self.cut[1] == self.learner
 
 
 class _Running(NamedTuple):
     node: TorchNode
     frame: FrameType
     line: Line | None
+    turn: int
 
 
 class PassLines:
@@ -59,39 +72,48 @@ class PassLines:
         self._running: list[_Running] = []
         self._calls: Counter[str] = Counter()
         self._trails = WeakIdKeyDictionary()
+        self._turns, self._clock = {"": 0}, itertools.count(1)
+        """When each layer with weights last returned."""
+        self._without_gradients: list[Line | None] = []
+        """The blocks such as `no_grad()` that the model has entered."""
 
     def enter(self, node: TorchNode, frame: FrameType) -> None:
         """The module's code will run inside that frame."""
-        self._running.append(_Running(node, frame, self._line() if self._running else None))
+        line = self._line() if self._running else None
+        self._running.append(_Running(node, frame, line, next(self._clock)))
 
     def leave(self, args: tuple, result: object) -> None:
-        node, _, line = self._running.pop()
+        node, _, line, turn = self._running.pop()
         if self._running:
             self._note_call(node.name, line)
         learns = bool(private.own_parameters(node.module))
+        if learns:
+            self._turns[node.name] = next(self._clock)
+            if self._without_gradients:
+                self._notes.note(Site.CUT, self._without_gradients[-1], node.name)
         for tensor in nested.tensors(result):
             trail = self._trails.get(tensor, _Trail())
             # What a layer only hands on, as dropout does, was computed by the one around it.
             is_handed_on = self._running and args and tensor is args[0]
-            maker = self._running[-1].node if is_handed_on else node
-            for site, seen in (Site.ATTENTION, trail.attention), (Site.MIXING, trail.mixing):
-                if seen:
-                    self._notes.note(site, seen, maker.name)
+            for name in {node.name, self._running[-1].node.name if is_handed_on else node.name}:
+                self._note_operations(trail, name)
+            if line and trail.learner and self._turns[trail.learner] > turn and not learns:
+                self._notes.replace(Site.HANDED_OUT, line, trail.learner)
             if trail.cut and (learns or not self._running):
                 self._notes.note(Site.CUT, *trail.cut)
             if trail.activation and not self._running:
                 self._notes.note(Site.ACTIVATION, *trail.activation)
-            trail = trail._replace(learner=node.name, cut=None) if learns else trail
+            trail = _Trail(node.name, activation=trail.activation) if learns else trail
             self._trails[tensor] = trail._replace(attention=None, mixing=None)
 
     def hear(self, name: str, args: tuple, kwargs: dict, result: object, layer: str | None) -> None:
         """A function has returned. `layer` is its name in the log, if it has one."""
+        if name == "_set_grad_enabled":
+            return self._hear_grad_mode()
         if not (results := nested.tensors(result)) and name not in _OUT_OF_PYTORCH:
             return
         given = nested.tensors((args, kwargs))
-        trails = [self._trails[each] for each in given if each in self._trails]
-        known = (next(filter(None, each), None) for each in zip(*trails, strict=True))
-        trail = _Trail._make(known) if trails else _Trail()
+        trail = self._joined([self._trails[each] for each in given if each in self._trails])
         if name in _OUT_OF_PYTORCH and trail.learner:  # No trail leads back from there.
             self._notes.note(Site.CUT, *trail.cut or (self._line(), trail.learner))
         if trail.learner and not trail.cut and _is_steep(name, args):
@@ -102,25 +124,58 @@ class PassLines:
             trail = trail._replace(activation=(self._line() or self._line_of_module(), activation))
         if layer:
             self._note_call(layer, self._line())
-        if name in _CUTS and trail.learner:
+        is_cut = name in _CUTS or not any(map(_can_have_gradient, results))
+        if is_cut and trail.learner and not trail.is_cut_off:
             trail = trail._replace(cut=(self._line(), trail.learner))
         if name in _ALONG_AN_AXIS and given and self._is_along_batch(given[0], args, kwargs):
             trail = trail._replace(mixing=self._line())
-        if name in ("view", "reshape") and self._splits_examples(given[0], results[0]):
-            trail = trail._replace(mixing=self._line())
+        if name in ("view", "reshape"):
+            if self._splits_examples(given[0], results[0]):
+                trail = trail._replace(mixing=self._line())
+            if not trail.reshape and (sizes := _moved_axes(given[0], results[0])):
+                trail = trail._replace(reshape=(self._line(), sizes))
         if name in _ATTENTION or (name == "softmax" and results[0].ndim > 2):
-            trail = trail._replace(attention=self._line())
+            length = 0 if results[0].is_nested else results[0].shape[-2]
+            trail = trail._replace(attention=self._line(), length=length)
         for each in results:
             self._trails[each] = trail
+
+    def _joined(self, trails: list[_Trail]) -> _Trail:
+        """Where a branch joins the residual stream, the branch has passed the later layer. A cut
+        holds unless the same layer's output also comes another way."""
+        trails.sort(key=lambda each: -self._turns[each.learner or ""])
+        reached = {each.learner for each in trails if not each.is_cut_off}
+        cuts = (each.cut for each in trails if each.cut and each.cut[1] not in reached)
+        known = (next(filter(None, each), None) for each in zip(*trails, strict=True))
+        return _Trail._make(known)._replace(cut=next(cuts, None)) if trails else _Trail()
+
+    def _hear_grad_mode(self) -> None:
+        """A shadow never has gradients, so only the caller tells a block's start from its end."""
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._running[-1].frame:
+            if frame.f_code in _ENTERING:
+                return self._without_gradients.append(self._line() or self._running[-1].line)
+            if frame.f_code in _LEAVING:
+                del self._without_gradients[-1:]
+                return None
+            frame = frame.f_back
+        return None
 
     def _line(self) -> Line | None:
         """It is None unless the module that is running has code of the user's."""
         return user_line(until=self._running[-1].frame)
 
     def _line_of_module(self) -> Line | None:
-        node, _, line = self._running[-1]
+        node, _, line, _ = self._running[-1]
         is_activation = conventions.activation(node.module)
         return line or making.line_at(Site.MADE, node.module) if is_activation else None
+
+    def _note_operations(self, trail: _Trail, layer: str) -> None:
+        for site, line in (Site.ATTENTION, trail.attention), (Site.MIXING, trail.mixing):
+            if line:
+                self._notes.note(site, line, layer)
+        if trail.reshape and trail.length in trail.reshape[1]:
+            self._notes.note(Site.RESHAPE, trail.reshape[0], layer)
 
     def _note_call(self, name: str, line: Line | None) -> None:
         self._calls[name] += 1
@@ -158,35 +213,26 @@ def name_of(function: Callable) -> str:
     )
 
 
+def _can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _moved_axes(before: torch.Tensor, after: torch.Tensor) -> set[int]:
+    """The sizes of the axes that a reshape has moved as it split or joined others.
+
+    Only a transpose can move an axis, so its entries are now mixed with those of other axes. The
+    skewing of relative positions swaps two sizes on purpose, and splits nothing.
+    """
+    if before.is_nested or before.ndim < 3 or sorted(before.shape) == sorted(after.shape):
+        return set()
+    old, new = (
+        {(size, math.prod(shape[:axis])) for axis, size in enumerate(shape) if size > 1}
+        for shape in (before.shape, after.shape)
+    )
+    return (dict(old).keys() & dict(new).keys()) - dict(old & new).keys()
+
+
 def _is_steep(name: str, args: tuple) -> bool:
     """Whether the function's slope may be infinite."""
     exponent = args[1] if name in ("pow", "__pow__") and len(args) > 1 else 1
     return name in _STEEP or (isinstance(exponent, int | float) and exponent < 1)
-
-
-class FirstNan(TorchFunctionMode):
-    """Follows each NaN or ∞ back to where it arose. −∞ is a mask, unless a logarithm gave it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.origins = WeakIdKeyDictionary()
-        """For each tensor that holds any: the line, or None for one that came with the inputs."""
-
-    def __torch_function__(
-        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> object:
-        given = nested.tensors((args, kwargs))
-        bad = next((each for each in given if _is_bad(each, each in self.origins)), None)
-        result = func(*args, **kwargs or {})
-        is_no_mask = bad is not None or name_of(func) in _LOGARITHMS
-        for tensor in nested.tensors(result):
-            if _is_bad(tensor, is_no_mask):
-                self.origins[tensor] = user_line() if bad is None else self.origins.get(bad)
-        return result
-
-
-def _is_bad(tensor: torch.Tensor, is_no_mask: bool) -> bool:
-    is_readable = nested.is_plain(tensor) and tensor.is_floating_point() and tensor.itemsize > 1
-    if not (is_readable and tensor.numel()):
-        return False
-    return not (tensor.abs() if is_no_mask else tensor).max() < math.inf
