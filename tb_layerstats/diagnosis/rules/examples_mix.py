@@ -68,8 +68,10 @@ def examples_mix(run: RunView) -> Answer:
 
 
 def _blames(run: RunView, name: str) -> blame.Blame:
-    """A PyTorch layer that cannot mix examples only shows what some function before it has done."""
+    """A layer that cannot mix examples only shows what some function before it has done."""
     layer = run.layers.get(name) or Layer(name)
+    if run.history.framework != "torch" and layer.kind.startswith(("Dense", "Conv")):
+        return blame.CALL_ALONE
     if run.history.framework != "torch" or layer.family == "batch_norm" or "Softmax" in layer.kind:
         return blame.MIXING | blame.LAYER
     has_axes = layer.family in experiments.RECURRENT or layer.kind == "MultiheadAttention"

@@ -7,6 +7,8 @@ It is silent on other frozen layers, on experts that a router has not chosen, on
 zeros that blocks only the first step, and on the pooler of a Transformers encoder that goes unused.
 """
 
+import functools
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -75,6 +77,9 @@ def _disconnected(run: RunView) -> Found | None:
     blames = None
     if run.history.framework == "torch":
         blames = blame.CUT | blame.HANDED_OUT | blame.CALL_ALONE
+    elif blocks := _blocks_cut_off(run, row, hits):
+        cuts = (blame.CUT.of(each) for each in blocks)
+        blames = functools.reduce(operator.or_, cuts, blame.CUT) | blame.CALL.of(blocks[-1])
     if _was_not_called(run, row):
         blames = blame.LAYER
         advice = f"No call of this layer was seen. If it is not meant to be used, set {freeze}."
@@ -89,6 +94,18 @@ def _disconnected(run: RunView) -> Found | None:
     return Found(
         evidence, advice, step, row, "weight_norm", is_root=True, severity="error", blames=blames
     )
+
+
+def _blocks_cut_off(run: RunView, row: int, hits: list[int]) -> list[str]:
+    """The layers around this one, from the innermost, that hold several and get no gradient at all.
+
+    The cut is then likelier to follow the block than to lie in it.
+    """
+    lost, blocks, name = set(map(run.name, hits)), [], run.name(row)
+    while name := name.rpartition("/")[0]:
+        held = {each for each in map(run.name, run.weights) if each.startswith(f"{name}/")}
+        blocks += [name] if len(held) > 1 and held <= lost else []
+    return blocks
 
 
 def _not_held(run: RunView) -> Found | None:

@@ -198,6 +198,52 @@ def test_a_step_with_two_optimizers_under_autograph(tmp_path):
     assert ("optimizer", "") not in found
 
 
+class Residual(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = layers.Dense(8), layers.Dense(6)
+
+    def call(self, x):
+        return x + self.down(self.up(x))
+
+
+class Faulty(keras.Model):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault, self.block, self.out = fault, Residual(), layers.Dense(3, "softmax")
+
+    def call(self, x):
+        h = self.block(x)  # unused
+        if self.fault == "mixed":
+            h = h - ops.mean(h, 0)
+        return self.out(x if self.fault == "unused" else h)  # mixed
+
+
+class Stopped(Faulty):
+    def call(self, x):
+        x = self.block(x)
+        x = ops.stop_gradient(x)  # stopped
+        return self.out(x)
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("kind", "fault", "rule"),
+    [
+        (Stopped, "stopped", "no_gradient"),
+        (Faulty, "unused", "no_gradient"),
+        (Faulty, "mixed", "examples_mix"),
+    ],
+)
+@only_on("tensorflow")
+def test_a_fault_after_a_block_is_not_blamed_on_a_sound_layer(kind, fault, rule, tmp_path):
+    with quiet(), attached(Session(str(tmp_path))):
+        (model := kind(fault)).compile("sgd", LOSS)
+        model.fit(X, Y, verbose=0)
+    [source] = [each.source for each in ls.diagnose(tmp_path) if each.rule == rule]
+    assert TEXT[int(source.rpartition(":")[2]) - 1].endswith(f"# {fault}")
+
+
 def test_a_schedule_that_ignores_the_present_rate_sets_its_own():
     def fixed(epoch, rate):
         return 0.1

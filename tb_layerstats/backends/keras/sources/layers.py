@@ -44,6 +44,7 @@ def of_layer(node: KerasNode) -> Iterator[Entry]:
         yield Site.PRECISION, NOTES.of(getattr(layer, "dtype_policy", None)).get(Site.MADE), name
         if not getattr(layer, "trainable", True):
             yield Site.FROZEN, noted.get(Site.FROZEN, made), name
+    if getattr(layer, "weights", node.weights):
         yield Site.CUT, _cut_after(layer), name
     yield Site.NAN, _only_call(layer, UNSAFE), name
     yield Site.DROPOUT, _only_call(layer, ["dropout"]), name
