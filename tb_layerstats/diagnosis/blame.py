@@ -36,13 +36,14 @@ class Blame:
         for site, subject, is_around in self.places:
             name = layer if subject is None else subject
             first_call = name.partition("#")[0]
-            names = _around(name) if is_around else [name, first_call, ""]
+            names = around(name) if is_around else [name, first_call, ""]
             if found := next(filter(None, (sources.get(site, each) for each in names)), None):
                 return found
         return None
 
 
-def _around(layer: str) -> list[str]:
+def around(layer: str) -> list[str]:
+    """The layers that hold this one, from the innermost."""
     parts = layer.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts) - 1, 0, -1)]
 

@@ -101,8 +101,8 @@ def _blocks_cut_off(run: RunView, row: int, hits: list[int]) -> list[str]:
 
     The cut is then likelier to follow the block than to lie in it.
     """
-    lost, blocks, name = set(map(run.name, hits)), [], run.name(row)
-    while name := name.rpartition("/")[0]:
+    lost, blocks = set(map(run.name, hits)), []
+    for name in blame.around(run.name(row)):
         held = {each for each in map(run.name, run.weights) if each.startswith(f"{name}/")}
         blocks += [name] if len(held) > 1 and held <= lost else []
     return blocks

@@ -65,7 +65,7 @@ SORTED = """
                                       y[order].repeat_interleave(4)), 32)"""
 LARGE_RATE = "optimizer = torch.optim.SGD(model.parameters(), 1e6)  # here"
 SPLIT, JOIN = "x.view(-1, 8, 2, 3).transpose(1, 2)", "x.transpose(1, 2).reshape(-1, 8, 6)"
-NO_GRAD = "with torch.no_grad():  # here\n" + 20 * " "
+NO_GRAD = "with torch.no_grad():  # here\n    "
 
 
 def between(*statements):
@@ -76,6 +76,7 @@ def between(*statements):
 
 def residual(outer="x = self.block(x)", inner="x = x + self.branch(x)"):
     """A model whose block has two residual branches. These statements call it, and the second."""
+    outer, inner = (textwrap.indent(each, 16 * " ").lstrip() for each in (outer, inner))
     return f"""
         class Block(nn.Module):
             def __init__(self):
@@ -198,7 +199,7 @@ CASES = {
     ),
     "a detached block": (
         "no_gradient",
-        residual("x = self.block(x)\n" + 16 * " " + "x = x.data  # here"),
+        residual("x = self.block(x)\nx = x.data  # here"),
     ),
     "an unused block": ("no_gradient", residual("self.block(x)  # here")),
     "an unused branch": ("no_gradient", residual(inner="self.branch(x)  # here")),
@@ -206,11 +207,11 @@ CASES = {
     "a branch without gradients": ("no_gradient", residual(inner=NO_GRAD + "x = self.branch(x)")),
     "a block after one without gradients": (
         "no_gradient",
-        residual("with torch.no_grad(): x.sum()\n" + 16 * " " + "self.block(x)  # here"),
+        residual("with torch.no_grad(): x.sum()\nself.block(x)  # here"),
     ),
     "a root after a block": (
         "nonfinite",
-        residual("x = self.block(x)\n" + 16 * " " + "x = torch.where(x > 0, x.sqrt(), x)  # here"),
+        residual("x = self.block(x)\nx = torch.where(x > 0, x.sqrt(), x)  # here"),
     ),
     "a loss that is made anew": (
         "no_gradient",

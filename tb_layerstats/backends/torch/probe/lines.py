@@ -154,12 +154,12 @@ class PassLines:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._running[-1].frame:
             if frame.f_code in _ENTERING:
-                return self._without_gradients.append(self._line() or self._running[-1].line)
+                self._without_gradients.append(self._line() or self._running[-1].line)
+                break
             if frame.f_code in _LEAVING:
                 del self._without_gradients[-1:]
-                return None
+                break
             frame = frame.f_back
-        return None
 
     def _line(self) -> Line | None:
         """It is None unless the module that is running has code of the user's."""
